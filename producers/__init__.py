@@ -1,0 +1,1 @@
+"""What turns provider traffic into events: adapters and the tap."""

@@ -1,0 +1,1 @@
+"""The pure fold, the views it gives, and the SQL store that keeps them."""

@@ -1,0 +1,1 @@
+"""A run ledger for LLM workflows."""

@@ -1,0 +1,1 @@
+"""Append and read: the embedded log, Kafka, and the relay between them."""

@@ -1,0 +1,79 @@
+"""The records on the topics."""
+
+from typing import Annotated as A
+
+from msgspec import Meta, Struct
+
+from runfold.schemas.payloads import Detail, Payload, Unknown, doc
+
+Micros = A[int, Meta(extra={"logicalType": "timestamp-micros"})]
+"""Microseconds since 1970, UTC."""
+
+
+class Event(Struct, gc=False):
+    """One fact about a run. It is identified by (run_id, stream_id, seq)."""
+
+    run_id: str
+    stream_id: A[str, doc("An entry, an HTTP exchange or one act. A stream has one writer.")]
+    seq: A[int, doc("From 0 and without gaps in its stream.")]
+    kind: str
+    at: A[Micros, doc("By the writer's clock.")]
+    text: A[str | None, doc("Content: its meaning goes by the kind. State never depends on it.")] = None
+    raw: A[bytes | None, doc("Content: the provider's frame, on the first event made from it.")] = None
+    detail: Detail | None = None
+
+
+class ModelEvent(Event, gc=False):
+    """An event of an HTTP exchange with a provider: its kind is one of `MODEL_KINDS`."""
+
+
+class RunEvent(Event, gc=False):
+    """An event about the run itself: its kind is one of `RUN_KINDS`."""
+
+
+class Draft(Struct, gc=False):
+    """An event before a stream gives it an identity and a time. Its text may hold lone surrogates."""
+
+    kind: str
+    text: str | None = None
+    detail: Detail | None = None
+    raw: bytes | None = None
+
+
+class RunSnapshot(Payload, kw_only=True):
+    """A run at one moment, without content. Of two snapshots of a run, the higher revision is the later."""
+
+    run_id: str
+    revision: A[int, doc("How many distinct events had been folded.")]
+    state: str
+    reason: str | None = None
+    workflow: str | None = None
+    tenant: str | None = None
+    parent_run_id: str | None = None
+    consequential: bool = False
+    labels: dict[str, str] = {}
+    verdict: str | None = None
+    started_at: Micros
+    updated_at: Micros
+    calls: int = 0
+    bad_calls: A[int, doc("Calls that ended failed, cancelled or incomplete, even if replaced since.")] = 0
+    quarantined: A[int, doc("Unknown events that nobody has released.")] = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Quarantined(Payload, kw_only=True):
+    """A copy of a record that could not be interpreted, with the cause."""
+
+    id: A[str, doc("The same for every delivery of the record.")]
+    run_id: str | None = None
+    stream_id: str | None = None
+    seq: int | None = None
+    unknown: Unknown
+    cause: str
+    at: Micros
+    source: A[str, doc("The topic or embedded log that the record was read from.")]
+    partition: int
+    offset: int
+    key: bytes | None = None
+    value: A[bytes | None, doc("The record as it was read, up to 900,000 bytes.")] = None

@@ -1,0 +1,181 @@
+"""What an event's `detail` can hold. Nothing here is content, so all of it is kept at every capture level."""
+
+from typing import Annotated as A
+
+from msgspec import Meta, Struct
+
+
+def doc(text: str) -> Meta:
+    """A field's description, which the `.avsc` file repeats."""
+    return Meta(description=text)
+
+
+class Payload(Struct, kw_only=True, omit_defaults=True):
+    """The base of every record."""
+
+
+class Entry(Payload, kw_only=True):
+    """One program's stay in a run."""
+
+    workflow: str
+    tenant: str | None = None
+    consequential: bool = False
+    parent_run_id: str | None = None
+    capture: A[str, doc("full or metadata.")] = "full"
+    expire_after_ms: A[int, doc("How long a silence means that the writer died.")] = 300_000
+    service: str | None = None
+    release: str | None = None
+
+
+class Request(Payload, kw_only=True):
+    """The input packet of one HTTP exchange."""
+
+    api: A[str | None, doc("The wire protocol, such as openai.responses; null if it is no model call.")] = None
+    purpose: A[str, doc("create, poll, resume, cancel or other.")] = "create"
+    method: str = "POST"
+    host: str | None = None
+    path: A[str | None, doc("With its query, less any credential.")] = None
+    headers: A[dict[str, str], doc("Only those on the allow-list.")] = {}
+    model: A[str | None, doc("As requested.")] = None
+    streamed: bool = False
+    fingerprint: A[str | None, doc("SHA-256 of the path and the body without its secrets.")] = None
+    attempt: A[int, doc("0, or which retry of the same request this is.")] = 0
+    adapter_revision: str | None = None
+    trace_id: A[str | None, doc("W3C trace id of the caller.")] = None
+    span_id: str | None = None
+    service: str | None = None
+    release: str | None = None
+    state_owner: A[str, doc("Who holds the conversation: application or provider.")] = "application"
+    stored: A[bool | None, doc("Whether the provider keeps the reply.")] = None
+    continues: A[str | None, doc("The provider's id of the reply, conversation or thread continued.")] = None
+    background: bool = False
+    target_id: A[str | None, doc("The provider object that a poll, resume or cancel is about.")] = None
+    cursor: A[str | None, doc("Where a resumed stream starts.")] = None
+
+
+class Reply(Payload, kw_only=True):
+    """The head of an HTTP reply."""
+
+    status: int
+    request_id: str | None = None
+    headers: A[dict[str, str], doc("Only those on the allow-list.")] = {}
+
+
+class Outcome(Payload, kw_only=True):
+    """What the provider says of a call."""
+
+    state: str
+    reason: str | None = None
+    provider_status: A[str | None, doc("The provider's own status or stop reason.")] = None
+    refused: bool = False
+    object_id: A[str | None, doc("The provider's id. It may repeat or be missing, so it is never a key.")] = None
+    model: A[str | None, doc("As the reply names it.")] = None
+    running: A[bool, doc("The reply is whole, and says that the job goes on at the provider.")] = False
+
+
+class UsageShare(Payload, kw_only=True):
+    """Tokens of one step inside a call, such as a compaction or an advisor's turn."""
+
+    kind: str
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+class Usage(Payload, kw_only=True):
+    """All that a call has used so far. Null is not reported; 0 is a reported zero."""
+
+    certainty: A[str, doc("final, partial or unknown.")] = "unknown"
+    input_tokens: A[int | None, doc("With cache reads, cache writes, tool-use prompts and every share.")] = None
+    output_tokens: A[int | None, doc("With reasoning and every share.")] = None
+    cached_input_tokens: A[int | None, doc("Cache reads, inside input_tokens.")] = None
+    cache_write_tokens: A[int | None, doc("Inside input_tokens.")] = None
+    reasoning_tokens: A[int | None, doc("Inside output_tokens.")] = None
+    service_tier: str | None = None
+    units: A[dict[str, int], doc("Other billable counts, such as web_search_requests.")] = {}
+    shares: A[list[UsageShare], doc("Steps that the provider left out of its own totals.")] = []
+
+
+class Tool(Payload, kw_only=True):
+    """One use of a tool."""
+
+    call_id: A[str | None, doc("Null where the provider sends none.")] = None
+    name: str | None = None
+    type: A[str | None, doc("The provider's item type.")] = None
+    server: A[str | None, doc("The MCP server or namespace that the tool belongs to.")] = None
+    is_error: A[bool, doc("Of a result: the tool failed.")] = False
+
+
+class HostedTool(Payload, kw_only=True):
+    """A tool that the application did not run. Later events with the same call_id update it."""
+
+    call_id: A[str, doc("The provider's id, or one made up that is unique in the exchange.")]
+    name: str
+    executor: A[str, doc("provider or third_party.")]
+    authority: A[str, doc("What it could reach, such as public_web, provider_sandbox or mcp:SERVER.")]
+    billable_unit: A[str, doc("What the provider charges by, such as request, container or tokens.")]
+    status: str | None = None
+
+
+class Fault(Payload, kw_only=True):
+    """An error as the provider classifies it."""
+
+    code: str | None = None
+    type: str | None = None
+
+
+class Unknown(Payload, kw_only=True):
+    """What could not be interpreted."""
+
+    category: A[str, doc("event, item, delta, stop_reason, frame, endpoint, kind or record.")]
+    type: A[str, doc("The name on the wire, or the name of the fault.")]
+    api: str | None = None
+    allowed_by: A[str | None, doc("Who allowed this type before it was written. Then it stops no run.")] = None
+
+
+class Closing(Payload, kw_only=True):
+    """How an exchange or an entry ended."""
+
+    how: A[str, doc("Exchange: eof, closed, abandoned, cancelled, broken or stopped. Entry: returned or raised.")]
+    error_type: A[str | None, doc("The exception's class.")] = None
+    streams: A[int, doc("An entry E that says n opened the streams E.1 to E.n.")] = 0
+
+
+class Act(Payload, kw_only=True):
+    """A decision by a person or a program."""
+
+    value: A[str | None, doc("Of a verdict: accepted or rejected.")] = None
+    actor: str | None = None
+    stream_id: A[str | None, doc("With seq, the event that the decision is about.")] = None
+    seq: int | None = None
+
+
+class Expiry(Payload, kw_only=True):
+    """What the sweeper saw. The expiry is void once the run holds more."""
+
+    events: A[int, doc("How many events the run held, expiries aside.")]
+    seqs: A[dict[str, int], doc("The last seq of each unfinished stream, for up to 1,000 of them.")] = {}
+
+
+class Detail(Payload, kw_only=True):
+    """The rarer payloads. They sit in one nullable field because decoding costs time by the field."""
+
+    entry: Entry | None = None
+    labels: dict[str, str] | None = None
+    child_run_id: str | None = None
+    request: Request | None = None
+    reply: Reply | None = None
+    outcome: Outcome | None = None
+    usage: Usage | None = None
+    tool: Tool | None = None
+    hosted: HostedTool | None = None
+    error: Fault | None = None
+    unknown: Unknown | None = None
+    closing: Closing | None = None
+    act: Act | None = None
+    expiry: Expiry | None = None
+    parts: A[int, doc("How many part events just before this one hold the start of its text and raw.")] = 0
+    redacted: A[bool, doc("text or raw is not as it was on the wire.")] = False
+    exact_text: A[bytes | None, doc("Set when text had lone surrogates, which read U+FFFD there: its WTF-8.")] = None

@@ -1,0 +1,199 @@
+"""The words that events are written in. On the wire each is a plain string, so a later version can add more."""
+
+from enum import StrEnum
+from typing import Final
+
+
+class Kind(StrEnum):
+    """What an event says."""
+
+    CALL_STARTED = "call_started"
+    CALL_ANSWERED = "call_answered"
+    TEXT_DELTA = "text_delta"
+    TEXT_SNAPSHOT = "text_snapshot"
+    REASONING = "reasoning"
+    STRUCTURED_PAYLOAD = "structured_payload"
+    TOOL_REQUEST = "tool_request"
+    APPROVAL_REQUEST = "approval_request"
+    HOSTED_TOOL = "hosted_tool"
+    TOOL_RESULT = "tool_result"
+    CITATION = "citation"
+    REFUSAL = "refusal"
+    USAGE = "usage"
+    ERROR = "error"
+    STATUS = "status"
+    TERMINAL = "terminal"
+    MARKER = "marker"
+    UNKNOWN = "unknown"
+    PART = "part"
+    CALL_CLOSED = "call_closed"
+
+    ENTRY_OPENED = "entry_opened"
+    HEARTBEAT = "heartbeat"
+    LABELLED = "labelled"
+    CHILD_STARTED = "child_started"
+    OTHER_REQUEST = "other_request"
+    ENTRY_CLOSED = "entry_closed"
+    VERDICT = "verdict"
+    RUN_CANCELLED = "run_cancelled"
+    RUN_EXPIRED = "run_expired"
+    RELEASED = "released"
+
+
+MODEL_KINDS: Final[dict[str, str]] = {
+    Kind.CALL_STARTED: "An HTTP exchange begins. `detail.request`; `raw` is the request body without its secrets.",
+    Kind.CALL_ANSWERED: "The reply's status line and headers arrived. `detail.reply`.",
+    Kind.TEXT_DELTA: "`text` is the next piece of what the user reads.",
+    Kind.TEXT_SNAPSHOT: "`text` replaces all text so far: the provider retracted some, or the stream was resumed.",
+    Kind.REASONING: "`text` is the next piece of reasoning or of its summary.",
+    Kind.STRUCTURED_PAYLOAD: "`text` is the finished JSON output of a request that asked for one.",
+    Kind.TOOL_REQUEST: "A finished request to the application. `detail.tool`; `text` is its arguments as JSON.",
+    Kind.APPROVAL_REQUEST: "The provider asks leave to call a third party. `detail.tool`; `text` is the arguments.",
+    Kind.HOSTED_TOOL: "The provider ran a tool, or its status changed. `detail.hosted`; `text` is evidence as JSON.",
+    Kind.TOOL_RESULT: "What a hosted tool returned. `detail.tool` names the call; `text` is evidence as JSON.",
+    Kind.CITATION: "`text` is a JSON object with `type`, `url`, `title`, `quote`, `start`, `end` and `source_id`.",
+    Kind.REFUSAL: "`text` is the next piece of a refusal.",
+    Kind.USAGE: "A snapshot of usage, never an increment. `detail.usage`.",
+    Kind.ERROR: "The provider reported an error. `detail.error`; `text` is its message.",
+    Kind.STATUS: "What is known of the call before its end. `detail.outcome`.",
+    Kind.TERMINAL: "The provider ended the call. `detail.outcome`.",
+    Kind.MARKER: "A known frame with no meaning of its own, such as a ping or a fragment of arguments.",
+    Kind.UNKNOWN: "Something this version cannot interpret. `detail.unknown`; `text` says what is wrong.",
+    Kind.PART: "A leading slice of the `text` or `raw` of the next event in the stream that is no part.",
+    Kind.CALL_CLOSED: "The HTTP exchange is over. `detail.closing`; `text` is the transport's error, if any.",
+}
+
+RUN_KINDS: Final[dict[str, str]] = {
+    Kind.ENTRY_OPENED: "A program entered the run. `detail.entry` and `detail.labels`.",
+    Kind.HEARTBEAT: "The entry's writer is still alive.",
+    Kind.LABELLED: "`detail.labels` are added to the run's.",
+    Kind.CHILD_STARTED: "The run `detail.child_run_id` was entered inside this one.",
+    Kind.OTHER_REQUEST: "A request that is no model call, without bodies. `detail.request` and `detail.reply`.",
+    Kind.ENTRY_CLOSED: "The program left the run. `detail.closing`; `text` is the exception's message, if any.",
+    Kind.VERDICT: "The domain's judgement of the run. `detail.act`; `text` is the reason given.",
+    Kind.RUN_CANCELLED: "The run's owner cancelled it. `detail.act`; `text` is the reason given.",
+    Kind.RUN_EXPIRED: "The run fell silent before it ended. `detail.expiry`.",
+    Kind.RELEASED: "An operator released the unknown event that `detail.act` names; `text` is the reason given.",
+}
+
+
+class State(StrEnum):
+    """The state of a call or a run, worst first."""
+
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INCOMPLETE = "incomplete"
+    WAITING_FOR_APPROVAL = "waiting_for_approval"
+    WAITING_FOR_TOOL = "waiting_for_tool"
+    IN_PROGRESS = "in_progress"
+    CREATED = "created"
+    COMPLETED = "completed"
+
+
+SEVERITY: Final[dict[str, int]] = {state: len(State) - place for place, state in enumerate(State)}
+"""Higher is worse."""
+
+BAD_STATES: Final[frozenset[str]] = frozenset({State.FAILED, State.CANCELLED, State.INCOMPLETE})
+
+
+class Reason(StrEnum):
+    """Why a call or a run is in its state. The provider's own word is kept beside it, as `provider_status`."""
+
+    HTTP_ERROR = "http_error"
+    PROVIDER_ERROR = "provider_error"
+    CONNECTION_FAILED = "connection_failed"
+    PROVIDER_CANCELLED = "provider_cancelled"
+    TOKEN_LIMIT = "token_limit"
+    PROVIDER_LIMIT = "provider_limit"
+    REFUSAL = "refusal"
+    CONTENT_FILTER = "content_filter"
+    INVALID_ARGUMENTS = "invalid_arguments"
+    INVALID_OUTPUT = "invalid_output"
+    PROVIDER_STOPPED = "provider_stopped"
+    UNKNOWN_STOP = "unknown_stop"
+    GAP = "gap"
+    STREAM_CUT = "stream_cut"
+    CONNECTION_LOST = "connection_lost"
+    READER_LEFT = "reader_left"
+    READER_CANCELLED = "reader_cancelled"
+    PAUSED = "paused"
+    BACKGROUND = "background"
+    TOOL_REQUESTED = "tool_requested"
+    APPROVAL_REQUESTED = "approval_requested"
+
+    UNKNOWN_EVENT = "unknown_event"
+    OWNER_CANCELLED = "owner_cancelled"
+    ENTRY_RAISED = "entry_raised"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    ENTRY_OPEN = "entry_open"
+    CALL_OPEN = "call_open"
+    EVENTS_MISSING = "events_missing"
+    NO_EVIDENCE = "no_evidence"
+
+
+REASONS: Final[dict[str, str]] = {
+    Reason.HTTP_ERROR: "The provider answered with an error status.",
+    Reason.PROVIDER_ERROR: "The provider reported a failure inside a reply with a good status.",
+    Reason.CONNECTION_FAILED: "No reply arrived. The provider may still have run the request.",
+    Reason.PROVIDER_CANCELLED: "The provider reports the call as cancelled.",
+    Reason.TOKEN_LIMIT: "The output limit or the context window cut the reply short.",
+    Reason.PROVIDER_LIMIT: "Another limit of the provider cut the reply short: time, budget or number of steps.",
+    Reason.REFUSAL: "The model refused.",
+    Reason.CONTENT_FILTER: "A safety system blocked the prompt or the reply.",
+    Reason.INVALID_ARGUMENTS: "A tool call's arguments were cut short or do not parse, so nothing may run.",
+    Reason.INVALID_OUTPUT: "The output does not have the form that was asked for.",
+    Reason.PROVIDER_STOPPED: "The provider stopped early for another documented reason.",
+    Reason.UNKNOWN_STOP: "The provider stopped for a reason that this version does not know.",
+    Reason.GAP: "The provider's sequence numbers skip, so part of the reply is missing.",
+    Reason.STREAM_CUT: "The reply ended without the provider's terminal event.",
+    Reason.CONNECTION_LOST: "The connection broke or timed out before the terminal event.",
+    Reason.READER_LEFT: "The application stopped reading before the terminal event.",
+    Reason.READER_CANCELLED: "The task that was reading was cancelled or interrupted.",
+    Reason.PAUSED: "The provider paused the turn, and goes on when the application sends it back.",
+    Reason.BACKGROUND: "The job is queued or running at the provider.",
+    Reason.TOOL_REQUESTED: "The model asked for a tool, and no later call followed.",
+    Reason.APPROVAL_REQUESTED: "The provider asked for an approval, and no later call followed.",
+    Reason.UNKNOWN_EVENT: "A consequential run met an event that this version does not know.",
+    Reason.OWNER_CANCELLED: "The run's owner cancelled it.",
+    Reason.ENTRY_RAISED: "An exception left the run's latest entry.",
+    Reason.REJECTED: "The run's verdict is `rejected`.",
+    Reason.EXPIRED: "The run fell silent before it ended, usually because its writer died.",
+    Reason.ENTRY_OPEN: "A program is still inside the run.",
+    Reason.CALL_OPEN: "An HTTP exchange is still open.",
+    Reason.EVENTS_MISSING: "Events that the run is known to have have not arrived.",
+    Reason.NO_EVIDENCE: "The run holds no call and no verdict.",
+}
+
+
+class Api(StrEnum):
+    """A wire protocol, whoever serves it."""
+
+    OPENAI_RESPONSES = "openai.responses"
+    OPENAI_CHAT = "openai.chat"
+    ANTHROPIC_MESSAGES = "anthropic.messages"
+    GEMINI_INTERACTIONS = "gemini.interactions"
+    GEMINI_GENERATE_CONTENT = "gemini.generate_content"
+
+
+class Purpose(StrEnum):
+    """What an HTTP exchange is for. Only `create` opens a call; a poll, resume or cancel joins one."""
+
+    CREATE = "create"
+    POLL = "poll"
+    RESUME = "resume"
+    CANCEL = "cancel"
+    OTHER = "other"
+
+
+class Ending(StrEnum):
+    """How an exchange or an entry was closed."""
+
+    EOF = "eof"
+    CLOSED = "closed"
+    ABANDONED = "abandoned"
+    CANCELLED = "cancelled"
+    BROKEN = "broken"
+    STOPPED = "stopped"
+    RETURNED = "returned"
+    RAISED = "raised"
