@@ -1,0 +1,19 @@
+"""How each API spells a reply: a module per API, none of which does I/O."""
+
+from typing import Final
+
+from runfold.schemas import Api
+from runfold.testing.dialects.anthropic_messages import AnthropicMessages
+from runfold.testing.dialects.base import Dialect
+from runfold.testing.dialects.gemini_generate_content import GeminiGenerateContent
+from runfold.testing.dialects.gemini_interactions import GeminiInteractions
+from runfold.testing.dialects.openai_chat import OpenAIChat
+from runfold.testing.dialects.openai_responses import OpenAIResponses
+
+DIALECTS: Final[dict[Api, type[Dialect]]] = {
+    Api.OPENAI_RESPONSES: OpenAIResponses,
+    Api.OPENAI_CHAT: OpenAIChat,
+    Api.ANTHROPIC_MESSAGES: AnthropicMessages,
+    Api.GEMINI_INTERACTIONS: GeminiInteractions,
+    Api.GEMINI_GENERATE_CONTENT: GeminiGenerateContent,
+}

@@ -1,0 +1,108 @@
+"""What every dialect provides, and the spelling that they share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Final, TypeAlias
+
+from runfold.testing.request import Request
+from runfold.testing.script import AUTO, Reply, ToolCall
+
+Json: TypeAlias = dict[str, Any]
+
+CREATED_AT: Final = 1_767_225_600
+"""2026-01-01, fixed so that a reply always renders to the same bytes."""
+
+
+class Delta(dict[str, Any]):
+    """An event with a piece of text, reasoning, refusal or arguments: what `Reply.delay` and `Reply.after` count."""
+
+
+class Dialect(ABC):
+    """One reply in one API. A stream is `opening`, `content`, then `ending` or `failure`."""
+
+    id_prefix: ClassVar[str]
+    call_prefix: ClassVar[str] = "call_"
+    request_id_header: ClassVar[str | None] = None
+    trailer: ClassVar[bytes | None] = None
+    """A last frame that is not JSON."""
+
+    def __init__(self, reply: Reply, request: Request | None = None, serial: int = 1) -> None:
+        self.reply, self.request, self.serial = reply, request, serial
+        self.id = reply.id
+        if reply.id == AUTO:
+            self.id = (request and request.object_id) or f"{self.id_prefix}{serial}"
+        self.model = reply.model or (request and request.model) or "scripted-model"
+        self.text_deltas, self.reasoning_deltas = _deltas(reply.text), _deltas(reply.reasoning)
+        self.text, self.reasoning = "".join(self.text_deltas), "".join(self.reasoning_deltas)
+
+    @abstractmethod
+    def body(self) -> Json:
+        """The whole reply, not streamed."""
+
+    @abstractmethod
+    def opening(self) -> list[Json]: ...
+
+    @abstractmethod
+    def content(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def ending(self) -> list[Json]: ...
+
+    @abstractmethod
+    def failure(self, message: str) -> list[Json]:
+        """The events that end a stream in an error."""
+
+    @abstractmethod
+    def unknown_event(self) -> Json: ...
+
+    @abstractmethod
+    def frame(self, event: Json, position: int) -> bytes: ...
+
+    @staticmethod
+    @abstractmethod
+    def error_body(status: int, message: str) -> Json: ...
+
+    def failed_body(self, message: str) -> Json:
+        """A failure that is not streamed, and yet has status 200."""
+        return self.error_body(500, message)
+
+    def call_id(self, index: int, key: str = "id") -> Json:
+        """The id field of a tool call, or no field."""
+        given = self.reply.tool_calls[index].id
+        if given is None:
+            return {}
+        return {key: f"{self.call_prefix}{self.serial}_{index}" if given == AUTO else given}
+
+
+def _deltas(text: str | Sequence[str]) -> Sequence[str]:
+    if isinstance(text, str):
+        return [text] if text else []
+    return text
+
+
+def encode(value: Json) -> bytes:
+    # A lone surrogate has no UTF-8 form, and its backslash form is the JSON escape that providers send.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
+
+
+def named_frame(name: str, event: Json) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), encode(event))
+
+
+def arguments_text(call: ToolCall) -> str:
+    return call.arguments if isinstance(call.arguments, str) else json.dumps(dict(call.arguments))
+
+
+def arguments_value(call: ToolCall) -> Any:
+    """For a field that holds an object. Text that does not parse stays text."""
+    try:
+        return json.loads(arguments_text(call))
+    except ValueError:
+        return call.arguments
+
+
+def halves(text: str) -> list[str]:
+    """Arguments stream in fragments that are no JSON on their own."""
+    middle = len(text) // 2
+    return [half for half in (text[:middle], text[middle:]) if half]

@@ -1,0 +1,66 @@
+"""A request as the provider received it, and what it asks for."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Final
+
+from runfold.schemas import Api
+
+_ROUTES: Final = {
+    Api.OPENAI_RESPONSES: re.compile(r"/responses(?:/(?P<id>[^/]+)(?:/cancel)?)?$"),
+    Api.OPENAI_CHAT: re.compile(r"/chat/completions$"),
+    Api.ANTHROPIC_MESSAGES: re.compile(r"/messages$"),
+    Api.GEMINI_INTERACTIONS: re.compile(r"/interactions(?:/(?P<id>[^/]+)(?:/cancel)?)?$"),
+    Api.GEMINI_GENERATE_CONTENT: re.compile(r"/(?P<model>[^/]+):(?:generateContent|streamGenerateContent)$"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Header names are in lower case."""
+
+    method: str
+    path: str
+    query: Mapping[str, str]
+    headers: Mapping[str, str]
+    body: bytes
+
+    @cached_property
+    def json(self) -> Any:
+        """The parsed body, or `None` if it is not JSON."""
+        try:
+            return json.loads(self.body)
+        except ValueError:
+            return None
+
+    @property
+    def api(self) -> Api | None:
+        """The API that the path belongs to, after any prefix."""
+        return next((api for api, route in _ROUTES.items() if route.search(self.path)), None)
+
+    @property
+    def streamed(self) -> bool:
+        return (
+            self._field("stream") is True
+            or self.query.get("stream") == "true"
+            or self.path.endswith(":streamGenerateContent")
+        )
+
+    @property
+    def model(self) -> str | None:
+        return self._from_path("model") or self._field("model")
+
+    @property
+    def object_id(self) -> str | None:
+        """The response or interaction that a poll, resume or cancel names."""
+        return self._from_path("id")
+
+    def _field(self, name: str) -> Any:
+        return self.json.get(name) if isinstance(self.json, dict) else None
+
+    def _from_path(self, name: str) -> str | None:
+        match = _ROUTES[self.api].search(self.path) if self.api else None
+        return match.groupdict().get(name) if match else None
