@@ -1,6 +1,7 @@
 """The records on the topics."""
 
 from typing import Annotated as A
+from typing import Final
 
 from msgspec import Meta, Struct
 
@@ -8,6 +9,9 @@ from runfold.schemas.payloads import Detail, Payload, Unknown, doc
 
 Micros = A[int, Meta(extra={"logicalType": "timestamp-micros"})]
 """Microseconds since 1970, UTC."""
+
+LATEST_TIME: Final = 253_402_000_000_000_000
+"""Late in the year 9999, where Python's and SQL's calendars end."""
 
 
 class Event(Struct, gc=False):

@@ -155,7 +155,7 @@ class Act(Payload, kw_only=True):
 class Expiry(Payload, kw_only=True):
     """What the sweeper saw. The expiry is void once the run holds more."""
 
-    events: A[int, doc("How many events the run held, expiries aside.")]
+    events: A[int, doc("How many events the run held, apart from acts that stand alone, such as this one.")]
     seqs: A[dict[str, int], doc("The last seq of each unfinished stream, for up to 1,000 of them.")] = {}
 
 

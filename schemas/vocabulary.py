@@ -95,6 +95,8 @@ SEVERITY: Final[dict[str, int]] = {state: len(State) - place for place, state in
 
 BAD_STATES: Final[frozenset[str]] = frozenset({State.FAILED, State.CANCELLED, State.INCOMPLETE})
 
+VERDICTS: Final = ("accepted", "rejected")
+
 
 class Reason(StrEnum):
     """Why a call or a run is in its state. The provider's own word is kept beside it, as `provider_status`."""

@@ -1,0 +1,156 @@
+"""Deduplicate, quarantine and fold a batch of records, and commit the result. Both logs go through this.
+
+Delivery is at least once. What makes that safe:
+
+1. Records before the partition's SQL position are skipped, and the fold skips events that a run already holds.
+2. One transaction saves the rows, the outbox and the new position, provided the old position is still there.
+3. If it is not, another consumer has been at work: all that is cached is dropped, and the batch is tried again.
+"""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import structs
+
+from runfold.consumers.intake import Arrivals, Intake, Record
+from runfold.projections.content import pieces_of
+from runfold.projections.facts import Run, facts_of
+from runfold.projections.increments import Increment
+from runfold.projections.judgement import Judgement
+from runfold.projections.store import Batch, ConflictError, Message, Store
+from runfold.schemas import Quarantined, RunfoldError, RunSnapshot, State
+from runfold.schemas.codec import Decoder, encode
+
+CACHED_STREAMS: Final = 20_000
+"""The facts of about this many streams stay in memory, some 3 kB each. Other runs are loaded when they are needed."""
+
+_ATTEMPTS: Final = 20
+
+
+class BehindError(RunfoldError):
+    """The batch starts after the SQL position, as with a new or a restored database. Read from `position`."""
+
+    def __init__(self, source: str, partition: int, position: int) -> None:
+        super().__init__(f"The projections have {source}:{partition} only up to offset {position}.")
+        self.position = position
+
+
+def checksum(record: Record) -> int:
+    return zlib.crc32(record.value or b"")
+
+
+class Pipeline:
+    """For one thread at a time. With `publishes`, snapshots and quarantine copies also go to the outbox."""
+
+    def __init__(self, store: Store, source: str, decoder: Decoder | None = None, *, publishes: bool = False) -> None:
+        self.store, self.source = store, source
+        self._intake = Intake(decoder or Decoder(), source)
+        self._publishes = publishes
+        self._positions: dict[int, int] | None = None
+        self._cache: OrderedDict[str, tuple[Run, RunSnapshot]] = OrderedDict()
+        self._cached_streams = 0
+
+    def position(self, partition: int) -> int:
+        """Where to read from, as far as this consumer knows."""
+        return self._known_positions().get(partition, 0)
+
+    def forget(self) -> None:
+        """Drops what is cached, so that the next batch starts from the database."""
+        self._positions = None
+        self._cache.clear()
+        self._cached_streams = 0
+
+    def fold(self, partition: int, records: Sequence[Record], *, start: int) -> int:
+        """Folds all the records that the log holds from offset `start` to the last one given; returns the position.
+
+        If it raises, nothing was saved that a second try would repeat.
+        """
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._fold(partition, records, start)
+            except ConflictError:
+                self.forget()
+            except BaseException:
+                self.forget()
+                raise
+        raise ConflictError(f"Other consumers keep folding {self.source}:{partition} first.")
+
+    def _known_positions(self) -> dict[int, int]:
+        if self._positions is None:
+            self._positions = self.store.positions(self.source)
+        return self._positions
+
+    def _fold(self, partition: int, records: Sequence[Record], start: int) -> int:
+        if start > self.position(partition):
+            self.forget()
+        position = self.position(partition)
+        if start > position:
+            raise BehindError(self.source, partition, position)
+        if not records or records[-1].offset < position:
+            return position
+        if records[0].offset < position:
+            records = [record for record in records if record.offset >= position]
+
+        batch = Batch(
+            self.source,
+            partition,
+            self._known_positions().get(partition),
+            records[-1].offset + 1,
+            checksum(records[-1]),
+        )
+        runs, batch.quarantined = self._intake.sort(partition, records)
+        loaded = self.store.load([each.run_id for each in runs if each.run_id not in self._cache])
+        for arrivals in runs:
+            run, before = self._cache.pop(arrivals.run_id, None) or (loaded[arrivals.run_id], None)
+            self._cached_streams -= len(run.streams) if before else 0
+            self._cache[run.run_id] = run, self._fold_run(batch, run, before, arrivals)
+            self._cached_streams += len(run.streams)
+        if self._publishes:
+            batch.messages = [*map(_copy_message, batch.quarantined), *(_run_message(s) for s, _ in batch.snapshots)]
+        self.store.commit(batch)
+
+        self._known_positions()[partition] = batch.after
+        while self._cached_streams > CACHED_STREAMS:
+            self._cached_streams -= len(self._cache.popitem(last=False)[1][0].streams)
+        return batch.after
+
+    def _fold_run(self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals) -> RunSnapshot:
+        increment = Increment(run.run_id, run.revision, arrivals.offsets, [], {})
+        for events in list(run.unseen(arrivals.events)):
+            facts = facts_of(events)
+            run.add(facts)
+            increment.facts.append(facts)
+            increment.content[facts.id] = pieces_of(events)
+            batch.quarantined += [
+                copy for mark in facts.marks if (copy := arrivals.suspects.get((facts.id, mark.seq))) is not None
+            ]
+        judgement = Judgement(run)
+        snapshot = judgement.snapshot()
+        if increment.facts:
+            batch.increments.append(increment)
+            if before is None or _is_news(snapshot, before):
+                batch.snapshots.append((snapshot, judgement.expires_at()))
+        return snapshot
+
+
+def _is_news(snapshot: RunSnapshot, before: RunSnapshot) -> bool:
+    """More deltas in a run that is in progress are not."""
+    if snapshot.state != State.IN_PROGRESS:
+        return True
+    return structs.replace(before, revision=snapshot.revision, updated_at=snapshot.updated_at) != snapshot
+
+
+def _headers(**values: str | None) -> list[tuple[str, bytes]]:
+    return [(name, value.encode()) for name, value in values.items() if value is not None]
+
+
+def _run_message(snapshot: RunSnapshot) -> Message:
+    headers = _headers(state=snapshot.state, workflow=snapshot.workflow, tenant=snapshot.tenant)
+    return Message("runs", snapshot.run_id.encode(), encode(snapshot), headers)
+
+
+def _copy_message(copy: Quarantined) -> Message:
+    headers = _headers(category=copy.unknown.category, type=copy.unknown.type)
+    return Message("quarantine", (copy.run_id or copy.id).encode(), encode(copy), headers)

@@ -1,0 +1,210 @@
+"""From the facts of HTTP exchanges to calls: which exchanges are one call, how it ended, and whether it stands."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+from runfold.projections.facts import Mark, Stream
+from runfold.schemas import Closing, Ending, Kind, Outcome, Purpose, Reason, Reply, Request, State, Usage
+from runfold.schemas.vocabulary import BAD_STATES, SEVERITY
+
+CUTS: Final[dict[str, tuple[State, Reason]]] = {
+    Ending.EOF: (State.INCOMPLETE, Reason.STREAM_CUT),
+    Ending.CLOSED: (State.INCOMPLETE, Reason.READER_LEFT),
+    Ending.ABANDONED: (State.INCOMPLETE, Reason.READER_LEFT),
+    Ending.CANCELLED: (State.CANCELLED, Reason.READER_CANCELLED),
+    Ending.BROKEN: (State.INCOMPLETE, Reason.CONNECTION_LOST),
+    Ending.STOPPED: (State.INCOMPLETE, Reason.UNKNOWN_EVENT),
+}
+"""What an exchange that closed without a terminal event comes to, by how it closed."""
+
+_OPEN: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.CALL_OPEN)
+_MISSING: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.EVENTS_MISSING)
+_NO_REPLY: Final = Outcome(state=State.FAILED, reason=Reason.CONNECTION_FAILED)
+_UNSEEN_REQUEST: Final = Request()
+
+# When the exchanges of one call disagree, the report of the highest rank holds.
+_FAILED_ERRAND, _LOCAL, _PENDING, _PROVIDER = range(4)
+
+
+class Exchange:
+    """What the facts of one HTTP exchange say."""
+
+    __slots__ = (
+        "closing",
+        "ended_at",
+        "error",
+        "model",
+        "object_id",
+        "outcome",
+        "rank",
+        "reply",
+        "request",
+        "stream",
+        "usage",
+    )
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.request = _UNSEEN_REQUEST
+        self.reply: Reply | None = None
+        self.object_id: str | None = None
+        self.model: str | None = None
+        self.usage: Usage | None = None
+        self.error: Mark | None = None
+        self.closing: Closing | None = None
+        self.ended_at: int | None = None
+        status = terminal = None
+        for mark in stream.marks:
+            detail = mark.detail
+            if (outcome := detail.outcome) is not None:
+                self.object_id = outcome.object_id or self.object_id
+                self.model = outcome.model or self.model
+                if mark.kind == Kind.STATUS:
+                    status = outcome
+                elif mark.kind == Kind.TERMINAL and (not terminal or _badness(outcome) > _badness(terminal)):
+                    terminal, self.ended_at = outcome, mark.at
+            elif mark.kind == Kind.CALL_STARTED:
+                self.request = detail.request or self.request
+            elif mark.kind == Kind.CALL_ANSWERED:
+                self.reply = detail.reply
+            elif mark.kind == Kind.USAGE and _certainty(detail.usage) >= _certainty(self.usage):
+                self.usage = detail.usage
+            elif mark.kind == Kind.ERROR:
+                self.error = self.error or mark
+            elif mark.kind == Kind.CALL_CLOSED and mark.seq == stream.last_seq:
+                # A closing that events follow was a guess: the application took the stream up again.
+                self.closing, self.ended_at = detail.closing, self.ended_at or mark.at
+        self.rank, self.outcome = self._report(status, terminal)
+
+    def _report(self, status: Outcome | None, terminal: Outcome | None) -> tuple[int, Outcome]:
+        if self.closing is None or self.stream.has_gap:
+            return _PENDING, _MISSING if self.stream.has_gap else _OPEN  # An error may yet follow a good terminal.
+        how, joins = self.closing.how, self.request.purpose != Purpose.CREATE
+        withheld = how == Ending.STOPPED
+        if terminal is not None and not (withheld and terminal.state not in BAD_STATES):
+            if joins and terminal.reason == Reason.HTTP_ERROR:
+                return _FAILED_ERRAND, terminal
+            return _LOCAL if terminal.reason == Reason.GAP else _PROVIDER, terminal
+        if status is not None and status.running and not withheld:
+            return _LOCAL, status
+        if how == Ending.BROKEN and self.reply is None:
+            return _FAILED_ERRAND if joins else _LOCAL, _NO_REPLY
+        state, reason = CUTS.get(how, CUTS[Ending.EOF])
+        return _LOCAL, Outcome(state=state, reason=reason)
+
+    @property
+    def has_terminal(self) -> bool:
+        return self.rank == _PROVIDER
+
+
+def _badness(outcome: Outcome) -> int:
+    return SEVERITY[outcome.state]
+
+
+def _certainty(usage: Usage | None) -> int:
+    return 0 if usage is None else 2 if usage.certainty == "final" else 1
+
+
+@dataclass(slots=True)
+class Call:
+    """A create request with the polls, resumes and cancels that joined it, in the order they began."""
+
+    exchanges: list[Exchange]
+    deciding: Exchange = field(init=False)
+    """The exchange whose report holds."""
+    standing: bool = True
+
+    def decide(self) -> None:
+        # Of two terminals the worse holds, and the first of equals. Of other reports, the latest.
+        best = self.exchanges[0]
+        for exchange in self.exchanges[1:]:
+            later_holds = not exchange.has_terminal or _badness(exchange.outcome) > _badness(best.outcome)
+            if exchange.rank > best.rank or (exchange.rank == best.rank and later_holds):
+                best = exchange
+        self.deciding = best
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.deciding.outcome
+
+    @property
+    def request(self) -> Request:
+        return self.exchanges[0].request
+
+    @property
+    def started_at(self) -> int:
+        return self.exchanges[0].stream.first_at
+
+    @property
+    def ended_at(self) -> int | None:
+        """None while it is open, or may be running at the provider."""
+        deciding = self.deciding
+        if deciding.rank == _PENDING or deciding.outcome.running:
+            return None
+        job_lives = self.request.background and self.object_id is not None and not deciding.has_terminal
+        return None if job_lives else deciding.ended_at
+
+    @property
+    def object_id(self) -> str | None:
+        return next((each.object_id for each in self.exchanges if each.object_id), None)
+
+    @property
+    def model(self) -> str | None:
+        return self.deciding.model or next((each.model for each in self.exchanges if each.model), None)
+
+    @property
+    def usage(self) -> Usage | None:
+        """One snapshot, however many exchanges report one: final outranks partial, then the latest holds."""
+        return max((each.usage for each in reversed(self.exchanges)), key=_certainty)
+
+
+def calls_of(exchanges: list[Exchange]) -> list[Call]:
+    """In the order they began. Where a provider id was reused, a poll joins the latest call begun before it."""
+    calls: list[Call] = []
+    by_id: dict[tuple[str | None, str | None], Call] = {}
+    for exchange in sorted(exchanges, key=_beginning):
+        if exchange.request.purpose == Purpose.CREATE:
+            calls.append(call := Call([exchange]))
+            by_id.setdefault((exchange.request.api, exchange.object_id), call)
+    items: list[Call | Exchange] = [*calls, *(each for each in exchanges if each.request.purpose != Purpose.CREATE)]
+    for item in sorted(items, key=_beginning):
+        if isinstance(item, Call):
+            by_id[item.request.api, item.exchanges[0].object_id] = item
+        elif item.request.target_id and (known := by_id.get((item.request.api, item.request.target_id))):
+            known.exchanges.append(item)
+        else:
+            calls.append(call := Call([item]))
+            by_id[item.request.api, item.request.target_id] = call
+    for call in calls:
+        call.decide()
+    return sorted(calls, key=_beginning)
+
+
+def _beginning(item: Call | Exchange) -> tuple[int, str]:
+    stream = (item.exchanges[0] if isinstance(item, Call) else item).stream
+    return stream.first_at, stream.id
+
+
+def settle_standing(calls: list[Call], *, consequential: bool, accepted_at: int | None) -> None:
+    """Marks the calls that a later call or an accepted verdict has replaced."""
+    latest_start = calls[-1].started_at if calls else 0
+    spent: set[int] = set()  # One retry makes up for one bad call: two equal requests that fail need two.
+    for place, call in enumerate(calls):
+        if (ended_at := call.ended_at) is None:
+            continue
+        if accepted_at is not None and call.started_at <= accepted_at:
+            call.standing = False
+        elif not (consequential and call.outcome.state in BAD_STATES):
+            call.standing = latest_start <= ended_at
+        else:
+            for later in range(place + 1, len(calls)):
+                if later not in spent and calls[later].started_at > ended_at and _takes_up(calls[later], call):
+                    spent.add(later)
+                    call.standing = False
+                    break
+
+
+def _takes_up(later: Call, call: Call) -> bool:
+    request = later.request
+    retries = request.fingerprint is not None and request.fingerprint == call.request.fingerprint
+    return retries or (request.continues is not None and request.continues == call.object_id)

@@ -1,0 +1,180 @@
+"""Connections to SQLite or PostgreSQL, and keeping the tables at this version."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from runfold.schemas import RunfoldError
+
+HEAD: Final = "1"
+"""The newest migration. It is named here so that Alembic, which is slow to import, is only needed to upgrade."""
+
+VERSION_TABLE: Final = "runfold_version"
+_MIGRATION_LOCK: Final = 0x72756E666F6C64
+_SQLITE_PATIENCE_S: Final = 30.0
+
+
+class DatabaseError(RunfoldError):
+    """The database cannot be used now. Nothing of the transaction that met this was saved."""
+
+
+def parse_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise DatabaseError(
+            "The database URL is not of the form postgresql://USER@HOST/NAME or sqlite:///PATH."
+        ) from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite":
+        raise DatabaseError(f"Projections live in PostgreSQL or SQLite, and the URL names {url.drivername}.")
+    if url.database in (None, "", ":memory:"):
+        raise DatabaseError("A SQLite database must be a file, as in sqlite:///runs.db.")
+    return url.set(drivername="sqlite", database=str(Path(url.database or "").absolute()))
+
+
+class Database:
+    """It connects, and migrates, on first use."""
+
+    def __init__(self, url: str) -> None:
+        self.url = parse_url(url)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._engine = self._sqlite_engine() if self.is_sqlite else self._postgresql_engine()
+        self._migrated = False
+        # A SQLite connection must not cross a fork, so a fork waits on this until none is in use.
+        self._lock = threading.RLock()
+
+    def __str__(self) -> str:
+        return self.url.set(drivername=self.url.get_backend_name(), query={}).render_as_string(hide_password=True)
+
+    def _sqlite_engine(self) -> sa.Engine:
+        def connect() -> sqlite3.Connection:
+            path = Path(self.url.database or "")
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            connection = sqlite3.connect(path, _SQLITE_PATIENCE_S, isolation_level=None, check_same_thread=False)
+            deadline = time.monotonic() + _SQLITE_PATIENCE_S
+            while True:
+                try:
+                    return connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL").connection
+                except sqlite3.Error as error:  # The switch to WAL does not wait for a process that is making it too.
+                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                        connection.close()
+                        raise
+                    time.sleep(0.01)
+
+        return sa.create_engine(self.url, creator=connect, hide_parameters=True)
+
+    def _postgresql_engine(self) -> sa.Engine:
+        # Without these a server that vanished, or a frozen client that holds a lock, would stall others for hours.
+        defaults = {"connect_timeout": 5, "keepalives_idle": 20, "keepalives_interval": 5, "tcp_user_timeout": 40_000}
+        try:
+            return sa.create_engine(
+                self.url,
+                connect_args={name: value for name, value in defaults.items() if name not in self.url.query},
+                pool_pre_ping=True,
+                hide_parameters=True,
+            )
+        except ImportError as error:
+            raise DatabaseError("PostgreSQL needs psycopg: install runfold[server].") from error
+
+    @contextlib.contextmanager
+    def transaction(self, *, writes: bool = False) -> Iterator[sa.Connection]:
+        try:
+            with self._lock if self.is_sqlite or not self._migrated else contextlib.nullcontext():
+                if not self._migrated:
+                    self._migrate()
+                with self._begin(writes) as connection:
+                    yield connection
+        except sa.exc.IntegrityError:
+            raise
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
+            cause = " ".join(str(getattr(error, "orig", error)).split())
+            raise DatabaseError(f"The database {self} cannot be used: {cause}") from error
+
+    @contextlib.contextmanager
+    def _begin(self, writes: bool) -> Iterator[sa.Connection]:
+        with self._engine.begin() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            elif writes:
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '20s'")
+            yield connection
+
+    def _migrate(self) -> None:
+        with self._begin(writes=False) as connection:
+            version = self._version(connection)
+        if version != HEAD:
+            from alembic import command, config
+
+            settings = config.Config()
+            settings.set_main_option("script_location", "runfold.projections:migrations")
+            with self._begin(writes=True) as connection:
+                if not self.is_sqlite:
+                    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                settings.attributes.update(connection=connection, version_table=VERSION_TABLE)
+                with _alembic_lock:
+                    command.upgrade(settings, "head")
+        self._migrated = True
+
+    def _version(self, connection: sa.Connection) -> str | None:
+        if not sa.inspect(connection).has_table(VERSION_TABLE):
+            return None
+        version: str | None = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
+        if version is not None and int(version) > int(HEAD):
+            raise DatabaseError(
+                f"The database {self} is at version {version}, and this runfold knows up to {HEAD}. Upgrade runfold."
+            )
+        return version
+
+    def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+        """An insert that can say what to do on a conflict."""
+        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def append(self, connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+        """Inserts rows of plain values, in the table's column order, by the fastest way there is."""
+        if self.is_sqlite:
+            slots = ", ".join("?" * len(table.columns))
+            connection.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({slots})", list(rows))
+            return
+        driver, statement = connection.dialect.loaded_dbapi, f"COPY {table.name} FROM STDIN (FORMAT BINARY)"
+        try:
+            with connection.connection.cursor() as cursor, cursor.copy(statement) as copy:  # type: ignore[attr-defined]
+                copy.set_types([_POSTGRESQL_TYPES[type(column.type)] for column in table.columns])
+                for row in rows:
+                    copy.write_row(row)
+        except driver.Error as error:
+            raise sa.exc.DBAPIError.instance(statement, None, error, driver.Error) from error
+
+    def before_fork(self) -> None:
+        if self.is_sqlite:
+            self._lock.acquire()
+            self._engine.dispose()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._lock = threading.RLock()
+            self._engine.dispose(close=False)
+        elif self.is_sqlite:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._engine.dispose()
+
+
+_alembic_lock: Final = threading.Lock()  # Alembic keeps the migration in progress in module globals.
+
+_POSTGRESQL_TYPES: Final[Mapping[type, str]] = {
+    sa.Text: "text",
+    sa.BigInteger: "int8",
+    sa.Integer: "int4",
+    sa.LargeBinary: "bytea",
+}

@@ -1,0 +1,110 @@
+"""Everything that the rules ask about a run, gathered from its facts in one pass."""
+
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from runfold.projections.calls import Exchange, calls_of, settle_standing
+from runfold.projections.facts import Mark, Run, Stream
+from runfold.schemas import Ending, Entry, Kind
+from runfold.schemas.vocabulary import MODEL_KINDS
+
+_CALL_KINDS: Final = frozenset(MODEL_KINDS) - {Kind.UNKNOWN}
+_ACT_KINDS: Final = frozenset({Kind.VERDICT, Kind.RUN_CANCELLED, Kind.RUN_EXPIRED, Kind.RELEASED})
+
+
+class Placed(NamedTuple):
+    """A mark with its stream. These sort by time, and the same way on every machine."""
+
+    at: int
+    stream_id: str
+    seq: int
+    mark: Mark
+
+
+@dataclass(slots=True)
+class Stay:
+    """An entry's stream."""
+
+    stream: Stream
+    entry: Entry | None
+    closed: Mark | None
+
+    @property
+    def raised(self) -> bool:
+        closing = self.closed.detail.closing if self.closed else None
+        return closing is not None and closing.how != Ending.RETURNED
+
+
+class Evidence:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.stays: list[Stay] = []
+        self.exchanges: list[Exchange] = []
+        self.progress = 0
+        """How many events the run holds, apart from acts that stand alone."""
+        self._marks: dict[str, list[Placed]] = {}
+        for stream in run.streams.values():
+            self._read(stream)
+        self.stays.sort(key=lambda stay: (stay.stream.first_at, stay.stream.id))
+        self.entries = [stay.entry for stay in self.stays if stay.entry is not None]
+        self.consequential = any(entry.consequential for entry in self.entries)
+
+        last = self.marks(Kind.VERDICT)[-1:]
+        self.verdict = last[0].mark.detail.act.value if last and last[0].mark.detail.act else None
+        self.calls = calls_of(self.exchanges)
+        accepted_at = last[0].at if self.verdict == "accepted" else None
+        settle_standing(self.calls, consequential=self.consequential, accepted_at=accepted_at)
+
+        acts = (placed.mark.detail.act for placed in self.marks(Kind.RELEASED))
+        self.released = {(act.stream_id, act.seq) for act in acts if act}
+        self.unreleased = [each for each in self.marks(Kind.UNKNOWN) if (each.stream_id, each.seq) not in self.released]
+
+    def _read(self, stream: Stream) -> None:
+        is_call, is_entry = stream.first_output_at is not None, False
+        entry = closed = None
+        acts = 0
+        for mark in stream.marks:
+            kind = mark.kind
+            if kind in _CALL_KINDS:
+                is_call = True
+                continue
+            self._marks.setdefault(kind, []).append(Placed(mark.at, stream.id, mark.seq, mark))
+            if kind == Kind.ENTRY_OPENED:
+                is_entry, entry = True, mark.detail.entry
+            elif kind == Kind.ENTRY_CLOSED:
+                is_entry, closed = True, mark
+            elif kind in _ACT_KINDS:
+                acts += 1
+        if is_call:
+            self.exchanges.append(Exchange(stream))
+        if is_entry:
+            self.stays.append(Stay(stream, entry, closed))
+        if acts != (count := stream.count):
+            self.progress += count
+
+    def marks(self, *kinds: str) -> list[Placed]:
+        """Of kinds that belong to no call, and unknown events, in order of time."""
+        return sorted(placed for kind in kinds for placed in self._marks.get(kind, ()))
+
+    def labels(self) -> dict[str, str]:
+        labels: dict[str, str] = {}
+        for placed in self.marks(Kind.ENTRY_OPENED, Kind.LABELLED):
+            labels |= placed.mark.detail.labels or {}
+        return labels
+
+    def lacks_events(self) -> bool:
+        """A stream has a gap, an entry names a stream that has not arrived, or a stream's entry has not."""
+        streams = self.run.streams
+        for stream in streams.values():
+            entry_id, dot, _ = stream.id.rpartition(".")
+            if stream.has_gap or (dot and entry_id not in streams):
+                return True
+        for stay in self.stays:
+            closing = stay.closed.detail.closing if stay.closed else None
+            if closing and any(f"{stay.stream.id}.{n}" not in streams for n in range(1, closing.streams + 1)):
+                return True
+        return False
+
+    def unfinished(self) -> list[Stream]:
+        streams = [stay.stream for stay in self.stays if stay.closed is None]
+        return streams + [exchange.stream for exchange in self.exchanges if exchange.closing is None]

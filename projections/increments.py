@@ -1,0 +1,56 @@
+"""What one batch added to one run, and its stored form."""
+
+import itertools
+from typing import Final
+
+import cramjam
+import msgspec
+
+from runfold.projections.content import Piece
+from runfold.projections.facts import Stream
+
+_encode: Final = msgspec.msgpack.Encoder().encode
+_decode_facts: Final = msgspec.msgpack.Decoder(list[Stream]).decode
+_decode_content: Final = msgspec.msgpack.Decoder().decode
+
+# The first byte of a stored blob. Compression costs more than it saves on a few deltas.
+_PLAIN: Final = b"\0"
+_ZSTD: Final = b"\1"
+_COMPRESS_FROM: Final = 1024
+
+
+class Increment(msgspec.Struct):
+    run_id: str
+    base_revision: int
+    """The run's revision before it."""
+    offsets: list[int]
+    """Of the run's records in the batch, so that the run can be replayed without a scan."""
+    facts: list[Stream]
+    content: dict[str, list[Piece]]
+    """By stream id."""
+
+    def packed(self) -> tuple[bytes, bytes]:
+        steps = [after - before for before, after in itertools.pairwise(self.offsets)]
+        return _pack(self.facts), _pack((steps, self.content))
+
+
+def _pack(value: object) -> bytes:
+    data = _encode(value)
+    return _PLAIN + data if len(data) < _COMPRESS_FROM else _ZSTD + bytes(cramjam.zstd.compress(data, level=1))
+
+
+def _unpack(blob: bytes) -> bytes:
+    return blob[1:] if blob[:1] == _PLAIN else bytes(cramjam.zstd.decompress(blob[1:]))
+
+
+def facts_in(blob: bytes) -> list[Stream]:
+    return _decode_facts(_unpack(blob))
+
+
+def content_in(blob: bytes) -> dict[str, list[Piece]]:
+    content: dict[str, list[Piece]] = _decode_content(_unpack(blob))[1]
+    return content
+
+
+def offsets_in(blob: bytes, first_offset: int) -> list[int]:
+    return list(itertools.accumulate(_decode_content(_unpack(blob))[0], initial=first_offset))

@@ -1,0 +1,74 @@
+"""What follows from a run's facts: its snapshot, and when silence would mean that it has died."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from runfold.projections.calls import Call
+from runfold.projections.evidence import Evidence
+from runfold.projections.facts import Run
+from runfold.projections.rules import UNENDED_STATES, state_of
+from runfold.schemas import Entry, Expiry, Reason, RunSnapshot, State
+from runfold.schemas.events import LATEST_TIME
+from runfold.schemas.vocabulary import BAD_STATES
+
+PROVIDER_PATIENCE_MS: Final = 24 * 3600 * 1000
+"""How long a paused turn or a background job may stay silent. No writer needs to be alive for those."""
+
+_DEFAULT_PATIENCE_MS: Final = Entry(workflow="").expire_after_ms
+_LARGEST_LONG: Final = 2**63 - 1
+
+
+class Judgement:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.evidence = Evidence(run)
+        self.state, self.reason = state_of(self.evidence)
+        self.updated_at = max(stream.last_at for stream in run.streams.values())
+
+    def state_of_call(self, call: Call) -> tuple[str, str | None]:
+        if self.reason == Reason.EXPIRED and call.standing and call.outcome.state in UNENDED_STATES:
+            return State.INCOMPLETE, Reason.EXPIRED
+        return call.outcome.state, call.outcome.reason
+
+    def snapshot(self) -> RunSnapshot:
+        evidence, entries = self.evidence, self.evidence.entries
+        usages = [usage for call in evidence.calls if (usage := call.usage)]
+        return RunSnapshot(
+            run_id=self.run.run_id,
+            revision=self.run.revision,
+            state=str(self.state),
+            reason=self.reason and str(self.reason),
+            workflow=entries[0].workflow if entries else None,
+            tenant=next((entry.tenant for entry in entries if entry.tenant), None),
+            parent_run_id=next((entry.parent_run_id for entry in entries if entry.parent_run_id), None),
+            consequential=evidence.consequential,
+            labels=evidence.labels(),
+            verdict=evidence.verdict,
+            started_at=min(stream.first_at for stream in self.run.streams.values()),
+            updated_at=self.updated_at,
+            calls=len(evidence.calls),
+            bad_calls=sum(self.state_of_call(call)[0] in BAD_STATES for call in evidence.calls),
+            quarantined=len(evidence.unreleased),
+            input_tokens=total(usage.input_tokens for usage in usages),
+            output_tokens=total(usage.output_tokens for usage in usages),
+        )
+
+    def expires_at(self) -> int | None:
+        """None for a run that has ended, or that waits for a tool or a person."""
+        if self.state not in UNENDED_STATES:
+            return None
+        if self.reason in (Reason.PAUSED, Reason.BACKGROUND):
+            patience = PROVIDER_PATIENCE_MS
+        else:
+            patience = max((entry.expire_after_ms for entry in self.evidence.entries), default=_DEFAULT_PATIENCE_MS)
+        return min(self.updated_at + max(patience, 0) * 1000, LATEST_TIME)
+
+    def expiry(self) -> Expiry:
+        seqs = {stream.id: stream.last_seq for stream in self.evidence.unfinished()[:1000]}
+        return Expiry(events=self.evidence.progress, seqs=seqs)
+
+
+def total(counts: Iterable[int | None]) -> int | None:
+    """None if nothing was reported, which is not the same as 0."""
+    reported = [count for count in counts if count is not None]
+    return max(min(sum(reported), _LARGEST_LONG), -_LARGEST_LONG) if reported else None

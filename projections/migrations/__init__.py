@@ -1,0 +1,1 @@
+"""Alembic migrations of the projections. `runfold.projections.database` applies them."""

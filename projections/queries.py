@@ -1,0 +1,94 @@
+"""The projections as readers use them."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from runfold.projections import tables
+from runfold.projections.content import Piece
+from runfold.projections.database import Database
+from runfold.projections.facts import Run
+from runfold.projections.increments import content_in, facts_in, offsets_in
+from runfold.projections.viewing import view_of
+from runfold.projections.views import QuarantineView, RunSummary, RunView
+
+
+class Place(NamedTuple):
+    """Where a record lies."""
+
+    source: str
+    partition: int
+    offset: int
+
+
+class Queries:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def view(self, run_id: str) -> RunView | None:
+        table, run = tables.increments, Run(run_id)
+        content: dict[str, list[Piece]] = {}
+        for row in self._rows(sa.select(table.c.facts, table.c.content).where(table.c.run_id == run_id)):
+            for stream in facts_in(row["facts"]):
+                run.add(stream)
+            for stream_id, pieces in content_in(row["content"]).items():
+                content.setdefault(stream_id, []).extend(pieces)
+        return view_of(run, content) if run.streams else None
+
+    def places(self, run_id: str) -> list[Place]:
+        """Of a run's records, in the order they were folded."""
+        table = tables.increments
+        return [
+            Place(row["source"], row["partition"], offset)
+            for row in self._rows(sa.select(table).where(table.c.run_id == run_id).order_by(table.c.base_revision))
+            for offset in offsets_in(row["content"], row["first_offset"])
+        ]
+
+    def summary(self, run_id: str) -> RunSummary | None:
+        rows = self._rows(sa.select(tables.runs).where(tables.runs.c.run_id == run_id))
+        return RunSummary.model_validate(rows[0]) if rows else None
+
+    def runs(
+        self,
+        *,
+        state: str | None = None,
+        workflow: str | None = None,
+        tenant: str | None = None,
+        labels: dict[str, str] | None = None,
+        limit: int = 50,
+    ) -> list[RunSummary]:
+        """The latest to start first."""
+        table = tables.runs
+        equal = {"state": state, "workflow": workflow, "tenant": tenant}
+        query = sa.select(table).filter_by(**{name: value for name, value in equal.items() if value is not None})
+        for name, value in (labels or {}).items():
+            query = query.where(self._has_label(name, value))
+        query = query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit)
+        return [RunSummary.model_validate(row) for row in self._rows(query)]
+
+    def _has_label(self, name: str, value: str) -> sa.ColumnElement[bool]:
+        if not self.database.is_sqlite:
+            return sa.type_coerce(tables.runs.c.labels[name].as_string(), sa.Text) == value
+        each = sa.func.json_each(tables.runs.c.labels).table_valued("key", "value")  # A path cannot spell every name.
+        return sa.exists().where(each.c.key == name, each.c.value == value)
+
+    def quarantined(self, *, run_id: str | None = None, limit: int = 50) -> list[QuarantineView]:
+        """The latest first."""
+        table = tables.quarantine
+        query = sa.select(*(table.c[name] for name in QuarantineView.model_fields))
+        if run_id is not None:
+            query = query.where(table.c.run_id == run_id)
+        query = query.order_by(table.c.at.desc(), table.c.id).limit(limit)
+        return [QuarantineView.model_validate(row) for row in self._rows(query)]
+
+    def _rows(self, query: sa.Select[Any]) -> list[dict[str, Any]]:
+        with self.database.transaction() as connection:
+            rows = connection.execute(query).mappings()
+            return [{name: _in_utc(value) for name, value in row.items()} for row in rows]
+
+
+def _in_utc(value: object) -> object:
+    if not isinstance(value, datetime):
+        return value
+    return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)

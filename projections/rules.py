@@ -1,0 +1,102 @@
+"""The rules that give a run its state, as a table. The first that fits holds; docs/states.md is drawn from it."""
+
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from runfold.projections.evidence import Evidence
+from runfold.schemas import Kind, Reason, State
+from runfold.schemas.vocabulary import SEVERITY
+
+UNENDED_STATES: Final = frozenset({State.IN_PROGRESS, State.CREATED})
+
+
+class Rule(NamedTuple):
+    when: str
+    state: State
+    reason: Reason
+    fits: Callable[[Evidence], bool]
+
+
+def _is_stopped(evidence: Evidence) -> bool:
+    unknowns = (placed.mark.detail.unknown for placed in evidence.unreleased)
+    return evidence.consequential and any(unknown and unknown.allowed_by is None for unknown in unknowns)
+
+
+def _has_expired(evidence: Evidence) -> bool:
+    expiries = (placed.mark.detail.expiry for placed in evidence.marks(Kind.RUN_EXPIRED))
+    if not any(expiry and expiry.events >= evidence.progress for expiry in expiries):
+        return False
+    return _first_that_fits(_UNLESS_EXPIRED, evidence)[0] in UNENDED_STATES
+
+
+_UNLESS_EXPIRED: Final = (
+    Rule(
+        "An entry is open",
+        State.IN_PROGRESS,
+        Reason.ENTRY_OPEN,
+        lambda evidence: any(stay.closed is None for stay in evidence.stays),
+    ),
+    Rule(
+        "A stream has a gap, or one that another names has not arrived",
+        State.IN_PROGRESS,
+        Reason.EVENTS_MISSING,
+        Evidence.lacks_events,
+    ),
+    Rule(
+        "An HTTP exchange is open",
+        State.IN_PROGRESS,
+        Reason.CALL_OPEN,
+        lambda evidence: any(exchange.closing is None for exchange in evidence.exchanges),
+    ),
+    Rule(
+        "It has no call and no verdict",
+        State.INCOMPLETE,
+        Reason.NO_EVIDENCE,
+        lambda evidence: not evidence.calls and evidence.verdict is None,
+    ),
+)
+
+RULES: Final = (
+    Rule(
+        "It is consequential and holds an unknown event that is neither released nor allowed",
+        State.FAILED,
+        Reason.UNKNOWN_EVENT,
+        _is_stopped,
+    ),
+    Rule(
+        "Its owner cancelled it",
+        State.CANCELLED,
+        Reason.OWNER_CANCELLED,
+        lambda evidence: bool(evidence.marks(Kind.RUN_CANCELLED)),
+    ),
+    Rule(
+        "Its latest entry raised",
+        State.FAILED,
+        Reason.ENTRY_RAISED,
+        lambda evidence: bool(evidence.stays) and evidence.stays[-1].raised,
+    ),
+    Rule(
+        "Its latest verdict is rejected",
+        State.FAILED,
+        Reason.REJECTED,
+        lambda evidence: evidence.verdict == "rejected",
+    ),
+    Rule("It expired before it ended, and has gone no further", State.INCOMPLETE, Reason.EXPIRED, _has_expired),
+    *_UNLESS_EXPIRED,
+)
+
+OTHERWISE: Final = "The worst state among the calls that still stand; completed if a verdict replaced them all"
+
+
+def _first_that_fits(rules: tuple[Rule, ...], evidence: Evidence) -> tuple[str, str | None]:
+    for rule in rules:
+        if rule.fits(evidence):
+            return rule.state, rule.reason
+    outcomes = [call.outcome for call in evidence.calls if call.standing]
+    worst = max(outcomes, key=lambda outcome: SEVERITY[outcome.state], default=None)
+    return (worst.state, worst.reason) if worst else (State.COMPLETED, None)
+
+
+def state_of(evidence: Evidence) -> tuple[str, str | None]:
+    """The run's state, and the reason."""
+    return _first_that_fits(RULES, evidence)

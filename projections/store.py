@@ -1,0 +1,174 @@
+"""The projections as consumers use them: load facts, and commit a batch with its position and outbox."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from runfold.projections import tables
+from runfold.projections.database import Database
+from runfold.projections.facts import Run
+from runfold.projections.increments import Increment, facts_in
+from runfold.projections.viewing import summary_fields
+from runfold.projections.views import moment
+from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
+
+_IDS_PER_QUERY: Final = 5000
+
+
+class ConflictError(RunfoldError):
+    """Another consumer got there first. Nothing was saved; what was loaded before is stale."""
+
+
+class Message(NamedTuple):
+    """A record for one of the topics that consumers write."""
+
+    topic: Literal["runs", "quarantine"]
+    key: bytes
+    value: bytes
+    headers: list[tuple[str, bytes]]
+
+
+@dataclass(slots=True)
+class Batch:
+    """Everything that follows from the records of one partition between two positions."""
+
+    source: str
+    partition: int
+    before: int | None
+    """None if the partition has no position yet."""
+    after: int
+    last_checksum: int
+    increments: list[Increment] = field(default_factory=list)
+    snapshots: list[tuple[RunSnapshot, int | None]] = field(default_factory=list)
+    """Each with the time at which its run would expire."""
+    quarantined: list[Quarantined] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        insert = database.insert(tables.runs)
+        self._save_runs = insert.on_conflict_do_update(
+            index_elements=["run_id"],
+            set_={column.name: column for column in insert.excluded if column.name != "run_id"},
+        )
+
+    def positions(self, source: str) -> dict[int, int]:
+        """By partition, the offset of the first record that has not been folded."""
+        table = tables.positions
+        with self.database.transaction() as connection:
+            query = sa.select(table.c.partition, table.c.next_offset).where(table.c.source == source)
+            return dict(connection.execute(query).all())
+
+    def last_folded(self, source: str, partition: int) -> tuple[int, int] | None:
+        """That record's offset and checksum."""
+        table = tables.positions
+        with self.database.transaction() as connection:
+            row = connection.execute(sa.select(table).where(_at(table, source, partition))).first()
+        return (row.next_offset - 1, row.last_checksum) if row else None
+
+    def rewind(self, source: str, partition: int) -> None:
+        """Has the partition folded again from its start, which is always safe: events that runs hold are skipped."""
+        with self.database.transaction(writes=True) as connection:
+            connection.execute(tables.positions.delete().where(_at(tables.positions, source, partition)))
+
+    def load(self, run_ids: Collection[str]) -> dict[str, Run]:
+        """A run that has no event yet is empty."""
+        runs, table, ids = {run_id: Run(run_id) for run_id in run_ids}, tables.increments, list(run_ids)
+        if ids:
+            with self.database.transaction() as connection:
+                for start in range(0, len(ids), _IDS_PER_QUERY):
+                    wanted = table.c.run_id.in_(ids[start : start + _IDS_PER_QUERY])
+                    for run_id, facts in connection.execute(sa.select(table.c.run_id, table.c.facts).where(wanted)):
+                        for stream in facts_in(facts):
+                            runs[run_id].add(stream)
+        return runs
+
+    def commit(self, batch: Batch) -> None:
+        """All of it or none. The position moves first, so that a rival waits on its row and then finds it changed."""
+        place = {"source": batch.source, "partition": batch.partition}
+        increments = [
+            (each.run_id, each.base_revision, *place.values(), each.offsets[0], each.offsets[-1], *each.packed())
+            for each in batch.increments
+        ]
+        runs = [
+            _storable(summary_fields(snapshot)) | place | {"sweep_at": None if expires is None else moment(expires)}
+            for snapshot, expires in batch.snapshots
+        ]
+        try:
+            with self.database.transaction(writes=True) as connection:
+                self._move(connection, batch)
+                if increments:
+                    self.database.append(connection, tables.increments, increments)
+                if runs:
+                    connection.execute(self._save_runs, runs)
+                if batch.quarantined:
+                    keep_first = self.database.insert(tables.quarantine).on_conflict_do_nothing()
+                    connection.execute(keep_first, [_quarantine_row(each) for each in batch.quarantined])
+                if batch.messages:
+                    row = place | {"messages": msgspec.msgpack.encode(batch.messages)}
+                    connection.execute(tables.outbox.insert(), row)
+        except sa.exc.IntegrityError as error:
+            raise ConflictError(f"Another consumer has folded a run of {batch.source}:{batch.partition}.") from error
+
+    def _move(self, connection: sa.Connection, batch: Batch) -> None:
+        table, moved = tables.positions, {"next_offset": batch.after, "last_checksum": batch.last_checksum}
+        if batch.before is None:
+            connection.execute(table.insert(), {"source": batch.source, "partition": batch.partition} | moved)
+            return
+        unmoved = _at(table, batch.source, batch.partition) & (table.c.next_offset == batch.before)
+        if not connection.execute(table.update().where(unmoved).values(moved)).rowcount:
+            raise ConflictError(f"The position of {batch.source}:{batch.partition} is no longer {batch.before}.")
+
+    def unpublished(self, source: str, partition: int, limit: int = 20) -> tuple[int, list[Message]] | None:
+        """The messages of the oldest batches in the outbox, in order, after the id to give `published`."""
+        table = tables.outbox
+        query = sa.select(table.c.id, table.c.messages).where(_at(table, source, partition))
+        with self.database.transaction() as connection:
+            rows = connection.execute(query.order_by(table.c.id).limit(limit)).all()
+        messages = [each for row in rows for each in msgspec.msgpack.decode(row.messages, type=list[Message])]
+        return (rows[-1].id, messages) if rows else None
+
+    def published(self, source: str, partition: int, last_id: int) -> None:
+        table = tables.outbox
+        with self.database.transaction(writes=True) as connection:
+            connection.execute(table.delete().where(_at(table, source, partition), table.c.id <= last_id))
+
+    def due(self, source: str, partitions: Collection[int], now: int, limit: int) -> list[str]:
+        """Runs that may have expired."""
+        table = tables.runs
+        mine = (table.c.source == source) & table.c.partition.in_(partitions)
+        query = sa.select(table.c.run_id).where(table.c.sweep_at <= moment(now), mine).order_by(table.c.sweep_at)
+        with self.database.transaction() as connection:
+            return list(connection.scalars(query.limit(limit)))
+
+    def postpone(self, now: int, until: dict[str, int | None]) -> set[str]:
+        """Sets when the sweeper next looks at each run. Of rival sweepers, one gets each id back."""
+        table, won = tables.runs, set()
+        with self.database.transaction(writes=True) as connection:
+            for run_id, time in sorted(until.items()):
+                still_due = table.update().where(table.c.run_id == run_id, table.c.sweep_at <= moment(now))
+                if connection.execute(still_due.values(sweep_at=None if time is None else moment(time))).rowcount:
+                    won.add(run_id)
+        return won
+
+
+def _at(table: sa.Table, source: str, partition: int) -> sa.ColumnElement[bool]:
+    return (table.c.source == source) & (table.c.partition == partition)
+
+
+def _storable(value: Any) -> Any:
+    """PostgreSQL's text cannot hold NUL. These columns are for queries; the log and the view keep the original."""
+    if isinstance(value, dict):
+        return {_storable(key): _storable(member) for key, member in value.items()}
+    return value.replace("\0", "\ufffd") if isinstance(value, str) else value
+
+
+def _quarantine_row(record: Quarantined) -> Any:
+    row = msgspec.structs.asdict(record) | msgspec.structs.asdict(record.unknown) | {"at": moment(record.at)}
+    del row["unknown"]
+    return _storable(row)

@@ -1,0 +1,238 @@
+"""Builds a run's view from its facts and its content."""
+
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from msgspec import structs
+
+from runfold.projections import views
+from runfold.projections.calls import Call, Exchange
+from runfold.projections.content import Piece, Said, pieces_of, said_in
+from runfold.projections.evidence import Placed, Stay
+from runfold.projections.facts import Run, facts_of
+from runfold.projections.fold import understood
+from runfold.projections.judgement import Judgement
+from runfold.projections.views import moment
+from runfold.schemas import Event, HostedTool, Kind, Purpose, RunSnapshot, Tool
+from runfold.schemas.text import joined, well_formed
+
+_MAX_DEPTH: Final = 200
+
+
+def view_of_events(run_id: str, events: Iterable[Event]) -> views.RunView:
+    """Folds a run from nothing. There must be at least one event."""
+    run, content = Run(run_id), {}
+    for fresh in list(run.unseen(map(understood, events))):
+        run.add(facts_of(fresh))
+        content[fresh[0].stream_id] = pieces_of(fresh)
+    return view_of(run, content)
+
+
+def summary_fields(snapshot: RunSnapshot) -> dict[str, Any]:
+    fields = structs.asdict(snapshot)
+    fields["call_count"] = fields.pop("calls")
+    return fields | {"started_at": moment(snapshot.started_at), "updated_at": moment(snapshot.updated_at)}
+
+
+class _Texts:
+    def __init__(self, content: Mapping[str, list[Piece]]) -> None:
+        self._said = {stream_id: said_in(pieces) for stream_id, pieces in content.items()}
+        self._by_seq = {(name, seq): text for name, said in self._said.items() for seq, _, text in said}
+
+    def of_stream(self, stream_id: str) -> list[Said]:
+        return self._said.get(stream_id, [])
+
+    def at(self, stream_id: str, seq: int) -> str | None:
+        return self._by_seq.get((stream_id, seq))
+
+
+def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
+    judgement, texts = Judgement(run), _Texts(content)
+    evidence = judgement.evidence
+    verdicts = evidence.marks(Kind.VERDICT)
+    children = (placed.mark.detail.child_run_id for placed in evidence.marks(Kind.CHILD_STARTED))
+    return views.RunView(
+        **summary_fields(judgement.snapshot()),
+        verdict_reason=texts.at(verdicts[-1].stream_id, verdicts[-1].seq) if verdicts else None,
+        child_run_ids=list(dict.fromkeys(filter(None, children))),
+        entries=[_entry(stay, texts) for stay in evidence.stays],
+        calls=[_call(call, judgement, texts) for call in evidence.calls],
+        unknown_events=[
+            views.UnknownView(
+                **structs.asdict(unknown),
+                stream_id=placed.stream_id,
+                seq=placed.seq,
+                at=moment(placed.at),
+                cause=texts.at(placed.stream_id, placed.seq),
+                released=(placed.stream_id, placed.seq) in evidence.released,
+            )
+            for placed in evidence.marks(Kind.UNKNOWN)
+            if (unknown := placed.mark.detail.unknown)
+        ],
+        other_requests=[_other_request(placed) for placed in evidence.marks(Kind.OTHER_REQUEST)],
+    )
+
+
+def _other_request(placed: Placed) -> views.OtherRequestView:
+    request, reply = placed.mark.detail.request, placed.mark.detail.reply
+    return views.OtherRequestView(
+        at=moment(placed.at),
+        method=request.method if request else "",
+        host=request.host if request else None,
+        path=request.path if request else None,
+        http_status=reply.status if reply else None,
+    )
+
+
+def _entry(stay: Stay, texts: _Texts) -> views.EntryView:
+    entry, closed, error = stay.entry, stay.closed, None
+    if stay.raised and closed and closed.detail.closing:
+        message = texts.at(stay.stream.id, closed.seq)
+        error = views.ErrorView(type=closed.detail.closing.error_type, code=None, message=message)
+    return views.EntryView(
+        id=stay.stream.id,
+        workflow=entry.workflow if entry else None,
+        service=entry.service if entry else None,
+        release=entry.release if entry else None,
+        capture=entry.capture if entry else None,
+        opened_at=moment(stay.stream.first_at),
+        closed_at=moment(closed.at) if closed else None,
+        error=error,
+    )
+
+
+def _parsed(text: str | None) -> Any:
+    """JSON that redaction has broken, or that is nested deeper than pydantic can dump, is shown as its text."""
+    if text is None:
+        return None
+    try:
+        value = json.loads(text, object_hook=lambda members: {well_formed(key): members[key] for key in members})
+    except (ValueError, RecursionError):
+        return text
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := list(itertools.chain.from_iterable(inner))):
+            return value
+    return text
+
+
+@dataclass
+class _Output:
+    """What a call has produced, over one exchange and the resumes that went on from it."""
+
+    appended: dict[str, list[str]] = field(default_factory=dict)
+    structured: Any = None
+    requests: dict[tuple[str, object], views.ToolRequestView] = field(default_factory=dict)
+    hosted: dict[str, tuple[HostedTool, Any]] = field(default_factory=dict)
+    results: list[tuple[Tool, Any]] = field(default_factory=list)
+    citations: list[views.CitationView] = field(default_factory=list)
+
+    def read(self, exchange: Exchange, texts: _Texts) -> None:
+        stream = exchange.stream
+        for _, kind, text in texts.of_stream(stream.id):
+            if kind == Kind.TEXT_SNAPSHOT:
+                self.appended[Kind.TEXT_DELTA] = [text or ""]
+            elif kind == Kind.STRUCTURED_PAYLOAD:
+                self.structured = _parsed(text)
+            elif kind == Kind.CITATION:
+                fields = _parsed(text)
+                self.citations.append(views.CitationView.model_validate(fields if isinstance(fields, dict) else {}))
+            else:
+                self.appended.setdefault(kind, []).append(text or "")
+        earlier = {(kind, request.call_id) for (kind, _), request in self.requests.items() if request.call_id}
+        for mark in stream.marks:
+            tool, hosted = mark.detail.tool, mark.detail.hosted
+            if not (tool or hosted):
+                continue
+            said = _parsed(texts.at(stream.id, mark.seq))
+            if hosted:
+                _, before = self.hosted.get(hosted.call_id, (None, None))
+                self.hosted[hosted.call_id] = hosted, before if said is None else said
+            elif tool and mark.kind == Kind.TOOL_RESULT:
+                self.results.append((tool, said))
+            elif tool and (mark.kind, tool.call_id) not in earlier:
+                self.requests[mark.kind, (stream.id, mark.seq)] = views.ToolRequestView(
+                    call_id=tool.call_id, name=tool.name, arguments=said, type=tool.type, server=tool.server
+                )
+
+    def text(self, kind: str) -> str:
+        return joined(self.appended.get(kind, []))
+
+    def requests_of(self, kind: str) -> list[views.ToolRequestView]:
+        return [request for (each, _), request in self.requests.items() if each == kind]
+
+    def hosted_calls(self) -> list[views.HostedToolView]:
+        return [
+            views.HostedToolView(
+                **structs.asdict(hosted),
+                is_error=any(tool.is_error for tool, _ in results),
+                evidence=[each for each in (evidence, *(said for _, said in results)) if each is not None],
+            )
+            for hosted, evidence in self.hosted.values()
+            for results in [[result for result in self.results if result[0].call_id == hosted.call_id]]
+        ]
+
+
+def _output(call: Call, texts: _Texts) -> _Output:
+    """A resume from a cursor goes on with the output. Any other exchange that has some tells it from the start."""
+    output = _Output()
+    for exchange in call.exchanges:
+        goes_on = exchange.request.purpose == Purpose.RESUME and exchange.request.cursor is not None
+        if not goes_on and exchange.stream.first_output_at is not None:
+            output = _Output()
+        output.read(exchange, texts)
+        if exchange is call.deciding and exchange.has_terminal:
+            break
+    return output
+
+
+def _error(exchange: Exchange, texts: _Texts) -> views.ErrorView | None:
+    stream, mark, closing = exchange.stream, exchange.error, exchange.closing
+    if mark and (fault := mark.detail.error):
+        return views.ErrorView(type=fault.type, code=fault.code, message=texts.at(stream.id, mark.seq))
+    if closing and closing.error_type and not exchange.has_terminal:
+        return views.ErrorView(type=closing.error_type, code=None, message=texts.at(stream.id, stream.last_seq))
+    return None
+
+
+def _call(call: Call, judgement: Judgement, texts: _Texts) -> views.CallView:
+    first, request, output = call.exchanges[0], call.request, _output(call, texts)
+    state, reason = judgement.state_of_call(call)
+    usage, ended_at = call.usage, call.ended_at
+    output_times = [at for each in call.exchanges if (at := each.stream.first_output_at) is not None]
+    return views.CallView(
+        id=first.stream.id,
+        state=str(state),
+        reason=reason and str(reason),
+        provider_status=call.outcome.provider_status,
+        refused=call.outcome.refused,
+        standing=call.standing,
+        api=request.api,
+        host=request.host,
+        requested_model=request.model,
+        model=call.model,
+        provider_object_id=call.object_id,
+        request_id=first.reply.request_id if first.reply else None,
+        trace_id=request.trace_id,
+        http_status=first.reply.status if first.reply else None,
+        streamed=request.streamed,
+        attempt=request.attempt,
+        exchanges=len(call.exchanges),
+        started_at=moment(call.started_at),
+        first_output_at=moment(min(output_times)) if output_times else None,
+        ended_at=None if ended_at is None else moment(ended_at),
+        text=output.text(Kind.TEXT_DELTA),
+        reasoning=output.text(Kind.REASONING),
+        refusal=output.text(Kind.REFUSAL),
+        structured_output=output.structured,
+        tool_requests=output.requests_of(Kind.TOOL_REQUEST),
+        approval_requests=output.requests_of(Kind.APPROVAL_REQUEST),
+        hosted_tool_calls=output.hosted_calls(),
+        citations=output.citations,
+        usage=views.UsageView.model_validate(structs.asdict(usage) if usage else {}),
+        error=_error(call.deciding, texts),
+    )

@@ -1,0 +1,192 @@
+"""What a reader sees of a run. docs/states.md explains the states and reasons."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from typing import Any, Final
+
+from pydantic import BaseModel, ConfigDict
+
+_EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def moment(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)
+
+
+class View(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, use_attribute_docstrings=True)
+
+    def model_dump_json(self, *, indent: int | None = None, ensure_ascii: bool = True, **options: Any) -> str:
+        """Escaped to ASCII by default: a model's text may hold half a surrogate pair, which UTF-8 cannot."""
+        return json.dumps(self.model_dump(mode="json", **options), indent=indent, ensure_ascii=ensure_ascii)
+
+
+class UsageView(View):
+    """Null is not reported; 0 is a reported zero."""
+
+    certainty: str = "unknown"
+    """final, partial or unknown."""
+    input_tokens: int | None = None
+    """With cache reads and writes."""
+    output_tokens: int | None = None
+    """With reasoning."""
+    cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    service_tier: str | None = None
+    units: dict[str, int] = {}
+    """Other billable counts, such as web_search_requests."""
+
+
+class ToolRequestView(View):
+    call_id: str | None
+    name: str | None
+    arguments: Any
+    """Null where content is not captured."""
+    type: str | None
+    server: str | None
+
+
+class HostedToolView(View):
+    call_id: str
+    name: str
+    executor: str
+    authority: str
+    billable_unit: str
+    status: str | None
+    is_error: bool
+    evidence: list[Any]
+    """What the provider showed of the call, then of its results."""
+
+
+class CitationView(View):
+    type: Any = None
+    url: Any = None
+    title: Any = None
+    quote: Any = None
+    start: Any = None
+    end: Any = None
+    source_id: Any = None
+
+
+class ErrorView(View):
+    type: str | None
+    code: str | None
+    message: str | None
+
+
+class CallView(View):
+    id: str
+    """The id of its first stream."""
+    state: str
+    reason: str | None
+    provider_status: str | None
+    refused: bool
+    standing: bool
+    """Whether it counts towards the run's state, or a later call or a verdict has replaced it."""
+    api: str | None
+    host: str | None
+    requested_model: str | None
+    model: str | None
+    provider_object_id: str | None
+    request_id: str | None
+    trace_id: str | None
+    http_status: int | None
+    streamed: bool
+    attempt: int
+    """0, or which retry it is."""
+    exchanges: int
+    """1, and 1 more for each poll, resume or cancel."""
+    started_at: datetime
+    first_output_at: datetime | None
+    ended_at: datetime | None
+    text: str
+    reasoning: str
+    refusal: str
+    structured_output: Any
+    tool_requests: list[ToolRequestView]
+    approval_requests: list[ToolRequestView]
+    hosted_tool_calls: list[HostedToolView]
+    citations: list[CitationView]
+    usage: UsageView
+    error: ErrorView | None
+
+
+class EntryView(View):
+    id: str
+    workflow: str | None
+    service: str | None
+    release: str | None
+    capture: str | None
+    opened_at: datetime
+    closed_at: datetime | None
+    error: ErrorView | None
+
+
+class UnknownView(View):
+    stream_id: str
+    seq: int
+    at: datetime
+    api: str | None
+    category: str
+    type: str
+    cause: str | None
+    allowed_by: str | None
+    released: bool
+
+
+class OtherRequestView(View):
+    at: datetime
+    method: str
+    host: str | None
+    path: str | None
+    http_status: int | None
+
+
+class RunSummary(View):
+    """A run in a list."""
+
+    run_id: str
+    state: str
+    reason: str | None
+    workflow: str | None
+    tenant: str | None
+    parent_run_id: str | None
+    consequential: bool
+    labels: dict[str, str]
+    verdict: str | None
+    revision: int
+    started_at: datetime
+    updated_at: datetime
+    bad_calls: int
+    """Calls that ended failed, cancelled or incomplete, even if replaced since."""
+    quarantined: int
+    """Unknown events that nobody has released."""
+    call_count: int
+    input_tokens: int | None
+    output_tokens: int | None
+
+
+class RunView(RunSummary):
+    verdict_reason: str | None
+    child_run_ids: list[str]
+    entries: list[EntryView]
+    calls: list[CallView]
+    unknown_events: list[UnknownView]
+    other_requests: list[OtherRequestView]
+
+
+class QuarantineView(View):
+    id: str
+    at: datetime
+    run_id: str | None
+    stream_id: str | None
+    seq: int | None
+    api: str | None
+    category: str
+    type: str
+    cause: str
+    allowed_by: str | None
+    source: str
+    partition: int
+    offset: int

@@ -1,0 +1,41 @@
+"""Where a ledger's events go once they are in the local log, and how they come to be folded."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from runfold.consumers.intake import Record
+from runfold.log.local import LocalLog
+from runfold.schemas.codec import Decoder
+
+
+class Backend(Protocol):
+    """Creating one does no I/O that could fail or stall. A deadline is a `time.monotonic()` value."""
+
+    @property
+    def log(self) -> LocalLog: ...
+
+    def committed(self) -> None:
+        """The local log has grown. The writer's thread calls this, so it must not block."""
+
+    def undelivered(self, end: int, deadline: float) -> tuple[int, str | None]:
+        """Waits until the log of record has the local log's events before `end`: how many it lacks, and why."""
+
+    def await_folded(self, run_id: str, deadline: float) -> None:
+        """Waits until the projections hold what was delivered of the run, or raises TimeoutError with the cause."""
+
+    def refresh(self) -> None:
+        """Called before the projections are read."""
+
+    def decoder(self) -> Decoder:
+        """For the records that `read` gives."""
+
+    def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
+        """The log of record, from its start or from now. Without `follow`, up to its present end."""
+
+    def close(self) -> None:
+        """Stops its threads, promptly."""
+
+    def before_fork(self) -> None: ...
+
+    def after_fork(self, *, in_child: bool) -> None:
+        """A child has none of the threads, and must neither use nor close its parent's connections."""

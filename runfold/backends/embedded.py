@@ -1,0 +1,135 @@
+"""The local log is the log of record, and whichever process uses the ledger folds it."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from typing import Final
+
+from runfold.consumers.pipeline import BehindError, Pipeline, checksum
+from runfold.consumers.sweeper import sweep
+from runfold.log.local import LocalLog
+from runfold.log.records import Bundle, Owner, Record
+from runfold.projections.store import Store
+from runfold.schemas import RunfoldError
+from runfold.schemas.codec import Decoder, encode
+from runfold.settings import Settings
+
+logger: Final = logging.getLogger("runfold")
+
+FOLD_EVERY_S: Final = 1.0
+"""Readers fold before they read. This is for those who query the tables, and keeps a reader's share small."""
+
+_SWEEP_EVERY_S: Final = 10.0
+_POLL_S: Final = 0.1
+
+
+class Embedded:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.log = LocalLog(settings.dir / "log.db")
+        self._store = store
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pipeline: Pipeline | None = None
+        self._folding = threading.RLock()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._grown = False
+
+    def committed(self) -> None:
+        self._grown = True
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._keep_up, name="runfold-fold", daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError:  # The interpreter is exiting, and `close` will fold.
+                self._thread = None
+
+    def _keep_up(self) -> None:
+        swept, failing = time.monotonic(), False
+        while not self._closed.wait(FOLD_EVERY_S):
+            if self._grown or time.monotonic() - swept > _SWEEP_EVERY_S:
+                swept, failing = time.monotonic(), not self._try_refresh(quietly=failing)
+
+    def _try_refresh(self, *, quietly: bool = False) -> bool:
+        try:
+            self.refresh()
+        except Exception as error:
+            if not quietly:
+                trace = not isinstance(error, RunfoldError)
+                logger.warning("Events are in the log, but could not be folded yet. %s", error, exc_info=trace)
+            return False
+        return True
+
+    def undelivered(self, end: int, deadline: float) -> tuple[int, str | None]:
+        return 0, None
+
+    def await_folded(self, run_id: str, deadline: float) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        with self._folding:
+            self._grown = False
+            self._pipeline = pipeline = self._pipeline or self._new_pipeline()
+            now = time.time_ns() // 1000
+            self._catch_up(pipeline)
+            while expiries := sweep(self._store, pipeline.source, [0], now):
+                self.log.append(
+                    [
+                        Bundle(Owner(run.run_id, run.workflow, run.tenant), [event.kind], [encode(event)])
+                        for run, event in expiries
+                    ]
+                )
+                self._catch_up(pipeline)
+
+    def _new_pipeline(self) -> Pipeline:
+        source = self.log.source()
+        if last := self._store.last_folded(source, 0):
+            # A power cut can take the log's last commits and spare the database's; so can restoring a copy.
+            found = self.log.read(last[0], limit=1)[:1]
+            if [(record.offset, checksum(record)) for record in found] != [last]:
+                logger.warning("The log %s is not as it was when last folded. Folding it again.", self.log.file.path)
+                self._store.rewind(source, 0)
+        return Pipeline(self._store, source)
+
+    def _catch_up(self, pipeline: Pipeline) -> None:
+        position = self._store.positions(pipeline.source).get(0, 0)
+        end = self.log.end()
+        if position != pipeline.position(0):
+            pipeline.forget()
+        while position < end and (records := self.log.read(position)):
+            try:
+                position = pipeline.fold(0, records, start=position)
+            except BehindError as error:
+                position = error.position
+
+    def decoder(self) -> Decoder:
+        return Decoder()
+
+    def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
+        end = self.log.end()
+        position = 0 if from_start else end
+        while (follow or position < end) and not self._closed.is_set():
+            if records := self.log.read(position):
+                position = records[-1].offset + 1
+                yield from records
+            elif follow:
+                time.sleep(_POLL_S)
+            else:
+                return
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._folding:
+            if self._grown:
+                self._try_refresh()
+            self.log.file.close()
+
+    def before_fork(self) -> None:
+        self.log.file.before_fork()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        self.log.file.after_fork(in_child=in_child)
+        if in_child:
+            self._start_afresh()

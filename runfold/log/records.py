@@ -1,0 +1,47 @@
+"""What goes into a log, and what comes out."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from runfold.schemas import RunfoldError
+
+
+class LogError(RunfoldError):
+    """The log cannot be read or written now."""
+
+
+class Owner(NamedTuple):
+    """The run that some events belong to: their key, their headers, and what a later entry inherits."""
+
+    run_id: str
+    workflow: str | None = None
+    tenant: str | None = None
+    consequential: bool = False
+
+
+class Bundle(NamedTuple):
+    """Encoded events of one run, in order."""
+
+    owner: Owner
+    kinds: list[str]
+    values: list[bytes]
+
+
+class Record(Struct, gc=False):
+    """One event as the local log holds it."""
+
+    offset: int
+    timestamp: int
+    """Milliseconds since 1970 at which it was appended."""
+    key: bytes
+    value: bytes
+    kind: str
+    workflow: str | None
+    tenant: str | None
+
+
+def headers_of(kind: str, workflow: str | None, tenant: str | None) -> list[tuple[str, bytes]]:
+    """An event's Kafka headers."""
+    named = (("kind", kind), ("workflow", workflow), ("tenant", tenant))
+    return [(name, value.encode()) for name, value in named if value is not None]

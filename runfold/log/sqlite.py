@@ -1,0 +1,92 @@
+"""A SQLite file that threads and processes share, and that stays sound across a fork."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+from runfold.log.records import LogError
+
+_PATIENCE_S: Final = 10.0
+
+
+class SqliteFile:
+    """It opens on first use. `migrations[n]` holds the statements that take the file from version n to n + 1."""
+
+    def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
+        self.path = path.absolute()
+        self._migrations = migrations
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+
+    @contextlib.contextmanager
+    def transaction(self, *, writes: bool = False, synced: bool = False) -> Iterator[sqlite3.Connection]:
+        """A commit outlives the process. With `synced` it also outlives a power cut, as do all before it."""
+        with self._lock:
+            try:
+                connection = self._connection = self._connection or self._open()
+                if synced:
+                    connection.execute("PRAGMA synchronous=FULL")
+                try:
+                    with connection:
+                        connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                        yield connection
+                finally:
+                    if synced:
+                        connection.execute("PRAGMA synchronous=NORMAL")
+            except (sqlite3.Error, OSError) as error:
+                raise LogError(f"The log {self.path} cannot be used: {error}") from error
+
+    def _open(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # It will hold prompts and replies.
+        connection = sqlite3.connect(self.path, _PATIENCE_S, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        for remaining in reversed(range(int(_PATIENCE_S * 100))):
+            try:
+                connection.execute("PRAGMA journal_mode=WAL")
+                break
+            except sqlite3.OperationalError as error:  # This one statement does not wait for other processes.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not remaining:
+                    raise
+                time.sleep(0.01)
+        connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit=16777216")
+        if self._version(connection) < len(self._migrations):
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                for statements in self._migrations[self._version(connection) :]:
+                    for statement in statements:
+                        connection.execute(statement)
+                connection.execute(f"PRAGMA user_version={len(self._migrations)}")
+
+    def _version(self, connection: sqlite3.Connection) -> int:
+        version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(self._migrations):
+            raise LogError(f"The log {self.path} was written by a later runfold (format {version}). Upgrade runfold.")
+        return version
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
+
+    def before_fork(self) -> None:
+        """SQLite's locks belong to a process. A child that inherited a connection could corrupt the file."""
+        self._lock.acquire()
+        self.close()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._lock = threading.RLock()
+        else:
+            self._lock.release()

@@ -1,0 +1,145 @@
+"""Groups appends in memory and commits them from one thread, so that recording never waits for the disk."""
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+from runfold.log.local import LocalLog
+from runfold.log.records import Bundle, LogError, Owner
+
+logger: Final = logging.getLogger("runfold")
+
+GROUP_S: Final = 0.08
+"""How long an event may wait for others. With the commit itself, a kill -9 loses at most the last 100 ms."""
+
+MAX_HELD_BYTES: Final = 64 << 20
+"""While the log cannot be written, this much is kept for another try. Beyond it the oldest events are lost."""
+
+_RETRY_S: Final = 0.5
+
+
+class _Request:
+    """A wish that everything put so far be committed."""
+
+    def __init__(self, synced: bool) -> None:
+        self.synced = synced
+        self.error: LogError | None = None
+        self.answered = threading.Lock()
+        self.answered.acquire()
+
+
+class Writer:
+    """`put` takes no lock, so it may be called from a finalizer or a signal handler."""
+
+    def __init__(self, log: LocalLog, on_commit: Callable[[], None]) -> None:
+        self._log, self._on_commit = log, on_commit
+        self.end = 0
+        """The log's end after this writer's latest commit."""
+        self.lost = 0
+        """How many events were given up."""
+        self.error: LogError | None = None
+        """Why the latest commit failed, if it did."""
+        self._arrived: deque[Bundle] = deque()
+        self._held: deque[Bundle] = deque()
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._idle = True
+        self._stopping = False
+        self._thread = threading.Thread(target=self._work, name="runfold-writer", daemon=True)
+        self._thread.start()
+
+    def put(self, bundle: Bundle) -> None:
+        self._arrived.append(bundle)
+        if self._idle:
+            self._idle = False
+            self._requests.put(None)
+
+    @property
+    def buffered(self) -> int:
+        """How many events are only in memory."""
+        return sum(len(bundle.values) for bundle in (*self._arrived.copy(), *self._held.copy()))
+
+    def commit(self, timeout: float, *, synced: bool = False) -> None:
+        """Returns once all that was put is in the log, and raises LogError as soon as that fails."""
+        if not (self._arrived or self._held or synced) and self._idle:
+            return
+        if threading.current_thread() is self._thread:  # A finalizer may run anywhere, even here.
+            raise LogError("The log's own thread cannot wait for the log.")
+        request = _Request(synced)
+        self._requests.put(request)
+        if not request.answered.acquire(timeout=max(timeout, 0)):
+            raise LogError(f"The log {self._log.file.path} took no write within {timeout:g} s.")
+        if request.error:
+            raise LogError(str(request.error))
+
+    def stop(self) -> None:
+        """After one last try to commit."""
+        self._stopping = True
+        self._requests.put(_Request(synced=False))
+        self._thread.join(1)
+
+    def _work(self) -> None:
+        while True:
+            requests = self._await_turn()
+            stopping = self._stopping
+            self._write(synced=any(request.synced for request in requests))
+            self._idle = not self._held
+            if self._arrived and self._idle:  # They came while `_idle` was false, so nobody rang.
+                self._idle = False
+                self._requests.put(None)
+            for request in requests:
+                request.error = self.error
+                request.answered.release()
+            if stopping:
+                return
+
+    def _await_turn(self) -> list[_Request]:
+        """Waits for a request, or until the first event that arrived has waited long enough."""
+        deadline = time.monotonic() + _RETRY_S if self._held else None
+        requests: list[_Request] = []
+        try:
+            while True:
+                wait = 0 if requests else None if deadline is None else max(deadline - time.monotonic(), 0)
+                if request := self._requests.get(timeout=wait):
+                    requests.append(request)
+                elif deadline is None:
+                    deadline = time.monotonic() + GROUP_S
+        except queue.Empty:
+            return requests
+
+    def _write(self, *, synced: bool) -> None:
+        groups: dict[Owner, Bundle] = {}
+        for _ in range(len(self._arrived)):
+            owner, kinds, values = self._arrived[0]
+            if (group := groups.get(owner)) is None:
+                self._held.append(group := groups.setdefault(owner, Bundle(owner, [], [])))
+            group.kinds.extend(kinds)
+            group.values.extend(values)
+            self._arrived.popleft()
+        if not (self._held or synced):
+            return
+        try:
+            self.end = self._log.append(list(self._held), synced=synced)
+        except Exception as error:
+            self._hold_on(error if isinstance(error, LogError) else LogError(f"The log failed: {error!r}"))
+            return
+        if self.error:
+            logger.warning("The log can be written again. Events lost so far: %d.", self.lost)
+        self._held.clear()
+        self.error = None
+        self._on_commit()
+
+    def _hold_on(self, error: LogError) -> None:
+        if not self.error:
+            logger.warning("%s Events wait in memory, up to %d MiB.", error, MAX_HELD_BYTES >> 20)
+        self.error, lost_before = error, self.lost
+        size = sum(sum(map(len, bundle.values)) for bundle in self._held)
+        while size > MAX_HELD_BYTES:
+            values = self._held.popleft().values
+            size -= sum(map(len, values))
+            self.lost += len(values)
+        if self.lost and not lost_before:
+            logger.error("Events are being lost, and their runs will show a gap. %s", error)

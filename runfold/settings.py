@@ -1,0 +1,62 @@
+"""Settings come from arguments, else from RUNFOLD_* variables. docs/settings.md lists them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import NoDecode
+
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.schemas import RunfoldError
+
+Capture = Literal["full", "metadata"]
+
+
+class SettingsError(RunfoldError, ValueError):
+    """A setting has a value that cannot be used."""
+
+
+class Settings(KafkaSettings):
+    dir: Path = Field(Path(".runfold"), validate_default=True)
+    """The folder of the embedded log or the spool, and of the default database."""
+    database_url: str | None = Field(None, repr=False)
+    """Where the projections live: postgresql://... or sqlite:///PATH. The default is SQLite in `dir`."""
+    capture: Capture = "full"
+    """With `metadata`, no prompt, reply, argument or error message is stored."""
+    allow: Annotated[frozenset[str], NoDecode] = frozenset()
+    """Unknown types that stop no consequential run, with commas between."""
+    expire_after: float = Field(300, ge=0.1, le=30 * 86400)
+    """Seconds of silence after which an open run's writer counts as dead."""
+    service: str | None = Field(None, max_length=256)
+    """The application's name, for every entry and call."""
+    release: str | None = Field(None, max_length=256)
+    """The application's version, likewise."""
+
+    @field_validator("dir")
+    @classmethod
+    def _anchored(cls, path: Path) -> Path:
+        return path.expanduser().absolute()  # The application may change its working directory.
+
+    @field_validator("allow", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return {name.strip() for name in value.split(",")} - {""} if isinstance(value, str) else value
+
+    @classmethod
+    def load(cls, **arguments: Any) -> Self:
+        try:
+            return cls(**arguments)
+        except ValidationError as error:
+            problems = []
+            for each in error.errors():
+                name = str(each["loc"][0]) if each["loc"] else ""
+                label = name if name in arguments or not name else f"RUNFOLD_{name.upper()}"
+                message = "There is no such setting" if each["type"] == "extra_forbidden" else each["msg"]
+                problems.append(f"{label}{': ' if label else ''}{message.removeprefix('Value error, ').rstrip('.')}.")
+            raise SettingsError(" ".join(problems)) from None
+
+    @property
+    def projections_url(self) -> str:
+        from sqlalchemy import URL
+
+        return self.database_url or URL.create("sqlite", database=str(self.dir / "projections.db")).render_as_string()

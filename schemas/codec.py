@@ -1,0 +1,248 @@
+"""Records to bytes and back, in Avro's single-object encoding: a marker, the writer schema's fingerprint, the body.
+
+fastavro does the work. Nearly all events are deltas with no `detail`, though, and for those seven flat fields the
+code here is several times faster. A property test holds the two to the same bytes.
+"""
+
+import functools
+import io
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, Final, TypeVar
+
+import fastavro
+import msgspec
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from runfold.schemas import avro
+from runfold.schemas.errors import RunfoldError
+from runfold.schemas.events import Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
+from runfold.schemas.payloads import Detail
+from runfold.schemas.vocabulary import MODEL_KINDS, RUN_KINDS, Kind
+
+MARKER: Final = b"\xc3\x01"
+HEADER_BYTES: Final = 10
+
+Stored = TypeVar("Stored", RunSnapshot, Quarantined)
+
+SchemaLookup = Callable[[bytes], str | None]
+"""From a record's header to its writer schema as JSON; None if there is none. It raises if it cannot tell."""
+
+
+class UndecodableError(RunfoldError):
+    """The bytes are no record of ours, and never will be."""
+
+    def __init__(self, fault: str, cause: str) -> None:
+        super().__init__(cause)
+        self.fault = fault
+
+
+def header_of(schema: str) -> bytes:
+    """What precedes each record that is written with `schema`."""
+    return MARKER + bytes.fromhex(fingerprint(to_parsing_canonical_form(json.loads(schema)), "CRC-64-AVRO"))
+
+
+@functools.cache
+def own_schemas() -> dict[bytes, str]:
+    """Every checked-in schema by its header."""
+    return {header_of(text): text for record in avro.VERSIONS for text in avro.checked_in(record)}
+
+
+def _parsed(schema: str) -> Any:
+    """Without logical types, so that times stay integers."""
+
+    def plain(node: dict[str, Any]) -> Any:
+        return node["type"] if "logicalType" in node and node["type"] == "long" else node
+
+    return fastavro.parse_schema(json.loads(schema, object_hook=plain))
+
+
+@functools.cache
+def _current(record: type[msgspec.Struct]) -> tuple[bytes, Any]:
+    text = avro.checked_in(record)[-1]
+    return header_of(text), _parsed(text)
+
+
+@functools.cache
+def _detail_schema() -> Any:
+    return _parsed(json.dumps(json.loads(avro.checked_in(Event)[-1])["fields"][-1]["type"][1]))
+
+
+def _body(schema: Any, record: msgspec.Struct) -> bytes:
+    out = io.BytesIO()
+    fastavro.schemaless_writer(out, schema, msgspec.to_builtins(record, builtin_types=(bytes,)))
+    return out.getvalue()
+
+
+def encode(record: Event | RunSnapshot | Quarantined) -> bytes:
+    header, schema = _current(Event if isinstance(record, Event) else type(record))
+    return header + _body(schema, record)
+
+
+def _long(number: int) -> bytes:
+    """Of a number that is not negative."""
+    number <<= 1
+    out = bytearray()
+    while number > 127:
+        out.append(number & 127 | 128)
+        number >>= 7
+    out.append(number)
+    return bytes(out)
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return _long(len(data)) + data
+
+
+_TABLE_SIZE: Final = 4096
+_LONGS: Final = [_long(number) for number in range(_TABLE_SIZE)]
+_KIND_BYTES: Final[dict[str, bytes]] = {kind: _string(kind) for kind in Kind}
+_KINDS: Final[dict[bytes, tuple[type[Event], str]]] = {
+    **{kind.encode(): (ModelEvent, str(kind)) for kind in MODEL_KINDS},
+    **{kind.encode(): (RunEvent, str(kind)) for kind in RUN_KINDS},
+}
+
+
+class StreamEncoder:
+    """Encodes the events of one stream."""
+
+    __slots__ = ("_head",)
+
+    def __init__(self, run_id: str, stream_id: str) -> None:
+        self._head = _current(Event)[0] + _string(run_id) + _string(stream_id)
+
+    def encode(self, seq: int, at: int, drafts: Iterable[Draft]) -> list[bytes]:
+        """The drafts as events from `seq` on. Raises UnicodeEncodeError for a text with a lone surrogate."""
+        values = []
+        head, time, longs = self._head, _long(at), _LONGS
+        for draft in drafts:
+            text, raw, detail = draft.text, draft.raw, draft.detail
+            fields = [head, longs[seq] if seq < _TABLE_SIZE else _long(seq), _KIND_BYTES[draft.kind], time]
+            for data in (None if text is None else text.encode(), raw):
+                if data is None:
+                    fields.append(b"\0")
+                else:
+                    size = len(data)
+                    fields += (b"\2", longs[size] if size < _TABLE_SIZE else _long(size), data)
+            fields.append(b"\0" if detail is None else b"\2" + _body(_detail_schema(), detail))
+            values.append(b"".join(fields))
+            seq += 1
+        return values
+
+
+def _read_long(data: bytes, at: int) -> tuple[int, int]:
+    """A number that is not negative, and where the next field starts."""
+    number = shift = 0
+    while (byte := data[at]) > 127:
+        number |= (byte & 127) << shift
+        shift += 7
+        at += 1
+        if shift > 56:
+            raise ValueError("a long is too long")
+    number |= byte << shift
+    if number & 1:
+        raise ValueError("a long is negative")
+    return number >> 1, at + 1
+
+
+class Decoder:
+    """Reads records of any version: a field that it does not know is left out, and a missing one has its default."""
+
+    def __init__(self, lookup: SchemaLookup | None = None) -> None:
+        self._lookup = lookup
+        self._schemas = {header: _parsed(text) for header, text in own_schemas().items()}
+        self._header = _current(Event)[0]
+
+    def event(self, value: bytes | None) -> Event:
+        if value and value[:HEADER_BYTES] == self._header:
+            try:
+                return _quick_event(value, HEADER_BYTES)
+            except Exception:
+                pass  # An unusual or a broken record: fastavro reads it, or says what is wrong.
+        fields = self._fields(value)
+        kind = fields.get("kind")
+        return _typed(fields, ModelEvent if kind in MODEL_KINDS else RunEvent if kind in RUN_KINDS else Event)
+
+    def record(self, value: bytes | None, record: type[Stored]) -> Stored:
+        return _typed(self._fields(value), record)
+
+    def _fields(self, value: bytes | None) -> dict[str, Any]:
+        if not value:
+            raise UndecodableError("empty_value", "The record has no value.")
+        if not value.startswith(MARKER) or len(value) < HEADER_BYTES:
+            raise UndecodableError("not_avro", f"The value starts with {value[:10].hex(' ')}, which is no Avro header.")
+        schema = self._schema(value[:HEADER_BYTES])
+        source = io.BytesIO(value)
+        source.seek(HEADER_BYTES)
+        try:
+            fields = fastavro.schemaless_reader(source, schema, None)
+        except Exception as error:
+            raise UndecodableError("bad_avro", f"The value does not follow its schema: {error!r:.200}") from error
+        if source.tell() != len(value):
+            raise UndecodableError("bad_avro", f"{len(value) - source.tell()} bytes follow the end of the record.")
+        if not isinstance(fields, dict) or not isinstance(fields.get("kind", ""), str):
+            raise UndecodableError("wrong_schema", "The writer schema is not that of a runfold record.")
+        return fields
+
+    def _schema(self, header: bytes) -> Any:
+        if header not in self._schemas:
+            name = header[len(MARKER) :].hex()
+            text = self._lookup(header) if self._lookup else None
+            if text is None:
+                raise UndecodableError("unknown_schema", f"The writer schema {name} was never published.")
+            try:
+                self._schemas[header] = _parsed(text)
+            except Exception as error:
+                raise UndecodableError("wrong_schema", f"The writer schema {name} is not valid Avro.") from error
+        return self._schemas[header]
+
+
+_Record = TypeVar("_Record", bound=msgspec.Struct)
+
+
+def _typed(fields: dict[str, Any], record: type[_Record]) -> _Record:
+    try:
+        return msgspec.convert(fields, record, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise UndecodableError("wrong_schema", f"The record is no {record.__name__}: {error}") from error
+
+
+def _quick_event(value: bytes, at: int) -> Event:
+    """An event in the current schema. It raises on anything out of the ordinary."""
+    size, at = _read_long(value, at)
+    end = at + size
+    run_id = value[at:end].decode()
+    size, at = _read_long(value, end)
+    end = at + size
+    stream_id = value[at:end].decode()
+    seq, at = _read_long(value, end)
+    size, at = _read_long(value, at)
+    end = at + size
+    cls, kind = _KINDS[value[at:end]]
+    time, at = _read_long(value, end)
+    text = raw = detail = None
+    if value[at] == 2:
+        size, at = _read_long(value, at + 1)
+        text = value[at : at + size].decode()
+        at += size - 1
+    elif value[at]:
+        raise ValueError("no such branch")
+    at += 1
+    if value[at] == 2:
+        size, at = _read_long(value, at + 1)
+        raw = value[at : at + size]
+        at += size - 1
+    elif value[at]:
+        raise ValueError("no such branch")
+    at += 1
+    if value[at] == 2:
+        source = io.BytesIO(value)
+        source.seek(at + 1)
+        detail = _typed(fastavro.schemaless_reader(source, _detail_schema(), None), Detail)  # type: ignore[arg-type]
+        at = source.tell() - 1
+    elif value[at]:
+        raise ValueError("no such branch")
+    if at + 1 != len(value):
+        raise ValueError("bytes are left over")
+    return cls(run_id, stream_id, seq, kind, time, text, raw, detail)
