@@ -1,0 +1,19 @@
+"""Provider traffic as drafts of events: bytes in, drafts out, and no I/O. See `docs/adapters.md`."""
+
+from runfold.producers.adapters.detect import detect_api
+from runfold.producers.adapters.jsontext import MAX_FRAME_BYTES, MAX_NESTING, JsonError, parse_json
+from runfold.producers.adapters.reader import ReplyReader
+from runfold.producers.adapters.requests import describe
+from runfold.producers.adapters.routes import Route, route
+
+__all__ = [
+    "MAX_FRAME_BYTES",
+    "MAX_NESTING",
+    "JsonError",
+    "ReplyReader",
+    "Route",
+    "describe",
+    "detect_api",
+    "parse_json",
+    "route",
+]

@@ -1,0 +1,94 @@
+"""What the reader asks of each API's adapter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Final, Protocol, TypeVar
+
+from runfold.producers.adapters import stops
+from runfold.producers.adapters.requests import Body, asks_for_json
+from runfold.producers.adapters.routes import Route
+from runfold.producers.adapters.shapes import Json, WrongShape, label
+from runfold.producers.adapters.stops import Stop
+from runfold.producers.adapters.transcript import Transcript
+from runfold.schemas import Api, Usage
+
+HEARTBEATS: Final = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
+"""Events that providers and proxies send to hold a connection open."""
+
+
+class Adapter(ABC):
+    """Reads one reply's parsed frames into a transcript. A method may raise `WrongShape`."""
+
+    api: ClassVar[Api]
+
+    def __init__(self, route: Route, request: Body) -> None:
+        self.route, self.request = route, request
+        self.out = Transcript(self.api, self.read_usage, wants_json=asks_for_json(self.api, request))
+
+    @staticmethod
+    @abstractmethod
+    def read_usage(counts: Json, /) -> Usage:
+        """Normalises what the adapter gave to `Transcript.meter`."""
+
+    @abstractmethod
+    def plain_text(self, data: bytes) -> str | None:
+        """The hot path: the text of a frame that holds nothing else, by a typed decoder.
+
+        For any other frame it changes nothing, and returns None or lets the decoder raise. `event` then reads it.
+        """
+
+    @abstractmethod
+    def event(self, event: Json, name: str) -> None:
+        """One frame of a stream. `name` is its SSE event name, or empty."""
+
+    @abstractmethod
+    def body(self, body: Json) -> None:
+        """A reply that is one JSON object."""
+
+    @abstractmethod
+    def finish(self, *, whole: bool) -> None:
+        """No frame will follow. `whole` means a real EOF, outside any frame."""
+
+    def attempt(self, read: Callable[..., None], *arguments: Any) -> None:
+        """Reads one part of a frame, so that a wrong shape in it does not cost the other parts."""
+        try:
+            read(*arguments)
+        except WrongShape as error:
+            self.out.lose_frame("wrong_shape", f"A frame does not have the shape of its type: {error}.")
+
+    def stop_for(self, word: str, known: Mapping[str, Stop]) -> Stop:
+        if word not in known:
+            self.out.unknown("stop_reason", word, once_per="call")
+        return known.get(word, stops.UNKNOWN)
+
+
+class Streamed(Protocol):
+    type: str
+    id: str | None
+
+
+S = TypeVar("S", bound=Streamed)
+
+
+def identity(item: Any) -> str | None:
+    return label(item.get("call_id") or item.get("id")) if isinstance(item, dict) else None
+
+
+def pair_with_streamed(items: list[Any], streamed: Iterable[S]) -> list[S | None]:
+    """For each item of a final object, the one that the stream already told of, if any.
+
+    Ids may be missing, repeated or changed, and positions shift. So items pair by type and id, then by type and order.
+    """
+    pairs: list[S | None] = [None] * len(items)
+    unpaired = list(streamed)
+    for by_id in (True, False):
+        waiting: dict[tuple[str | None, str | None], list[S]] = {}
+        for each in reversed(unpaired):
+            waiting.setdefault((label(each.type), each.id if by_id else None), []).append(each)
+        for place, item in enumerate(items):
+            if pairs[place] is None and isinstance(item, dict):
+                candidates = waiting.get((label(item.get("type")), identity(item) if by_id else None))
+                pairs[place] = candidates.pop() if candidates else None
+        paired = set(map(id, pairs))
+        unpaired = [each for each in unpaired if id(each) not in paired]
+    return pairs

@@ -1,0 +1,275 @@
+"""Anthropic Messages: numbered content blocks, then a stop reason, then `message_stop`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+import msgspec
+
+from runfold.producers.adapters import hosted, stops, usage
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.jsontext import JsonError, dump, parse_text
+from runfold.producers.adapters.requests import Body
+from runfold.producers.adapters.routes import Route
+from runfold.producers.adapters.shapes import (
+    Json,
+    WrongShape,
+    array,
+    dig,
+    label,
+    mapping,
+    piece,
+    position,
+    record,
+    string,
+    type_of,
+)
+from runfold.producers.adapters.transcript import HostedCall
+from runfold.schemas import Api, Kind, Tool
+from runfold.schemas.text import joined
+
+EVENTS: Final = frozenset(
+    {"message_start", "message_delta", "message_stop"}
+    | {"content_block_start", "content_block_delta", "content_block_stop"}
+)
+DELTAS: Final = frozenset(
+    {"text_delta", "thinking_delta", "input_json_delta", "citations_delta", "signature_delta", "compaction_delta"}
+)
+RESULTS: Final = frozenset(
+    {"web_search_tool_result", "web_fetch_tool_result", "advisor_tool_result", "tool_search_tool_result"}
+    | {"code_execution_tool_result", "bash_code_execution_tool_result", "text_editor_code_execution_tool_result"}
+    | {"mcp_tool_result"}
+)
+BLOCKS: Final = frozenset(
+    {"text", "thinking", "tool_use", "server_tool_use", "mcp_tool_use", "fallback", *RESULTS}
+    | {"redacted_thinking", "container_upload", "compaction", "mcp_tool_listing"}
+)
+SERVER_TOOLS: Final = {
+    "web_search": hosted.WEB_SEARCH,
+    "web_fetch": hosted.WEB_FETCH,
+    "code_execution": hosted.CONTAINER,
+    "bash_code_execution": hosted.CONTAINER,
+    "text_editor_code_execution": hosted.CONTAINER,
+    "tool_search_tool_regex": hosted.INTERNAL,
+    "tool_search_tool_bm25": hosted.INTERNAL,
+    "advisor": hosted.MODEL,
+}
+STOP_REASONS: Final = {
+    "end_turn": stops.DONE,
+    "stop_sequence": stops.DONE,
+    "tool_use": stops.WANTS_TOOL,
+    "pause_turn": stops.PAUSED,
+    "compaction": stops.PAUSED,
+    "max_tokens": stops.TOKEN_LIMIT,
+    "model_context_window_exceeded": stops.TOKEN_LIMIT,
+    "server_timeout": stops.PROVIDER_LIMIT,
+    "refusal": stops.REFUSED,
+    "schema_enforcement_failed": stops.INVALID_OUTPUT,
+}
+
+_GOOD_STOPS: Final = (stops.DONE, stops.WANTS_TOOL, stops.PAUSED)
+
+
+class _Text(msgspec.Struct, gc=False):
+    type: Literal["text_delta"]
+    text: str
+
+
+class _TextDelta(msgspec.Struct, gc=False):
+    type: Literal["content_block_delta"]
+    index: int
+    delta: _Text
+
+
+_decode_text_delta: Final = msgspec.json.Decoder(_TextDelta).decode
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    type: str
+    start: Json
+    text_mark: int
+    fragments: list[str] = field(default_factory=list)
+    citations: list[Json] = field(default_factory=list)
+    call: HostedCall | None = None
+
+
+class MessagesAdapter(Adapter):
+    api = Api.ANTHROPIC_MESSAGES
+    read_usage = staticmethod(usage.of_messages)
+
+    def __init__(self, route: Route, request: Body) -> None:
+        super().__init__(route, request)
+        self._open: dict[int, _Block] = {}
+        self._speaking: int | None = None
+        self._stop, self._stop_word = stops.UNKNOWN, ""
+        self._is_inside_message = False
+        self._unproven: _Block | None = None
+        """A tool call whose input came whole or not at all. Only what follows shows that it was not cut short."""
+
+    def plain_text(self, data: bytes) -> str | None:
+        event = _decode_text_delta(data)
+        return event.delta.text if event.index == self._speaking else None
+
+    def event(self, event: Json, name: str) -> None:
+        match string(event.get("type")) or name:
+            case "message_start":
+                self._start_message(record(event.get("message")))
+            case "content_block_start":
+                self._start_block(position(event.get("index")), event.get("content_block"))
+            case "content_block_delta":
+                self._extend_block(position(event.get("index")), event.get("delta"))
+            case "content_block_stop":
+                self._stop_block(position(event.get("index")), is_retracted=event.get("incomplete") is True)
+            case "message_delta":
+                self._note(mapping(event.get("delta")), event.get("usage"))
+            case "message_stop":
+                self._end()
+            case kind if kind == "error" or event.get("error"):
+                self.out.fail(event.get("error") or event)
+            case kind if kind not in HEARTBEATS:
+                self.out.unknown("event", kind)
+
+    def body(self, body: Json) -> None:
+        if body.get("type") == "error" or body.get("error"):
+            self.out.fail(body.get("error") or body)
+        elif "content" not in body and "stop_reason" not in body:
+            raise WrongShape("the body is no message, since it has no `content`")
+        else:
+            self._start_message(body)
+            if body.get("incomplete_content"):  # The cut fell in a block that was left out.
+                self._settle_unproven(is_whole=True)
+            self._end()
+
+    def finish(self, *, whole: bool) -> None:
+        self._abandon_blocks()
+        if self._is_inside_message and self.out.outcome is not None:
+            self.out.end(stops.CUT)
+
+    def _start_message(self, message: Json) -> None:
+        self._abandon_blocks()
+        self._is_inside_message, self._stop, self._stop_word = True, stops.UNKNOWN, ""
+        self.out.identify(message.get("id"), message.get("model"))
+        self.out.progress()
+        for index, block in enumerate(array(message.get("content"))):
+            self.attempt(self._start_block, index, block)
+            if index in self._open:
+                self._stop_block(index, is_retracted=False)
+        self.out.identify(None, message.get("model"))
+        self._note(message, message.get("usage"))
+
+    def _note(self, news: Json, counts: Any) -> None:
+        if word := string(news.get("stop_reason")):
+            self._stop, self._stop_word = self.stop_for(word, STOP_REASONS), word
+            if word == "refusal" and isinstance(explanation := dig(news, "stop_details", "explanation"), str):
+                self.out.say(explanation, Kind.REFUSAL)
+        if isinstance(counts, dict):
+            self.out.counts = (self.out.counts or {}) | {key: n for key, n in counts.items() if n is not None}
+            self.out.report_usage(final=bool(word))
+
+    def _end(self) -> None:
+        self._abandon_blocks()
+        self._is_inside_message = False
+        self.out.end(self._stop, self._stop_word)
+
+    def _start_block(self, index: int, wire: Any) -> None:
+        out, kind = self.out, type_of(wire)
+        self._settle_unproven(is_whole=True)
+        if index in self._open:
+            self._abandon(self._open[index])
+        block = self._open[index] = _Block(kind, wire, out.text_mark())
+        self._speaking = index if kind == "text" else None
+        if kind == "text":
+            out.say(string(wire.get("text")))
+            block.citations += map(record, array(wire.get("citations")))
+        elif kind == "thinking":
+            out.say(string(wire.get("thinking")), Kind.REASONING)
+        elif kind in ("server_tool_use", "mcp_tool_use"):
+            name = string(wire.get("name"))
+            is_mcp = kind == "mcp_tool_use"
+            profile = hosted.mcp(wire.get("server_name")) if is_mcp else SERVER_TOOLS.get(name, hosted.UNLISTED)
+            block.call = out.start_hosted(wire.get("id"), name, profile, "in_progress", wire.get("input") or None)
+        elif kind in RESULTS:
+            content = wire.get("content")
+            is_error = wire.get("is_error") is True or str(dig(content, "type")).endswith("_error")
+            out.hosted_result(wire.get("tool_use_id"), kind, content, is_error=is_error)
+        elif kind == "fallback":
+            out.identify(None, dig(wire, "to", "model"))
+            out.progress()
+        elif kind not in BLOCKS:
+            out.unknown("item", kind)
+
+    def _extend_block(self, index: int, delta: Any) -> None:
+        block, kind = self._open.get(index), type_of(delta)
+        if block is not None and block.type not in BLOCKS:
+            return
+        if kind not in DELTAS:
+            self.out.unknown("delta", kind, once_per=block or index)
+        elif block is None:
+            raise WrongShape(f"block {index} has a delta, but is not open")
+        elif kind == "text_delta":
+            self.out.say(piece(delta.get("text")))
+        elif kind == "thinking_delta":
+            self.out.say(string(delta.get("thinking")), Kind.REASONING)
+        elif kind == "input_json_delta":
+            block.fragments.append(piece(delta.get("partial_json")))
+        elif kind == "citations_delta":
+            block.citations.append(record(delta.get("citation")))
+
+    def _stop_block(self, index: int, *, is_retracted: bool) -> None:
+        self._speaking = None
+        if (block := self._open.pop(index, None)) is None:
+            return
+        arguments = joined(block.fragments)
+        if is_retracted:
+            if block.type == "text":
+                self.out.retract(block.text_mark)
+            elif block.type == "tool_use":
+                self.out.reject(arguments, retracted=True)
+            elif block.call:
+                self.out.update_hosted(block.call, "incomplete")
+            return
+        for citation in block.citations:
+            self.out.cite(citation)
+        if block.type == "tool_use" and arguments:
+            self.out.request(_tool(block), arguments)
+        elif block.type == "tool_use":
+            self._settle_unproven(is_whole=True)
+            self._unproven = block
+        elif block.call and arguments:
+            try:
+                self.out.update_hosted(block.call, evidence=parse_text(arguments))
+            except JsonError:
+                self.out.update_hosted(block.call, "incomplete", arguments)
+
+    def _settle_unproven(self, *, is_whole: bool) -> None:
+        if (block := self._unproven) is None:
+            return
+        self._unproven, given = None, block.start.get("input")
+        arguments = dump({} if given is None else given)
+        if is_whole:
+            self.out.request(_tool(block), arguments)
+        else:
+            self.out.reject(arguments)
+
+    def _abandon_blocks(self) -> None:
+        self._settle_unproven(is_whole=self._stop in _GOOD_STOPS)
+        for block in self._open.values():
+            self._abandon(block)
+        self._open.clear()
+        self._speaking = None
+
+    def _abandon(self, block: _Block) -> None:
+        for citation in block.citations:
+            self.out.cite(citation)
+        if block.type == "tool_use":
+            self.out.reject(joined(block.fragments))
+
+
+def _tool(block: _Block) -> Tool:
+    wire = block.start
+    return Tool(
+        call_id=label(wire.get("id")),
+        name=label(wire.get("name")),
+        type=block.type,
+        server=label(wire.get("toolset_name")),
+    )

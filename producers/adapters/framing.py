@@ -1,0 +1,207 @@
+"""Cuts a reply's bytes into frames, in the same places under any chunking.
+
+The first bytes tell the layout: server-sent events, a JSON array whose elements are the frames, or one body.
+Every byte goes into exactly one frame, and no byte is searched twice.
+"""
+
+import codecs
+import re
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Final
+
+from runfold.producers.adapters.jsontext import MAX_FRAME_BYTES, MAX_NESTING
+
+
+class Form(Enum):
+    """What a frame holds."""
+
+    EVENT = auto()
+    BODY = auto()
+    FILLER = auto()
+    """No data: blank lines, comments, an array's closing bracket, or a later slice of an oversized frame."""
+    OVERSIZED = auto()
+    """The first slice of a frame that is over the limit."""
+    UNENDED_EVENT = auto()
+    """What the reply ended in, without the blank line or bracket that would close it."""
+
+
+Frame = tuple[Form, bytes, str, bytes]
+"""Form, the bytes on the wire, the SSE event name or "", and the data. A tuple, since every delta makes one."""
+
+SLICE_BYTES: Final = 1024 * 1024
+
+_LF: Final = 10
+_CR: Final = 13
+_EVENT: Final = Form.EVENT
+_LOOKBACK: Final = 3
+"""The longest `_BLANK_LINE`."""
+_MAX_KNOWN_HEADS: Final = 128
+
+_BLANK_LINE: Final = re.compile(rb"\n\n|[\r\n]\r\n?")
+_SPACE: Final = re.compile(rb"[ \t\r\n]*")
+_SSE_STARTS: Final = (b"data:", b"event:", b"id:", b"retry:", b":")
+_SSE_FIELDS: Final = (b"", b"id", b"retry")
+_PLAIN_HEAD: Final = re.compile(rb"event: ([\w.]{1,100})\r?\n")
+_UP_TO_BRACKET: Final = re.compile(rb'(?:[^"\[\]{}]++|"[^"\\]*+")*+')
+_REST_OF_STRING: Final = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_BEFORE_ELEMENT: Final = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[,]?\s*")
+
+
+class Framer:
+    """Holds at most one unfinished frame, and of that at most `MAX_FRAME_BYTES` and one chunk."""
+
+    def __init__(self, *, one_body: bool = False) -> None:
+        self._buffer = bytearray()
+        self._searched = 0
+        self._find_end: Callable[[], int | None] = self._no_end if one_body else self._detect_layout
+        self._is_sse = self._is_array = self._is_oversized = False
+        self._depth, self._in_string = 0, False
+        self._heads = {b"": ""}
+
+    def feed(self, chunk: bytes) -> list[Frame]:
+        frames: list[Frame] = []
+        if self._is_sse and not self._buffer and len(chunk) <= MAX_FRAME_BYTES:
+            chunk = self._take_plain_events(chunk, frames)
+            if not chunk:
+                return frames
+        self._buffer += chunk
+        while (end := self._find_end()) is not None:
+            frames.append(self._take(self._shed(end, frames)))
+        self._shed(len(self._buffer), frames)
+        return frames
+
+    def finish(self) -> list[Frame]:
+        """The last frame, if bytes remain or an array was left open."""
+        is_ended = self._is_sse and _BLANK_LINE.search(self._buffer, self._searched) is not None
+        if self._is_array:
+            raw, self._buffer = bytes(self._buffer), bytearray()
+            data = b"" if self._is_oversized else _element(raw)
+            if self._depth:
+                return [(Form.UNENDED_EVENT, raw, "", data)]
+            return [(Form.FILLER if data.rstrip() in (b"]", b"") else Form.EVENT, raw, "", data)]
+        if not self._buffer:
+            return []
+        form, raw, name, data = self._take(len(self._buffer))
+        if not is_ended and (form is Form.EVENT or name):
+            form = Form.UNENDED_EVENT
+        return [(form, raw, name, data)]
+
+    def _take_plain_events(self, chunk: bytes, frames: list[Frame]) -> bytes:
+        """The hot path, for events of one data line after at most a name. Returns what it leaves."""
+        blank = b"\r\n\r\n" if _CR in chunk else b"\n\n"
+        start, size = 0, len(chunk)
+        while start < size and (end := chunk.find(blank, start)) >= 0:
+            head, found, data = chunk[start:end].partition(b"data: ")
+            name = self._heads.get(head)
+            if name is None and len(self._heads) < _MAX_KNOWN_HEADS and (plain := _PLAIN_HEAD.fullmatch(head)):
+                name = self._heads[head] = plain[1].decode()
+            if name is None or not found or _LF in data or _CR in data:
+                break
+            end += len(blank)
+            frames.append((_EVENT, chunk[start:end], name, data))
+            start = end
+        return chunk[start:]
+
+    def _take(self, size: int) -> Frame:
+        raw = self._cut(size)
+        self._searched = 0
+        if self._is_oversized:
+            self._is_oversized = False
+            return Form.FILLER, raw, "", b""
+        if self._is_array:
+            return Form.EVENT, raw, "", _element(raw)
+        if self._is_sse:
+            return _event(raw)
+        return Form.BODY if raw.removeprefix(codecs.BOM_UTF8).strip() else Form.FILLER, raw, "", raw
+
+    def _shed(self, size: int, frames: list[Frame]) -> int:
+        """Hands on, in slices, a frame that is known to have `size` bytes or more. Returns how many remain."""
+        while size > (limit := SLICE_BYTES if self._is_oversized else MAX_FRAME_BYTES):
+            form = Form.FILLER if self._is_oversized else Form.OVERSIZED
+            frames.append((form, self._cut(limit - _LOOKBACK), "", b""))
+            size -= limit - _LOOKBACK
+            self._is_oversized = True
+        return size
+
+    def _cut(self, size: int) -> bytes:
+        raw = bytes(memoryview(self._buffer)[:size])
+        del self._buffer[:size]
+        self._searched = max(0, self._searched - size)
+        return raw
+
+    def _no_end(self) -> None:
+        return None
+
+    def _detect_layout(self) -> int | None:
+        buffer = self._buffer
+        if codecs.BOM_UTF8.startswith(buffer[:4]):
+            return None
+        start = self._searched or (len(codecs.BOM_UTF8) if buffer.startswith(codecs.BOM_UTF8) else 0)
+        self._searched = _skip(_SPACE, buffer, start)
+        first = bytes(buffer[self._searched : self._searched + 6])
+        if len(buffer) > MAX_FRAME_BYTES and self._searched > MAX_FRAME_BYTES - 6:
+            self._find_end = self._no_end
+        elif first.startswith(_SSE_STARTS):
+            self._is_sse, self._find_end, self._searched = True, self._end_of_event, 0
+        elif first.startswith(b"["):
+            self._is_array, self._find_end = True, self._end_of_element
+        elif any(each.startswith(first) for each in _SSE_STARTS):
+            return None
+        else:
+            self._find_end = self._no_end
+        return self._find_end()
+
+    def _end_of_event(self) -> int | None:
+        buffer = self._buffer
+        blank = _BLANK_LINE.search(buffer, self._searched)
+        # An LF may yet follow a last CR, and would belong to this frame.
+        if blank is None or (blank.end() == len(buffer) and buffer[-1] == _CR):
+            self._searched = max(0, len(buffer) - _LOOKBACK)
+            return None
+        return blank.end()
+
+    def _end_of_element(self) -> int | None:
+        buffer = self._buffer
+        while True:
+            self._searched = _skip(_REST_OF_STRING if self._in_string else _UP_TO_BRACKET, buffer, self._searched)
+            byte = bytes(buffer[self._searched : self._searched + 1])
+            if byte in (b"", b"\\"):
+                return None
+            self._searched += 1
+            if byte == b'"':
+                self._in_string = not self._in_string
+                continue
+            self._depth += 1 if byte in b"[{" else -1
+            if not 0 < self._depth <= MAX_NESTING + 1:
+                self._find_end = self._no_end
+                return None
+            if self._depth == 1 and byte in b"]}":
+                return self._searched
+
+
+def _skip(pattern: re.Pattern[bytes], data: bytes | bytearray, start: int) -> int:
+    match = pattern.match(data, start)
+    return match.end() if match else start
+
+
+def _element(raw: bytes) -> bytes:
+    return raw[_skip(_BEFORE_ELEMENT, raw, 0) :]
+
+
+def _event(raw: bytes) -> Frame:
+    text = raw.removeprefix(codecs.BOM_UTF8).lstrip()
+    if text.startswith((b"{", b"[")):
+        return Form.BODY, raw, "", text
+    name, data, foreign = "", [], []
+    for line in text.splitlines():
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            data.append(value.removeprefix(b" "))
+        elif field == b"event":
+            name = value.strip().decode(errors="replace")
+        elif field.strip() not in _SSE_FIELDS:
+            foreign.append(line)
+    # Foreign lines in place of data may be a damaged data line, so they are not passed over in silence.
+    lines = data or foreign
+    return Form.EVENT if lines else Form.FILLER, raw, name, b"\n".join(lines)

@@ -1,0 +1,222 @@
+"""Gemini generateContent. A stream has no terminal event and may go on after a finish reason, so EOF decides."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import msgspec
+
+from runfold.producers.adapters import hosted, stops, usage
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.choices import Choices
+from runfold.producers.adapters.grounding import Grounding
+from runfold.producers.adapters.jsontext import dump
+from runfold.producers.adapters.partial_args import PartialArguments
+from runfold.producers.adapters.requests import Body, alternatives
+from runfold.producers.adapters.routes import Route
+from runfold.producers.adapters.shapes import Json, WrongShape, array, dig, label, mapping, position, record, string
+from runfold.schemas import Api, Kind, Tool
+
+PART_FIELDS: Final = frozenset(
+    {"text", "thought", "thoughtSignature", "functionCall", "functionResponse", "toolCall", "toolResponse"}
+    | {"executableCode", "codeExecutionResult", "inlineData", "fileData", "audioTranscription"}
+    | {"mediaResolution", "mediaProcessing", "partMetadata", "videoMetadata", "speechMetadata", "audioMetadata"}
+    | {"documentMetadata", "spreadsheetMetadata", "imageMetadata"}
+)
+TOOL_TYPES: Final = {
+    "GOOGLE_SEARCH_WEB": ("google_search", hosted.WEB_QUERIES),
+    "GOOGLE_SEARCH_IMAGE": ("google_search", hosted.WEB_QUERIES),
+    "URL_CONTEXT": ("url_context", hosted.WEB_FETCH),
+    "GOOGLE_MAPS": ("google_maps", hosted.MAPS),
+    "FILE_SEARCH": ("file_search", hosted.FILE_READ),
+    "MEDIA_PROCESSING": ("processing", hosted.FILE_READ),
+}
+FINISH_REASONS: Final = {
+    "STOP": stops.DONE,
+    "CONTINUATION": stops.PAUSED,
+    "MAX_TOKENS": stops.TOKEN_LIMIT,
+    "TOO_MANY_TOOL_CALLS": stops.PROVIDER_LIMIT,
+    "MALFORMED_FUNCTION_CALL": stops.INVALID_ARGUMENTS,
+    **dict.fromkeys(("MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "NO_IMAGE"), stops.INVALID_OUTPUT),
+    **dict.fromkeys(("OTHER", "IMAGE_OTHER", "FINISH_REASON_UNSPECIFIED", "MISSING_THOUGHT_SIGNATURE"), stops.STOPPED),
+    **dict.fromkeys(("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"), stops.FILTERED),
+    **dict.fromkeys(("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"), stops.FILTERED),
+    **dict.fromkeys(("ESCALATION", "MODEL_ARMOR", "PUP_LIMITED_DISABLED"), stops.FILTERED),
+}
+
+_REPLY_FIELDS: Final = frozenset(
+    {"candidates", "promptFeedback", "usageMetadata", "responseId", "modelVersion", "error"}
+)
+
+
+class _Part(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    text: str
+
+
+class _Content(msgspec.Struct, gc=False):
+    parts: tuple[_Part]
+
+
+class _Candidate(msgspec.Struct, gc=False, rename="camel"):
+    content: _Content
+    index: int = 0
+    finish_reason: None = None
+    grounding_metadata: None = None
+    url_context_metadata: None = None
+    citation_metadata: None = None
+
+
+class _TextChunk(msgspec.Struct, gc=False, rename="camel"):
+    candidates: tuple[_Candidate]
+    usage_metadata: Json | None = None
+    response_id: str | None = None
+    model_version: str | None = None
+    prompt_feedback: None = None
+    error: None = None
+
+
+_decode_text_chunk: Final = msgspec.json.Decoder(_TextChunk).decode
+
+
+@dataclass(slots=True)
+class _Call:
+    tool: Tool
+    arguments: PartialArguments = field(default_factory=PartialArguments)
+    is_damaged: bool = False
+
+
+class GenerateContentAdapter(Adapter):
+    api = Api.GEMINI_GENERATE_CONTENT
+    read_usage = staticmethod(usage.of_generate_content)
+
+    def __init__(self, route: Route, request: Body) -> None:
+        super().__init__(route, request)
+        self._choices = Choices(alternatives(request))
+        self._grounding = Grounding(self.out)
+        self._open_calls: dict[int, _Call] = {}
+        self._block_reason: str | None = None
+
+    def plain_text(self, data: bytes) -> str | None:
+        chunk, out, choices = _decode_text_chunk(data), self.out, self._choices
+        candidate, counts = chunk.candidates[0], chunk.usage_metadata
+        if candidate.index != choices.lead or candidate.index not in choices.open:
+            return None
+        if chunk.response_id != out.object_id or chunk.model_version != out.model or not out.said:
+            return None
+        if counts is not None and _has_counts(counts):
+            if out.counts is None:
+                return None
+            out.counts = counts
+        return candidate.content.parts[0].text
+
+    def event(self, event: Json, name: str) -> None:
+        if event.keys() & _REPLY_FIELDS:
+            self._read(event, is_body=False)
+        elif event and (kind := name or label(event.get("type")) or next(iter(event))) not in HEARTBEATS:
+            self.out.unknown("event", kind)
+
+    def body(self, body: Json) -> None:
+        if not body.keys() & _REPLY_FIELDS:
+            raise WrongShape("the body is no generateContent reply, since it has no `candidates`")
+        is_only_frame = self._choices.lead is None or not (self._choices.open or self.out.said)
+        self._read(body, is_body=True)
+        if is_only_frame:
+            self._end(all_present=True)
+
+    def finish(self, *, whole: bool) -> None:
+        if whole and self.out.outcome is None:
+            self._end(all_present=False)
+        self._reject_open_calls()
+
+    def _end(self, *, all_present: bool) -> None:
+        self._reject_open_calls()
+        if self._block_reason:
+            self.out.end(stops.FILTERED, self._block_reason)
+        elif ending := self._choices.ending(all_present=all_present):
+            self.out.end(*ending)
+
+    def _read(self, chunk: Json, *, is_body: bool) -> None:
+        out = self.out
+        if error := chunk.get("error"):
+            out.fail(error)
+            return
+        out.identify(chunk.get("responseId"), chunk.get("modelVersion"))
+        out.progress()
+        self._block_reason = label(dig(chunk, "promptFeedback", "blockReason")) or self._block_reason
+        for place, candidate in enumerate(array(chunk.get("candidates"))):
+            self.attempt(self._read_candidate, candidate, place)
+        if isinstance(counts := chunk.get("usageMetadata"), dict) and _has_counts(counts):
+            if is_body:
+                out.counts = counts
+            else:
+                out.meter(counts)
+
+    def _read_candidate(self, candidate: Any, place: int) -> None:
+        index = position(record(candidate).get("index", place))
+        self._choices.meet(index)
+        for part in array(mapping(candidate.get("content")).get("parts")):
+            self._choices.reopen(index)
+            self.attempt(self._read_part, part, index)
+        if index == self._choices.lead:
+            self._grounding.read(candidate)
+        if word := string(candidate.get("finishReason")):
+            self._choices.close(index, self.stop_for(word, FINISH_REASONS), word)
+
+    def _read_part(self, part: Any, index: int) -> None:
+        out = self.out
+        if record(part) and not part.keys() & PART_FIELDS:
+            out.unknown("item", next(iter(part)))
+        if index == self._choices.lead:
+            out.say(string(part.get("text")), Kind.REASONING if part.get("thought") else Kind.TEXT_DELTA)
+        if (call := part.get("functionCall")) is not None:
+            self._read_function_call(record(call), index)
+        if code := mapping(part.get("executableCode")):
+            out.start_hosted(code.get("id"), "code_execution", hosted.SANDBOX, "in_progress", code)
+        if result := mapping(part.get("codeExecutionResult")):
+            is_error = result.get("outcome") not in (None, "OUTCOME_OK")
+            out.hosted_result(result.get("id"), "codeExecutionResult", result, is_error=is_error)
+        if call := mapping(part.get("toolCall")):
+            self._grounding.has_tool_parts = True
+            kind = string(call.get("toolType"))
+            name, profile = TOOL_TYPES.get(kind, (call.get("toolName") or kind, hosted.UNLISTED))
+            out.start_hosted(call.get("id"), name, profile, "in_progress", call.get("args"))
+        if result := mapping(part.get("toolResponse")):
+            out.hosted_result(result.get("id"), "toolResponse", result.get("response"))
+
+    def _read_function_call(self, wire: Json, index: int) -> None:
+        """A call comes whole, or as a name, then partial arguments, then a part without `willContinue`."""
+        call = self._open_calls.get(index)
+        if wire.get("name") or call is None:
+            if call is not None:
+                self._reject(call)
+            elif not wire:
+                return
+            tool = Tool(call_id=label(wire.get("id")), name=label(wire.get("name")), type="functionCall")
+            call = self._open_calls[index] = _Call(tool)
+        # If the next lines raise, the call stays damaged, and never becomes a request.
+        was_damaged, call.is_damaged = call.is_damaged, True
+        call.arguments.whole |= mapping(wire.get("args"))
+        for partial in array(wire.get("partialArgs")):
+            call.arguments.add(record(partial))
+        call.is_damaged = was_damaged
+        if wire.get("willContinue"):
+            return
+        del self._open_calls[index]
+        if call.is_damaged:
+            self._reject(call)
+        else:
+            self.out.request(call.tool, dump(call.arguments.build()))
+
+    def _reject_open_calls(self) -> None:
+        while self._open_calls:
+            self._reject(self._open_calls.popitem()[1])
+
+    def _reject(self, call: _Call) -> None:
+        with contextlib.suppress(WrongShape):
+            call.arguments.build()
+        self.out.reject(dump(call.arguments.whole))
+
+
+def _has_counts(counts: Json) -> bool:
+    """Vertex sends the metadata with every chunk, but the counts only with the last."""
+    return "promptTokenCount" in counts or "candidatesTokenCount" in counts or "totalTokenCount" in counts

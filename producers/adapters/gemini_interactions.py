@@ -1,0 +1,328 @@
+"""Gemini Interactions: numbered steps, or in the earlier schema numbered outputs, then `interaction.completed`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+import msgspec
+
+from runfold.producers.adapters import hosted, stops, usage
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, identity, pair_with_streamed
+from runfold.producers.adapters.hosted import Profile
+from runfold.producers.adapters.jsontext import dump
+from runfold.producers.adapters.requests import Body
+from runfold.producers.adapters.routes import Route
+from runfold.producers.adapters.shapes import (
+    Json,
+    WrongShape,
+    array,
+    dig,
+    label,
+    objects,
+    position,
+    record,
+    string,
+    type_of,
+)
+from runfold.producers.adapters.transcript import HostedCall
+from runfold.schemas import Api, Kind, State, Tool
+from runfold.schemas.text import joined
+
+EVENTS: Final = frozenset(
+    {"interaction.created", "interaction.status_update", "interaction.completed", "error"}
+    | {"step.start", "step.delta", "step.stop"}
+)
+EARLIER_EVENTS: Final = {
+    "interaction.start": "interaction.created",
+    "interaction.complete": "interaction.completed",
+    "content.start": "step.start",
+    "content.delta": "step.delta",
+    "content.stop": "step.stop",
+}
+HOSTED_CALLS: Final = {
+    "google_search_call": hosted.WEB_QUERIES,
+    "url_context_call": hosted.WEB_FETCH,
+    "google_maps_call": hosted.MAPS,
+    "code_execution_call": hosted.SANDBOX,
+    "file_search_call": hosted.FILE_READ,
+    "processing_call": hosted.FILE_READ,
+    "retrieval_call": hosted.FILE_SEARCH,
+    "tool_search_call": hosted.INTERNAL,
+}
+CALLS: Final = frozenset({"function_call", "mcp_server_tool_call", *HOSTED_CALLS})
+RESULTS: Final = frozenset(call.removesuffix("_call") + "_result" for call in CALLS)
+CONTENTS: Final = frozenset({"text", "image", "audio", "video", "document"})
+STEPS: Final = frozenset({"model_output", "thought", "user_input", "system_input", *CALLS, *RESULTS, *CONTENTS})
+"""In the earlier schema a content is an output of its own."""
+DELTAS: Final = frozenset(
+    {"arguments_delta", "thought_summary", "thought_signature", *CALLS, *RESULTS, *CONTENTS}
+    | {"text_annotation_delta", "text_annotation", "image_annotation_delta"}
+)
+STATUSES: Final = {
+    "completed": stops.DONE,
+    "requires_action": stops.WANTS_TOOL,
+    "requires_continuation": stops.PAUSED,
+    "incomplete": stops.TOKEN_LIMIT,
+    "budget_exceeded": stops.PROVIDER_LIMIT,
+    "idle": stops.STOPPED,
+    "cancelled": stops.CANCELLED,
+    "failed": stops.FAILED,
+}
+
+_NOT_CITATIONS: Final = ("audio_timing", "speech_metadata", "word_info")
+_PARTNERS: Final = ("exa_ai_search", "parallel_ai_search")
+_ENVELOPE: Final = ("type", "id", "call_id", "signature")
+_INPUTS: Final = ("user_input", "system_input")
+
+
+class _Text(msgspec.Struct, gc=False):
+    type: Literal["text"]
+    text: str
+    annotations: None = None
+
+
+class _TextDelta(msgspec.Struct, gc=False):
+    event_type: Literal["step.delta", "content.delta"]
+    index: int
+    delta: _Text
+    event_id: None = None
+    metadata: None = None
+    usage: None = None
+
+
+_decode_text_delta: Final = msgspec.json.Decoder(_TextDelta).decode
+
+
+@dataclass(slots=True, eq=False)
+class _Step:
+    type: str
+    wire: Json
+    """The step's start, with the fields of its deltas laid over it."""
+    id: str | None = None
+    is_done: bool = False
+    fragments: list[str] = field(default_factory=list)
+    call: HostedCall | None = None
+
+
+class InteractionsAdapter(Adapter):
+    api = Api.GEMINI_INTERACTIONS
+    read_usage = staticmethod(usage.of_interactions)
+
+    def __init__(self, route: Route, request: Body) -> None:
+        super().__init__(route, request)
+        self._steps: list[_Step] = []
+        self._by_index: dict[int, _Step] = {}
+        self._speaking: int | None = None
+        self._seen_events: set[int] = set()
+        self._for_client: list[_Step] = []
+        """Drafted only at the end, because an agent may answer its own function call in a later step."""
+        self._answered: set[str | None] = set()
+
+    def plain_text(self, data: bytes) -> str | None:
+        event = _decode_text_delta(data)
+        return event.delta.text if event.index == self._speaking else None
+
+    def event(self, event: Json, name: str) -> None:
+        if self._is_repeat(event):
+            return
+        kind = string(event.get("event_type")) or name
+        if counts := event.get("usage") or dig(event, "metadata", "total_usage") or dig(event, "metadata", "usage"):
+            self.out.meter({"usage": counts})
+        match EARLIER_EVENTS.get(kind, kind):
+            case "interaction.created":
+                interaction = record(event.get("interaction"))
+                self._note(interaction)
+                self._progress(string(interaction.get("status")))
+            case "interaction.status_update":
+                self.out.identify(event.get("interaction_id"), None)
+                self._progress(string(event.get("status")))
+            case "interaction.completed":
+                self._read_interaction(record(event.get("interaction")))
+            case "step.start":
+                self._speaking = None
+                self._start_step(event.get("step") or event.get("content"), position(event.get("index")))
+            case "step.delta":
+                self._extend_step(position(event.get("index")), event.get("delta"))
+            case "step.stop":
+                if step := self._by_index.get(position(event.get("index"))):
+                    self._stop_step(step)
+            case _ if kind == "error" or event.get("error"):
+                self.out.fail(event.get("error"))
+            case _ if kind not in HEARTBEATS and kind != "done":
+                self.out.unknown("event", kind)
+
+    def body(self, body: Json) -> None:
+        if body.get("error") and body.get("status") is None:
+            self.out.fail(body["error"])
+        else:
+            self._read_interaction(body)
+
+    def finish(self, *, whole: bool) -> None:
+        self._draft_requests(is_last_whole=False)
+
+    def _is_repeat(self, event: Json) -> bool:
+        """Nothing promises that an event id is unique, so the whole event must be the same."""
+        if not event.get("event_id"):
+            return False
+        known = len(self._seen_events)
+        self._seen_events.add(hash(dump(event)))
+        return len(self._seen_events) == known
+
+    def _note(self, interaction: Json) -> None:
+        self.out.identify(interaction.get("id"), interaction.get("model"))
+        if interaction.get("usage"):
+            self.out.counts = interaction
+
+    def _progress(self, status: str) -> None:
+        if status and status not in stops.LIVE_STATUSES:
+            self.stop_for(status, STATUSES)
+        self.out.progress(stops.LIVE_STATUSES.get(status, State.IN_PROGRESS), status)
+
+    def _read_interaction(self, interaction: Json) -> None:
+        if not (status := string(interaction.get("status"))):
+            raise WrongShape("the interaction has no `status`")
+        self._note(interaction)
+        self.attempt(self._read_final_steps, interaction.get("steps") or interaction.get("outputs"))
+        if status in stops.LIVE_STATUSES:
+            self.out.progress(stops.LIVE_STATUSES[status], status, running=True)
+            return
+        stop = self.stop_for(status, STATUSES)
+        self._draft_requests(is_last_whole=stop in (stops.DONE, stops.WANTS_TOOL))
+        if stop is stops.FAILED:
+            self.out.report_usage(final=True)
+            self.out.fail(
+                interaction.get("error") or next(iter(objects(interaction.get("errors"))), None), stop, status
+            )
+        else:
+            self.out.end(stop, status)
+
+    def _read_final_steps(self, given: Any) -> None:
+        steps, is_resumed = array(given), self.route.cursor is not None
+        was_streamed = bool(self._steps)
+        for wire, step in zip(steps, pair_with_streamed(steps, self._steps), strict=True):
+            if step is None:
+                self.attempt(self._read_whole_step, wire)
+            elif not step.is_done or step.type == "function_call":
+                step.wire, step.fragments = step.wire | wire, [] if wire.get("arguments") else step.fragments
+                self._stop_step(step)
+        if (was_streamed or is_resumed) and (text := _whole_text(steps)):
+            self.out.restate(text, always=is_resumed)
+
+    def _read_whole_step(self, wire: Any) -> None:
+        self._stop_step(self._start_step(wire, None))
+
+    def _start_step(self, wire: Any, index: int | None) -> _Step:
+        step = _Step(type_of(wire), wire, identity(wire))
+        self._steps.append(step)
+        if index is not None:
+            self._by_index[index] = step
+        if step.type not in STEPS:
+            self.out.unknown("item", step.type)
+        elif step.type in CONTENTS:
+            self._read_content(step, wire)
+        elif step.type in ("model_output", "thought"):
+            for content in array(wire.get("content") or wire.get("summary")):
+                self._read_content(step, content)
+            if wire.get("error"):
+                self.out.fail(wire["error"])
+        elif step.type in CALLS and (profile := self._profile(wire)):
+            name = wire.get("name") or step.type.removesuffix("_call")
+            step.call = self.out.start_hosted(step.id, name, profile, "in_progress", _payload(wire))
+        elif step.type in CALLS:
+            self._for_client.append(step)
+        return step
+
+    def _extend_step(self, index: int, delta: Any) -> None:
+        step, kind = self._by_index.get(index), type_of(delta)
+        if step is not None and step.type not in STEPS:
+            return
+        if kind not in DELTAS:
+            self.out.unknown("delta", kind, once_per=step or index)
+            return
+        if step is None:  # A resumed stream can begin inside a step.
+            step = self._start_step(_start_implied_by(delta), index)
+        if kind in CONTENTS:
+            self._read_content(step, delta)
+            self._speaking = index if step.type in ("model_output", "text") else None
+        elif kind == "thought_summary":
+            if (content := delta.get("content")) is not None and type_of(content) == "text":
+                self.out.say(string(content.get("text")), Kind.REASONING)
+        elif kind.startswith("text_annotation"):
+            self._cite(delta)
+        elif kind == "arguments_delta":
+            step.fragments.append(string(delta.get("arguments")))
+        elif kind in CALLS or kind in RESULTS:
+            step.wire = step.wire | {key: value for key, value in delta.items() if value is not None}
+            step.id = identity(step.wire)
+
+    def _stop_step(self, step: _Step) -> None:
+        if step.is_done:
+            return
+        step.is_done = True
+        if step.call:
+            self.out.update_hosted(step.call, evidence=_payload(step.wire))
+        elif step.type in RESULTS:
+            self._answered.add(step.id)
+            is_error = step.wire.get("is_error") is True
+            self.out.hosted_result(step.id, step.type, _payload(step.wire), is_error=is_error)
+
+    def _read_content(self, step: _Step, content: Any) -> None:
+        if (kind := type_of(content)) not in CONTENTS:
+            self.out.unknown("item", kind, once_per=step)
+        elif kind == "text" and step.type not in _INPUTS:
+            self.out.say(string(content.get("text")), Kind.REASONING if step.type == "thought" else Kind.TEXT_DELTA)
+            self._cite(content)
+
+    def _cite(self, content: Json) -> None:
+        for annotation in objects(content.get("annotations")):
+            if annotation.get("type") not in _NOT_CITATIONS:
+                self.out.cite(annotation)
+
+    def _profile(self, wire: Json) -> Profile | None:
+        """None unless the provider runs this call."""
+        kind = wire["type"]
+        if kind == "mcp_server_tool_call":
+            return hosted.mcp(wire.get("server_name"))
+        if kind == "retrieval_call" and wire.get("retrieval_type") in _PARTNERS:
+            return hosted.PARTNER_SEARCH
+        if kind == "tool_search_call":
+            offered = (tool for tool in objects(dig(self.request, "tools")) if tool.get("type") == "tool_search")
+            if any(tool.get("execution") == "client" for tool in offered):
+                return None
+        return HOSTED_CALLS.get(kind)
+
+    def _draft_requests(self, *, is_last_whole: bool) -> None:
+        for step in self._for_client:
+            if step.id is not None and step.id in self._answered:
+                continue
+            given, streamed = step.wire.get("arguments"), joined(step.fragments)
+            arguments = streamed or (given if isinstance(given, str) else dump(given or {}))
+            name = step.wire.get("name") if step.type == "function_call" else step.type.removesuffix("_call")
+            # A start holds empty arguments, and so does a call that was cut before its first delta.
+            may_be_cut = not (streamed or given) and step is self._steps[-1]
+            if is_last_whole or (step.is_done and not may_be_cut):
+                self.out.request(Tool(call_id=step.id, name=label(name), type=step.type), arguments)
+            else:
+                self.out.reject(streamed)
+        self._for_client.clear()
+
+
+def _start_implied_by(delta: Json) -> Json:
+    kind = delta["type"]
+    if kind in CALLS or kind in RESULTS:
+        return delta
+    if kind == "arguments_delta":
+        return {"type": "function_call"}
+    return {"type": "thought" if kind.startswith("thought") else "model_output"}
+
+
+def _payload(wire: Json) -> Json | None:
+    return {key: value for key, value in wire.items() if key not in _ENVELOPE} or None
+
+
+def _whole_text(steps: list[Any]) -> str:
+    contents = (
+        content
+        for step in objects(steps)
+        for content in (objects(step.get("content")) if step.get("type") == "model_output" else [step])
+    )
+    return joined([string(content.get("text")) for content in contents if content.get("type") == "text"])

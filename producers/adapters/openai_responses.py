@@ -1,0 +1,345 @@
+"""OpenAI Responses: events about numbered output items, then the whole response once more."""
+
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+import msgspec
+
+from runfold.producers.adapters import hosted, stops, usage
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, identity, pair_with_streamed
+from runfold.producers.adapters.hosted import Profile
+from runfold.producers.adapters.jsontext import dump
+from runfold.producers.adapters.openai_responses_types import (
+    ARGUMENT_EVENTS,
+    CLIENT_CALLS,
+    HOSTED_CALLS,
+    INCOMPLETE_REASONS,
+    ITEMS,
+    OPENING_EVENTS,
+    PARTS,
+    PIECE_EVENTS,
+    PROGRESS_EVENTS,
+    QUIET_EVENTS,
+    RESULTS,
+    STATUSES,
+    TERMINAL_EVENTS,
+)
+from runfold.producers.adapters.requests import Body, needs_no_arguments
+from runfold.producers.adapters.routes import Route
+from runfold.producers.adapters.shapes import (
+    Json,
+    WrongShape,
+    array,
+    dig,
+    label,
+    objects,
+    piece,
+    position,
+    record,
+    string,
+    type_of,
+)
+from runfold.producers.adapters.transcript import HostedCall
+from runfold.schemas import Api, Kind, Purpose, State, Tool
+from runfold.schemas.text import joined
+
+EVENTS: Final = frozenset(
+    {*OPENING_EVENTS, *TERMINAL_EVENTS, *PIECE_EVENTS, *ARGUMENT_EVENTS, *PROGRESS_EVENTS, *QUIET_EVENTS}
+    | {"response.output_item.added", "response.output_item.done", "response.output_text.annotation.added"}
+    | {"response.content_part.added", "response.content_part.done", "error"}
+)
+
+_ENVELOPE: Final = ("type", "id", "call_id", "status", "execution")
+
+
+class _TextDelta(msgspec.Struct, gc=False):
+    type: Literal["response.output_text.delta"]
+    delta: str
+    output_index: int
+    sequence_number: int
+
+
+_decode_text_delta: Final = msgspec.json.Decoder(_TextDelta).decode
+
+
+@dataclass(slots=True, eq=False)
+class _Item:
+    """What has been drafted of one output item, so that its later appearances repeat nothing."""
+
+    type: str
+    id: str | None = None
+    is_done: bool = False
+    is_for_client: bool = False
+    spoke: set[Kind] = field(default_factory=set)
+    citations: int = 0
+    fragments: list[str] = field(default_factory=list)
+    call: HostedCall | None = None
+
+
+class ResponsesAdapter(Adapter):
+    api = Api.OPENAI_RESPONSES
+    read_usage = staticmethod(usage.of_responses)
+
+    def __init__(self, route: Route, request: Body) -> None:
+        super().__init__(route, request)
+        self._items: dict[int, _Item] = {}
+        self._sequence: int | None = None
+        self._speaking: int | None = None
+        self._is_resumed = route.cursor is not None
+        self._tools = objects(dig(request, "tools"))
+        self._answered: set[str | None] = set()
+
+    def plain_text(self, data: bytes) -> str | None:
+        event = _decode_text_delta(data)
+        if event.sequence_number - 1 != self._sequence or event.output_index != self._speaking or not event.delta:
+            return None
+        self._sequence = event.sequence_number
+        return event.delta
+
+    def event(self, event: Json, name: str) -> None:
+        kind = string(event.get("type")) or name
+        is_new = self._advance(event.get("sequence_number"), kind)
+        if kind == "error" or (kind not in EVENTS and event.get("error")):
+            self.out.fail(event.get("error") or {**event, "type": None})
+        elif kind not in EVENTS:
+            self._unknown_event(kind, event)
+        elif is_new:
+            self._known_event(kind, event)
+
+    def body(self, body: Json) -> None:
+        if body.get("object") == "response.compaction":
+            self._compaction(body)
+        elif body.get("status") is None and (body.get("error") or body.get("type") == "error"):
+            self.out.fail(body.get("error") or body)
+        elif not (status := string(body.get("status"))):
+            raise WrongShape("the body is no response, since it has no `status`")
+        elif status in stops.LIVE_STATUSES:
+            self._read_response(body, status)
+            self.out.progress(stops.LIVE_STATUSES[status], status, running=True)
+        else:
+            self._end(body, status)
+
+    def finish(self, *, whole: bool) -> None:
+        self._reject_unfinished()
+
+    def _advance(self, number: Any, kind: str) -> bool:
+        """Notes a sequence number, and says whether it is new."""
+        if type(number) is not int:
+            return True
+        if self._sequence is None:
+            self.out.has_gap |= number > self._first_number(number, kind)
+        elif number <= self._sequence:
+            return False
+        else:
+            self.out.has_gap |= number > self._sequence + 1
+        self._sequence = number
+        return True
+
+    def _first_number(self, number: int, kind: str) -> int:
+        """The highest number with which this stream can begin."""
+        cursor = self.route.cursor
+        if cursor is not None and cursor.isdecimal():
+            return int(cursor) + 1
+        is_saved_reply = self.request is None and self.route.purpose is Purpose.CREATE
+        return number if kind == "response.created" or is_saved_reply else 0
+
+    def _unknown_event(self, kind: str, event: Json) -> None:
+        if kind in HEARTBEATS:
+            return
+        index = event.get("output_index")
+        if type(index) is not int:
+            self.out.unknown("event", kind, once_per=label(event.get("sequence_number")))
+        elif index not in self._items or self._items[index].type in ITEMS:
+            self.out.unknown("event", kind, once_per=index)
+
+    def _known_event(self, kind: str, event: Json) -> None:
+        index = position(event.get("output_index"))
+        if kind in PIECE_EVENTS:
+            text, spoken = piece(event.get("delta")), PIECE_EVENTS[kind]
+            if text:
+                self._item(index, "reasoning" if spoken is Kind.REASONING else "message").spoke.add(spoken)
+                self._speaking = index if spoken is Kind.TEXT_DELTA else None
+                self.out.say(text, spoken)
+        elif kind in ARGUMENT_EVENTS:
+            item = self._item(index, ARGUMENT_EVENTS[kind])
+            item.is_for_client = True
+            item.fragments.append(piece(event.get("delta")))
+        elif kind in PROGRESS_EVENTS:
+            if index in self._items and (call := self._items[index].call):
+                self.out.update_hosted(call, kind.rpartition(".")[2])
+        elif kind in OPENING_EVENTS:
+            response = record(event.get("response"))
+            self._note(response)
+            state = State.CREATED if response.get("status") == "queued" else State.IN_PROGRESS
+            self.out.progress(state, response.get("status"))
+        elif kind in TERMINAL_EVENTS:
+            response = record(event.get("response"))
+            status = string(response.get("status"))
+            is_vague = status in ("", "completed") or (status in stops.LIVE_STATUSES and kind != "response.completed")
+            self._end(response, TERMINAL_EVENTS[kind] if is_vague else status)
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            self._item_event(index, record(event.get("item")), is_done=kind.endswith(".done"))
+        elif kind == "response.output_text.annotation.added" and event.get("annotation") is not None:
+            self.out.cite(record(event["annotation"]))
+            self._item(index, "message").citations += 1
+        elif kind.startswith("response.content_part.") and (part := type_of(event.get("part"))) not in PARTS:
+            self.out.unknown("item", part, once_per=self._item(index, "message"))
+
+    def _item(self, index: int, type: str) -> _Item:
+        if index not in self._items:
+            self._items[index] = _Item(type)
+        return self._items[index]
+
+    def _item_event(self, index: int, wire: Json, *, is_done: bool) -> None:
+        item = self._item(index, type_of(wire))
+        is_another = item.is_done and (not is_done or identity(wire) != item.id)
+        if is_another or item.type != wire["type"]:
+            # A server reused the index. The earlier item moves to a key that no event names.
+            self._items[-1 - len(self._items)] = item
+            item = self._items[index] = _Item(wire["type"])
+            self._speaking = None
+        if item.type == "message" and not item.spoke:
+            self.out.begin_answer()
+        self._read_item(item, wire, "done" if is_done else "open")
+
+    def _note(self, response: Json) -> None:
+        self.out.identify(response.get("id"), response.get("model"))
+        self._tools = self._tools or objects(response.get("tools"))
+        if response.get("usage"):
+            self.out.counts = response
+
+    def _read_response(self, response: Json, status: str) -> None:
+        self._note(response)
+        output = array(response.get("output"))
+        self._answered = {identity(wire) for wire in objects(output) if label(wire.get("type")) in RESULTS} - {None}
+        had_text = bool(self.out.said or self.out.halves)
+        for wire, item in zip(output, pair_with_streamed(output, self._items.values()), strict=True):
+            self.attempt(self._read_final_item, item, wire, status)
+        if (had_text or self._is_resumed) and (text := _whole_text(output)):
+            self.out.restate(text, always=self._is_resumed)
+
+    def _read_final_item(self, item: _Item | None, wire: Any, status: str) -> None:
+        item = item or _Item(type_of(wire))
+        if item.type == "message" and not item.spoke:
+            self.out.begin_answer()
+        # A completed response can leave a finished call marked in_progress.
+        is_open = status != "completed" and wire.get("status") == "in_progress" and item.type != "message"
+        self._read_item(item, wire, "done" if not is_open else "open" if status in stops.LIVE_STATUSES else "cut")
+
+    def _end(self, response: Json, status: str) -> None:
+        self.attempt(self._read_response, response, status)
+        self._reject_unfinished()
+        if status == "failed" or response.get("error"):
+            self.out.report_usage(final=True)
+            self.out.fail(response.get("error"), status=status)
+        elif status == "incomplete" and (reason := string(dig(response, "incomplete_details", "reason"))):
+            self.out.end(self.stop_for(reason, INCOMPLETE_REASONS), reason)
+        else:
+            self.out.end(stops.STOPPED if status in stops.LIVE_STATUSES else self.stop_for(status, STATUSES), status)
+
+    def _compaction(self, body: Json) -> None:
+        """Its output is the conversation so far in a shorter form, not new text or calls."""
+        self._note(body)
+        for wire in array(body.get("output")):
+            if type_of(wire) not in ITEMS:
+                self.out.unknown("item", wire["type"])
+        self.out.end(stops.DONE)
+
+    def _read_item(self, item: _Item, wire: Json, phase: Literal["open", "done", "cut"]) -> None:
+        was_done, item.is_done = item.is_done, item.is_done or phase != "open"
+        if item.type not in ITEMS:
+            self.out.unknown("item", item.type, once_per=item)
+        elif item.type in ("message", "reasoning"):
+            if phase != "open":
+                self._read_parts(item, wire)
+        elif item.type in RESULTS:
+            if item.is_done and not was_done:
+                is_error = wire.get("status") == "failed"
+                self.out.hosted_result(wire.get("call_id"), item.type, _payload(wire), is_error=is_error)
+        elif profile := self._profile(wire):
+            status = wire.get("status") or ("completed" if item.is_done else "in_progress")
+            status = "failed" if wire.get("error") else status
+            if item.call is None:
+                name = wire.get("name") or item.type.removesuffix("_call")
+                item.call = self.out.start_hosted(identity(wire), name, profile, status, _payload(wire))
+            else:
+                self.out.update_hosted(item.call, status, _payload(wire))
+        elif item.type in CLIENT_CALLS:
+            item.is_for_client = True
+            if item.is_done and not was_done and identity(wire) not in self._answered:
+                self._request(wire, is_cut=phase == "cut" or wire.get("status") == "incomplete")
+        item.id = identity(wire) or item.id
+
+    def _read_parts(self, item: _Item, wire: Json) -> None:
+        if wire.get("role") not in (None, "assistant"):
+            return
+        unsaid, citations = set(PARTS.values()) - item.spoke, []
+        if self._is_resumed:
+            unsaid.discard(Kind.TEXT_DELTA)  # The earlier exchange may hold it. The final object restates all.
+        for part in [*array(wire.get("summary")), *array(wire.get("content"))]:
+            if (kind := PARTS.get(type_of(part))) is None:
+                self.out.unknown("item", part["type"], once_per=item)
+                continue
+            kind = Kind.REASONING if item.type == "reasoning" else kind
+            text = string(part.get("refusal" if kind is Kind.REFUSAL else "text"))
+            if text and kind in unsaid:
+                item.spoke.add(kind)
+                self.out.say(text, kind)
+            citations += array(part.get("annotations"))
+        for citation in citations[item.citations :]:
+            self.out.cite(record(citation))
+            item.citations += 1
+
+    def _profile(self, wire: Json) -> Profile | None:
+        """None unless the provider runs this item."""
+        kind = wire["type"]
+        if kind == "mcp_call":
+            return hosted.mcp(wire.get("server_label"))
+        if kind not in HOSTED_CALLS or kind not in CLIENT_CALLS:
+            return HOSTED_CALLS.get(kind)
+        offered = next((tool for tool in self._tools if tool.get("type") == kind.removesuffix("_call")), None)
+        if kind == "shell_call":
+            is_hosted = (dig(wire, "environment", "type") or dig(offered, "environment", "type") or "local") != "local"
+        else:
+            is_hosted = (wire.get("execution") or dig(offered, "execution")) != "client"
+        return HOSTED_CALLS[kind] if is_hosted else None
+
+    def _request(self, wire: Json, *, is_cut: bool) -> None:
+        kind = wire["type"]
+        tool = Tool(
+            call_id=identity(wire),
+            name=label(wire.get("name")),
+            type=kind,
+            server=label(wire.get("server_label") or wire.get("namespace")),
+        )
+        if kind == "custom_tool_call":
+            arguments = dump(piece(wire.get("input")))
+        elif kind in ("function_call", "mcp_approval_request"):
+            arguments = string(wire.get("arguments")) or ("{}" if needs_no_arguments(self.request, tool.name) else "")
+        else:
+            tool.name = kind.removesuffix("_call")
+            given = (wire[key] for key in ("action", "actions", "operation", "arguments") if wire.get(key) is not None)
+            arguments = dump(next(given, _payload(wire)))
+        if is_cut:
+            self.out.reject(arguments)
+        else:
+            is_approval = kind == "mcp_approval_request"
+            self.out.request(tool, arguments, Kind.APPROVAL_REQUEST if is_approval else Kind.TOOL_REQUEST)
+
+    def _reject_unfinished(self) -> None:
+        for item in self._items.values():
+            if item.is_for_client and not item.is_done:
+                item.is_done = True
+                self.out.reject(joined(item.fragments))
+
+
+def _payload(wire: Json) -> Json:
+    return {key: value for key, value in wire.items() if key not in _ENVELOPE}
+
+
+def _whole_text(output: list[Any]) -> str:
+    messages = (wire for wire in objects(output) if wire.get("type") == "message")
+    parts = (
+        part for wire in messages if wire.get("role") in (None, "assistant") for part in objects(wire.get("content"))
+    )
+    return joined([string(part.get("text")) for part in parts if part.get("type") in ("output_text", "text")])

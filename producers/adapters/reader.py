@@ -1,0 +1,165 @@
+"""Drives an adapter with the bytes of one reply."""
+
+import codecs
+from collections.abc import Callable
+from typing import Final
+
+import msgspec
+
+from runfold.producers.adapters import stops
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.anthropic_messages import MessagesAdapter
+from runfold.producers.adapters.framing import Form, Frame, Framer
+from runfold.producers.adapters.gemini_generate_content import GenerateContentAdapter
+from runfold.producers.adapters.gemini_interactions import InteractionsAdapter
+from runfold.producers.adapters.jsontext import (
+    MAX_FRAME_BYTES,
+    MAX_NESTING,
+    JsonError,
+    is_unclosed,
+    may_be_too_deep,
+    parse_json,
+)
+from runfold.producers.adapters.openai_chat import ChatAdapter
+from runfold.producers.adapters.openai_responses import ResponsesAdapter
+from runfold.producers.adapters.requests import Body
+from runfold.producers.adapters.routes import Route
+from runfold.producers.adapters.shapes import dig, label, record
+from runfold.schemas import Api, Draft, Kind, RunfoldError
+
+_ADAPTERS: Final[dict[Api | None, type[Adapter]]] = {
+    Api.OPENAI_RESPONSES: ResponsesAdapter,
+    Api.OPENAI_CHAT: ChatAdapter,
+    Api.ANTHROPIC_MESSAGES: MessagesAdapter,
+    Api.GEMINI_INTERACTIONS: InteractionsAdapter,
+    Api.GEMINI_GENERATE_CONTENT: GenerateContentAdapter,
+}
+
+_EVENT: Final = Form.EVENT
+_TEXT_DELTA: Final = Kind.TEXT_DELTA
+_SURELY_SHALLOW_BYTES: Final = 2 * MAX_NESTING
+_MAX_MESSAGE_BYTES: Final = 2000
+
+
+class ReplyReader:
+    """Turns one reply into drafts. No bytes make it raise, and the drafts' `raw`s join to the bytes fed.
+
+    The bytes decide how the reply is framed. `content_type` only helps to explain a body that cannot be read.
+    """
+
+    def __init__(self, route: Route, request_body: Body, status: int, content_type: str | None) -> None:
+        if route.api not in _ADAPTERS:
+            raise RunfoldError("This route is no model call, so it has no reply to read. Check `route.api` first.")
+        self._adapter = _ADAPTERS[route.api](route, request_body)
+        self._out = self._adapter.out
+        self._status, self._content_type = status, content_type
+        self._is_error = status >= 300
+        self._framer = Framer(one_body=self._is_error)
+        self._is_cut = self._is_finished = False
+
+    def feed(self, chunk: bytes) -> list[Draft]:
+        """The drafts of every frame that these decompressed bytes complete."""
+        out = self._out
+        drafts = out.drafts = []
+        for frame in self._framer.feed(chunk):
+            form, raw, name, data = frame
+            if form is _EVENT and not out.halves and (len(data) <= _SURELY_SHALLOW_BYTES or not may_be_too_deep(data)):
+                try:
+                    text = None if name == "error" else self._adapter.plain_text(data)
+                except (msgspec.DecodeError, ValueError, RecursionError):
+                    text = None
+                if text:
+                    out.said.append(text)
+                    drafts.append(Draft(_TEXT_DELTA, text, None, raw))
+                    continue
+            self._read(frame)
+        return drafts
+
+    def finish(self, clean: bool) -> list[Draft]:
+        """The last drafts. `clean` is a real EOF, as against an early close or a broken connection."""
+        drafts = self._out.drafts = []
+        if self._is_finished:
+            return drafts
+        self._is_finished = True
+        for frame in self._framer.finish():
+            self._read(frame, at_end=True, clean=clean)
+        if not self._is_error:
+            self._guarded(lambda: self._adapter.finish(whole=clean and not self._is_cut))
+            self._out.flush()
+        elif self._out.outcome is None:
+            self._fail_by_status(b"")
+        return drafts
+
+    def _read(self, frame: Frame, *, at_end: bool = False, clean: bool = True) -> None:
+        form, raw, name, data = frame
+        drafts = self._out.drafts
+        first = len(drafts)
+        if form is Form.OVERSIZED:
+            self._out.lose_frame("too_large", f"A frame is larger than the limit of {MAX_FRAME_BYTES:,} bytes.")
+        elif form is Form.UNENDED_EVENT and not clean:
+            self._is_cut = True
+        elif form is not Form.FILLER:
+            self._guarded(lambda: self._interpret(form, name, data, at_end=at_end))
+        if not raw:
+            return
+        if len(drafts) == first:
+            drafts.append(Draft(Kind.MARKER))
+        drafts[first].raw = raw
+
+    def _interpret(self, form: Form, name: str, data: bytes, *, at_end: bool) -> None:
+        if self._is_error:
+            self._fail_by_status(data)
+            return
+        try:
+            value = parse_json(data)
+        except JsonError as error:
+            self._unparsed(form, name, data, error, at_end=at_end)
+            return
+        if form is Form.BODY:
+            self._adapter.body(record(value[0] if isinstance(value, list) and len(value) == 1 else value))
+        elif name == "error" and not dig(value, "error") and dig(value, "type") != "error":
+            self._out.fail(value)
+        elif isinstance(value, dict) or name not in HEARTBEATS:
+            self._adapter.event(record(value), name)
+
+    def _unparsed(self, form: Form, name: str, data: bytes, error: JsonError, *, at_end: bool) -> None:
+        text = data.strip()
+        if text == b"[DONE]" or name in HEARTBEATS:
+            return
+        was_cut = form is Form.UNENDED_EVENT or (form is Form.BODY and at_end and _is_cut_object(text))
+        if was_cut and error.fault == "invalid_json":
+            self._is_cut = True
+        elif name == "error":
+            self._out.fail(_excerpt(text))
+        elif text:
+            told = f" The content type is {label(self._content_type)}." if self._content_type else ""
+            self._out.lose_frame(error.fault, f"{error}{told}")
+
+    def _fail_by_status(self, data: bytes) -> None:
+        try:
+            value = parse_json(data)
+        except JsonError:
+            value = None
+        if isinstance(value, list) and value:
+            value = value[0]
+        error = dig(value, "error") or value
+        if not isinstance(error, str) and not isinstance(dig(error, "message"), str):
+            detail = dig(value, "detail")
+            message = detail if isinstance(detail, str) else _excerpt(data) or f"HTTP status {self._status}"
+            error = {**(error if isinstance(error, dict) else {}), "message": message}
+        self._out.fail(error, stops.HTTP_ERROR, self._status)
+
+    def _guarded(self, read: Callable[[], None]) -> None:
+        try:
+            self._adapter.attempt(read)
+        except Exception as error:
+            # The tap runs inside the application. A fault of ours must cost the call its proof, and nothing more.
+            self._out.lose_frame("adapter_error", f"The adapter failed on a frame: {type(error).__name__}: {error}")
+
+
+def _is_cut_object(text: bytes) -> bool:
+    return text.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and is_unclosed(text)
+
+
+def _excerpt(data: bytes) -> str:
+    return data[:_MAX_MESSAGE_BYTES].decode(errors="replace").strip()

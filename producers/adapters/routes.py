@@ -1,0 +1,94 @@
+"""Which API a request speaks and what it is for, told by its method and the end of its path."""
+
+import re
+from dataclasses import dataclass
+from typing import Final
+from urllib.parse import parse_qsl, unquote
+
+from runfold.producers.adapters.shapes import label
+from runfold.schemas import Api, Purpose
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What the request line says. `harmless` requests start no model and no tool."""
+
+    api: Api | None = None
+    purpose: Purpose = Purpose.OTHER
+    model: str | None = None
+    target_id: str | None = None
+    cursor: str | None = None
+    streamed: bool = False
+    harmless: bool = False
+    compaction: bool = False
+
+
+_HARMLESS: Final = re.compile(
+    r"""(?:
+        /(?:embeddings|moderations|tokenize|detokenize|responses/input_tokens|messages/count_tokens)
+      | /(?:files|uploads|uploads/[^/]+/(?:parts|complete|cancel))
+      | :(?:countTokens|computeTokens|embedContent|batchEmbedContents|asyncBatchEmbedContent)
+      | :(?:uploadToFileSearchStore|fetchPredictOperation)
+      | /models/[^/]*embedding[^/]*:predict
+      | /models/count-tokens:rawPredict
+    )$""",
+    re.VERBOSE,
+)
+
+_CREATES: Final = (
+    (re.compile(r"/responses(?P<compaction>/compact)?$"), Api.OPENAI_RESPONSES),
+    (re.compile(r"/chat/completions$"), Api.OPENAI_CHAT),
+    # Threads, sessions and chat services all have a /messages below an id, so the segment before it must fit.
+    (re.compile(r"(?:^|/v\d+(?:(?:alpha|beta)\d*)?|/anthropic)/messages$"), Api.ANTHROPIC_MESSAGES),
+    (re.compile(r"/interactions$"), Api.GEMINI_INTERACTIONS),
+    (
+        re.compile(r"/(?P<model>[^/]+):(?:generateContent|(?P<streamed>streamGenerateContent))$"),
+        Api.GEMINI_GENERATE_CONTENT,
+    ),
+    (
+        re.compile(r"/anthropic/models/(?P<model>[^/]+):(?:rawPredict|(?P<streamed>streamRawPredict))$"),
+        Api.ANTHROPIC_MESSAGES,
+    ),
+    (
+        re.compile(r"/mistralai/models/(?P<model>[^/]+):(?:rawPredict|(?P<streamed>streamRawPredict))$"),
+        Api.OPENAI_CHAT,
+    ),
+)
+
+_STORED_OBJECT: Final = re.compile(
+    r"/(?P<collection>responses|interactions)/(?!(?:input_tokens|compact)$)(?P<id>[^/:]+)(?P<cancel>[/:]cancel)?$"
+)
+_COLLECTIONS: Final = {
+    "responses": (Api.OPENAI_RESPONSES, "starting_after"),
+    "interactions": (Api.GEMINI_INTERACTIONS, "last_event_id"),
+}
+
+
+def route(method: str, path: str, query: str = "") -> Route:
+    """The route of a request. Whatever is no model call has no `api`, and the purpose `other`."""
+    method, path = method.upper(), "/" + unquote(path).strip("/")
+    if method == "POST":
+        if _HARMLESS.search(path):
+            return Route(harmless=True)
+        for pattern, api in _CREATES:
+            if match := pattern.search(path):
+                found = match.groupdict()
+                return Route(
+                    api,
+                    Purpose.CREATE,
+                    model=label(found.get("model")),
+                    streamed=bool(found.get("streamed")),
+                    compaction=bool(found.get("compaction")),
+                )
+    if match := _STORED_OBJECT.search(path):
+        api, cursor_name = _COLLECTIONS[match["collection"]]
+        target_id = label(match["id"])
+        if method == "POST" and match["cancel"]:
+            return Route(api, Purpose.CANCEL, target_id=target_id)
+        if method == "GET" and not match["cancel"]:
+            options = dict(parse_qsl(query))
+            if options.get("stream", "").lower() not in ("true", "1") and options.get("alt") != "sse":
+                return Route(api, Purpose.POLL, target_id=target_id, harmless=True)
+            cursor = label(options.get(cursor_name))
+            return Route(api, Purpose.RESUME, target_id=target_id, cursor=cursor, streamed=True, harmless=True)
+    return Route(harmless=method != "POST")
