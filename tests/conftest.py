@@ -1,9 +1,12 @@
-"""Fixtures for every test: a clean environment and a scripted provider."""
+"""Fixtures for every test: a clean environment, a scripted provider and real servers."""
 
+import contextlib
 import os
+import uuid
 
 import pytest
 
+import infra
 from runfold.testing import ScriptedProvider
 
 AMBIENT_PREFIXES = ("RUNFOLD_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
@@ -24,3 +27,63 @@ def clean_environment(monkeypatch, tmp_path):
 def provider():
     with ScriptedProvider() as provider:
         yield provider
+
+
+@contextlib.contextmanager
+def skipped_without_server():
+    try:
+        yield
+    except infra.ServerUnavailable as error:
+        if os.environ.get("RUNFOLD_TEST_REQUIRE_SERVERS") == "1":
+            pytest.fail(f"RUNFOLD_TEST_REQUIRE_SERVERS is set. {error}", pytrace=False)
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    """The bootstrap address of a broker that all tests share."""
+    with skipped_without_server(), infra.kafka_server() as bootstrap:
+        yield bootstrap
+
+
+@pytest.fixture
+def topic_prefix():
+    return f"runfold-test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with skipped_without_server(), infra.postgres_server() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """An empty database for this test alone."""
+    with infra.fresh_database(postgres_server) as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'test.db'}"
+    return request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def local_kafka():
+    """A broker for this test alone to configure, stop and kill. Call its `start`."""
+    with skipped_without_server():
+        server = infra.LocalKafka()
+    with contextlib.closing(server):
+        yield server
+
+
+@pytest.fixture
+def local_postgres():
+    """A database server for this test alone to configure, stop and kill. Call its `start`."""
+    with skipped_without_server():
+        server = infra.LocalPostgres()
+    with contextlib.closing(server):
+        yield server
