@@ -66,8 +66,12 @@ class Framer:
             if not chunk:
                 return frames
         self._buffer += chunk
+        may_be_plain = True
         while (end := self._find_end()) is not None:
             frames.append(self._take(self._shed(end, frames)))
+            if may_be_plain and self._is_sse and len(self._buffer) <= MAX_FRAME_BYTES:
+                # Chunks seldom end where frames do. Trying only once keeps the copying linear.
+                self._buffer, may_be_plain = bytearray(self._take_plain_events(bytes(self._buffer), frames)), False
         self._shed(len(self._buffer), frames)
         return frames
 
@@ -83,7 +87,8 @@ class Framer:
         if not self._buffer:
             return []
         form, raw, name, data = self._take(len(self._buffer))
-        if not is_ended and (form is Form.EVENT or name):
+        is_too_short_to_tell = self._find_end == self._detect_layout
+        if not is_ended and (form is Form.EVENT or name or is_too_short_to_tell):
             form = Form.UNENDED_EVENT
         return [(form, raw, name, data)]
 

@@ -95,6 +95,7 @@ class GenerateContentAdapter(Adapter):
         self._grounding = Grounding(self.out)
         self._open_calls: dict[int, _Call] = {}
         self._block_reason: str | None = None
+        self._is_stream = False
 
     def plain_text(self, data: bytes) -> str | None:
         chunk, out, choices = _decode_text_chunk(data), self.out, self._choices
@@ -110,6 +111,7 @@ class GenerateContentAdapter(Adapter):
         return candidate.content.parts[0].text
 
     def event(self, event: Json, name: str) -> None:
+        self._is_stream = True
         if event.keys() & _REPLY_FIELDS:
             self._read(event, is_body=False)
         elif event and (kind := name or label(event.get("type")) or next(iter(event))) not in HEARTBEATS:
@@ -118,9 +120,8 @@ class GenerateContentAdapter(Adapter):
     def body(self, body: Json) -> None:
         if not body.keys() & _REPLY_FIELDS:
             raise WrongShape("the body is no generateContent reply, since it has no `candidates`")
-        is_only_frame = self._choices.lead is None or not (self._choices.open or self.out.said)
         self._read(body, is_body=True)
-        if is_only_frame:
+        if not self._is_stream:
             self._end(all_present=True)
 
     def finish(self, *, whole: bool) -> None:

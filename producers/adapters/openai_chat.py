@@ -122,8 +122,9 @@ class ChatAdapter(Adapter):
         for calls in self._calls.values():
             for call in calls.pending:
                 self.out.reject(joined(call.fragments))
-        if self.out.outcome is not None and self._choices.open:
-            self.out.end(stops.CUT)
+        # A finish reason is not the last word here: a frame lost after it may have held more text, or an error.
+        if (outcome := self.out.outcome) is not None and (self._choices.open or self.out.has_gap):
+            self.out.end(stops.CUT, outcome.provider_status)
 
     def _read(self, chunk: Json, *, is_body: bool) -> None:
         out = self.out
