@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final, Protocol
 
+from msgspec import structs
+
 from runfold.projections.fold import understood
 from runfold.schemas import Detail, Event, Kind, ModelEvent, Quarantined, Unknown
 from runfold.schemas.codec import Decoder, UndecodableError
 from runfold.schemas.events import LATEST_TIME
-from runfold.schemas.names import InvalidNameError, checked_name
+from runfold.schemas.names import MAX_STREAM_ID_BYTES, InvalidNameError, checked_name, clipped
 
 MAX_COPY_BYTES: Final = 900_000
 _MAX_KEY_BYTES: Final = 4096
@@ -63,6 +65,8 @@ class Intake:
                     raise UndecodableError("wrong_key", f"Its key is not the id of its run, {event.run_id!r:.300}.")
                 if not (0 <= event.at <= LATEST_TIME and 0 <= event.seq < _MAX_SEQ):
                     raise UndecodableError("out_of_range", f"Its seq, {event.seq}, or time, {event.at}, is impossible.")
+                if len(event.stream_id.encode()) > MAX_STREAM_ID_BYTES:
+                    raise UndecodableError("out_of_range", f"Its stream id has more than {MAX_STREAM_ID_BYTES} bytes.")
                 event = understood(event)
             except UndecodableError as error:
                 event = _stand_in(arrivals.run_id, record, error)
@@ -74,6 +78,7 @@ class Intake:
 
     def _copy(self, partition: int, record: Record, event: Event) -> Quarantined:
         unknown = (event.detail and event.detail.unknown) or Unknown(category="record", type="unknown")
+        unknown = structs.replace(unknown, **{name: clipped(value) for name, value in structs.asdict(unknown).items()})
         identity = repr((event.run_id, event.stream_id, event.seq))
         return Quarantined(
             id=hashlib.sha256(identity.encode()).hexdigest()[:16],

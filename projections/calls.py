@@ -21,6 +21,7 @@ _OPEN: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.CALL_OPEN)
 _MISSING: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.EVENTS_MISSING)
 _NO_REPLY: Final = Outcome(state=State.FAILED, reason=Reason.CONNECTION_FAILED)
 _UNSEEN_REQUEST: Final = Request()
+_CERTAINTY: Final = {"final": 3, "partial": 2}
 
 # When the exchanges of one call disagree, the report of the highest rank holds.
 _FAILED_ERRAND, _LOCAL, _PENDING, _PROVIDER = range(4)
@@ -33,6 +34,7 @@ class Exchange:
         "closing",
         "ended_at",
         "error",
+        "job_ended",
         "model",
         "object_id",
         "outcome",
@@ -75,6 +77,7 @@ class Exchange:
                 # A closing that events follow was a guess: the application took the stream up again.
                 self.closing, self.ended_at = detail.closing, self.ended_at or mark.at
         self.rank, self.outcome = self._report(status, terminal)
+        self.job_ended = terminal is not None and self.rank != _FAILED_ERRAND
 
     def _report(self, status: Outcome | None, terminal: Outcome | None) -> tuple[int, Outcome]:
         if self.closing is None or self.stream.has_gap:
@@ -85,7 +88,7 @@ class Exchange:
             if joins and terminal.reason == Reason.HTTP_ERROR:
                 return _FAILED_ERRAND, terminal
             return _LOCAL if terminal.reason == Reason.GAP else _PROVIDER, terminal
-        if status is not None and status.running and not withheld:
+        if status is not None and status.running and status.state != State.COMPLETED and not withheld:
             return _LOCAL, status
         if how == Ending.BROKEN and self.reply is None:
             return _FAILED_ERRAND if joins else _LOCAL, _NO_REPLY
@@ -102,7 +105,7 @@ def _badness(outcome: Outcome) -> int:
 
 
 def _certainty(usage: Usage | None) -> int:
-    return 0 if usage is None else 2 if usage.certainty == "final" else 1
+    return 0 if usage is None else _CERTAINTY.get(usage.certainty, 1)
 
 
 @dataclass(slots=True)
@@ -139,10 +142,12 @@ class Call:
     def ended_at(self) -> int | None:
         """None while it is open, or may be running at the provider."""
         deciding = self.deciding
-        if deciding.rank == _PENDING or deciding.outcome.running:
+        if deciding.ended_at is None or deciding.rank == _PENDING or deciding.outcome.running:
             return None
-        job_lives = self.request.background and self.object_id is not None and not deciding.has_terminal
-        return None if job_lives else deciding.ended_at
+        is_job = self.request.background or any(each.outcome.running for each in self.exchanges)
+        if is_job and self.object_id is not None and not any(each.job_ended for each in self.exchanges):
+            return None
+        return max(deciding.ended_at, self.started_at)  # Or a clock set back would let a call replace itself.
 
     @property
     def object_id(self) -> str | None:

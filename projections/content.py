@@ -1,9 +1,10 @@
 """The text of a run's events, kept apart from its facts: views show it, and state never depends on it."""
 
 from collections.abc import Iterable
+from typing import Final
 
 from runfold.schemas import Event, Kind
-from runfold.schemas.text import joined
+from runfold.schemas.text import from_wtf8, joined
 
 Piece = tuple[int, str, str | bytes | None]
 """An event's seq, kind and text. Text with lone surrogates is held as its WTF-8."""
@@ -11,13 +12,15 @@ Piece = tuple[int, str, str | bytes | None]
 Said = tuple[int, str, str | None]
 """An event's seq, kind and whole text."""
 
+_KEPT_KINDS: Final = frozenset({Kind.CITATION, Kind.PART})
+
 
 def pieces_of(events: Iterable[Event]) -> list[Piece]:
-    """A citation counts even where its content was not captured."""
+    """Citations, parts and the event that ends them count even without a text."""
     return [
         (event.seq, event.kind, event.text if event.detail is None else event.detail.exact_text or event.text)
         for event in events
-        if event.text is not None or event.kind == Kind.CITATION
+        if event.text is not None or event.kind in _KEPT_KINDS or (event.detail is not None and event.detail.parts)
     ]
 
 
@@ -25,10 +28,14 @@ def said_in(pieces: Iterable[Piece]) -> list[Said]:
     """The pieces of one stream in order, with each text that was split into parts whole again."""
     said: list[Said] = []
     parts: list[str] = []
+    expected = 0
     for seq, kind, stored in sorted(pieces, key=lambda piece: piece[0]):
-        text = stored.decode("utf-8", "surrogatepass") if isinstance(stored, bytes) else stored
+        text = from_wtf8(stored) if isinstance(stored, bytes) else stored
+        if seq != expected:
+            parts = []  # They began an event that has not arrived.
+        expected = seq + 1
         if kind == Kind.PART:
-            parts.append(text or "")
+            parts += [text] if text else []
         else:
             said.append((seq, kind, joined([*parts, text or ""]) if parts else text))
             parts = []

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from runfold.schemas import RunfoldError
+from runfold.schemas.text import well_formed
 
 HEAD: Final = "1"
 """The newest migration. It is named here so that Alembic, which is slow to import, is only needed to upgrade."""
@@ -39,6 +40,13 @@ def parse_url(text: str) -> sa.URL:
     if url.database in (None, "", ":memory:"):
         raise DatabaseError("A SQLite database must be a file, as in sqlite:///runs.db.")
     return url.set(drivername="sqlite", database=str(Path(url.database or "").absolute()))
+
+
+def storable(value: Any) -> Any:
+    """PostgreSQL's text cannot hold NUL. Such columns are for queries; the log and the view keep the original."""
+    if isinstance(value, dict):
+        return {storable(key): storable(member) for key, member in value.items()}
+    return well_formed(value).replace("\0", "\ufffd") if isinstance(value, str) else value
 
 
 class Database:
@@ -128,7 +136,7 @@ class Database:
         if not sa.inspect(connection).has_table(VERSION_TABLE):
             return None
         version: str | None = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
-        if version is not None and int(version) > int(HEAD):
+        if version is not None and not (version.isdecimal() and int(version) <= int(HEAD)):
             raise DatabaseError(
                 f"The database {self} is at version {version}, and this runfold knows up to {HEAD}. Upgrade runfold."
             )

@@ -62,19 +62,20 @@ class Evidence:
     def _read(self, stream: Stream) -> None:
         is_call, is_entry = stream.first_output_at is not None, False
         entry = closed = None
-        acts = 0
+        acts = at = 0
         for mark in stream.marks:
             kind = mark.kind
             if kind in _CALL_KINDS:
                 is_call = True
                 continue
-            self._marks.setdefault(kind, []).append(Placed(mark.at, stream.id, mark.seq, mark))
+            at = max(at, mark.at)  # Within a stream seq gives the order, even if the clock was set back.
+            self._marks.setdefault(kind, []).append(Placed(at, stream.id, mark.seq, mark))
             if kind == Kind.ENTRY_OPENED:
                 is_entry, entry = True, mark.detail.entry
             elif kind == Kind.ENTRY_CLOSED:
-                is_entry, closed = True, mark
+                is_entry, closed = True, mark if mark.seq == stream.last_seq else None
             elif kind in _ACT_KINDS:
-                acts += 1
+                acts += 1 + mark.detail.parts
         if is_call:
             self.exchanges.append(Exchange(stream))
         if is_entry:
@@ -93,11 +94,14 @@ class Evidence:
         return labels
 
     def lacks_events(self) -> bool:
-        """A stream has a gap, an entry names a stream that has not arrived, or a stream's entry has not."""
+        """A stream has a gap, an entry names a stream that has not arrived, or a stream's entry has not.
+
+        So does a stream without marks, such as the parts of a large request before its `call_started`.
+        """
         streams = self.run.streams
         for stream in streams.values():
             entry_id, dot, _ = stream.id.rpartition(".")
-            if stream.has_gap or (dot and entry_id not in streams):
+            if stream.has_gap or not stream.marks or (dot and entry_id not in streams):
                 return True
         for stay in self.stays:
             closing = stay.closed.detail.closing if stay.closed else None

@@ -5,7 +5,6 @@ from typing import Final
 
 from runfold.projections.facts import Run, facts_of
 from runfold.schemas import Detail, Event, Kind, ModelEvent, Unknown
-from runfold.schemas.text import exact
 from runfold.schemas.vocabulary import SEVERITY, VERDICTS
 
 _NEEDS: Final[dict[str, str | None]] = dict.fromkeys(Kind) | {
@@ -43,10 +42,6 @@ def understood(event: Event) -> Event:
         return _unknown(event, "record", "missing_detail", f"A {event.kind} event needs detail.{needed}.")
     if detail is None:
         return event
-    try:
-        exact(event.text, detail)
-    except UnicodeDecodeError:
-        return _unknown(event, "record", "bad_text", "Its detail.exact_text is not WTF-8.")
     if detail.outcome is not None and (state := detail.outcome.state) not in SEVERITY:
         return _unknown(event, "record", "unknown_state", f"This version does not know the state {state!r:.100}.")
     if event.kind == Kind.VERDICT and detail.act is not None and (value := detail.act.value) not in VERDICTS:

@@ -9,10 +9,14 @@ from runfold.projections.facts import Run
 from runfold.projections.rules import UNENDED_STATES, state_of
 from runfold.schemas import Entry, Expiry, Reason, RunSnapshot, State
 from runfold.schemas.events import LATEST_TIME
+from runfold.schemas.names import MAX_LABEL_CHARS, MAX_NAME_CHARS, clipped
 from runfold.schemas.vocabulary import BAD_STATES
 
 PROVIDER_PATIENCE_MS: Final = 24 * 3600 * 1000
 """How long a paused turn or a background job may stay silent. No writer needs to be alive for those."""
+
+MAX_SNAPSHOT_LABEL_BYTES: Final = 512 << 10
+"""A run can gather labels without end, and a snapshot that the broker refused would block the outbox."""
 
 _DEFAULT_PATIENCE_MS: Final = Entry(workflow="").expire_after_ms
 _LARGEST_LONG: Final = 2**63 - 1
@@ -37,12 +41,12 @@ class Judgement:
             run_id=self.run.run_id,
             revision=self.run.revision,
             state=str(self.state),
-            reason=self.reason and str(self.reason),
-            workflow=entries[0].workflow if entries else None,
-            tenant=next((entry.tenant for entry in entries if entry.tenant), None),
-            parent_run_id=next((entry.parent_run_id for entry in entries if entry.parent_run_id), None),
+            reason=clipped(self.reason),
+            workflow=clipped(entries[0].workflow) if entries else None,
+            tenant=clipped(next((entry.tenant for entry in entries if entry.tenant), None)),
+            parent_run_id=clipped(next((entry.parent_run_id for entry in entries if entry.parent_run_id), None)),
             consequential=evidence.consequential,
-            labels=evidence.labels(),
+            labels=_that_fit(evidence.labels()),
             verdict=evidence.verdict,
             started_at=min(stream.first_at for stream in self.run.streams.values()),
             updated_at=self.updated_at,
@@ -66,6 +70,16 @@ class Judgement:
     def expiry(self) -> Expiry:
         seqs = {stream.id: stream.last_seq for stream in self.evidence.unfinished()[:1000]}
         return Expiry(events=self.evidence.progress, seqs=seqs)
+
+
+def _that_fit(labels: dict[str, str]) -> dict[str, str]:
+    kept, room = {}, MAX_SNAPSHOT_LABEL_BYTES
+    for name, value in labels.items():
+        name, value = name[:MAX_NAME_CHARS], value[:MAX_LABEL_CHARS]
+        if (room := room - len((name + value).encode()) - 4) < 0:  # Avro spends up to 4 bytes on the two lengths.
+            break
+        kept[name] = value
+    return kept
 
 
 def total(counts: Iterable[int | None]) -> int | None:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from runfold.projections import tables
 from runfold.projections.content import Piece
-from runfold.projections.database import Database
+from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import content_in, facts_in, offsets_in
 from runfold.projections.viewing import view_of
@@ -29,7 +29,7 @@ class Queries:
     def view(self, run_id: str) -> RunView | None:
         table, run = tables.increments, Run(run_id)
         content: dict[str, list[Piece]] = {}
-        for row in self._rows(sa.select(table.c.facts, table.c.content).where(table.c.run_id == run_id)):
+        for row in self._rows(sa.select(table.c.facts, table.c.content).where(_of_run(table, run_id))):
             for stream in facts_in(row["facts"]):
                 run.add(stream)
             for stream_id, pieces in content_in(row["content"]).items():
@@ -41,12 +41,12 @@ class Queries:
         table = tables.increments
         return [
             Place(row["source"], row["partition"], offset)
-            for row in self._rows(sa.select(table).where(table.c.run_id == run_id).order_by(table.c.base_revision))
+            for row in self._rows(sa.select(table).where(_of_run(table, run_id)).order_by(table.c.base_revision))
             for offset in offsets_in(row["content"], row["first_offset"])
         ]
 
     def summary(self, run_id: str) -> RunSummary | None:
-        rows = self._rows(sa.select(tables.runs).where(tables.runs.c.run_id == run_id))
+        rows = self._rows(sa.select(tables.runs).where(_of_run(tables.runs, run_id)))
         return RunSummary.model_validate(rows[0]) if rows else None
 
     def runs(
@@ -60,9 +60,9 @@ class Queries:
     ) -> list[RunSummary]:
         """The latest to start first."""
         table = tables.runs
-        equal = {"state": state, "workflow": workflow, "tenant": tenant}
+        equal = storable({"state": state, "workflow": workflow, "tenant": tenant})
         query = sa.select(table).filter_by(**{name: value for name, value in equal.items() if value is not None})
-        for name, value in (labels or {}).items():
+        for name, value in storable(labels or {}).items():
             query = query.where(self._has_label(name, value))
         query = query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit)
         return [RunSummary.model_validate(row) for row in self._rows(query)]
@@ -78,7 +78,7 @@ class Queries:
         table = tables.quarantine
         query = sa.select(*(table.c[name] for name in QuarantineView.model_fields))
         if run_id is not None:
-            query = query.where(table.c.run_id == run_id)
+            query = query.where(_of_run(table, run_id))
         query = query.order_by(table.c.at.desc(), table.c.id).limit(limit)
         return [QuarantineView.model_validate(row) for row in self._rows(query)]
 
@@ -86,6 +86,11 @@ class Queries:
         with self.database.transaction() as connection:
             rows = connection.execute(query).mappings()
             return [{name: _in_utc(value) for name, value in row.items()} for row in rows]
+
+
+def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:
+    """No run has an id that the database could not even be asked for."""
+    return table.c.run_id == run_id if storable(run_id) == run_id else sa.false()
 
 
 def _in_utc(value: object) -> object:

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from runfold.projections import tables
-from runfold.projections.database import Database
+from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import Increment, facts_in
 from runfold.projections.viewing import summary_fields
@@ -96,7 +96,7 @@ class Store:
             for each in batch.increments
         ]
         runs = [
-            _storable(summary_fields(snapshot)) | place | {"sweep_at": None if expires is None else moment(expires)}
+            storable(summary_fields(snapshot)) | place | {"sweep_at": None if expires is None else moment(expires)}
             for snapshot, expires in batch.snapshots
         ]
         try:
@@ -161,14 +161,7 @@ def _at(table: sa.Table, source: str, partition: int) -> sa.ColumnElement[bool]:
     return (table.c.source == source) & (table.c.partition == partition)
 
 
-def _storable(value: Any) -> Any:
-    """PostgreSQL's text cannot hold NUL. These columns are for queries; the log and the view keep the original."""
-    if isinstance(value, dict):
-        return {_storable(key): _storable(member) for key, member in value.items()}
-    return value.replace("\0", "\ufffd") if isinstance(value, str) else value
-
-
 def _quarantine_row(record: Quarantined) -> Any:
     row = msgspec.structs.asdict(record) | msgspec.structs.asdict(record.unknown) | {"at": moment(record.at)}
     del row["unknown"]
-    return _storable(row)
+    return storable(row)

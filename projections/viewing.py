@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
@@ -55,7 +56,7 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
     verdicts = evidence.marks(Kind.VERDICT)
     children = (placed.mark.detail.child_run_id for placed in evidence.marks(Kind.CHILD_STARTED))
     return views.RunView(
-        **summary_fields(judgement.snapshot()),
+        **summary_fields(judgement.snapshot()) | {"labels": evidence.labels()},
         verdict_reason=texts.at(verdicts[-1].stream_id, verdicts[-1].seq) if verdicts else None,
         child_run_ids=list(dict.fromkeys(filter(None, children))),
         entries=[_entry(stay, texts) for stay in evidence.stays],
@@ -104,12 +105,22 @@ def _entry(stay: Stay, texts: _Texts) -> views.EntryView:
     )
 
 
+def _with_sound_keys(members: dict[str, Any]) -> dict[str, Any]:
+    return {well_formed(key): member for key, member in members.items()}
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"{literal} would be dumped as null")
+    return number
+
+
 def _parsed(text: str | None) -> Any:
-    """JSON that redaction has broken, or that is nested deeper than pydantic can dump, is shown as its text."""
+    """JSON that redaction has broken, or that pydantic could not dump as it is, is shown as its text."""
     if text is None:
         return None
     try:
-        value = json.loads(text, object_hook=lambda members: {well_formed(key): members[key] for key in members})
+        value = json.loads(text, object_hook=_with_sound_keys, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         return text
     level = [value]

@@ -8,6 +8,7 @@ from runfold.schemas.errors import RunfoldError
 MAX_NAME_CHARS: Final = 256
 MAX_LABELS: Final = 64
 MAX_LABEL_CHARS: Final = 1024
+MAX_STREAM_ID_BYTES: Final = 256
 
 
 class InvalidNameError(RunfoldError, ValueError):
@@ -24,6 +25,11 @@ def checked_name(what: str, name: object, *, limit: int = MAX_NAME_CHARS, may_be
     if "\0" in name or not (name.isascii() or name.encode("utf-8", "ignore").decode() == name):
         raise InvalidNameError(f"The {what} {name!r} holds a NUL or half a surrogate pair.")
     return str.__str__(name)
+
+
+def clipped(name: str | None) -> str | None:
+    """A name from another writer, which may not have checked it, at a length that any record has room for."""
+    return name and str(name)[:MAX_NAME_CHARS]
 
 
 def checked_labels(labels: Mapping[str, object]) -> dict[str, str]:

@@ -17,5 +17,13 @@ def joined(pieces: list[str]) -> str:
 def exact(text: str | None, detail: Detail | None) -> str | None:
     """An event's text as the provider sent it."""
     if detail is not None and detail.exact_text is not None:
-        return detail.exact_text.decode("utf-8", "surrogatepass")
+        return from_wtf8(detail.exact_text)
     return text
+
+
+def from_wtf8(data: bytes) -> str:
+    """UTF-8 that may hold halves of surrogate pairs. Other faults read U+FFFD, so content never stops a reader."""
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        return data.decode("utf-8", "replace")
