@@ -85,17 +85,24 @@ class Embedded:
 
     def _new_pipeline(self) -> Pipeline:
         source = self.log.source()
+        self._rewind_if_cut_back(source)
+        return Pipeline(self._store, source)
+
+    def _rewind_if_cut_back(self, source: str) -> bool:
         if last := self._store.last_folded(source, 0):
             # A power cut can take the log's last commits and spare the database's; so can restoring a copy.
             found = self.log.read(last[0], limit=1)[:1]
             if [(record.offset, checksum(record)) for record in found] != [last]:
                 logger.warning("The log %s is not as it was when last folded. Folding it again.", self.log.file.path)
                 self._store.rewind(source, 0)
-        return Pipeline(self._store, source)
+                return True
+        return False
 
     def _catch_up(self, pipeline: Pipeline) -> None:
         position = self._store.positions(pipeline.source).get(0, 0)
         end = self.log.end()
+        if position != end and self._rewind_if_cut_back(pipeline.source):
+            position = 0
         if position != pipeline.position(0):
             pipeline.forget()
         while position < end and (records := self.log.read(position)):

@@ -104,4 +104,5 @@ def _packed(bundle: Bundle) -> list[tuple[int, bytes]]:
     return [
         (stop - start, bytes(cramjam.zstd.compress(_encode((bundle.kinds[start:stop], bundle.values[start:stop])), 1)))
         for start, stop in zip(cuts, [*cuts[1:], len(bundle.values)], strict=True)
+        if stop > start
     ]

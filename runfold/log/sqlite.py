@@ -33,6 +33,8 @@ class SqliteFile:
                 try:
                     with connection:
                         connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                        if synced:  # SQLite syncs nothing for a commit that changes no page, so change one.
+                            connection.execute(f"PRAGMA user_version={self._version(connection)}")
                         yield connection
                 finally:
                     if synced:

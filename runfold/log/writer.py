@@ -64,8 +64,10 @@ class Writer:
 
     def commit(self, timeout: float, *, synced: bool = False) -> None:
         """Returns once all that was put is in the log, and raises LogError as soon as that fails."""
-        if not (self._arrived or self._held or synced) and self._idle:
+        if not (self._arrived or self._held or self.error or synced) and self._idle:
             return
+        if not self._thread.is_alive():
+            raise LogError(f"The log {self._log.file.path} has been closed.")
         if threading.current_thread() is self._thread:  # A finalizer may run anywhere, even here.
             raise LogError("The log's own thread cannot wait for the log.")
         request = _Request(synced)
@@ -119,7 +121,7 @@ class Writer:
             group.kinds.extend(kinds)
             group.values.extend(values)
             self._arrived.popleft()
-        if not (self._held or synced):
+        if not (self._held or self.error or synced):
             return
         try:
             self.end = self._log.append(list(self._held), synced=synced)
@@ -130,7 +132,10 @@ class Writer:
             logger.warning("The log can be written again. Events lost so far: %d.", self.lost)
         self._held.clear()
         self.error = None
-        self._on_commit()
+        try:
+            self._on_commit()
+        except Exception:  # The events are safe, and later ones need this thread.
+            logger.exception("The log was written, but its reader could not be told.")
 
     def _hold_on(self, error: LogError) -> None:
         if not self.error:
