@@ -73,7 +73,7 @@ class Evidence:
             if kind == Kind.ENTRY_OPENED:
                 is_entry, entry = True, mark.detail.entry
             elif kind == Kind.ENTRY_CLOSED:
-                is_entry, closed = True, mark if mark.seq == stream.last_seq else None
+                is_entry, closed = True, mark
             elif kind in _ACT_KINDS:
                 acts += 1 + mark.detail.parts
         if is_call:
@@ -96,12 +96,12 @@ class Evidence:
     def lacks_events(self) -> bool:
         """A stream has a gap, an entry names a stream that has not arrived, or a stream's entry has not.
 
-        So does a stream without marks, such as the parts of a large request before its `call_started`.
+        An exchange has not arrived while it holds only the parts of a large request, before its `call_started`.
         """
         streams = self.run.streams
         for stream in streams.values():
-            entry_id, dot, _ = stream.id.rpartition(".")
-            if stream.has_gap or not stream.marks or (dot and entry_id not in streams):
+            entry_id, dot, number = stream.id.rpartition(".")
+            if stream.has_gap or (dot and (entry_id not in streams or (number.isdecimal() and not stream.marks))):
                 return True
         for stay in self.stays:
             closing = stay.closed.detail.closing if stay.closed else None

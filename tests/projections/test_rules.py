@@ -3,7 +3,7 @@
 import pytest
 
 from runfold.schemas import Act, Kind
-from tests.events import Story, finished
+from tests.events import Story, Stream, finished
 
 COMPLETED = ("completed", None)
 STOPPED = ("failed", "unknown_event")
@@ -196,12 +196,16 @@ def test_an_exchange_that_outlives_its_entry_keeps_the_run_in_progress():
     assert story.reads() == COMPLETED
 
 
-def test_an_entry_that_goes_on_after_its_closing_is_open_again():
+def test_an_entry_stays_closed_while_it_beats_for_a_call_that_outlives_it():
     story, entry, call = abandoned()
-    call.end()
     entry.close().add(Kind.HEARTBEAT)
-    assert story.reads() == ("in_progress", "entry_open")
-    entry.close()
+    call.end()
+    assert story.reads() == COMPLETED
+
+
+def test_a_forked_childs_heartbeat_is_a_whole_stream():
+    story = finished()
+    Stream(story, "s1.child").add(Kind.HEARTBEAT)
     assert story.reads() == COMPLETED
 
 
