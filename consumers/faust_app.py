@@ -1,0 +1,158 @@
+"""A faust application whose messages are whole batches. All that we use of faust's internals is in this file.
+
+faust spends about 250 µs on a message before an agent sees it, so each fetch of a partition travels as one message.
+Its acknowledgements, tables, producer, web server, files and leader topic are not used.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
+from typing import Any, Final, cast
+
+import faust
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka.errors import IllegalStateError
+from faust.app.base import BootStrategy
+from faust.transport.drivers import aiokafka as driver
+from faust.transport.utils import DefaultSchedulingStrategy
+from faust.types import TP
+
+from runfold.log.kafka.clients import exchange, new_consumer
+from runfold.log.kafka.loop import log_stray_error
+from runfold.log.kafka.reader import BATCH_RECORDS
+from runfold.log.kafka.settings import KafkaSettings
+
+_BUFFERED_BATCHES: Final = 2
+
+logging.getLogger(__name__).setLevel(logging.WARNING)  # A faust service narrates to the module of its class.
+
+
+class _Batches(DefaultSchedulingStrategy):
+    def iterate(self, records: Mapping[TP, list[Any]]) -> Iterator[tuple[TP, Any]]:
+        for place, batch in records.items():
+            yield place, dataclasses.replace(batch[-1], key=None, value=batch)
+
+
+class _Undecoded(faust.Schema):  # type: ignore[type-arg]
+    def loads_key(self, *arguments: Any, **options: Any) -> None:
+        return None
+
+    def loads_value(self, app: Any, message: Any, **options: Any) -> Any:
+        return message.value
+
+
+class _NothingRead(defaultdict[TP, int | None]):
+    """faust drops a message below the last offset it delivered, which would undo a seek back."""
+
+    def __getitem__(self, place: TP) -> None:
+        return None
+
+
+class _Thread(driver.AIOKafkaConsumerThread):
+    def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        """Ours, so that it connects as every other client does."""
+        self.thread_loop.set_exception_handler(log_stray_error)
+        settings = cast(BatchApp, self.app).kafka_settings
+        session_ms = int(settings.session_timeout * 1000)
+        return new_consumer(
+            settings,
+            "worker",
+            group_id=settings.worker_group,
+            max_poll_records=BATCH_RECORDS,
+            session_timeout_ms=session_ms,
+            heartbeat_interval_ms=min(session_ms // 3, 1000),
+            rebalance_timeout_ms=30_000,
+        )
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """It would log an error for each partition every few seconds of an outage, which the follower reports once."""
+
+
+class _Consumer(driver.Consumer):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._read_offset = _NothingRead()
+
+    def _new_consumer_thread(self) -> _Thread:
+        return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        cast(BatchApp, self.app).on_assigned(set())
+        await super().on_partitions_revoked(revoked)
+
+    async def perform_seek(self) -> None:
+        """faust calls this after a rebalance and after dropping a fetch, to go back to the group's offsets."""
+        cast(BatchApp, self.app).on_assigned({place.partition for place in self.assignment()})
+
+
+class _Transport(driver.Transport):
+    Consumer = _Consumer
+
+
+class _WithoutProducer(BootStrategy):
+    enable_kafka_producer = False
+
+
+class BatchApp(faust.App):
+    """`on_assigned` is told all the partitions that this worker owns, whenever it should decide where to read them."""
+
+    BootStrategy = _WithoutProducer
+
+    def __init__(
+        self,
+        settings: KafkaSettings,
+        on_assigned: Callable[[set[int]], None],
+        on_batch: Callable[[int, list[ConsumerRecord]], Awaitable[None]],
+    ) -> None:
+        super().__init__(
+            "runfold",
+            loop=asyncio.get_running_loop(),
+            broker="kafka://",
+            ConsumerScheduler=_Batches,
+            stream_buffer_maxsize=_BUFFERED_BATCHES,
+            stream_recovery_delay=0,
+            stream_wait_empty=False,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            web_enabled=False,
+        )
+        self.kafka_settings, self.on_assigned = settings, on_assigned
+        self._events = settings.topic("events")
+
+        async def fold(batches: AsyncIterable[list[ConsumerRecord]]) -> None:
+            async for records in batches:
+                await on_batch(records[0].partition, records)
+
+        self.agent(self.topic(self._events, schema=_Undecoded(), acks=False), name="fold")(fold)
+
+    def _new_transport(self) -> _Transport:
+        return _Transport(self.conf.broker_consumer, self)
+
+    def _create_directories(self) -> None:
+        """They are for tables."""
+
+    @property
+    def _fetching(self) -> driver.AIOKafkaConsumerThread:
+        return cast(_Consumer, self.consumer)._thread
+
+    def seek(self, partition: int, offset: int) -> None:
+        def on_its_thread() -> None:
+            with contextlib.suppress(IllegalStateError):  # The partition has just been revoked.
+                self._fetching._ensure_consumer().seek(TopicPartition(self._events, partition), offset)
+
+        self._fetching.thread_loop.call_soon_threadsafe(on_its_thread)
+
+    async def commit_offsets(self, offsets: Mapping[int, int]) -> None:
+        """Raises BrokerError. faust's own commit would crash the worker in a rebalance or an outage."""
+
+        async def on_its_thread() -> None:
+            consumer = self._fetching._ensure_consumer()
+            owned = {place: offsets[place.partition] for place in consumer.assignment() if place.partition in offsets}
+            if owned:
+                async with exchange(self.kafka_settings):
+                    await consumer.commit(owned)
+
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(on_its_thread(), self._fetching.thread_loop))

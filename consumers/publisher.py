@@ -1,0 +1,127 @@
+"""Moves the outbox to the runs and quarantine topics, so that no stale worker leaves an older snapshot last.
+
+Each partition of the events topic has one transactional id, and the order is fixed:
+
+1. Start a producer under that id, which fences every earlier one.
+2. Read the oldest rows of the outbox.
+3. Send them in one transaction, and commit it.
+4. Delete them, and go on at 2.
+
+After any failure the rows are dropped from memory and it begins at 1. So a worker that was frozen can only commit
+rows that it read after its successor's last commit. A crash between 3 and 4 repeats messages, in their order.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from typing import Final
+
+from aiokafka import AIOKafkaProducer
+
+from runfold.log.kafka.clients import PATIENCE_S, discard, exchange, new_producer
+from runfold.log.kafka.outage import Outage
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.projections.store import Message, Store
+
+_GATHER_S: Final = 0.2
+"""Between two transactions of a partition. Each costs several requests, so a busy partition shares them."""
+
+_POLL_S: Final = 2.0
+"""Nobody rings for rows that another consumer of the same database wrote."""
+
+
+class Publisher:
+    def __init__(self, settings: KafkaSettings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        self._bells: dict[int, asyncio.Event] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._running: set[asyncio.Task[None]] = set()
+
+    def assign(self, partitions: Collection[int]) -> None:
+        for partition in self._tasks.keys() - partitions:
+            del self._bells[partition]
+            self._tasks.pop(partition).cancel()
+        for partition in partitions - self._tasks.keys():
+            self._bells[partition] = bell = asyncio.Event()
+            self._tasks[partition] = task = asyncio.create_task(self._serve(partition, bell))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+
+    def ring(self, partition: int) -> None:
+        if bell := self._bells.get(partition):
+            bell.set()
+
+    async def close(self) -> None:
+        """What is left in the outbox goes out with the partition's next owner."""
+        self.assign(())
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _serve(self, partition: int, bell: asyncio.Event) -> None:
+        outlet = Outlet(self._settings, self._store, partition)
+        outage = Outage(f"Snapshots of partition {partition} wait in the outbox.", "Snapshots are published again.")
+        try:
+            while True:
+                bell.clear()
+                try:
+                    has_published = await outlet.publish()
+                except Exception as error:
+                    await outage.pause_after(error)
+                    continue
+                outage.end()
+                if not has_published:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_POLL_S):
+                            await bell.wait()
+                await asyncio.sleep(_GATHER_S)
+        finally:
+            await outlet.close()
+
+
+class Outlet:
+    """One partition's way out."""
+
+    def __init__(self, settings: KafkaSettings, store: Store, partition: int) -> None:
+        self._settings, self._store, self._partition = settings, store, partition
+        self._source = settings.topic("events")
+        self._producer: AIOKafkaProducer | None = None
+
+    async def publish(self) -> bool:
+        """One transaction. Returns whether there was anything to send."""
+        try:
+            if self._producer is None:
+                if not await asyncio.to_thread(self._store.unpublished, self._source, self._partition, 1):
+                    return False
+                await self._fence()
+            if not (rows := await asyncio.to_thread(self._store.unpublished, self._source, self._partition, 100)):
+                return False
+            await self._send(self._producer, rows[1])
+            await asyncio.to_thread(self._store.published, self._source, self._partition, rows[0])
+            return True
+        except BaseException:
+            await self.close()
+            raise
+
+    async def _fence(self) -> None:
+        self._producer = new_producer(
+            self._settings,
+            "publisher",
+            transactional_id=f"{self._settings.worker_group}.{self._source}.{self._partition}",
+            transaction_timeout_ms=int(4 * PATIENCE_S * 1000),
+        )
+        async with exchange(self._settings):
+            await self._producer.start()
+
+    async def _send(self, producer: AIOKafkaProducer, messages: list[Message]) -> None:
+        async with exchange(self._settings, 3 * PATIENCE_S):
+            await producer.begin_transaction()
+            sent = [
+                await producer.send(self._settings.topic(each.topic), each.value, each.key, headers=each.headers)
+                for each in messages
+            ]
+            await asyncio.gather(*sent)  # aiokafka would commit a transaction of which a batch had failed.
+            await producer.commit_transaction()
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is not None:
+            await discard(producer)

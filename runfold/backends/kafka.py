@@ -1,0 +1,175 @@
+"""Kafka is the log of record, the local log is its spool, and workers fold it.
+
+aiokafka is slow to import, so the modules that need it are loaded on first use, and by the relay's thread if possible.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Final
+
+from runfold.consumers.intake import Record
+from runfold.log.kafka.loop import LoopThread
+from runfold.log.records import LogError
+from runfold.log.spool import Spool
+from runfold.projections.database import DatabaseError
+from runfold.projections.store import Store
+from runfold.schemas.codec import Decoder
+from runfold.settings import Settings
+
+if TYPE_CHECKING:
+    from runfold.log.kafka.relay import Relay
+
+_SHORTEST_POLL_S: Final = 0.002
+_LONGEST_POLL_S: Final = 0.2
+_SPOOL_POLL_S: Final = 0.02
+"""Our own relay says when it has sent something. Another process's cannot."""
+
+
+class KafkaBackend:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.log = Spool(settings.dir / f"spool-{settings.topic_prefix}.db")
+        self._settings, self._store = settings, store
+        self._is_closed = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._importing = threading.RLock()  # A child would wait for ever on a module that was half imported.
+        self._thread: LoopThread | None = None
+        self._readers: set[LoopThread] = set()
+        self._relay: Relay | None = None
+        self._failure: str | None = None
+        self._bell = asyncio.Event()
+        self._sent = threading.Event()
+        self._began = time.time()
+        self._answered = 0
+        """`undelivered` has accounted for the offsets before this one."""
+
+    def committed(self) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            if self._thread is None:
+                try:
+                    self._thread = LoopThread("runfold-relay")
+                except (RuntimeError, OSError) as error:
+                    self._failure = f"The relay could not start: {error}."
+                    return
+                self._failure = None
+                self._thread.submit(self._run_relay())
+            self._thread.call_soon(self._bell.set)
+
+    async def _run_relay(self) -> None:
+        try:
+            with self._importing:
+                from runfold.log.kafka.relay import Relay
+            self._relay = Relay(self._settings, self.log, self._bell, self._announce)
+            await self._relay.run()
+        except Exception as error:
+            self._failure = f"The relay could not start: {error!r}."
+
+    def _announce(self) -> None:
+        sent, self._sent = self._sent, threading.Event()
+        sent.set()
+
+    def undelivered(self, end: int, deadline: float) -> tuple[int, str | None]:
+        """A ledger that wrote nothing waits for what it found in the spool."""
+        try:
+            if not end and not self.log.file.path.exists():
+                return 0, None
+            return self._await_delivery(end or self.log.end(), deadline)
+        except LogError as error:
+            return max(end - self._answered, 0), str(error)
+
+    def _await_delivery(self, end: int, deadline: float) -> tuple[int, str | None]:
+        """A refused event is reported once, so that it does not stop every later consequential run."""
+        unanswered = range(self._answered, end)
+        while True:
+            sent, backlog = self._sent, self.log.backlog()
+            if self._thread is None and (backlog or self.log.next_refused(0)):
+                self.committed()
+            remaining = deadline - time.monotonic()
+            if backlog.start >= end or remaining <= 0 or self._failure or self._is_closed:
+                break
+            sent.wait(min(remaining, _SPOOL_POLL_S))
+        refused, cause = self.log.refusals(unanswered, self._began)
+        self._answered = max(self._answered, min(end, backlog.start))
+        if waiting := max(end - backlog.start, 0):
+            cause = self._failure or (self._relay.outage.cause if self._relay else None)
+            cause = cause or f"Kafka at {self._settings.kafka} has not acknowledged them yet."
+        return waiting + refused, cause
+
+    def await_folded(self, run_id: str, deadline: float) -> None:
+        if (receipt := self.log.receipt()) is None:
+            return
+        with self._importing:
+            from runfold.log.kafka.sender import partition_of
+        topic, partition = self._settings.topic("events"), partition_of(run_id.encode(), receipt.partitions)
+        wanted, began = receipt.next_offsets.get(partition, 0), time.monotonic()
+        while True:
+            try:
+                if (position := self._store.positions(topic).get(partition, 0)) >= wanted:
+                    return
+                cause = (
+                    f"Partition {partition} of {topic} is folded up to offset {position}, not yet {wanted}. "
+                    f"Is `runfold worker` running, on the same database ({self._store.database})?"
+                )
+            except DatabaseError as error:
+                cause = str(error)
+            if (now := time.monotonic()) >= deadline:
+                raise TimeoutError(f"Run {run_id} is in Kafka, but was not folded in time. {cause}")
+            time.sleep(min(max((now - began) / 5, _SHORTEST_POLL_S), _LONGEST_POLL_S, deadline - now))
+
+    def refresh(self) -> None:
+        """Workers do the folding. A reader only sends on what a dead process left."""
+        if self._thread is None and self.log.file.path.exists():
+            with contextlib.suppress(LogError):
+                if self.log.backlog():
+                    self.committed()
+
+    def decoder(self) -> Decoder:
+        with self._importing:
+            from runfold.log.kafka.catalog import Catalog
+        return Decoder(Catalog(self._settings))
+
+    def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
+        with self._importing:
+            from runfold.log.kafka.reader import scan
+            from runfold.log.kafka.topics import ensure_topics
+        batches = scan(self._settings, "events", from_start=from_start, follow=follow)
+
+        async def next_batch() -> list[Record] | None:
+            return await anext(batches, None)
+
+        with LoopThread("runfold-reader") as loop:
+            self._readers.add(loop)
+            try:
+                loop.submit(ensure_topics(self._settings, ["events"])).result()
+                while loop in self._readers and (records := loop.submit(next_batch()).result()) is not None:
+                    yield from records
+            finally:
+                self._readers.discard(loop)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._readers.clear()
+        if self._thread is not None:
+            self._thread.stop()
+        self.log.file.close()
+
+    def before_fork(self) -> None:
+        self._importing.acquire()
+        self.log.file.before_fork()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        self.log.file.after_fork(in_child=in_child)
+        if not in_child:
+            self._importing.release()
+            return
+        for loop in filter(None, (self._thread, *self._readers)):
+            loop.disown()
+        self._start_afresh()

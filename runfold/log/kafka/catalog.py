@@ -1,0 +1,47 @@
+"""The schemas topic, which makes the log describe itself: each writer schema as JSON, under its fingerprint in hex."""
+
+import asyncio
+import time
+from typing import Final
+
+from aiokafka import AIOKafkaProducer
+
+from runfold.log.kafka.loop import LoopThread
+from runfold.log.kafka.reader import scan
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.schemas.codec import MARKER, own_schemas
+
+_MISS_S: Final = 2.0
+
+
+def key_of(header: bytes) -> bytes:
+    return header[len(MARKER) :].hex().encode()
+
+
+async def publish_schemas(settings: KafkaSettings, producer: AIOKafkaProducer) -> None:
+    """Without looking first, so that a writer needs no right to read. Compaction removes the repeats."""
+    topic = settings.topic("schemas")
+    sent = [await producer.send(topic, text.encode(), key_of(header)) for header, text in own_schemas().items()]
+    await asyncio.gather(*sent)
+
+
+class Catalog:
+    """A `SchemaLookup`. It blocks, and raises BrokerError unless it has read the topic to its end."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._settings = settings
+        self._schemas: dict[bytes, bytes | None] = {}
+        self._missed: dict[bytes, float] = {}
+
+    def __call__(self, header: bytes) -> str | None:
+        key, now = key_of(header), time.monotonic()
+        if not self._schemas.get(key) and self._missed.get(key, now) <= now:
+            with LoopThread("runfold-schemas") as loop:
+                self._schemas = loop.submit(self._read()).result()
+            self._missed = {other: until for other, until in self._missed.items() if until > now}
+            self._missed[key] = time.monotonic() + _MISS_S
+        text = self._schemas.get(key)
+        return text.decode(errors="replace") if text else None
+
+    async def _read(self) -> dict[bytes, bytes | None]:
+        return {record.key: record.value async for records in scan(self._settings, "schemas") for record in records}

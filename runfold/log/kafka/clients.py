@@ -1,0 +1,127 @@
+"""aiokafka's clients, made to give up in time, to say why, and to keep out of the application's log."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Final
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka.admin import AIOKafkaAdminClient
+
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.log.records import LogError
+
+PATIENCE_S: Final = 15.0
+"""For one exchange with the cluster. Left alone, an idempotent producer waits for ever."""
+
+MAX_RECORD_BYTES: Final = 1_048_588
+"""A broker's default `message.max.bytes`."""
+
+_BATCH_BYTES: Final = 512 << 10
+"""Before compression. A larger record travels alone, so no batch is too large because of its neighbours."""
+
+_CLOSE_S: Final = 1.0
+_REFUSALS: Final = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+"""The errors that are one record's fault. Any other would meet the next record too, and so counts as an outage."""
+
+
+class BrokerError(LogError):
+    """Kafka cannot be used now."""
+
+
+class RefusedError(BrokerError):
+    """The broker works, and will not take these records."""
+
+
+class _Hush(logging.Filter, threading.local):
+    """aiokafka logs each retry, and some causes only there. On our threads its latest complaint is kept instead."""
+
+    is_ours = False
+    complaint = (0.0, "")
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not self.is_ours:
+            return True
+        if record.levelno >= logging.WARNING:
+            self.complaint = time.monotonic(), record.getMessage()
+        return logging.getLogger("aiokafka").level == logging.DEBUG
+
+
+_hush: Final = _Hush()
+for _name in list(logging.root.manager.loggerDict):
+    if _name.partition(".")[0] == "aiokafka":
+        logging.getLogger(_name).addFilter(_hush)
+
+
+@contextlib.asynccontextmanager
+async def exchange(settings: KafkaSettings, patience: float | None = PATIENCE_S) -> AsyncIterator[None]:
+    """Whatever goes wrong with the cluster inside it, or takes too long, is a BrokerError."""
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(patience):
+            yield
+    except _REFUSALS as error:
+        raise RefusedError(f"Kafka at {settings.kafka} refuses a record: {type(error).__name__}.") from error
+    except (errors.KafkaError, OSError) as error:
+        when, complaint = _hush.complaint
+        cause = "it does not answer" if isinstance(error, TimeoutError) else str(error)
+        if when >= began:
+            cause = complaint if isinstance(error, errors.KafkaConnectionError) else f"{cause} ({complaint})"
+        raise BrokerError(f"Kafka at {settings.kafka} cannot be used: {cause.rstrip('.')}.") from error
+
+
+def _options(settings: KafkaSettings, purpose: str) -> dict[str, Any]:
+    """A client is made on the thread that will run it, and only ever on a thread of ours."""
+    _hush.is_ours = True
+    return settings.client_options(purpose)
+
+
+def new_admin(settings: KafkaSettings) -> AIOKafkaAdminClient:
+    return AIOKafkaAdminClient(**_options(settings, "admin"))
+
+
+def new_producer(settings: KafkaSettings, purpose: str, **options: Any) -> AIOKafkaProducer:
+    return AIOKafkaProducer(
+        **_options(settings, purpose),
+        enable_idempotence=True,
+        acks="all",
+        compression_type="zstd",
+        max_batch_size=_BATCH_BYTES,
+        max_request_size=MAX_RECORD_BYTES,
+        **options,
+    )
+
+
+def new_consumer(settings: KafkaSettings, purpose: str, *, wait_ms: int = 250, **options: Any) -> AIOKafkaConsumer:
+    """A seek takes effect only after the fetch in flight, which an idle broker holds for `wait_ms`."""
+    return AIOKafkaConsumer(
+        **_options(settings, purpose),
+        enable_auto_commit=False,
+        auto_offset_reset="earliest",
+        isolation_level="read_committed",
+        fetch_max_wait_ms=wait_ms,
+        fetch_max_bytes=8 << 20,
+        max_partition_fetch_bytes=MAX_RECORD_BYTES,
+        **options,
+    )
+
+
+async def discard(client: AIOKafkaProducer | AIOKafkaConsumer | AIOKafkaAdminClient) -> None:
+    """Closes a client in any state, promptly. What a producer still holds is dropped."""
+    with contextlib.suppress(Exception):
+        async with asyncio.timeout(_CLOSE_S):
+            if isinstance(client, AIOKafkaProducer):
+                await _halt(client)
+            await (client.close() if isinstance(client, AIOKafkaAdminClient) else client.stop())
+
+
+async def _halt(producer: AIOKafkaProducer) -> None:
+    """`stop` would first wait for delivery, and aiokafka has no public way to skip that."""
+    sending = producer._sender.sender_task
+    while sending and not sending.done():  # The first cancellation only makes it wait for its requests.
+        sending.cancel()
+        await asyncio.wait([sending], timeout=0.05)
+    producer._message_accumulator.fail_all(errors.ProducerClosed())

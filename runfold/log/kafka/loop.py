@@ -1,0 +1,96 @@
+"""An event loop on a thread of its own, for Kafka clients inside somebody else's process."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import selectors
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Final, Self, TypeVar
+
+logger: Final = logging.getLogger("runfold")
+
+_STOP_S: Final = 2.0
+_Result = TypeVar("_Result")
+
+_inherited: Final[list[object]] = []
+"""What a forked child got from its parent. Held here, it runs no finalizer that would touch a shared socket."""
+
+
+def log_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A client that is given up leaves failed futures behind. Their cause has been reported by then."""
+    logger.debug("%s", context["message"], exc_info=context.get("exception"))
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        # An epoll set lives in the kernel, where a forked child could remove its parent's sockets. poll has no set.
+        super().__init__(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+        self.set_exception_handler(log_stray_error)
+
+    def run_in_executor(self, executor: Any, func: Callable[..., _Result], *args: Any) -> asyncio.Future[_Result]:  # type: ignore[override]
+        """Python's thread pools refuse work once the interpreter exits, just when the last flush resolves a name."""
+        outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+
+        def work() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(func(*args))
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        try:
+            threading.Thread(target=work, name="runfold-blocking", daemon=True).start()
+        except RuntimeError:
+            work()
+        return asyncio.wrap_future(outcome, loop=self)
+
+
+class LoopThread:
+    """A daemon, so it never holds up an exit."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = _Loop()
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
+            raise
+
+    def _run(self) -> None:
+        with contextlib.closing(self._loop) as loop:
+            loop.run_forever()
+            while tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks, timeout=_STOP_S / 2))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+
+    def submit(self, work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # It has stopped.
+            self._loop.call_soon_threadsafe(callback)
+
+    def stop(self) -> None:
+        """Cancels its tasks, and gives them a moment to close their connections."""
+        if not self._is_stopped:
+            self._is_stopped = True
+            self.call_soon(self._loop.stop)
+            if threading.current_thread() is not self._thread:
+                self._thread.join(_STOP_S)
+
+    def disown(self) -> None:
+        """In a forked child, where the thread does not exist and the sockets are the parent's."""
+        self._is_stopped = True
+        _inherited.append(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

@@ -1,0 +1,108 @@
+"""Reading one topic by offset, outside any consumer group."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
+from typing import Final
+
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+
+from runfold.log.kafka.clients import discard, exchange, new_consumer
+from runfold.log.kafka.settings import KafkaSettings, Role
+
+BATCH_RECORDS: Final = 20_000
+_POLL_MS: Final = 200
+
+
+class TopicReader:
+    """`ends` and `starts` may be asked at any time. Only one task may read records."""
+
+    def __init__(self, settings: KafkaSettings, topic: str, consumer: AIOKafkaConsumer, partitions: list[int]) -> None:
+        self._settings, self._topic, self._consumer = settings, topic, consumer
+        self.partitions = partitions
+        """Those that the topic had when the reader was opened."""
+
+    def _named(self, partitions: Collection[int]) -> list[TopicPartition]:
+        return [TopicPartition(self._topic, partition) for partition in partitions]
+
+    async def starts(self, partitions: Collection[int]) -> dict[int, int]:
+        async with exchange(self._settings):
+            found = await self._consumer.beginning_offsets(self._named(partitions))
+        return {place.partition: offset for place, offset in found.items()}
+
+    async def ends(self, partitions: Collection[int]) -> dict[int, int]:
+        async with exchange(self._settings):
+            found = await self._consumer.end_offsets(self._named(partitions))
+        return {place.partition: offset for place, offset in found.items()}
+
+    def assign(self, offsets: Mapping[int, int]) -> None:
+        self._consumer.assign(self._named(offsets))
+        for partition, offset in offsets.items():
+            self.seek(partition, offset)
+
+    def seek(self, partition: int, offset: int) -> None:
+        self._consumer.seek(TopicPartition(self._topic, partition), offset)
+
+    async def poll(self, limit: int = BATCH_RECORDS) -> dict[int, list[ConsumerRecord]]:
+        """What has arrived, after a short wait if nothing has. An absent broker looks like an idle one."""
+        async with exchange(self._settings):
+            fetched = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=limit)
+        return {place.partition: records for place, records in fetched.items()}
+
+    async def between(
+        self, partition: int, start: int, end: int, limit: int = BATCH_RECORDS
+    ) -> AsyncGenerator[list[ConsumerRecord], None]:
+        """All the records in a range that the partition has reached, at most `limit` at a time."""
+        place = TopicPartition(self._topic, partition)
+        self.assign({partition: start})
+        try:
+            while start < end:
+                async with exchange(self._settings):
+                    records: list[ConsumerRecord] = []
+                    while not records and start < end:  # Offsets can also be used up by transaction markers.
+                        records = (await self.poll(limit)).get(partition, [])
+                        start = await self._consumer.position(place)
+                if wanted := [record for record in records if record.offset < end]:
+                    yield wanted
+        finally:
+            self._consumer.pause(place)
+
+    async def first(self, partition: int, start: int, end: int) -> ConsumerRecord | None:
+        async with contextlib.aclosing(self.between(partition, start, end, limit=1)) as batches:
+            return (await anext(batches, [None]))[0]
+
+
+@contextlib.asynccontextmanager
+async def reading(settings: KafkaSettings, role: Role, *, follows: bool = False) -> AsyncIterator[TopicReader]:
+    """A reader that `follows` waits at the broker for new records; any other is quick to move."""
+    topic = settings.topic(role)
+    consumer = new_consumer(settings, "reader", wait_ms=250 if follows else 5)
+    try:
+        async with exchange(settings):
+            await consumer.start()
+            while not (partitions := consumer.partitions_for_topic(topic)):  # A new topic takes a moment to show.
+                consumer.assign([TopicPartition(topic, 0)])
+                consumer.pause(TopicPartition(topic, 0))
+                await consumer._client.force_metadata_update()
+                if not consumer.partitions_for_topic(topic):
+                    await asyncio.sleep(0.05)
+        yield TopicReader(settings, topic, consumer, sorted(partitions))
+    finally:
+        await discard(consumer)
+
+
+async def scan(
+    settings: KafkaSettings, role: Role, *, from_start: bool = True, follow: bool = False
+) -> AsyncGenerator[list[ConsumerRecord], None]:
+    """A topic's records, in order within each partition. While it follows, a quiet moment yields an empty list."""
+    async with reading(settings, role, follows=follow) as reader:
+        ends = await reader.ends(reader.partitions)
+        starts = await reader.starts(reader.partitions) if from_start else ends
+        if follow:
+            reader.assign(starts)
+            while True:
+                yield [record for records in (await reader.poll()).values() for record in records]
+        for partition in reader.partitions:
+            async with contextlib.aclosing(reader.between(partition, starts[partition], ends[partition])) as batches:
+                async for records in batches:
+                    yield records

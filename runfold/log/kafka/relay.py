@@ -1,0 +1,107 @@
+"""Drains a spool into the events topic. Of the relays on one spool, only the holder of its lease sends."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from typing import Final
+
+from runfold.log.kafka.clients import RefusedError
+from runfold.log.kafka.outage import Outage
+from runfold.log.kafka.sender import Sender
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.log.records import LogError, Record
+from runfold.log.spool import LEASE_S, Spool
+
+logger: Final = logging.getLogger("runfold")
+
+_ROUND_RECORDS: Final = 10_000
+_ROUND_BYTES: Final = 4 << 20
+_RIVAL_POLL_S: Final = 0.02
+_IDLE_POLL_S: Final = 2.0
+"""Nobody rings for what another process left behind."""
+
+_PRUNE_EVERY_S: Final = 3600
+
+
+class Relay:
+    def __init__(self, settings: KafkaSettings, spool: Spool, bell: asyncio.Event, on_sent: Callable[[], None]) -> None:
+        self._spool, self._bell, self._on_sent = spool, bell, on_sent
+        self._sender = Sender(settings, "relay")
+        self._name = secrets.token_hex(8)
+        self._pruned = 0.0
+        self._retry_from: int | None = 0
+        """Records that were set aside get one more try from each new relay."""
+        self._has_refusals = False
+        self.outage = Outage(f"Events wait in {spool.file.path}.", "Events are reaching Kafka again.")
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        try:
+            while True:
+                self._bell.clear()
+                try:
+                    await self._drain()
+                except Exception as error:
+                    await self.outage.pause_after(error)
+                    continue
+                self.outage.end()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_IDLE_POLL_S):
+                        await self._bell.wait()
+        finally:
+            await self._sender.close()
+
+    async def _drain(self) -> None:
+        while self._retry_from is not None:
+            if record := self._spool.next_refused(self._retry_from):
+                await self._deliver([record])
+            self._retry_from = record.offset + 1 if record else None
+        while self._spool.backlog():
+            await self._sender.connect()  # First, so that a process that cannot reach Kafka keeps nobody waiting.
+            if (start := self._spool.claim(self._name)) is None:
+                await asyncio.sleep(_RIVAL_POLL_S)
+                continue
+            renewing = asyncio.create_task(self._renew())
+            try:
+                await self._deliver(self._spool.read(start, _ROUND_RECORDS, _ROUND_BYTES))
+            except BaseException:
+                with contextlib.suppress(LogError):
+                    self._spool.release(self._name)
+                raise
+            finally:
+                renewing.cancel()
+            self.outage.end()
+            if (now := time.time()) - self._pruned > _PRUNE_EVERY_S:
+                self._spool.prune_owners(now)
+                self._pruned = now
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE_S / 3)
+            with contextlib.suppress(LogError):
+                self._spool.claim(self._name)
+
+    async def _deliver(self, records: list[Record]) -> None:
+        """A broker refuses a whole batch, so the record at fault is found by halving."""
+        await self._sender.connect()  # A refusal in here is of our schemas, and no fault of these records.
+        try:
+            self._spool.acknowledge(records, await self._sender.send(records))
+        except RefusedError as error:
+            if half := len(records) // 2:
+                await self._deliver(records[:half])
+                await self._deliver(records[half:])
+            else:
+                self._set_aside(records[0], error)
+        self._on_sent()
+
+    def _set_aside(self, record: Record, error: RefusedError) -> None:
+        cause = (
+            f"{error} It is an event of {len(record.value):,} bytes, and run {record.key.decode()} will show a gap. "
+            f"Check the topic's max.message.bytes; the next ledger on {self._spool.file.path} sends it again."
+        )
+        self._spool.set_aside(record, cause)
+        logger.log(logging.DEBUG if self._has_refusals else logging.ERROR, "%s", cause)
+        self._has_refusals = True

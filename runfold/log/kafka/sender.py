@@ -1,0 +1,88 @@
+"""Appending to the events topic."""
+
+import asyncio
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Final
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.partitioner import DefaultPartitioner
+from aiokafka.producer.message_accumulator import BatchBuilder
+
+from runfold.log.kafka.catalog import publish_schemas
+from runfold.log.kafka.clients import discard, exchange, new_producer
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.log.kafka.topics import ensure_topics
+from runfold.log.records import Record, headers_of
+from runfold.log.spool import Receipt
+
+_headers: Final = functools.lru_cache(1024)(headers_of)
+
+
+@functools.lru_cache(4096)
+def partition_of(key: bytes, partitions: int) -> int:
+    """By murmur2, as Java's client does it."""
+    return int(DefaultPartitioner()(key, range(partitions), ()))
+
+
+class Sender:
+    """For one task at a time. After any failure it makes a new producer, since the old one may be wedged."""
+
+    def __init__(self, settings: KafkaSettings, purpose: str) -> None:
+        self._settings, self._purpose, self._topic = settings, purpose, settings.topic("events")
+        self._producer: AIOKafkaProducer | None = None
+
+    async def connect(self) -> AIOKafkaProducer:
+        """Afterwards the topics exist, and our schemas are published."""
+        if self._producer is None:
+            await ensure_topics(self._settings, ["events", "schemas"])
+            self._producer = new_producer(self._settings, self._purpose)
+            try:
+                async with exchange(self._settings):
+                    await self._producer.start()
+                    await publish_schemas(self._settings, self._producer)
+            except BaseException:
+                await self.close()
+                raise
+        return self._producer
+
+    async def send(self, records: Sequence[Record]) -> Receipt:
+        """Returns once every in-sync replica has them all. If it raises, any of them may have been written."""
+        producer = await self.connect()
+        sending: dict[int, asyncio.Task[int]] = {}
+        try:
+            async with exchange(self._settings):
+                count = len(await producer.partitions_for(self._topic))
+            shares: dict[int, list[Record]] = defaultdict(list)
+            for record in records:
+                shares[partition_of(record.key, count)].append(record)
+            for partition, share in shares.items():
+                sending[partition] = asyncio.create_task(self._send_share(producer, partition, share))
+            return Receipt(count, dict(zip(sending, await asyncio.gather(*sending.values()), strict=True)))
+        except BaseException:
+            for task in sending.values():
+                task.cancel()
+            await self.close()
+            raise
+
+    async def _send_share(self, producer: AIOKafkaProducer, partition: int, records: list[Record]) -> int:
+        """Whole batches, because a future for each record would cost more than all the rest."""
+        batch = producer.create_batch()
+        for record in records:
+            key, value, headers = record.key, record.value, _headers(record.kind, record.workflow, record.tenant)
+            while batch.append(timestamp=None, key=key, value=value, headers=headers) is None:
+                await self._send_batch(producer, partition, batch)
+                batch = producer.create_batch()
+        return await self._send_batch(producer, partition, batch)
+
+    async def _send_batch(self, producer: AIOKafkaProducer, partition: int, batch: BatchBuilder) -> int:
+        batch.close()
+        async with exchange(self._settings):
+            written = await (await producer.send_batch(batch, self._topic, partition=partition))
+        return int(written.offset + batch.record_count())
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is not None:
+            await discard(producer)
