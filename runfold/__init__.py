@@ -1,1 +1,35 @@
-"""A run ledger for LLM workflows."""
+"""A run ledger for LLM workflows: a run reads completed only when the log proves it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runfold.core import Remaining
+    from runfold.ledger import Ledger
+    from runfold.log.records import LogError
+    from runfold.producers.stopping import UnknownEventError
+    from runfold.projections.views import RunView
+    from runfold.run import Run
+    from runfold.schemas import RunfoldError
+    from runfold.settings import Settings
+
+__all__ = ["Ledger", "LogError", "Remaining", "Run", "RunView", "RunfoldError", "Settings", "UnknownEventError"]
+
+# Imported on first use, so that `runfold --help` and a subscriber's `runfold.schemas` stay light.
+_HOMES = {
+    "Ledger": "ledger",
+    "LogError": "log.records",
+    "Remaining": "core",
+    "Run": "run",
+    "RunView": "projections.views",
+    "RunfoldError": "schemas",
+    "Settings": "settings",
+    "UnknownEventError": "producers.stopping",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'runfold' has no attribute {name!r}")
+        return getattr(import_module(f"runfold.{_HOMES[name]}"), name)

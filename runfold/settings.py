@@ -27,6 +27,8 @@ class Settings(KafkaSettings):
     """Unknown types that stop no consequential run, with commas between."""
     expire_after: float = Field(300, ge=0.1, le=30 * 86400)
     """Seconds of silence after which an open run's writer counts as dead."""
+    log_timeout: float = Field(10, gt=0, le=3600)
+    """Seconds that entering a consequential run, and closing the ledger, wait for the log of record."""
     service: str | None = Field(None, max_length=256)
     """The application's name, for every entry and call."""
     release: str | None = Field(None, max_length=256)

@@ -1,0 +1,105 @@
+"""One program's stay in a run, as its writer sees it."""
+
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from runfold.log.records import Bundle, Owner
+from runfold.producers.credentials import without_keys
+from runfold.producers.redaction import Redactor, redact
+from runfold.producers.streams import StreamWriter, now
+from runfold.schemas import Closing, Detail, Draft, Ending, Entry, Kind, Unknown
+
+_MAX_MESSAGE_CHARS = 10_000
+
+
+def new_id() -> str:
+    """Random, so that neither a fork nor a restart repeats one."""
+    return secrets.token_urlsafe(9)
+
+
+@dataclass(frozen=True, slots=True)
+class Desk:
+    """What all the entries of one ledger share."""
+
+    put: Callable[[Bundle], None]
+    allowed_by: Callable[[Unknown], str | None]
+    redactor: Redactor | None
+
+
+class Live(Protocol):
+    """An HTTP exchange that has not ended."""
+
+    idle_since: float | None
+
+    def abandon_if_idle(self, seconds: float, *, unread_too: bool) -> None: ...
+
+    def end(self, how: Ending, error: BaseException | None = None) -> object: ...
+
+
+class OpenEntry:
+    """Its exchanges are the streams ID.1, ID.2 and so on, and its closing event says how many there were.
+
+    A task may outlive the entry, and a forked child may inherit it. Their calls still belong to it; but a child's
+    streams get random names, and only the process that opened the entry closes it.
+    """
+
+    def __init__(self, desk: Desk, run_id: str, entry: Entry) -> None:
+        self.desk, self.entry = desk, entry
+        self.owner = Owner(run_id, entry.workflow, entry.tenant, entry.consequential)
+        self.id = new_id()
+        self.closed = False
+        self.stopped_by: Unknown | None = None
+        self.live: set[Live] = set()
+        self.beat_at = now()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._streams = 0
+        self._own = self._writer(self.id)
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._pid != os.getpid()
+
+    def open(self, labels: dict[str, str]) -> None:
+        self.note(Kind.ENTRY_OPENED, Detail(entry=self.entry, labels=labels or None))
+
+    def new_stream(self) -> StreamWriter:
+        if self.is_inherited:
+            return self._writer(f"{self.id}.{new_id()}")
+        with self._lock:
+            self._streams += 1
+            return self._writer(f"{self.id}.{self._streams}")
+
+    def _writer(self, stream_id: str) -> StreamWriter:
+        return StreamWriter(self.desk.put, self.owner, stream_id, keeps_content=self.entry.capture == "full")
+
+    def note(self, kind: Kind, detail: Detail | None = None, text: str | None = None) -> None:
+        """Writes an event about the run."""
+        drafts = [Draft(kind, text, detail)]
+        if text and self.desk.redactor:
+            redact(drafts, self.desk.redactor)
+        (self.new_stream() if self.is_inherited else self._own).write(drafts, now())
+
+    def close(self, error: BaseException | None) -> None:
+        if self.is_inherited:
+            return
+        for exchange in list(self.live):
+            exchange.abandon_if_idle(0, unread_too=error is not None)
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+            how, error_type = (Ending.RETURNED, None) if error is None else (Ending.RAISED, type(error).__name__[:256])
+            closing = Closing(how=how, error_type=error_type, streams=self._streams)
+        self.note(Kind.ENTRY_CLOSED, Detail(closing=closing), message_of(error))
+
+
+def message_of(error: BaseException | None) -> str | None:
+    try:
+        return None if error is None else without_keys(str(error)[:_MAX_MESSAGE_CHARS]) or None
+    except Exception:  # An exception's __str__ is the application's code.
+        return None

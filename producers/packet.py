@@ -1,0 +1,79 @@
+"""A call's input packet: what is recorded of a request before it is sent."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from runfold.producers.adapters import JsonError, Route, describe, parse_json
+from runfold.producers.adapters.jsontext import dump
+from runfold.producers.credentials import Credentials, kept_headers
+from runfold.schemas import Detail, Draft, Kind
+
+_TRACEPARENT: Final = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-")
+_MAX_PATH_CHARS: Final = 2048
+
+
+@dataclass(slots=True)
+class Outgoing:
+    """An HTTP request, whichever library makes it."""
+
+    route: Route
+    method: str = "POST"
+    host: str | None = None
+    path: str | None = None
+    query: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """With names in lower case."""
+    body: bytes = b""
+
+
+class Packet:
+    """The request without its credentials."""
+
+    def __init__(self, outgoing: Outgoing) -> None:
+        self.route = outgoing.route
+        self.credentials = credentials = Credentials(outgoing.headers.items())
+        query = credentials.query(outgoing.query)
+        self.json, raw, redacted = _cleaned(outgoing.body, credentials)
+
+        self.request = request = describe(self.route, self.json)
+        request.method, request.host = outgoing.method[:32], outgoing.host and outgoing.host[:256]
+        if outgoing.path is not None:
+            request.path = credentials.text(outgoing.path + "?" * bool(query) + query)[:_MAX_PATH_CHARS]
+        request.headers = {
+            name: credentials.text(value) for name, value in kept_headers(outgoing.headers.items()).items()
+        }
+        request.trace_id, request.span_id = _trace(outgoing.headers.get("traceparent", ""))
+        retries = outgoing.headers.get("x-stainless-retry-count", "")
+        self.counts_retries = retries.isascii() and retries.isdigit() and len(retries) < 6
+        request.attempt = int(retries) if self.counts_retries else 0
+
+        self.draft = Draft(Kind.CALL_STARTED, None, Detail(request=request, redacted=redacted), raw)
+        credentials.scrub([self.draft])
+        if self.route.api is not None and outgoing.path is not None:
+            asked = repr((request.api, request.purpose, request.model, request.target_id)).encode()
+            request.fingerprint = hashlib.sha256(asked + (self.draft.raw or outgoing.body)).hexdigest()
+
+
+def _cleaned(body: bytes, credentials: Credentials) -> tuple[dict[str, Any] | None, bytes | None, bool]:
+    """The body parsed, the bytes to keep, and whether those differ from the wire."""
+    if not body:
+        return None, None, False
+    try:
+        parsed = parse_json(body)
+    except JsonError:
+        return None, None, True  # What cannot be read cannot be cleared of credentials.
+    changed = credentials.remove_from(parsed)
+    return parsed if isinstance(parsed, dict) else None, dump(parsed).encode() if changed else body, changed
+
+
+def _trace(traceparent: str) -> tuple[str | None, str | None]:
+    if match := _TRACEPARENT.match(traceparent):
+        return match[1], match[2]
+    current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
+    if current_span is not None and (span := current_span().get_span_context()).is_valid:
+        return f"{span.trace_id:032x}", f"{span.span_id:016x}"
+    return None, None

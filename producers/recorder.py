@@ -1,0 +1,165 @@
+"""Decides which run a request belongs to, and keeps the entries of this process alive."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Final
+
+from msgspec import structs
+
+from runfold.producers.entries import Desk, OpenEntry
+from runfold.producers.exchanges import Exchange, reply_of
+from runfold.producers.packet import Outgoing, Packet
+from runfold.producers.stopping import stop_error
+from runfold.producers.streams import now
+from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Unknown
+
+ABANDON_AFTER_S: Final = 5.0
+"""A reply that nobody has read for this long, in a run that the program has left, counts as abandoned."""
+
+_RETRY_WITHIN_S: Final = 180.0
+_REMEMBERED_FAILURES: Final = 1000
+
+_entered: Final[ContextVar[tuple[OpenEntry, ...]]] = ContextVar("runfold_entries", default=())
+
+
+class Recorder:
+    """`template` is the entry of a call that is made outside any run. `commit` waits briefly for the local log."""
+
+    def __init__(self, desk: Desk, template: Entry, commit: Callable[[], None]) -> None:
+        self.desk, self.template, self.commit = desk, template, commit
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Also in a forked child, whose parent goes on looking after what was open."""
+        self._watched: set[OpenEntry] = set()
+        self._failures: OrderedDict[tuple[str | None, str | None], tuple[OpenEntry, int, float]] = OrderedDict()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def current(self) -> OpenEntry | None:
+        return next((entry for entry in reversed(_entered.get()) if entry.desk is self.desk), None)
+
+    def open(self, run_id: str, entry: Entry, labels: dict[str, str]) -> OpenEntry:
+        opened = OpenEntry(self.desk, run_id, entry)
+        opened.open(labels)
+        self._watch(opened)
+        return opened
+
+    def entries_of(self, run_id: str) -> list[OpenEntry]:
+        """Those that are open in this process, or that still have an exchange open."""
+        return [entry for entry in self._watched.copy() if entry.owner.run_id == run_id]
+
+    def make_current(self, entry: OpenEntry) -> None:
+        _entered.set((*_entered.get(), entry))
+
+    def leave(self, entry: OpenEntry, error: BaseException | None) -> None:
+        """It may be called in another context than `make_current` was, as when a generator is finalized."""
+        _entered.set(tuple(each for each in _entered.get() if each is not entry))
+        entry.close(error)
+        self._unwatch_if_done(entry)
+
+    def begin(self, outgoing: Outgoing, entry: OpenEntry | None) -> Exchange:
+        """For a model call that is about to be sent. Without an entry, it gets a run of its own."""
+        packet = Packet(outgoing)
+        failure = None
+        if packet.request.attempt or not packet.counts_retries:  # Google's SDK does not mark its retries.
+            failure = self._failures.pop(self._failure_key(entry, packet), None)
+        if failure is not None and time.monotonic() - failure[2] < _RETRY_WITHIN_S:
+            entry = entry or failure[0]
+            packet.request.attempt = packet.request.attempt or failure[1] + 1
+        own_run = entry is None
+        entry = entry or self.open(uuid.uuid4().hex, self.template, {})
+        exchange = Exchange(entry, packet, self._ended)
+        if own_run:
+            entry.close(None)
+        self._watch(entry)
+        return exchange
+
+    def _failure_key(self, entry: OpenEntry | None, packet: Packet) -> tuple[str | None, str | None]:
+        return None if entry is None or entry.entry is self.template else entry.id, packet.request.fingerprint
+
+    def _ended(self, exchange: Exchange) -> None:
+        entry, packet = exchange.entry, exchange.packet
+        if packet.request.fingerprint and (exchange.status is None or exchange.status >= 300):
+            self._failures[self._failure_key(entry, packet)] = entry, packet.request.attempt, time.monotonic()
+            if len(self._failures) > _REMEMBERED_FAILURES:
+                self._failures.popitem(last=False)
+        if exchange.stopped_by is not None:
+            self._stop(entry, exchange.stopped_by)
+        self._unwatch_if_done(entry)
+
+    def _stop(self, entry: OpenEntry, unknown: Unknown) -> None:
+        for each in (entry, *self.entries_of(entry.owner.run_id)):
+            each.stopped_by = each.stopped_by or unknown
+
+    def admit(self, outgoing: Outgoing, entry: OpenEntry | None) -> None:
+        """Raises if a consequential run may not send this. One that was stopped may still read, and cancel."""
+        route = outgoing.route
+        if entry is None or not entry.entry.consequential or outgoing.method != "POST" or route.target_id:
+            return
+        if entry.stopped_by is not None:
+            raise stop_error(entry.owner.run_id, entry.stopped_by)
+        if route.api is None and not route.harmless:
+            request = Packet(outgoing).request
+            unknown = Unknown(category="endpoint", type=(request.path or "").partition("?")[0][:256])
+            if self.desk.allowed_by(unknown) is None:
+                cause = "A POST to an endpoint that is neither a model call nor known to be harmless was not sent."
+                drafts = [Draft(Kind.OTHER_REQUEST, None, Detail(request=request))]
+                entry.new_stream().write([*drafts, Draft(Kind.UNKNOWN, cause, Detail(unknown=unknown))], now())
+                self._stop(entry, unknown)
+                raise stop_error(entry.owner.run_id, unknown)
+
+    @contextlib.contextmanager
+    def other(self, outgoing: Outgoing, entry: OpenEntry) -> Iterator[Callable[[int, Mapping[str, str]], None]]:
+        """Around a request that is no model call. Give the reply's status and headers to what it yields."""
+        detail, at = Detail(request=structs.replace(Packet(outgoing).request, headers={})), now()
+        stream = entry.new_stream()
+
+        def answered(status: int, headers: Mapping[str, str]) -> None:
+            detail.reply = reply_of(status, headers)
+
+        try:
+            yield answered
+        finally:
+            stream.write([Draft(Kind.OTHER_REQUEST, None, detail)], at)
+
+    def abandon_idle(self, run_id: str) -> None:
+        for entry in self.entries_of(run_id):
+            for exchange in list(entry.live) if entry.closed else ():
+                exchange.abandon_if_idle(0, unread_too=True)
+
+    def close(self, cause: BaseException) -> None:
+        """Ends whatever is still open, so that no run has to wait for its expiry."""
+        self._closed.set()
+        for entry in self._watched.copy():
+            for exchange in list(entry.live):
+                exchange.end(Ending.ABANDONED)
+            entry.close(cause)
+        self._watched.clear()
+
+    def _watch(self, entry: OpenEntry) -> None:
+        self._watched.add(entry)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._keep_watch, name="runfold-watch", daemon=True)
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                self._thread.start()
+
+    def _unwatch_if_done(self, entry: OpenEntry) -> None:
+        if (entry.closed or entry.is_inherited) and not entry.live:
+            self._watched.discard(entry)
+
+    def _keep_watch(self) -> None:
+        beat_every = self.template.expire_after_ms * 1000 // 3
+        while not self._closed.wait(min(1.0, beat_every / 2e6)):
+            for entry in self._watched.copy():
+                for exchange in list(entry.live) if entry.closed else ():
+                    exchange.abandon_if_idle(ABANDON_AFTER_S, unread_too=True)
+                is_at_work = not entry.closed or any(exchange.idle_since is None for exchange in list(entry.live))
+                if is_at_work and now() - entry.beat_at >= beat_every:
+                    entry.beat_at = now()
+                    entry.note(Kind.HEARTBEAT)

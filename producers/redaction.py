@@ -1,0 +1,97 @@
+"""Applies a user's redaction hook to content, before any of it is written."""
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from msgspec import structs
+
+from runfold.schemas import Detail, Draft, Kind
+from runfold.schemas.text import joined
+
+logger: Final = logging.getLogger("runfold")
+
+Redactor = Callable[[str], str]
+
+_APPENDED_KINDS: Final = (Kind.TEXT_DELTA, Kind.REASONING, Kind.REFUSAL)
+_JSON_KINDS: Final = frozenset(
+    {
+        Kind.STRUCTURED_PAYLOAD,
+        Kind.TOOL_REQUEST,
+        Kind.APPROVAL_REQUEST,
+        Kind.HOSTED_TOOL,
+        Kind.TOOL_RESULT,
+        Kind.CITATION,
+    }
+)
+_JSON_OR_SSE: Final = re.compile(r"[\s\ufeff]*+(?:[\[\]{,]|(?:data|event|id|retry)?:)")
+_STRING_OR_LONG_NUMBER: Final = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(?<![\w.+-])\d{7,}+(?![\w.])', re.DOTALL)
+
+
+def amend(draft: Draft, text: str | None, raw: bytes | None) -> None:
+    """Gives a draft other content, and marks it if that differs."""
+    if (text, raw) != (draft.text, draft.raw):
+        draft.text, draft.raw = text, raw
+        draft.detail = structs.replace(draft.detail or Detail(), redacted=True)
+
+
+def redact(drafts: Sequence[Draft], hook: Redactor) -> None:
+    """In place. Give it a whole reply: what the hook looks for may be split between deltas.
+
+    Frames would still hold such a text in pieces, so a stream in which the hook changed any text keeps none.
+    If the hook fails, no content is kept.
+    """
+    try:
+        _redact(drafts, functools.cache(functools.partial(_checked, hook)))
+    except Exception as error:
+        logger.error("The redaction hook raised %s, so the content was left out.", type(error).__name__)
+        for draft in drafts:
+            amend(draft, None, None)
+
+
+def _checked(hook: Redactor, text: str) -> str:
+    result: object = hook(text) if text else text
+    if not isinstance(result, str):
+        raise TypeError("The hook must return a string.")
+    return result
+
+
+def _redact(drafts: Sequence[Draft], hook: Redactor) -> None:
+    before = [draft.text for draft in drafts]
+    spans_pieces = False
+    for kind in _APPENDED_KINDS:
+        pieces = [draft for draft in drafts if draft.kind == kind]
+        whole = joined([draft.text or "" for draft in pieces])
+        if (redacted := hook(whole)) != whole:
+            spans_pieces |= len(pieces) > 1
+            for draft in pieces:
+                amend(draft, redacted if draft is pieces[0] else "", draft.raw)
+    for draft in drafts:
+        if draft.text and draft.kind not in _APPENDED_KINDS:
+            amend(draft, _in_json(draft.text, hook) if draft.kind in _JSON_KINDS else hook(draft.text), draft.raw)
+
+    frames = [draft for draft in drafts if draft.raw]
+    keeps_frames = not spans_pieces and (len(frames) == 1 or before == [draft.text for draft in drafts])
+    for draft in frames:
+        amend(draft, draft.text, _in_frame(draft.raw or b"", hook) if keeps_frames else None)
+
+
+def _in_frame(raw: bytes, hook: Redactor) -> bytes:
+    text = raw.decode("utf-8", "surrogateescape")
+    return (_in_json(text, hook) if _JSON_OR_SSE.match(text) else hook(text)).encode("utf-8", "surrogateescape")
+
+
+def _in_json(text: str, hook: Redactor) -> str:
+    """The hook sees each string unescaped, and cannot break the JSON around it."""
+
+    def redacted(match: re.Match[str]) -> str:
+        try:
+            value = str(json.loads(match[0], strict=False))
+        except ValueError:  # The frame was cut inside this string.
+            return hook(match[0])
+        return match[0] if hook(value) == value else json.dumps(hook(value))
+
+    return _STRING_OR_LONG_NUMBER.sub(redacted, text)

@@ -1,0 +1,80 @@
+"""Gives drafts their identity and time, and hands them to the log as events that any broker takes."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Final
+
+from msgspec import structs
+
+from runfold.log.records import Bundle, Owner
+from runfold.schemas import Detail, Draft, Kind
+from runfold.schemas.codec import StreamEncoder
+from runfold.schemas.text import joined, well_formed
+
+MAX_EVENT_BYTES: Final = 900_000
+"""Kafka's default limit is 1 MB. A larger event is written as parts."""
+
+_PART_BYTES: Final = 800_000
+_PART_CHARS: Final = _PART_BYTES // 8  # Up to 4 bytes each, and held twice beside a lone surrogate.
+
+_latest = 0
+
+
+def now() -> int:
+    """Microseconds since 1970. In one process they only grow, because the fold asks what began after what."""
+    global _latest
+    _latest = max(time.time_ns() // 1000, _latest + 1)
+    return _latest
+
+
+class StreamWriter:
+    """The one writer of a stream. Threads may share it."""
+
+    __slots__ = ("_encoder", "_keeps_content", "_lock", "_next_seq", "_owner", "_put", "id")
+
+    def __init__(self, put: Callable[[Bundle], None], owner: Owner, stream_id: str, *, keeps_content: bool) -> None:
+        self.id = stream_id
+        self._put, self._owner, self._keeps_content = put, owner, keeps_content
+        self._encoder = StreamEncoder(owner.run_id, stream_id)
+        self._lock = threading.RLock()
+        self._next_seq = 0
+
+    def write(self, drafts: Sequence[Draft], at: int) -> None:
+        if not self._keeps_content:
+            drafts = [Draft(draft.kind, None, draft.detail) for draft in drafts]
+        with self._lock:
+            while True:
+                seq = self._next_seq
+                try:
+                    values = self._encoder.encode(seq, at, drafts)
+                    fits = max(map(len, values)) <= MAX_EVENT_BYTES
+                except UnicodeEncodeError:
+                    fits = False
+                if not fits:
+                    drafts = [_encodable(part) for draft in drafts for part in _in_parts(draft)]
+                    values = self._encoder.encode(seq, at, drafts)
+                if seq == self._next_seq:  # Else a signal handler or a finalizer wrote here meanwhile.
+                    break
+            self._next_seq = seq + len(values)
+            self._put(Bundle(self._owner, [draft.kind for draft in drafts], values))
+
+
+def _in_parts(draft: Draft) -> Iterator[Draft]:
+    text, raw = draft.text and joined([draft.text]), draft.raw
+    if len(text or "") * 8 + len(raw or b"") <= _PART_BYTES:
+        yield Draft(draft.kind, text, draft.detail, raw)
+        return
+    parts = [Draft(Kind.PART, raw=raw[at : at + _PART_BYTES]) for at in range(0, len(raw), _PART_BYTES)] if raw else []
+    texts = [text[at : at + _PART_CHARS] for at in range(0, len(text), _PART_CHARS)] if text else []
+    parts += [Draft(Kind.PART, piece) for piece in texts[:-1]]
+    yield from parts
+    detail = structs.replace(draft.detail or Detail(), parts=len(parts))
+    yield Draft(draft.kind, texts[-1] if texts else text, detail, raw and b"")
+
+
+def _encodable(draft: Draft) -> Draft:
+    if draft.text is None or (text := well_formed(draft.text)) == draft.text:
+        return draft
+    detail = structs.replace(draft.detail or Detail(), exact_text=draft.text.encode("utf-8", "surrogatepass"))
+    return Draft(draft.kind, text, detail, draft.raw)

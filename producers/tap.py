@@ -1,0 +1,191 @@
+"""The httpx2 transport that records what passes through it."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Final, Self
+
+import httpx2
+
+from runfold.producers.adapters import route
+from runfold.producers.entries import OpenEntry
+from runfold.producers.exchanges import Exchange
+from runfold.producers.packet import Outgoing
+from runfold.producers.recorder import Recorder
+from runfold.producers.stopping import stop_error
+from runfold.schemas import Ending, RunfoldError
+
+logger: Final = logging.getLogger("runfold")
+
+Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
+
+
+class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
+    """The run is that of the context in which a request is sent, wherever its reply is read."""
+
+    def __init__(self, recorder: Recorder, inner: Transport) -> None:
+        self._recorder, self._inner = recorder, inner
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # Google's SDK copies its options, and a transport in them.
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        if not isinstance(self._inner, httpx2.BaseTransport):
+            raise TypeError(f"A sync client cannot use the async transport {type(self._inner).__name__}.")
+        outgoing, entry = self._admitted(request)
+        if outgoing.route.api is None:
+            if entry is None:
+                return self._inner.handle_request(request)
+            with self._recorder.other(outgoing, entry) as answered:
+                response = self._inner.handle_request(request)
+                answered(response.status_code, response.headers)
+                return response
+        outgoing.body = request.read()
+        exchange = self._recorder.begin(outgoing, entry)
+        try:
+            response = self._inner.handle_request(request)
+        except BaseException as error:
+            exchange.end(_ending(error), error)
+            raise
+        return _tapped(response, exchange, self._recorder)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if not isinstance(self._inner, httpx2.AsyncBaseTransport):
+            raise TypeError(f"An async client cannot use the sync transport {type(self._inner).__name__}.")
+        outgoing, entry = self._admitted(request)
+        if outgoing.route.api is None:
+            if entry is None:
+                return await self._inner.handle_async_request(request)
+            with self._recorder.other(outgoing, entry) as answered:
+                response = await self._inner.handle_async_request(request)
+                answered(response.status_code, response.headers)
+                return response
+        outgoing.body = await request.aread()
+        exchange = self._recorder.begin(outgoing, entry)
+        try:
+            response = await self._inner.handle_async_request(request)
+        except BaseException as error:
+            exchange.end(_ending(error), error)
+            raise
+        return _tapped(response, exchange, self._recorder)
+
+    def _admitted(self, request: httpx2.Request) -> tuple[Outgoing, OpenEntry | None]:
+        path, _, query = request.url.raw_path.decode("ascii").partition("?")
+        found, host = route(request.method, path, query), request.url.netloc.decode("ascii")
+        outgoing = Outgoing(found, request.method, host, path, query, dict(request.headers.items()))
+        entry = self._recorder.current()
+        self._recorder.admit(outgoing, entry)
+        return outgoing, entry
+
+    def close(self) -> None:
+        if isinstance(self._inner, httpx2.BaseTransport):
+            self._inner.close()
+
+    async def aclose(self) -> None:
+        if isinstance(self._inner, httpx2.AsyncBaseTransport):
+            await self._inner.aclose()
+
+
+def _ending(error: BaseException) -> Ending:
+    if isinstance(error, GeneratorExit):
+        return Ending.CLOSED
+    return Ending.BROKEN if isinstance(error, Exception) else Ending.CANCELLED
+
+
+def _tapped(response: httpx2.Response, exchange: Exchange, recorder: Recorder) -> httpx2.Response:
+    """A new response, because a transport may return one that it has read already, as a cache or a mock does."""
+    exchange.answered(response.status_code, response.headers)
+    headers, source = response.headers, response.stream
+    is_encoded = "content-encoding" in headers and not response.is_stream_consumed
+    if response.is_stream_consumed:
+        source = httpx2.ByteStream(response.content)
+    body = _Body(source, exchange, recorder, response._get_content_decoder() if is_encoded else None)
+    if "content-encoding" in headers and (exchange.guards or not is_encoded):  # The body is handed on decompressed.
+        headers = httpx2.Headers(
+            [each for each in headers.raw if each[0].lower() not in (b"content-encoding", b"content-length")]
+        )
+    return httpx2.Response(response.status_code, headers=headers, stream=body, extensions=response.extensions)
+
+
+class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """An ordinary run gets each chunk as it came. A consequential run gets whole frames, once they are judged."""
+
+    def __init__(self, source: Any, exchange: Exchange, recorder: Recorder, decoder: Any) -> None:
+        self._source, self._exchange, self._recorder, self._decoder = source, exchange, recorder, decoder
+
+    def __iter__(self) -> Iterator[bytes]:
+        exchange = self._exchange
+        try:
+            exchange.idle_since = None
+            for chunk in self._source:
+                if passed := self._read(chunk):
+                    exchange.idle_since = time.monotonic()
+                    yield passed
+                    exchange.idle_since = None
+                self._raise_if_stopped()
+            if passed := self._read(None):
+                yield passed
+            self._raise_if_stopped()
+        except BaseException as error:
+            self._interrupted(error)
+            raise
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        exchange = self._exchange
+        try:
+            exchange.idle_since = None
+            async for chunk in self._source:
+                if passed := self._read(chunk):
+                    exchange.idle_since = time.monotonic()
+                    yield passed
+                    exchange.idle_since = None
+                self._raise_if_stopped()
+            if passed := self._read(None):
+                yield passed
+            self._raise_if_stopped()
+        except BaseException as error:
+            self._interrupted(error)
+            raise
+
+    def _read(self, chunk: bytes | None) -> bytes | None:
+        """What the application may have. None is the end of the body."""
+        exchange, decoder = self._exchange, self._decoder
+        if exchange.ended:
+            if exchange.guards:
+                raise RunfoldError("The ledger was closed, so a consequential run's reply can no longer be judged.")
+            return chunk
+        try:
+            if decoder is None:
+                judged = exchange.end(Ending.EOF) if chunk is None else exchange.feed(chunk)
+            elif chunk is None:
+                judged = b"".join(map(exchange.feed, decoder.flush())) + exchange.end(Ending.EOF)
+            else:
+                judged = b"".join(map(exchange.feed, decoder.decode(chunk)))
+        except Exception as error:
+            if exchange.guards:
+                raise
+            if not isinstance(error, httpx2.DecodingError):  # The application is about to meet that one itself.
+                logger.exception("The rest of a reply is not recorded.")
+            exchange.end(Ending.BROKEN, error)
+            return chunk
+        return judged if exchange.guards else chunk
+
+    def _raise_if_stopped(self) -> None:
+        if (unknown := self._exchange.stopped_by) is not None:
+            raise stop_error(self._exchange.entry.owner.run_id, unknown)
+
+    def _interrupted(self, error: BaseException) -> None:
+        self._exchange.end(_ending(error), None if isinstance(error, GeneratorExit) else error)
+
+    def close(self) -> None:
+        self._exchange.end(Ending.CLOSED)
+        self._source.close()
+        if self._exchange.entry.closed:  # Nobody will leave a run after this call, and the process may end abruptly.
+            self._recorder.commit()
+
+    async def aclose(self) -> None:
+        self._exchange.end(Ending.CLOSED)
+        await self._source.aclose()
+
+    def __del__(self) -> None:
+        self._exchange.end(Ending.ABANDONED)

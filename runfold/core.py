@@ -1,0 +1,170 @@
+"""The parts of an open ledger, wired together. `Ledger` and `Run` are its public face."""
+
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+from typing import Final
+
+from runfold import lifetime
+from runfold.backends import Backend
+from runfold.backends.embedded import Embedded
+from runfold.log.records import Bundle, LogError, Owner
+from runfold.log.writer import Writer
+from runfold.producers.entries import Desk
+from runfold.producers.recorder import Recorder
+from runfold.producers.redaction import Redactor
+from runfold.projections.database import Database, DatabaseError
+from runfold.projections.queries import Queries
+from runfold.projections.store import Store
+from runfold.schemas import Entry, RunfoldError, Unknown
+from runfold.settings import Settings
+
+logger: Final = logging.getLogger("runfold")
+
+ADHOC_WORKFLOW: Final = "adhoc"
+
+_COMMIT_PATIENCE_S: Final = 2.0
+_SIGTERM_PATIENCE_S: Final = 5.0
+_LOOKUP_PAUSE_S: Final = 30.0
+
+
+class LedgerClosedError(RunfoldError):
+    """The ledger takes no more events."""
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """Events that the log of record does not have. It is false when there are none."""
+
+    buffered: int
+    """Only in this process's memory."""
+    spooled: int
+    """On this machine's disk, waiting for Kafka. They outlive the process."""
+    lost: int
+    """Given up since the ledger was opened."""
+    cause: str | None
+
+    def __bool__(self) -> bool:
+        return bool(self.buffered or self.spooled or self.lost)
+
+    def __str__(self) -> str:
+        counts = f"{self.buffered} events are only in memory, {self.spooled} wait in the spool, {self.lost} were lost."
+        return f"{counts} {self.cause or ''}".strip()
+
+
+class Core:
+    def __init__(self, settings: Settings, redactor: Redactor | None) -> None:
+        self.settings = settings
+        self.database = Database(settings.projections_url)
+        self.queries = Queries(self.database)
+        self.backend = _backend(settings, Store(self.database))
+        self.writer = Writer(self.backend.log, self.backend.committed)
+        template = Entry(
+            workflow=ADHOC_WORKFLOW,
+            capture=settings.capture,
+            expire_after_ms=round(settings.expire_after * 1000),
+            service=settings.service,
+            release=settings.release,
+        )
+        self.recorder = Recorder(Desk(self._put, self._allowed_by, redactor), template, self.commit)
+        self._remaining: Remaining | None = None
+        self._is_shutting = self._warned_of_late_events = False
+        self._lookups_resume_at = 0.0
+        lifetime.register(self)
+
+    def _put(self, bundle: Bundle) -> None:
+        if self._remaining is None:
+            self.writer.put(bundle)
+        elif not self._warned_of_late_events:
+            self._warned_of_late_events = True
+            logger.warning("The ledger is closed, so calls through its clients are no longer recorded.")
+
+    def _allowed_by(self, unknown: Unknown) -> str | None:
+        return "RUNFOLD_ALLOW" if unknown.type in self.settings.allow else None
+
+    def check_open(self) -> None:
+        if self._is_shutting:
+            raise LedgerClosedError("The ledger is closed. Open a new one.")
+
+    def commit(self) -> None:
+        """To the local log, if that is quick. A log in trouble has been reported, and is tried again."""
+        if self.writer.error is None and self._remaining is None:
+            with contextlib.suppress(LogError):
+                self.writer.commit(_COMMIT_PATIENCE_S)
+
+    def flush(self, timeout: float, *, synced: bool = False) -> Remaining:
+        if self._remaining is not None:
+            return self._remaining
+        deadline, buffered, cause = time.monotonic() + timeout, 0, None
+        try:
+            self.writer.commit(timeout, synced=synced)
+        except LogError as error:
+            buffered, cause = self.writer.buffered, str(error)
+        spooled, why = self.backend.undelivered(self.writer.end, deadline)
+        return Remaining(buffered, spooled, self.writer.lost, cause or why)
+
+    def make_durable(self, what: str) -> None:
+        """Waits until the log of record has all that was written, or raises LogError."""
+        remaining = self.flush(self.settings.log_timeout, synced=not self.settings.kafka)
+        if remaining.buffered or remaining.spooled or remaining.cause:
+            raise LogError(f"{what} needs the log of record. {remaining.cause or remaining}")
+
+    def owner(self, run_id: str) -> Owner:
+        """What is known of a run's earlier entries: in this process, on this machine, and in the projections.
+
+        A source that fails is passed over, as an ordinary run must go on. The fold still sees every entry.
+        """
+        known = [entry.owner for entry in self.recorder.entries_of(run_id)]
+        with contextlib.suppress(LogError):
+            known += filter(None, [self.backend.log.owner(run_id)])
+        is_shared = self.settings.kafka or self.settings.database_url
+        if is_shared and time.monotonic() >= self._lookups_resume_at:
+            try:
+                if run := self.queries.summary(run_id):
+                    known.insert(0, Owner(run_id, run.workflow, run.tenant, run.consequential))
+            except DatabaseError as error:
+                self._lookups_resume_at = time.monotonic() + _LOOKUP_PAUSE_S
+                logger.warning("For now, runs inherit only from entries made on this machine. %s", error)
+        return Owner(
+            run_id,
+            next((each.workflow for each in known if each.workflow), None),
+            next((each.tenant for each in known if each.tenant), None),
+            any(each.consequential for each in known),
+        )
+
+    def shut(self, cause: BaseException | None = None, *, in_haste: bool = False) -> Remaining:
+        """In haste, from a signal handler: the interrupted code may hold anything, so nothing is folded or closed."""
+        if self._remaining is not None:
+            return self._remaining
+        self._is_shutting = True
+        self.recorder.close(cause or LedgerClosedError("The ledger was closed while the run was open."))
+        patience = self.settings.log_timeout
+        self._remaining = remaining = self.flush(min(patience, _SIGTERM_PATIENCE_S) if in_haste else patience)
+        if remaining:
+            logger.warning("The ledger is closed. %s", remaining)
+        if not in_haste:
+            self.writer.stop()
+            self.backend.close()
+            self.database.close()
+            lifetime.unregister(self)
+        return remaining
+
+    def before_fork(self) -> None:
+        self.database.before_fork()
+        self.backend.before_fork()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        self.backend.after_fork(in_child=in_child)
+        self.database.after_fork(in_child=in_child)
+        if in_child:  # What the parent had buffered is the parent's to write.
+            self.writer = Writer(self.backend.log, self.backend.committed)
+            self.recorder.start_afresh()
+
+
+def _backend(settings: Settings, store: Store) -> Backend:
+    if not settings.kafka:
+        return Embedded(settings, store)
+    from runfold.backends.kafka import KafkaBackend
+
+    return KafkaBackend(settings, store)

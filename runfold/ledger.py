@@ -1,0 +1,166 @@
+"""The ledger: record runs, and read them back."""
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import httpx2
+
+from runfold.core import Core, Remaining
+from runfold.producers.entries import new_id
+from runfold.producers.network import NETWORK_OPTIONS, SDK_CLIENT_OPTIONS, Network
+from runfold.producers.redaction import Redactor, redact
+from runfold.producers.streams import StreamWriter, now
+from runfold.producers.tap import Tap, Transport
+from runfold.projections.views import QuarantineView, RunSummary, RunView
+from runfold.run import Run, UsageError, Verdict, act_of, checked_verdict
+from runfold.schemas import Detail, Draft, Kind, RunfoldError
+from runfold.schemas.names import checked_name
+from runfold.settings import Capture, Settings
+
+if TYPE_CHECKING:
+    from google.genai.types import HttpOptions
+
+
+class UnknownRunError(RunfoldError, LookupError):
+    """The projections hold no run of that id."""
+
+
+class Ledger:
+    """One for the process: threads, tasks and forked children may share it.
+
+    Keyword arguments are settings, and outrank the RUNFOLD_* variables. `redact` is given each text of a prompt,
+    a reply or an error before it is written, and returns what may be kept.
+    """
+
+    def __init__(self, settings: Settings | None = None, *, redact: Redactor | None = None, **overrides: Any) -> None:
+        if settings is None or overrides:
+            settings = Settings.load(**(dict(settings or {}) | overrides))
+        self.settings = settings
+        self._core = Core(settings, redact)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(
+        self,
+        workflow: str,
+        *,
+        run_id: str | None = None,
+        tenant: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        consequential: bool = False,
+        capture: Capture | None = None,
+    ) -> Run:
+        """An entry into a run, for `with` or `async with`. The calls made inside it belong to the run.
+
+        The same id enters the run again, and inherits its tenant and `consequential`. A run with another id inside
+        it is its child, and inherits those and `capture`.
+        """
+        return Run(
+            self._core,
+            workflow,
+            run_id=run_id,
+            tenant=tenant,
+            labels=labels,
+            consequential=consequential,
+            capture=capture,
+        )
+
+    def transport(self, inner: Transport | None = None) -> Tap:
+        """The tap, sync and async in one. Without `inner` it connects as the SDKs do, proxy variables included."""
+        return Tap(self._core.recorder, inner or Network())
+
+    def http_client(self, **options: Any) -> httpx2.Client:
+        """For `OpenAI(http_client=...)` and `Anthropic(http_client=...)`. It takes httpx2.Client's arguments."""
+        return httpx2.Client(**SDK_CLIENT_OPTIONS | self._tapped(options))
+
+    def async_http_client(self, **options: Any) -> httpx2.AsyncClient:
+        """Likewise, for `AsyncOpenAI` and `AsyncAnthropic`."""
+        return httpx2.AsyncClient(**SDK_CLIENT_OPTIONS | self._tapped(options))
+
+    def genai_options(self, **options: Any) -> "HttpOptions":
+        """For `genai.Client(http_options=...)`, sync and async. It takes HttpOptions' arguments."""
+        from google.genai.types import HttpOptions
+
+        if options.keys() & {"httpx_client", "httpx_async_client", "aiohttp_client"}:
+            raise UsageError("A ready client would bypass the tap. Give its options as client_args instead.")
+        tapped = {name: self._tapped(options.get(name) or {}) for name in ("client_args", "async_client_args")}
+        return HttpOptions.model_validate(options | tapped)
+
+    def _tapped(self, options: dict[str, Any]) -> dict[str, Any]:
+        network = {name: value for name, value in options.items() if name in NETWORK_OPTIONS}
+        if options.get("transport") and network:
+            raise UsageError(f"Beside a transport, give {', '.join(network)} to that transport.")
+        rest = {name: value for name, value in options.items() if name not in network}
+        return rest | {"transport": self.transport(options.get("transport") or Network(**network))}
+
+    def verdict(self, run_id: str, value: Verdict, reason: str | None = None, *, actor: str | None = None) -> None:
+        """The domain's judgement of a run, at any later time and from any process. The latest verdict holds."""
+        self._act(run_id, Kind.VERDICT, act_of(actor, checked_verdict(value)), reason)
+
+    def cancel(self, run_id: str, reason: str | None = None, *, actor: str | None = None) -> None:
+        """Marks a run cancelled, for good. It interrupts nothing."""
+        self._act(run_id, Kind.RUN_CANCELLED, act_of(actor), reason)
+
+    def _act(self, run_id: str, kind: Kind, detail: Detail, reason: str | None) -> None:
+        core, desk = self._core, self._core.recorder.desk
+        core.check_open()
+        drafts = [Draft(kind, None if reason is None else str(reason), detail)]
+        if desk.redactor:
+            redact(drafts, desk.redactor)
+        owner = core.owner(checked_name("run id", run_id))
+        StreamWriter(desk.put, owner, new_id(), keeps_content=self.settings.capture == "full").write(drafts, now())
+        core.commit()
+
+    def view(self, run_id: str) -> RunView | None:
+        """The run as the projections have it now, or None. On Kafka that may lag: see `wait`."""
+        self._refresh()
+        return self._core.queries.view(checked_name("run id", run_id))
+
+    def wait(self, run_id: str, timeout: float = 30) -> RunView:
+        """The run, once all that this ledger has appended to it is folded. It need not have ended."""
+        checked_name("run id", run_id)
+        deadline, core = time.monotonic() + timeout, self._core
+        core.recorder.abandon_idle(run_id)
+        remaining = core.flush(timeout)
+        if remaining.buffered or remaining.spooled:
+            raise TimeoutError(f"The run {run_id!r} did not reach the log of record. {remaining}")
+        core.backend.await_folded(run_id, deadline)
+        if (view := core.queries.view(run_id)) is None:
+            raise UnknownRunError(f"There is no run {run_id!r} in {core.database}.")
+        return view
+
+    def runs(
+        self,
+        *,
+        state: str | None = None,
+        workflow: str | None = None,
+        tenant: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        limit: int = 50,
+    ) -> list[RunSummary]:
+        """The runs that match all that is given, the latest to start first."""
+        self._refresh()
+        wanted = {name: str(value) for name, value in (labels or {}).items()}
+        return self._core.queries.runs(state=state, workflow=workflow, tenant=tenant, labels=wanted, limit=limit)
+
+    def quarantined(self, *, run_id: str | None = None, limit: int = 50) -> list[QuarantineView]:
+        """Unknown events and unreadable records, the latest first."""
+        self._refresh()
+        return self._core.queries.quarantined(run_id=run_id, limit=limit)
+
+    def _refresh(self) -> None:
+        self._core.commit()
+        self._core.backend.refresh()
+
+    def flush(self, timeout: float = 30) -> Remaining:
+        """Waits until the log of record has all that was recorded so far, and says what it lacks."""
+        return self._core.flush(timeout)
+
+    def close(self) -> Remaining:
+        """Ends what is still open, and flushes for up to `log_timeout`. Exit and SIGTERM do this too."""
+        return self._core.shut()

@@ -1,0 +1,149 @@
+"""An entry into a run, as the application holds it."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Literal, Self, get_args
+
+import anyio
+from msgspec import structs
+
+from runfold.core import Core
+from runfold.log.records import Owner
+from runfold.producers.entries import OpenEntry
+from runfold.producers.ingest import ingest
+from runfold.schemas import Act, Detail, Kind, RunfoldError
+from runfold.schemas.names import checked_labels, checked_name
+from runfold.schemas.vocabulary import VERDICTS
+from runfold.settings import Capture
+
+Verdict = Literal["accepted", "rejected"]
+
+
+class UsageError(RunfoldError, ValueError):
+    """The ledger was asked for something that it cannot do."""
+
+
+def act_of(actor: str | None, verdict: str | None = None) -> Detail:
+    return Detail(act=Act(value=verdict, actor=None if actor is None else checked_name("actor", actor)))
+
+
+def checked_verdict(value: str) -> str:
+    if value not in VERDICTS:
+        raise UsageError(f"A verdict is 'accepted' or 'rejected', not {value!r:.50}.")
+    return value
+
+
+class Run:
+    """Made by `Ledger.run`, for one `with` or `async with`."""
+
+    def __init__(
+        self,
+        core: Core,
+        workflow: str,
+        *,
+        run_id: str | None,
+        tenant: str | None,
+        labels: Mapping[str, object] | None,
+        consequential: bool,
+        capture: Capture | None,
+    ) -> None:
+        if capture not in (None, *get_args(Capture)):
+            raise UsageError(f"capture is 'full' or 'metadata', not {capture!r:.50}.")
+        self.run_id = uuid.uuid4().hex if run_id is None else checked_name("run id", run_id)
+        self._core, self._may_exist = core, run_id is not None
+        self._workflow = checked_name("workflow", workflow)
+        self._tenant = None if tenant is None else checked_name("tenant", tenant)
+        self._labels = checked_labels(labels or {})
+        self._consequential, self._capture = bool(consequential), capture
+        self._entry: OpenEntry | None = None
+
+    def __enter__(self) -> Self:
+        entry = self._open(self._core.owner(self.run_id) if self._may_exist else Owner(self.run_id))
+        try:
+            if entry.entry.consequential:
+                self._make_durable()
+        except BaseException as error:
+            self._core.recorder.leave(entry, error)
+            raise
+        return self
+
+    async def __aenter__(self) -> Self:
+        known = await anyio.to_thread.run_sync(self._core.owner, self.run_id) if self._may_exist else Owner(self.run_id)
+        entry = self._open(known)
+        try:
+            if entry.entry.consequential:
+                await anyio.to_thread.run_sync(self._make_durable, abandon_on_cancel=True)
+        except BaseException as error:
+            self._core.recorder.leave(entry, error)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._core.recorder.leave(self._entered, error)
+        self._core.commit()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._core.recorder.leave(self._entered, error)
+        if not isinstance(error, GeneratorExit):  # A coroutine that is being closed may not wait.
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self._core.commit)
+
+    def _make_durable(self) -> None:
+        self._core.make_durable(f"Entering the consequential run {self.run_id!r}")
+
+    def _open(self, known: Owner) -> OpenEntry:
+        self._core.check_open()
+        if self._entry is not None:
+            raise UsageError("Each use of a run needs its own ledger.run(...). Give it the same run_id to enter again.")
+        if self._tenant and known.tenant and self._tenant != known.tenant:
+            raise UsageError(f"The run {self.run_id!r} belongs to another tenant than {self._tenant!r}.")
+        recorder = self._core.recorder
+        outer = recorder.current()
+        around = outer.entry if outer else recorder.template
+        parent = outer if outer and outer.owner.run_id != self.run_id else None
+        entry = structs.replace(
+            recorder.template,
+            workflow=self._workflow,
+            tenant=self._tenant or known.tenant or around.tenant,
+            consequential=self._consequential or known.consequential or around.consequential,
+            parent_run_id=parent.owner.run_id if parent else None,
+            capture=self._capture or around.capture,
+        )
+        if parent:
+            parent.note(Kind.CHILD_STARTED, Detail(child_run_id=self.run_id))
+        self._entry = recorder.open(self.run_id, entry, self._labels)
+        self._entry.stopped_by = outer.stopped_by if outer else None
+        recorder.make_current(self._entry)
+        return self._entry
+
+    @property
+    def _entered(self) -> OpenEntry:
+        if self._entry is None:
+            raise UsageError("The run has not been entered. Use it as `with ledger.run(...) as run`.")
+        return self._entry
+
+    def _note(self, kind: Kind, detail: Detail, text: str | None = None) -> None:
+        self._core.check_open()
+        self._entered.note(kind, detail, None if text is None else str(text))
+
+    def label(self, labels: Mapping[str, object] | None = None, /, **more: object) -> None:
+        """Adds labels to the run. A later value replaces an earlier one."""
+        self._note(Kind.LABELLED, Detail(labels=checked_labels({**(labels or {}), **more})))
+
+    def verdict(self, value: Verdict, reason: str | None = None, *, actor: str | None = None) -> None:
+        """The domain's judgement. `accepted` replaces the calls that have begun so far; the latest verdict holds."""
+        self._note(Kind.VERDICT, act_of(actor, checked_verdict(value)), reason)
+
+    def cancel(self, reason: str | None = None, *, actor: str | None = None) -> None:
+        """Marks the run cancelled, for good. It interrupts nothing."""
+        self._note(Kind.RUN_CANCELLED, act_of(actor), reason)
+
+    def ingest(self, body: bytes | Iterable[bytes], *, api: str | None = None, status: int = 200) -> None:
+        """Records a saved reply body, SSE or JSON, as a call. Without `api`, the body must tell which it is."""
+        self._core.check_open()
+        ingest(self._core.recorder, self._entered, body, api, status)
