@@ -55,8 +55,10 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
     evidence = judgement.evidence
     verdicts = evidence.marks(Kind.VERDICT)
     children = (placed.mark.detail.child_run_id for placed in evidence.marks(Kind.CHILD_STARTED))
+    summary = summary_fields(judgement.snapshot())
+    summary["labels"] = evidence.labels()  # A snapshot may lack room for them all.
     return views.RunView(
-        **summary_fields(judgement.snapshot()) | {"labels": evidence.labels()},
+        **summary,
         verdict_reason=texts.at(verdicts[-1].stream_id, verdicts[-1].seq) if verdicts else None,
         child_run_ids=list(dict.fromkeys(filter(None, children))),
         entries=[_entry(stay, texts) for stay in evidence.stays],
