@@ -1,0 +1,131 @@
+"""Rewrites the tables and the diagram of the reference pages from the code: `uv run python -m docs.generate`.
+
+In a page, each one stands between `<!-- generated: NAME -->` and `<!-- end -->`.
+"""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Final
+
+from runfold.consumers.intake import MAX_COPY_BYTES
+from runfold.producers.streams import MAX_EVENT_BYTES
+from runfold.projections.calls import CUTS
+from runfold.projections.judgement import MAX_SNAPSHOT_LABEL_BYTES
+from runfold.projections.rules import OTHERWISE, RULES
+from runfold.schemas import Detail, Event, Quarantined, RunSnapshot, State, avro, names
+from runfold.schemas.vocabulary import BAD_STATES, MODEL_KINDS, REASONS, RUN_KINDS
+
+PAGES: Final = [Path(__file__).with_name(name) for name in ("events.md", "states.md")]
+
+_BLOCK: Final = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |\n" for line in lines)
+
+
+def _glossary(title: str, meanings: dict[str, str]) -> str:
+    return _table([title, "Meaning"], ((f"`{name}`", meaning) for name, meaning in meanings.items()))
+
+
+def _type_name(node: Any) -> str:
+    match node:
+        case ["null", inner]:
+            return f"{_type_name(inner)}?"
+        case {"type": "array", "items": inner} | {"type": "map", "values": inner}:
+            return f"{node['type']}<{_type_name(inner)}>"
+        case {"name": name} | {"logicalType": name}:
+            return str(name)
+    return str(node)
+
+
+def _records(node: Any) -> Iterator[dict[str, Any]]:
+    """Each record that a schema defines, outermost first."""
+    match node:
+        case ["null", inner] | {"items": inner}:
+            yield from _records(inner)
+        case {"fields": fields}:
+            yield node
+            for field in fields:
+                yield from _records(field["type"])
+
+
+def _fields(record: dict[str, Any]) -> str:
+    rows = (
+        (f"`{field['name']}`", f"`{_type_name(field['type'])}`", field.get("doc", "")) for field in record["fields"]
+    )
+    return _table(["Field", "Type", "Notes"], rows)
+
+
+def _payloads() -> str:
+    _, *payloads = _records(avro.implied(Detail))
+    return "\n".join(f"### {record['name']}\n\n{record['doc']}\n\n{_fields(record)}" for record in payloads)
+
+
+def _limits() -> str:
+    return _table(
+        ["What", "Limit", "Beyond it"],
+        [
+            ("Run id, workflow, tenant, label name", f"{names.MAX_NAME_CHARS} characters", "`InvalidNameError`"),
+            ("Label value", f"{names.MAX_LABEL_CHARS:,} characters", "`InvalidNameError`"),
+            ("Labels given at once", names.MAX_LABELS, "`InvalidNameError`"),
+            ("Labels in a snapshot or a list of runs", f"{MAX_SNAPSHOT_LABEL_BYTES:,} bytes", "Only the view has more"),
+            ("Stream id", f"{names.MAX_STREAM_ID_BYTES} bytes", "Quarantined"),
+            ("Event", f"{MAX_EVENT_BYTES:,} bytes", "Written as parts"),
+            ("Value in a quarantine copy", f"{MAX_COPY_BYTES:,} bytes", "Cut; the log has the whole record"),
+        ],
+    )
+
+
+def _states() -> str:
+    return ", ".join(f"`{state}`" + (" (bad)" if state in BAD_STATES else "") for state in State) + ".\n"
+
+
+def _rules() -> str:
+    rows = [(n, rule.when, f"`{rule.state}`", f"`{rule.reason}`") for n, rule in enumerate(RULES, 1)]
+    return _table(["", "When", "State", "Reason"], [*rows, (len(rows) + 1, "Otherwise", OTHERWISE, "That call's")])
+
+
+def _diagram() -> str:
+    def label(text: str) -> str:
+        return '"' + "<br>".join(textwrap.wrap(text, 44)) + '"'
+
+    lines = ["```mermaid", "flowchart TD"]
+    for n, rule in enumerate(RULES, 1):
+        lines.append(f'    r{n}[{label(rule.when)}] -->|yes| s{n}(["{rule.state}: {rule.reason}"])')
+        lines.append(f"    r{n} -->|no| r{n + 1}")
+    return "\n".join([*lines, f"    r{len(RULES) + 1}([{label(OTHERWISE)}])", "```\n"])
+
+
+def _cuts() -> str:
+    rows = ((f"`{how}`", f"`{state}`", f"`{reason}`") for how, (state, reason) in CUTS.items())
+    return _table(["`closing.how`", "State", "Reason"], rows)
+
+
+BLOCKS: Final[dict[str, Callable[[], str]]] = {
+    "event": lambda: _fields(avro.implied(Event)),
+    "detail": lambda: _fields(avro.implied(Detail)),
+    "payloads": _payloads,
+    "model kinds": lambda: _glossary("Kind", MODEL_KINDS),
+    "run kinds": lambda: _glossary("Kind", RUN_KINDS),
+    "snapshot": lambda: _fields(avro.implied(RunSnapshot)),
+    "quarantined": lambda: _fields(avro.implied(Quarantined)),
+    "limits": _limits,
+    "states": _states,
+    "rules": _rules,
+    "diagram": _diagram,
+    "cuts": _cuts,
+    "reasons": lambda: _glossary("Reason", REASONS),
+}
+
+
+def refreshed(page: str) -> str:
+    return _BLOCK.sub(lambda block: block[1] + BLOCKS[block[2]]() + block[3], page)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(refreshed(path.read_text("utf-8")), "utf-8")
