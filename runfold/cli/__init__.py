@@ -1,0 +1,7 @@
+"""The `runfold` command. docs/cli.md is its reference."""
+
+from runfold.cli.app import app
+
+
+def main() -> None:
+    app(prog_name="runfold")

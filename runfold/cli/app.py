@@ -1,0 +1,55 @@
+"""The list of commands, and what holds for all of them."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from runfold.cli import terminal
+from runfold.cli.commands import demo, worker
+from runfold.schemas import RunfoldError
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """An error that was raised on purpose is one line. Any other is a bug, and keeps its traceback."""
+        try:
+            return super().invoke(ctx)
+        except (RunfoldError, TimeoutError) as error:
+            terminal.complain(str(error) or "Timed out.")
+            raise typer.Exit(1) from None
+
+
+app = typer.Typer(
+    cls=_Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        terminal.say(f"runfold {version('runfold')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _runfold(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A run ledger for LLM workflows: a run reads completed only when the log proves it.
+
+    The ledger is the folder RUNFOLD_DIR (default .runfold), or Kafka and a database with RUNFOLD_KAFKA and
+    RUNFOLD_DATABASE_URL. To see it work, run: runfold demo
+    """
+
+
+app.command()(demo.demo)
+app.command()(worker.worker)

@@ -1,0 +1,1 @@
+"""A module for each command. All load for `--help`, so each imports the ledger, SQL and SDKs inside its function."""

@@ -1,0 +1,70 @@
+"""`runfold demo`."""
+
+from typing import TYPE_CHECKING
+
+from runfold.cli import options, phrases, report, terminal
+from runfold.cli.layout import field
+from runfold.schemas import RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.cli.demo.stage import Performance
+    from runfold.settings import Settings
+
+
+class DemoError(RunfoldError):
+    """The ledger does not bear out what the demo describes."""
+
+
+def demo(as_json: options.Json = False) -> None:
+    """Record a few runs, with no key or server.
+
+    The real OpenAI, Anthropic and Gemini SDKs talk to a scripted provider on this machine. The runs go into your
+    ledger, under the workflow "demo".
+    """
+    from runfold.cli.demo.scenarios import SCENARIOS
+    from runfold.cli.demo.stage import open_stage
+
+    played: list[Performance] = []
+    with open_stage() as stage:
+        if not as_json:
+            _print_opening(stage.ledger.settings)
+        for number, scenario in enumerate(SCENARIOS, 1):
+            played.append(stage.play(scenario))
+            if not as_json:
+                _print_performance(number, played[-1])
+    if as_json:
+        terminal.print_json([each.run.model_dump(mode="json") for each in played])
+    if faults := [each.fault for each in played if each.fault]:
+        raise DemoError(" ".join(faults))
+    if not as_json:
+        _print_next_steps(played[0].run.run_id, played[-1].run.run_id)
+
+
+def _print_opening(settings: "Settings") -> None:
+    terminal.say(("A run reads completed only when the log proves it.", "bold"))
+    terminal.say()
+    terminal.say("The OpenAI, Anthropic and Gemini SDKs here are real. The provider is scripted,")
+    terminal.say("on this machine. Every result below is read back from the ledger:")
+    log = f"{settings.topic('events')} on Kafka at {settings.kafka}" if settings.kafka else str(settings.dir)
+    terminal.say(log)
+
+
+def _print_performance(number: int, performance: "Performance") -> None:
+    run = performance.run
+    terminal.say()
+    terminal.say((f"{number}. {performance.scenario.title}", "bold"))
+    terminal.paragraph(performance.scenario.story, indent=2)
+    terminal.say()
+    field("run", phrases.listed(run.run_id, run.consequential and "(consequential)", between=" "))
+    for place, call in enumerate(run.calls, 1):
+        field(f"call {place}", report.provider_of(call))
+        report.print_output(call)
+    report.print_unknown_events(run)
+    field("state", phrases.outcome(run.state, run.reason))
+
+
+def _print_next_steps(first: str, last: str) -> None:
+    terminal.say()
+    terminal.say(("Try next", "bold"))
+    for command in ("runs", f"show {first}", "quarantine list", f"tail --from-start --no-follow --run {last}"):
+        terminal.say(f"  runfold {command}")

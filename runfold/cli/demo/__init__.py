@@ -1,0 +1,1 @@
+"""What `runfold demo` plays. Importing its modules loads all three SDKs."""

@@ -1,0 +1,84 @@
+"""The ledger's values in words, the same in every command."""
+
+import json
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Final
+
+from runfold.cli.terminal import Span
+from runfold.schemas.vocabulary import REASONS, State
+
+if TYPE_CHECKING:
+    from runfold.projections.views import UsageView
+
+_STATE_STYLES: Final[dict[str, str]] = {
+    State.COMPLETED: "green",
+    State.FAILED: "bold red",
+    State.CANCELLED: "red",
+    State.INCOMPLETE: "bold yellow",
+}
+_AGE_UNITS: Final = (("d", 86_400), ("h", 3600), ("m", 60))
+
+
+def state(name: str) -> Span:
+    return name, _STATE_STYLES.get(name, "cyan")
+
+
+def outcome(name: str, reason: str | None) -> list[Span]:
+    """A state, with its reason as a code and in plain words."""
+    if reason is None:
+        return [state(name)]
+    return [state(name), f" ({reason})", f": {REASONS[reason]}" if reason in REASONS else ""]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(*parts: object, between: str = ", ") -> str:
+    """The parts that are there."""
+    return between.join(str(part) for part in parts if part)
+
+
+def clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit:,} more characters)"
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def moment(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def age(at: datetime) -> str:
+    seconds = max(int((datetime.now(UTC) - at).total_seconds()), 0)
+    return next((f"{seconds // size}{unit}" for unit, size in _AGE_UNITS if seconds >= size), f"{seconds}s")
+
+
+def duration(start: datetime, end: datetime) -> str:
+    seconds = (end - start).total_seconds()
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def tokens(used_in: int | None, used_out: int | None) -> str:
+    return listed(_amount(used_in, "in"), _amount(used_out, "out"))
+
+
+def usage(used: "UsageView") -> str:
+    totals = tokens(used.input_tokens, used.output_tokens)
+    within = listed(
+        _amount(used.cached_input_tokens or None, "cached"),
+        _amount(used.cache_write_tokens or None, "written to cache"),
+        _amount(used.reasoning_tokens or None, "reasoning"),
+    )
+    return listed(
+        listed(f"{totals} tokens", within and f"({within})", between=" ") if totals else "not reported",
+        *(_amount(number, unit) for unit, number in used.units.items() if number),
+        totals and used.certainty != "final" and used.certainty,
+        between="; ",
+    )
+
+
+def _amount(number: int | None, unit: str) -> str:
+    return "" if number is None else f"{number:,} {unit}"

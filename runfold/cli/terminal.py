@@ -1,0 +1,100 @@
+"""All output goes through here, so that recorded text is shown and never obeyed."""
+
+import functools
+import json
+import re
+import sys
+from typing import Final, TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+Span = str | tuple[str, str]
+"""Text, or text and its style."""
+
+Line = Span | list[Span]
+
+# Controls, line separators, bidi marks and overrides, zero-width spaces, and halves of surrogate pairs.
+_ACTIVE: Final = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
+)
+_NARROWEST_TEXT: Final = 20
+
+
+def printable(text: str, stream: TextIO | None = None) -> str:
+    """One line, with a visible escape for each character that a terminal would act on or the stream cannot encode."""
+    encoding = (stream or sys.stdout).encoding or "utf-8"
+    inert = _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return inert.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def styled(line: Line) -> Text:
+    """rich reads markup and emoji codes in a `str`, but not in a `Text`."""
+    spans = [(span, "") if isinstance(span, str) else span for span in (line if isinstance(line, list) else [line])]
+    return Text.assemble(*((printable(text), style) for text, style in spans))
+
+
+@functools.lru_cache(maxsize=1)
+def _console(stream: TextIO) -> Console:
+    return Console(file=stream, soft_wrap=True)
+
+
+def width() -> int | None:
+    """The terminal's, or None in a pipe: there a line is never folded, so that grep finds all of it."""
+    return _console(sys.stdout).width if sys.stdout.isatty() else None
+
+
+def write(text: Text) -> None:
+    console = _console(sys.stdout)
+    text.rstrip()
+    if console.color_system is None:
+        print(text.plain, flush=True)
+        return
+    with console.capture() as rendered:  # rich would exit on a closed pipe, where the caller may know better.
+        console.print(text)
+    print(rendered.get(), end="", flush=True)
+
+
+def say(*spans: Span) -> None:
+    """One line, however long."""
+    write(styled(list(spans)))
+
+
+def hang(lead: Text, body: Text, *, indent: str | None = None) -> None:
+    """`body` after `lead`, and folded beneath itself. A word stays whole, since it may be an id or a URL."""
+    columns = width()
+    lines = [body]
+    if columns is not None and lead.cell_len + body.cell_len > columns:
+        lines = _folded(body, max(columns - lead.cell_len, _NARROWEST_TEXT))
+    write(lead + lines[0])
+    for line in lines[1:]:
+        write(Text(indent or " " * lead.cell_len) + line)
+
+
+def _folded(text: Text, room: int) -> list[Text]:
+    breaks, used = [], 0
+    for word in re.finditer(r" *[^ ]+ *", text.plain):
+        if used and used + cell_len(word[0].rstrip()) > room:
+            breaks.append(word.start())
+            used = 0
+        used += cell_len(word[0])
+    return list(text.divide(breaks))
+
+
+def paragraph(line: Line, *, indent: int = 0) -> None:
+    hang(Text(" " * indent), styled(line))
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    """In ASCII, which any stream can carry and no terminal acts on."""
+    print(json.dumps(value, indent=indent), flush=True)
+
+
+def note(message: str) -> None:
+    """For the person, on stderr, so that it stays out of what a program reads."""
+    print(printable(message, sys.stderr), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    note(f"runfold: {message}")
