@@ -38,6 +38,8 @@ class Packet:
         self.credentials = credentials = Credentials(outgoing.headers.items())
         query = credentials.query(outgoing.query)
         self.json, raw, redacted = _cleaned(outgoing.body, credentials)
+        if self.json is None and outgoing.path is not None:
+            self.json = {}  # To an adapter, no request at all means a saved reply, which may start anywhere.
 
         self.request = request = describe(self.route, self.json)
         request.method, request.host = outgoing.method[:32], outgoing.host and outgoing.host[:256]

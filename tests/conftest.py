@@ -7,7 +7,9 @@ import uuid
 import pytest
 
 import infra
+from runfold import Ledger
 from runfold.testing import ScriptedProvider
+from tests.sdks import Sdks
 
 AMBIENT_PREFIXES = ("RUNFOLD_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
@@ -27,6 +29,23 @@ def clean_environment(monkeypatch, tmp_path):
 def provider():
     with ScriptedProvider() as provider:
         yield provider
+
+
+@pytest.fixture
+def ledger(clean_environment):
+    with Ledger() as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def sdks(ledger, provider):
+    """The official SDKs, tapped by `ledger` and pointed at `provider`."""
+    return Sdks(ledger, provider.url)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
 
 @contextlib.contextmanager
