@@ -169,11 +169,11 @@ def test_a_later_failure_replaces_a_success(entry):
     assert reads(closed(entry)) == FAILED
 
 
-def test_a_call_does_not_replace_itself_when_the_clock_is_set_back(entry):
-    call = entry.call()
+def test_a_call_does_not_replace_itself_when_its_pollers_clock_is_behind(entry):
+    job(entry)
     entry.story.now -= 60_000_000
-    call.end(*FAILED)
-    assert reads(closed(entry)) == FAILED
+    poll(entry).end("failed", "provider_error")
+    assert reads(closed(entry)) == ("failed", "provider_error")
 
 
 @both_kinds_of_run
