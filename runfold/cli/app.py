@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from runfold.cli import terminal
-from runfold.cli.commands import demo, worker
+from runfold.cli.commands import demo, ingest, quarantine, runs, show, tail, worker
 from runfold.schemas import RunfoldError
 
 
@@ -51,5 +51,6 @@ def _runfold(
     """
 
 
-app.command()(demo.demo)
-app.command()(worker.worker)
+for command in (demo.demo, ingest.ingest, runs.runs, show.show, tail.tail, worker.worker):
+    app.command()(command)
+app.add_typer(quarantine.app)

@@ -10,7 +10,7 @@ from runfold.cli import terminal
 from runfold.cli.terminal import Line
 
 _GAP: Final = 2
-_LAST_COLUMN_ROOM: Final = 16
+_WIDEST_ID: Final = 40
 _LABEL_WIDTH: Final = 11
 
 
@@ -18,17 +18,26 @@ _LABEL_WIDTH: Final = 11
 class Column:
     title: str
     optional: bool = False
-    """A terminal that is too narrow goes without it, the rightmost first."""
+    """A terminal that is too narrow goes without it. Those on the left have first claim to the room."""
     numeric: bool = False
 
 
-def table(columns: Sequence[Column], rows: Iterable[Sequence[Line]]) -> None:
-    """No cell is ever cut. The last column is prose, and folds; in a pipe each row is one line."""
+def table(columns: Sequence[Column], rows: Iterable[Sequence[Line]], *, prose_width: int = 16) -> None:
+    """No cell is ever cut. The first column is an id, and the last is prose. In a pipe each row is one line.
+
+    In a terminal the prose folds, and a long id gets a line of its own so that it does not widen every row.
+    """
     grid = [[terminal.styled((column.title, "bold")) for column in columns]]
     grid += [[terminal.styled(cell or "-") for cell in row] for row in rows]
+    long_ids = {}
+    for number, row in enumerate(grid):
+        if row[0].cell_len > _WIDEST_ID and terminal.width() is not None:
+            long_ids[number], row[0] = row[0], Text()
     widths = [max(row[at].cell_len for row in grid) for at in range(len(columns))]
-    shown = _fitting(columns, widths)
-    for row in grid:
+    shown = _fitting(columns, widths, prose_width)
+    for number, row in enumerate(grid):
+        if number in long_ids:
+            terminal.write(long_ids[number])
         lead = Text()
         for at in shown:
             padding = Text(" " * (widths[at] - row[at].cell_len))
@@ -36,13 +45,13 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[Line]]) -> None:
         terminal.hang(lead, row[-1])
 
 
-def _fitting(columns: Sequence[Column], widths: list[int]) -> list[int]:
+def _fitting(columns: Sequence[Column], widths: list[int], prose_width: int) -> list[int]:
     """Which columns to show before the last."""
     places, room = range(len(columns) - 1), terminal.width()
     if room is None:
         return list(places)
     shown = [at for at in places if not columns[at].optional]
-    room -= sum(widths[at] + _GAP for at in shown) + min(widths[-1], _LAST_COLUMN_ROOM)
+    room -= sum(widths[at] + _GAP for at in shown) + min(widths[-1], prose_width)
     for at in places:
         if columns[at].optional and widths[at] + _GAP <= room:
             shown.append(at)

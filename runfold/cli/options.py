@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -13,6 +14,11 @@ def name(value: str | None) -> str | None:
         return None if value is None else checked_name("name", value)
     except InvalidNameError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def one_of(choices: Iterable[str]) -> str:
+    """Help for an option with too many choices to stand beside its name."""
+    return f"One of {', '.join(choices)}."
 
 
 def labels(pairs: list[str] | None) -> dict[str, str]:

@@ -8,7 +8,7 @@ from runfold.cli.terminal import Span
 from runfold.schemas.vocabulary import REASONS, State
 
 if TYPE_CHECKING:
-    from runfold.projections.views import UsageView
+    from runfold.projections.views import RunSummary, UsageView
 
 _STATE_STYLES: Final[dict[str, str]] = {
     State.COMPLETED: "green",
@@ -28,6 +28,12 @@ def outcome(name: str, reason: str | None) -> list[Span]:
     if reason is None:
         return [state(name)]
     return [state(name), f" ({reason})", f": {REASONS[reason]}" if reason in REASONS else ""]
+
+
+def troubles(run: "RunSummary") -> str:
+    """The reason for a run's state, and what went wrong in it even if it completed."""
+    bad_calls = run.bad_calls and count(run.bad_calls, "bad call")
+    return listed(run.reason, bad_calls, run.quarantined and f"{run.quarantined:,} quarantined")
 
 
 def count(number: int, noun: str) -> str:
@@ -73,9 +79,9 @@ def usage(used: "UsageView") -> str:
         _amount(used.reasoning_tokens or None, "reasoning"),
     )
     return listed(
-        listed(f"{totals} tokens", within and f"({within})", between=" ") if totals else "not reported",
-        *(_amount(number, unit) for unit, number in used.units.items() if number),
-        totals and used.certainty != "final" and used.certainty,
+        listed("tokens:", totals, within and f"({within})", between=" ") if totals else "not reported",
+        *(f"{unit}: {number:,}" for unit, number in used.units.items() if number),
+        totals and used.certainty != "final" and f"{used.certainty} count",
         between="; ",
     )
 

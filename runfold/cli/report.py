@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Final
 from runfold.cli import phrases, terminal
 from runfold.cli.layout import field, quotation
 from runfold.cli.phrases import listed
-from runfold.schemas.vocabulary import Reason
+from runfold.schemas.vocabulary import Reason, State
 
 if TYPE_CHECKING:
     from runfold.projections.views import CallView, ErrorView, HostedToolView, RunView, ToolRequestView
@@ -53,7 +53,7 @@ def provider_of(call: "CallView") -> str:
 
 
 def _print_call(call: "CallView") -> None:
-    field("state", phrases.outcome(call.state, call.reason) if call.standing else _replaced(call))
+    field("state", _call_state(call))
     field("error", _error(call.error))
     quotation("reasoning", call.reasoning)
     print_output(call)
@@ -69,7 +69,9 @@ def _print_call(call: "CallView") -> None:
     field("trace", call.trace_id)
 
 
-def _replaced(call: "CallView") -> list[terminal.Span]:
+def _call_state(call: "CallView") -> list[terminal.Span]:
+    if call.standing or call.state == State.COMPLETED:
+        return phrases.outcome(call.state, call.reason)
     # The words for these two reasons say that nothing followed, which holds only while the call stands.
     reason = None if call.reason in (Reason.TOOL_REQUESTED, Reason.APPROVAL_REQUESTED) else call.reason
     return [*phrases.outcome(call.state, reason), (" [replaced by a later call or a verdict]", "dim")]
@@ -109,4 +111,6 @@ def _http(status: int | None) -> str:
 
 
 def _error(error: "ErrorView | None") -> str | None:
-    return error and listed(listed(*dict.fromkeys((error.type, error.code))), error.message, between=": ")
+    if error is None:
+        return None
+    return listed(listed(*dict.fromkeys((error.type, error.code))), error.message, between=": ")

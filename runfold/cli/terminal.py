@@ -19,7 +19,7 @@ Line = Span | list[Span]
 _ACTIVE: Final = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
 )
-_NARROWEST_TEXT: Final = 20
+_NARROWEST_TEXT: Final = 12
 
 
 def printable(text: str, stream: TextIO | None = None) -> str:

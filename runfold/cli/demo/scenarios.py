@@ -43,7 +43,7 @@ def answer(stage: Stage, run: Run) -> None:
             usage=Usage(input=412, output=37, cached=64),
         ),
     )
-    order = {"type": "object", "properties": {"order": {"type": "integer"}}, "required": ["order"]}
+    order: dict[str, object] = {"type": "object", "properties": {"order": {"type": "integer"}}, "required": ["order"]}
     asked = stage.openai.responses.create(
         model="scripted-gpt",
         input="Why is order 1042 late?",

@@ -1,0 +1,116 @@
+"""`runfold ingest`."""
+
+import sys
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from runfold.cli import options, phrases, terminal
+from runfold.cli.layout import Column, table
+from runfold.cli.terminal import Line
+from runfold.schemas import Api, RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+    from runfold.projections.views import RunView
+
+_COLUMNS: Final = (Column("RUN"), Column("STATE"), Column("FILE"), Column("NOTE"))
+
+
+@dataclass
+class _Result:
+    file: str
+    run_id: str | None = None
+    api: Api | None = None
+    error: str | None = None
+    run: "RunView | None" = None
+
+    def as_json(self) -> dict[str, str | None]:
+        state, reason = (self.run.state, self.run.reason) if self.run else (None, None)
+        known = {"file": self.file, "run_id": self.run_id, "api": self.api}
+        return known | {"state": state, "reason": reason, "error": self.error}
+
+    def as_row(self) -> list[Line]:
+        if self.run is None:
+            return [self.run_id or "", "", self.file, "not folded yet"]
+        return [self.run.run_id, phrases.state(self.run.state), self.file, phrases.troubles(self.run)]
+
+
+def ingest(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="FILES", help="Reply bodies. With none, or -, stdin.")
+    ] = None,
+    api: Annotated[
+        Api | None, typer.Option("--api", metavar="API", help=f"{options.one_of(Api)} By default the body tells.")
+    ] = None,
+    status: Annotated[int, typer.Option(min=200, max=599, metavar="CODE", help="The reply's HTTP status.")] = 200,
+    run_id: Annotated[
+        str | None,
+        typer.Option("--run", callback=options.name, metavar="RUN", help="Add every file to this run, in order."),
+    ] = None,
+    workflow: Annotated[str, typer.Option(callback=options.name, metavar="NAME", help="The workflow.")] = "ingest",
+    tenant: Annotated[str | None, typer.Option(callback=options.name, metavar="NAME", help="The tenant.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A label. Repeat it for more.")] = None,
+    consequential: Annotated[bool, typer.Option("--consequential", help="An unknown event fails the run.")] = False,
+    wait: Annotated[
+        int, typer.Option(min=0, max=3600, metavar="SECONDS", help="On Kafka, how long to wait for a worker.")
+    ] = 30,
+    as_json: options.Json = False,
+) -> None:
+    """Record saved reply bodies, SSE or JSON.
+
+    Each file is one call, in a run of its own unless --run is given. A file that cannot be read is named on stderr
+    and leaves no run; the others are recorded, and the exit status is 1.
+    """
+    from runfold.cli.bodies import STDIN, read_body
+    from runfold.ledger import Ledger
+    from runfold.producers.ingest import IngestError
+
+    labels, results = options.labels(label), [_Result(name) for name in files or [STDIN]]
+    with Ledger() as ledger:
+        try:
+            for result in results:
+                if result.file == STDIN and sys.stdin.isatty():
+                    terminal.note("Reading a reply body from stdin. Ctrl-D ends it.")
+                try:
+                    body, result.api = read_body(result.file, api)
+                except IngestError as error:
+                    result.error = str(error)
+                    terminal.complain(f"{'stdin' if result.file == STDIN else result.file}: {error}")
+                    continue
+                with ledger.run(
+                    workflow, run_id=run_id, tenant=tenant, labels=labels, consequential=consequential
+                ) as run:
+                    run.ingest(body, api=result.api, status=status)
+                result.run_id = run.run_id
+            _read_back(ledger, results, wait)
+        finally:  # Whatever went wrong, say what was recorded, so that nobody records it twice.
+            _print(results, as_json)
+    if any(result.error for result in results):
+        raise typer.Exit(1)
+
+
+def _read_back(ledger: "Ledger", results: list[_Result], wait: float) -> None:
+    if not (run_ids := dict.fromkeys(result.run_id for result in results if result.run_id)):
+        return
+    if remaining := ledger.flush(ledger.settings.log_timeout):
+        raise RunfoldError(f"Not all has reached the log of record. {remaining}")
+    deadline, views = time.monotonic() + wait, {}
+    try:
+        for run_id in run_ids:
+            views[run_id] = ledger.wait(run_id, max(deadline - time.monotonic(), 0))
+    except TimeoutError as error:
+        if wait:
+            raise TimeoutError(f"{error} Do not ingest again: the events are safe.") from error
+    finally:
+        for result in results:
+            result.run = views.get(result.run_id or "")
+
+
+def _print(results: list[_Result], as_json: bool) -> None:
+    if as_json:
+        terminal.print_json([result.as_json() for result in results if result.run_id or result.error])
+    elif rows := [result.as_row() for result in results if result.run_id]:
+        table(_COLUMNS, rows)

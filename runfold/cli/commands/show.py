@@ -1,0 +1,23 @@
+"""`runfold show`."""
+
+from typing import Annotated
+
+import typer
+
+from runfold.cli import options, report, terminal
+from runfold.cli.reading import reading
+from runfold.schemas import RunfoldError
+
+
+def show(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", callback=options.name, help="The run's whole id.")],
+    as_json: options.Json = False,
+) -> None:
+    """Show a run's state, the reason for it, and its calls."""
+    with reading() as reader:
+        if (run := reader.queries().view(run_id)) is None:
+            raise RunfoldError(reader.hinted(f"There is no run {run_id!r}. `runfold runs` lists the latest."))
+    if as_json:
+        terminal.print_json(run.model_dump(mode="json"))
+    else:
+        report.print_run(run)

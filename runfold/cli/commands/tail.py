@@ -1,0 +1,51 @@
+"""`runfold tail`."""
+
+from typing import Annotated
+
+import typer
+
+from runfold.cli import options, terminal
+from runfold.cli.hangup import until_hangup
+from runfold.cli.reading import reading
+from runfold.schemas.vocabulary import Kind
+
+
+def tail(
+    from_start: Annotated[bool, typer.Option("--from-start", help="Begin with the oldest event, not now.")] = False,
+    no_follow: Annotated[
+        bool, typer.Option("--no-follow", help="Print what the log holds, from its start, and stop.")
+    ] = False,
+    run_id: options.OnlyRun = None,
+    kinds: Annotated[
+        list[Kind] | None, typer.Option("--kind", metavar="KIND", help=f"{options.one_of(Kind)} Repeat it for more.")
+    ] = None,
+    workflow: options.OnlyWorkflow = None,
+    tenant: options.OnlyTenant = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+) -> None:
+    """Follow events as they are recorded.
+
+    Times are in UTC. It reads the log itself, so it needs no worker. Ctrl-C ends it.
+    """
+    from runfold.cli.sightings import sight
+    from runfold.consumers.intake import Intake
+
+    with until_hangup(watch=not no_follow), reading() as reader:
+        log, is_silent = reader.log(), True
+        intake, key = Intake(log.decoder(), "tail"), run_id and run_id.encode()
+        if not no_follow and terminal.width() is not None:
+            terminal.note("Following the log. Ctrl-C stops." + ("" if from_start else " --from-start shows the past."))
+        for record in log.read(from_start=from_start or no_follow, follow=not no_follow):
+            if key and record.key != key:
+                continue
+            seen = sight(intake, record)
+            is_owned = workflow in (None, seen.workflow) and tenant in (None, seen.tenant)
+            if not is_owned or (kinds and seen.event.kind not in kinds):
+                continue
+            is_silent = False
+            if as_json:
+                terminal.print_json(seen.as_json(), indent=None)
+            else:
+                terminal.say(*seen.as_line())
+        if is_silent:
+            terminal.note("No event matches." if run_id or kinds or workflow or tenant else "The log holds no events.")
