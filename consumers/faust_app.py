@@ -20,7 +20,7 @@ from faust.transport.drivers import aiokafka as driver
 from faust.transport.utils import DefaultSchedulingStrategy
 from faust.types import TP
 
-from runfold.log.kafka.clients import exchange, new_consumer
+from runfold.log.kafka.clients import discard, exchange, new_consumer
 from runfold.log.kafka.loop import log_stray_error
 from runfold.log.kafka.reader import BATCH_RECORDS
 from runfold.log.kafka.settings import KafkaSettings
@@ -66,6 +66,12 @@ class _Thread(driver.AIOKafkaConsumerThread):
             heartbeat_interval_ms=min(session_ms // 3, 1000),
             rebalance_timeout_ms=30_000,
         )
+
+    async def on_thread_stop(self) -> None:
+        """In an outage faust's own would raise, and leave the worker waiting for this thread for ever."""
+        if self._consumer is not None:
+            await discard(self._consumer)
+        await super().on_thread_stop()
 
     def verify_event_path(self, now: float, tp: TP) -> None:
         """It would log an error for each partition every few seconds of an outage, which the follower reports once."""

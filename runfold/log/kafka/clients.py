@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any, Final
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
@@ -57,14 +57,16 @@ for _name in list(logging.root.manager.loggerDict):
 
 
 @contextlib.asynccontextmanager
-async def exchange(settings: KafkaSettings, patience: float | None = PATIENCE_S) -> AsyncIterator[None]:
+async def exchange(settings: KafkaSettings, patience: float | None = None) -> AsyncIterator[None]:
     """Whatever goes wrong with the cluster inside it, or takes too long, is a BrokerError."""
     began = time.monotonic()
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(patience or PATIENCE_S):
             yield
     except _REFUSALS as error:
         raise RefusedError(f"Kafka at {settings.kafka} refuses a record: {type(error).__name__}.") from error
+    except errors.ProducerFenced as error:
+        raise BrokerError("The transaction was fenced, as when another worker has taken over a partition.") from error
     except (errors.KafkaError, OSError) as error:
         when, complaint = _hush.complaint
         cause = "it does not answer" if isinstance(error, TimeoutError) else str(error)
@@ -111,11 +113,20 @@ def new_consumer(settings: KafkaSettings, purpose: str, *, wait_ms: int = 250, *
 
 async def discard(client: AIOKafkaProducer | AIOKafkaConsumer | AIOKafkaAdminClient) -> None:
     """Closes a client in any state, promptly. What a producer still holds is dropped."""
-    with contextlib.suppress(Exception):
-        async with asyncio.timeout(_CLOSE_S):
-            if isinstance(client, AIOKafkaProducer):
-                await _halt(client)
-            await (client.close() if isinstance(client, AIOKafkaAdminClient) else client.stop())
+    if isinstance(client, AIOKafkaAdminClient):
+        await _briefly(client.close())
+    elif isinstance(client, AIOKafkaProducer):
+        await _briefly(_halt(client))
+        await _briefly(client.stop())
+    elif not await _briefly(client.stop()):
+        await _briefly(client._client.close())
+
+
+async def _briefly(closing: Coroutine[Any, Any, None]) -> bool:
+    """Whether it succeeded. In a task of its own, because a consumer that stops in an outage raises CancelledError."""
+    task = asyncio.create_task(closing)
+    await asyncio.wait([task], timeout=_CLOSE_S)
+    return not (task.cancel() or task.cancelled() or task.exception())
 
 
 async def _halt(producer: AIOKafkaProducer) -> None:

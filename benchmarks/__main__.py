@@ -1,0 +1,47 @@
+"""Measure runfold against its baselines. Without a name, the tap and the worker are measured."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import Final
+
+import infra
+from benchmarks import tap, worker
+from benchmarks.report import Comparison, WrongResultError
+
+BENCHMARKS: Final[dict[str, tuple[Callable[[int], Iterator[Comparison]], int]]] = {
+    "tap": (tap.embedded, 15),
+    "tap-kafka": (tap.on_kafka, 15),
+    "worker": (worker.measure, 3),
+}
+"""Each with its usual number of rounds."""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("name", nargs="?", choices=BENCHMARKS)
+    parser.add_argument("--rounds", type=int, help="how often each side is measured")
+    arguments = parser.parse_args()
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds is at least 1")
+    for name in list(os.environ):  # The developer's own ledger and settings take no part.
+        if name.startswith("RUNFOLD_") and not name.startswith("RUNFOLD_TEST_"):
+            del os.environ[name]
+
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores. Each figure: median (least to most).")
+    for name in [arguments.name] if arguments.name else ["tap", "worker"]:
+        measure, rounds = BENCHMARKS[name]
+        print(f"\n{name}: {measure.__doc__}", flush=True)
+        try:
+            for comparison in measure(arguments.rounds or rounds):
+                print(comparison, flush=True)
+        except (infra.ServerUnavailable, infra.ServerFailed, WrongResultError) as error:
+            print(error, file=sys.stderr)
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,46 @@
+"""The replies that benchmarks use, and a provider process that serves them."""
+
+import contextlib
+import functools
+import random
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Final
+
+from runfold.schemas import Api
+from runfold.testing import Raw, Reply, ScriptedProvider, Usage, render
+
+_PROSE: Final = (
+    "Your refund for the order was approved on Tuesday and should reach the card that you paid with within five "
+    "business days. If it has not arrived by then, please reply to this message so we can trace it with our bank."
+)
+
+
+def reply_of(deltas: int, seed: int = 0) -> Reply:
+    """A word a delta."""
+    words = random.Random(seed).choices(_PROSE.split(), k=deltas)
+    return Reply([f" {word}" for word in words], usage=Usage(input=50, output=deltas))
+
+
+@contextlib.contextmanager
+def provider_process(deltas: int) -> Iterator[str]:
+    """Its URL. It is another process so that its CPU is not counted."""
+    command = [sys.executable, "-m", __name__, str(deltas)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        yield process.stdout.readline().strip()
+
+
+def _serve(deltas: int) -> None:
+    @functools.cache
+    def stream(api: Api) -> Raw:
+        return Raw(render(reply_of(deltas), api), headers={"content-type": "text/event-stream"})
+
+    with ScriptedProvider(lambda request: stream(request.api)) as provider:
+        print(provider.url, flush=True)
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

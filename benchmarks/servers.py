@@ -1,0 +1,35 @@
+"""Topics for one benchmark, on a broker that may be shared."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import infra
+from runfold.log.kafka.clients import discard, new_admin
+from runfold.log.kafka.settings import ROLES
+from runfold.settings import Settings
+
+
+@contextlib.contextmanager
+def kafka_settings() -> Iterator[Settings]:
+    """Its topics and its folder are deleted afterwards."""
+    with infra.kafka_server() as bootstrap, TemporaryDirectory() as folder:
+        settings = Settings.load(
+            kafka=bootstrap, topic_prefix=f"runfold-bench-{uuid.uuid4().hex[:8]}", dir=Path(folder)
+        )
+        try:
+            yield settings
+        finally:
+            asyncio.run(_delete_topics(settings))
+
+
+async def _delete_topics(settings: Settings) -> None:
+    admin = new_admin(settings)
+    try:
+        await admin.start()
+        await admin.delete_topics([settings.topic(role) for role in ROLES])
+    finally:
+        await discard(admin)
