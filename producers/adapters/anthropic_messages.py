@@ -246,7 +246,7 @@ class MessagesAdapter(Adapter):
             return
         self._unproven, given = None, block.start.get("input")
         arguments = dump({} if given is None else given)
-        if is_whole:
+        if is_whole and isinstance(given, dict | None):
             self.out.request(_tool(block), arguments)
         else:
             self.out.reject(arguments)

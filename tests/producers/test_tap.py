@@ -135,10 +135,12 @@ def test_parallel_calls_to_one_tool_without_ids_stay_apart(ledger, provider, sdk
 
 
 @every_api
-def test_arguments_cut_by_the_token_limit_are_no_tool_request(ledger, provider, sdks, api):
-    provider.script(Reply(tool_calls=[ToolCall("refund", '{"amount": 10')], stop=Stop.TOKEN_LIMIT))
-    with ledger.run("w", run_id="r"):
-        sdks.call(api)
+@both_modes
+@pytest.mark.parametrize("stop", [Stop.TOKEN_LIMIT, None])
+def test_arguments_that_were_cut_are_no_tool_request(ledger, provider, sdks, api, streamed, stop):
+    provider.script(Reply(tool_calls=[ToolCall("refund", '{"amount": 10')], stop=stop))
+    with ledger.run("w", run_id="r"), contextlib.suppress(ValueError):  # An SDK may refuse them too.
+        sdks.call(api, streamed)
     view = ledger.wait("r")
     assert (view.state, view.calls[0].tool_requests) == ("incomplete", [])
 
