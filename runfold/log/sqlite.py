@@ -19,15 +19,16 @@ class SqliteFile:
     def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
         self.path = path.absolute()
         self._migrations = migrations
-        self._lock = threading.RLock()
-        self._connection: sqlite3.Connection | None = None
+        # One connection writes and one reads, so that a write which waits for another process holds up no reader.
+        self._locks = {writes: threading.RLock() for writes in (True, False)}
+        self._connections: dict[bool, sqlite3.Connection] = {}
 
     @contextlib.contextmanager
     def transaction(self, *, writes: bool = False, synced: bool = False) -> Iterator[sqlite3.Connection]:
         """A commit outlives the process. With `synced` it also outlives a power cut, as do all before it."""
-        with self._lock:
+        with self._locks[writes]:
             try:
-                connection = self._connection = self._connection or self._open()
+                connection = self._connections[writes] = self._connections.get(writes) or self._open()
                 if synced:
                     connection.execute("PRAGMA synchronous=FULL")
                 try:
@@ -77,18 +78,20 @@ class SqliteFile:
         return version
 
     def close(self) -> None:
-        with self._lock:
-            if self._connection is not None:
-                self._connection.close()
-                self._connection = None
+        for writes, lock in self._locks.items():
+            with lock:
+                if connection := self._connections.pop(writes, None):
+                    connection.close()
 
     def before_fork(self) -> None:
         """SQLite's locks belong to a process. A child that inherited a connection could corrupt the file."""
-        self._lock.acquire()
+        for lock in self._locks.values():
+            lock.acquire()
         self.close()
 
     def after_fork(self, *, in_child: bool) -> None:
-        if in_child:
-            self._lock = threading.RLock()
-        else:
-            self._lock.release()
+        for writes, lock in self._locks.items():
+            if in_child:
+                self._locks[writes] = threading.RLock()
+            else:
+                lock.release()

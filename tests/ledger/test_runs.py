@@ -1,7 +1,9 @@
 """Runs, entries, labels, children and verdicts."""
 
 import asyncio
+import contextlib
 import contextvars
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -212,3 +214,16 @@ def test_mistakes_are_named(ledger, monkeypatch):
     monkeypatch.setenv("RUNFOLD_CAPTURE", "all")
     with pytest.raises(RunfoldError, match="RUNFOLD_CAPTURE: Input should be 'full' or 'metadata'"):
         Ledger()
+
+
+def test_an_ordinary_run_does_not_wait_for_a_log_that_another_process_has_locked(ledger, monkeypatch):
+    monkeypatch.setattr("runfold.core._COMMIT_PATIENCE_S", 0.01)
+    ledger.verdict("other", "accepted")
+    assert not ledger.flush()
+    with contextlib.closing(sqlite3.connect(ledger.settings.dir / "log.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        for _ in range(2):
+            with ledger.run("w", run_id="r") as run:
+                run.ingest(GOOD)
+        assert ledger._core.writer.error is None  # Its first try is still waiting for the lock.
+    assert ledger.wait("r").call_count == 2

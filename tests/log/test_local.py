@@ -74,7 +74,7 @@ def test_a_run_keeps_its_first_tenant_and_stays_consequential(log):
 
 def test_a_full_log_takes_none_of_an_append(log):
     log.append([bundle(b"a")])
-    with log.file.transaction() as db:
+    with log.file.transaction(writes=True) as db:
         db.execute("PRAGMA max_page_count=20")
     with pytest.raises(LogError, match="full"):
         log.append([bundle(b"b"), bundle(random.Random(0).randbytes(500_000))])

@@ -114,7 +114,7 @@ def test_held_events_are_tried_again_unasked(log, start, obstacle, monkeypatch):
 def test_a_full_log_loses_the_oldest_events_and_counts_them(log, start, monkeypatch, caplog):
     monkeypatch.setattr(writer_module, "MAX_HELD_BYTES", 250_000)
     writer, large = start(), [random.Random(n).randbytes(100_000) for n in range(4)]
-    with log.file.transaction() as db:
+    with log.file.transaction(writes=True) as db:
         db.execute("PRAGMA max_page_count=10")
     for value in large:
         put(writer, value)
