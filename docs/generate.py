@@ -16,8 +16,9 @@ from runfold.projections.judgement import MAX_SNAPSHOT_LABEL_BYTES
 from runfold.projections.rules import OTHERWISE, RULES
 from runfold.schemas import Detail, Event, Quarantined, RunSnapshot, State, avro, names
 from runfold.schemas.vocabulary import BAD_STATES, MODEL_KINDS, REASONS, RUN_KINDS
+from runfold.settings import Settings
 
-PAGES: Final = [Path(__file__).with_name(name) for name in ("events.md", "states.md")]
+PAGES: Final = [Path(__file__).with_name(name) for name in ("events.md", "states.md", "settings.md")]
 
 _BLOCK: Final = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -105,6 +106,20 @@ def _cuts() -> str:
     return _table(["`closing.how`", "State", "Reason"], rows)
 
 
+def _settings() -> str:
+    fields = Settings.model_fields
+    own = [name for name in fields if name in Settings.__annotations__]
+    rows = (
+        (
+            f"`RUNFOLD_{name.upper()}`",
+            f"`{fields[name].default}`" if fields[name].default else "",
+            " ".join((fields[name].description or "").split()),
+        )
+        for name in dict.fromkeys([*own, *fields])
+    )
+    return _table(["Variable", "Default", "Meaning"], rows)
+
+
 BLOCKS: Final[dict[str, Callable[[], str]]] = {
     "event": lambda: _fields(avro.implied(Event)),
     "detail": lambda: _fields(avro.implied(Detail)),
@@ -114,6 +129,7 @@ BLOCKS: Final[dict[str, Callable[[], str]]] = {
     "snapshot": lambda: _fields(avro.implied(RunSnapshot)),
     "quarantined": lambda: _fields(avro.implied(Quarantined)),
     "limits": _limits,
+    "settings": _settings,
     "states": _states,
     "rules": _rules,
     "diagram": _diagram,

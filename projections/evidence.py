@@ -97,8 +97,11 @@ class Evidence:
         """A stream has a gap, an entry names a stream that has not arrived, or a stream's entry has not.
 
         An exchange has not arrived while it holds only the parts of a large request, before its `call_started`.
+        An act can overtake the run that it is about, and proves nothing alone.
         """
         streams = self.run.streams
+        if not self.progress:
+            return True
         for stream in streams.values():
             entry_id, dot, number = stream.id.rpartition(".")
             if stream.has_gap or (dot and (entry_id not in streams or (number.isdecimal() and not stream.marks))):

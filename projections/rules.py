@@ -37,7 +37,7 @@ _UNLESS_EXPIRED: Final = (
         lambda evidence: any(stay.closed is None for stay in evidence.stays),
     ),
     Rule(
-        "A stream has a gap, or one that another names has not arrived",
+        "A stream has a gap, one that another names has not arrived, or there are only acts about the run",
         State.IN_PROGRESS,
         Reason.EVENTS_MISSING,
         Evidence.lacks_events,
