@@ -12,6 +12,7 @@ from runfold.schemas import Api
 
 STDIN: Final = "-"
 
+_QUOTED_CHARS: Final = 30
 _WRAPPINGS: Final = (
     (re.compile(rb"\x1f\x8b"), "It is compressed with gzip. Pipe it through `gunzip`, or use `curl --compressed`."),
     (re.compile(rb"\x28\xb5\x2f\xfd"), "It is compressed with zstd. Pipe it through `zstd -d`."),
@@ -40,19 +41,22 @@ def read_body(name: str, api: Api | None) -> tuple[bytes, Api]:
     except UnicodeDecodeError as error:
         line = body.count(b"\n", 0, error.start) + 1
         raise IngestError(f"It is not UTF-8: line {line:,} has the byte {body[error.start]:#04x}.") from None
-    start = text.removeprefix("\ufeff").lstrip()[:1]
+    start = text.removeprefix("\ufeff").lstrip()[:_QUOTED_CHARS]
     if not start:
         raise IngestError("It is empty.")
     try:
         return body, api_of(body, api)
     except IngestError:
-        cause = (start in "{[" and _json_fault(body)) or "It does not show which API it is a reply of."
+        cause = _why_undetected(body, start)
         raise IngestError(f"{cause} To record it as it is, give --api: {', '.join(Api)}.") from None
 
 
-def _json_fault(body: bytes) -> str | None:
-    try:
-        parse_json(body)
-    except JsonError as error:
-        return str(error)
-    return None
+def _why_undetected(body: bytes, start: str) -> str:
+    if start.startswith(("{", "[")):
+        try:
+            parse_json(body)
+        except JsonError as error:
+            return str(error)
+    elif not start.startswith(("data:", "event:", "id:", "retry:", ":")):
+        return f"It is neither JSON nor server-sent events: it starts with {start.splitlines()[0]!r}."
+    return "It does not show which API it is a reply of."

@@ -1,9 +1,12 @@
 """All output goes through here, so that recorded text is shown and never obeyed."""
 
+import contextlib
 import functools
 import json
+import logging
 import re
 import sys
+from collections.abc import Iterator
 from typing import Final, TextIO
 
 from rich.cells import cell_len
@@ -98,3 +101,14 @@ def note(message: str) -> None:
 
 def complain(message: str) -> None:
     note(f"runfold: {message}")
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """The ledger warns of a log in trouble. A command that checks for that itself says it once, in its error."""
+    logger, handler = logging.getLogger("runfold"), logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

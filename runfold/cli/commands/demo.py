@@ -25,7 +25,7 @@ def demo(as_json: options.Json = False) -> None:
     from runfold.cli.demo.stage import open_stage
 
     played: list[Performance] = []
-    with open_stage() as stage:
+    with terminal.without_warnings(), open_stage() as stage:
         if not as_json:
             _print_opening(stage.ledger.settings)
         for number, scenario in enumerate(SCENARIOS, 1):

@@ -34,7 +34,7 @@ class _Result:
 
     def as_row(self) -> list[Line]:
         if self.run is None:
-            return [self.run_id or "", "", self.file, "not folded yet"]
+            return [self.run_id or "", "", self.file, self.error or "not folded yet"]
         return [self.run.run_id, phrases.state(self.run.state), self.file, phrases.troubles(self.run)]
 
 
@@ -69,7 +69,7 @@ def ingest(
     from runfold.producers.ingest import IngestError
 
     labels, results = options.labels(label), [_Result(name) for name in files or [STDIN]]
-    with Ledger() as ledger:
+    with terminal.without_warnings(), Ledger() as ledger:
         try:
             for result in results:
                 if result.file == STDIN and sys.stdin.isatty():
@@ -96,7 +96,11 @@ def _read_back(ledger: "Ledger", results: list[_Result], wait: float) -> None:
     if not (run_ids := dict.fromkeys(result.run_id for result in results if result.run_id)):
         return
     if remaining := ledger.flush(ledger.settings.log_timeout):
-        raise RunfoldError(f"Not all has reached the log of record. {remaining}")
+        if not remaining.buffered and not remaining.lost:
+            raise RunfoldError(f"Not all is in Kafka yet. {remaining} Do not ingest again: the spool keeps them.")
+        for result in results:
+            result.error = result.error or "It may not have been recorded."
+        raise RunfoldError(f"Not all was recorded. {remaining}")
     deadline, views = time.monotonic() + wait, {}
     try:
         for run_id in run_ids:
