@@ -12,8 +12,8 @@ from benchmarks import tap, worker
 from benchmarks.report import Comparison, WrongResultError
 
 BENCHMARKS: Final[dict[str, tuple[Callable[[int], Iterator[Comparison]], int]]] = {
-    "tap": (tap.embedded, 15),
-    "tap-kafka": (tap.on_kafka, 15),
+    "tap": (tap.embedded, 9),
+    "tap-kafka": (tap.on_kafka, 9),
     "worker": (worker.measure, 3),
 }
 """Each with its usual number of rounds."""

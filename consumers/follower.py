@@ -20,6 +20,7 @@ from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import TopicReader
 from runfold.log.kafka.sender import Sender
 from runfold.log.kafka.settings import KafkaSettings
+from runfold.projections.database import DatabaseError
 from runfold.projections.store import Store
 from runfold.schemas.codec import Decoder, encode
 
@@ -27,6 +28,9 @@ logger: Final = logging.getLogger("runfold")
 
 _TEND_EVERY_S: Final = 1.0
 _STALLED_S: Final = 5.0
+
+FROZEN_AFTER_S: Final = 20.0
+"""A rival that has been silent this long inside a write loses its transaction."""
 
 
 class Follower:
@@ -113,6 +117,7 @@ class Follower:
     async def tend(self) -> None:
         """Until it is cancelled: notices what no batch would reveal, and expires runs."""
         outage = Outage("Trying again.", "Kafka and the database answer again.")
+        evicting = asyncio.create_task(self._evict_frozen())
         try:
             while True:
                 self._reassigned.clear()
@@ -127,7 +132,16 @@ class Follower:
                     async with asyncio.timeout(_TEND_EVERY_S):
                         await self._reassigned.wait()
         finally:
+            evicting.cancel()
             await self._sender.close()
+
+    async def _evict_frozen(self) -> None:
+        """On its own, because everything else here may be waiting for the frozen rival's locks."""
+        while True:
+            await asyncio.sleep(FROZEN_AFTER_S / 4)
+            with contextlib.suppress(DatabaseError):
+                if await asyncio.to_thread(self._store.evict_frozen, FROZEN_AFTER_S):
+                    logger.warning("Another consumer had frozen inside a write. Its transaction was ended.")
 
     async def _tend(self, partitions: frozenset[int]) -> None:
         now = time.time_ns() // 1000  # Before the ends are read: whatever was appended by now is below them.

@@ -16,6 +16,13 @@ from runfold.projections.views import moment
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
 
 _IDS_PER_QUERY: Final = 5000
+_EVICT_FROZEN: Final = sa.text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+    " WHERE datname = current_database() AND usename = current_user AND state = 'active' AND wait_event_type = 'Client'"
+    " AND query ~ '^(COPY|INSERT INTO|UPDATE|DELETE FROM) runfold_'"
+    " AND query_start < now() - make_interval(secs => :seconds)"
+    " AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity WHERE wait_event_type = 'Lock')"
+)
 
 
 class ConflictError(RunfoldError):
@@ -155,6 +162,16 @@ class Store:
                 if connection.execute(still_due.values(sweep_at=None if time is None else moment(time))).rowcount:
                     won.add(run_id)
         return won
+
+    def evict_frozen(self, after_s: float) -> int:
+        """Ends the PostgreSQL sessions of consumers that froze inside a write and now block another. Returns how many.
+
+        The server times out a client that is idle in a transaction, but never one that stops in the middle of a COPY.
+        """
+        if self.database.is_sqlite:
+            return 0
+        with self.database.transaction() as connection:
+            return sum(connection.scalars(_EVICT_FROZEN, {"seconds": after_s}))
 
 
 def _at(table: sa.Table, source: str, partition: int) -> sa.ColumnElement[bool]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+import psycopg
 import pytest
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
@@ -114,6 +115,20 @@ def test_transaction_markers_and_aborted_records_are_passed_over(settings, ledge
 
         assert reaches(ledger, "silent", "incomplete").reason == "expired"
     assert (ledger.view("first").state, ledger.view("aborted")) == ("completed", None)
+
+
+def test_a_rival_that_froze_inside_a_copy_does_not_hold_the_partition(settings, postgres_url, monkeypatch, caplog):
+    monkeypatch.setattr("runfold.consumers.follower.FROZEN_AFTER_S", 1)
+    settings = changed(settings, database_url=postgres_url)
+    produce(settings, finished().events)
+    with Ledger(settings) as ledger, contextlib.closing(psycopg.connect(postgres_url)) as rival:
+        assert ledger.view("r-1") is None
+        rival.execute("INSERT INTO runfold_positions VALUES (%s, 0, 1, 0)", [settings.topic("events")])
+        rival.pgconn.exec_(b"COPY runfold_increments FROM STDIN")
+
+        with folding(settings):
+            reaches(ledger, "r-1", "completed")
+            eventually(lambda: "had frozen inside a write" in caplog.text)
 
 
 def test_a_stale_publisher_cannot_leave_an_older_snapshot_last(settings, store):
