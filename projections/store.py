@@ -18,7 +18,7 @@ from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
 _IDS_PER_QUERY: Final = 5000
 _EVICT_FROZEN: Final = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-    " WHERE datname = current_database() AND usename = current_user AND state = 'active' AND wait_event_type = 'Client'"
+    " WHERE datname = current_database() AND usename = current_user AND wait_event_type = 'Client'"
     " AND query ~ '^(COPY|INSERT INTO|UPDATE|DELETE FROM) runfold_'"
     " AND query_start < now() - make_interval(secs => :seconds)"
     " AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity WHERE wait_event_type = 'Lock')"
@@ -166,7 +166,7 @@ class Store:
     def evict_frozen(self, after_s: float) -> int:
         """Ends the PostgreSQL sessions of consumers that froze inside a write and now block another. Returns how many.
 
-        The server times out a client that is idle in a transaction, but never one that stops in the middle of a COPY.
+        The server times out a client that is idle in a transaction, but not one that stops within a COPY or a pipeline.
         """
         if self.database.is_sqlite:
             return 0

@@ -117,14 +117,16 @@ def test_transaction_markers_and_aborted_records_are_passed_over(settings, ledge
     assert (ledger.view("first").state, ledger.view("aborted")) == ("completed", None)
 
 
-def test_a_rival_that_froze_inside_a_copy_does_not_hold_the_partition(settings, postgres_url, monkeypatch, caplog):
+@pytest.mark.parametrize("in_copy", [True, False], ids=["active", "idle"])
+def test_a_rival_that_froze_inside_a_write_loses_the_partition(settings, postgres_url, monkeypatch, caplog, in_copy):
     monkeypatch.setattr("runfold.consumers.follower.FROZEN_AFTER_S", 1)
     settings = changed(settings, database_url=postgres_url)
     produce(settings, finished().events)
     with Ledger(settings) as ledger, contextlib.closing(psycopg.connect(postgres_url)) as rival:
         assert ledger.view("r-1") is None
         rival.execute("INSERT INTO runfold_positions VALUES (%s, 0, 1, 0)", [settings.topic("events")])
-        rival.pgconn.exec_(b"COPY runfold_increments FROM STDIN")
+        if in_copy:
+            rival.pgconn.exec_(b"COPY runfold_increments FROM STDIN")
 
         with folding(settings):
             reaches(ledger, "r-1", "completed")
