@@ -10,14 +10,18 @@ from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import Json, WrongShape, label
 from runfold.producers.adapters.stops import Stop
 from runfold.producers.adapters.transcript import Transcript
-from runfold.schemas import Api, Usage
+from runfold.schemas import Api, RunfoldError, Usage
 
 HEARTBEATS: Final = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 """Events that providers and proxies send to hold a connection open."""
 
 
+class SecondReply(RunfoldError):
+    """This frame begins another reply, as when streams are appended to one file."""
+
+
 class Adapter(ABC):
-    """Reads one reply's parsed frames into a transcript. A method may raise `WrongShape`."""
+    """Reads one reply's parsed frames into a transcript. A method may raise `WrongShape` or `SecondReply`."""
 
     api: ClassVar[Api]
 
@@ -55,6 +59,12 @@ class Adapter(ABC):
             read(*arguments)
         except WrongShape as error:
             self.out.lose_frame("wrong_shape", f"A frame does not have the shape of its type: {error}.")
+
+    def expect_opening(self, object_id: Any, *, is_replayable: bool = True) -> None:
+        """An opening event may come again, but only for the same object, and before its end."""
+        known = self.out.object_id
+        if self.out.outcome is not None or not is_replayable or (known and label(object_id) not in (None, known)):
+            raise SecondReply
 
     def stop_for(self, word: str, known: Mapping[str, Stop]) -> Stop:
         if word not in known:

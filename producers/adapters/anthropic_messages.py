@@ -102,7 +102,7 @@ class MessagesAdapter(Adapter):
         self._open: dict[int, _Block] = {}
         self._speaking: int | None = None
         self._stop, self._stop_word = stops.UNKNOWN, ""
-        self._is_inside_message = False
+        self._has_blocks = False
         self._unproven: _Block | None = None
         """A tool call whose input came whole or not at all. Only what follows shows that it was not cut short."""
 
@@ -113,6 +113,7 @@ class MessagesAdapter(Adapter):
     def event(self, event: Json, name: str) -> None:
         match string(event.get("type")) or name:
             case "message_start":
+                self.expect_opening(dig(event, "message", "id"), is_replayable=not self._has_blocks)
                 self._start_message(record(event.get("message")))
             case "content_block_start":
                 self._start_block(position(event.get("index")), event.get("content_block"))
@@ -142,12 +143,8 @@ class MessagesAdapter(Adapter):
 
     def finish(self, *, whole: bool) -> None:
         self._abandon_blocks()
-        if self._is_inside_message and self.out.outcome is not None:
-            self.out.end(stops.CUT)
 
     def _start_message(self, message: Json) -> None:
-        self._abandon_blocks()
-        self._is_inside_message, self._stop, self._stop_word = True, stops.UNKNOWN, ""
         self.out.identify(message.get("id"), message.get("model"))
         self.out.progress()
         for index, block in enumerate(array(message.get("content"))):
@@ -168,11 +165,11 @@ class MessagesAdapter(Adapter):
 
     def _end(self) -> None:
         self._abandon_blocks()
-        self._is_inside_message = False
         self.out.end(self._stop, self._stop_word)
 
     def _start_block(self, index: int, wire: Any) -> None:
         out, kind = self.out, type_of(wire)
+        self._has_blocks = True
         self._settle_unproven(is_whole=True)
         if index in self._open:
             self._abandon(self._open[index])

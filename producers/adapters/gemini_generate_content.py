@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 from runfold.producers.adapters import hosted, stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
 from runfold.producers.adapters.choices import Choices
 from runfold.producers.adapters.grounding import Grounding
 from runfold.producers.adapters.jsontext import dump
@@ -141,6 +141,8 @@ class GenerateContentAdapter(Adapter):
         if error := chunk.get("error"):
             out.fail(error)
             return
+        if out.object_id and label(chunk.get("responseId")) not in (None, out.object_id):
+            raise SecondReply
         out.identify(chunk.get("responseId"), chunk.get("modelVersion"))
         out.progress()
         self._block_reason = label(dig(chunk, "promptFeedback", "blockReason")) or self._block_reason

@@ -122,9 +122,12 @@ class InteractionsAdapter(Adapter):
         return event.delta.text if event.index == self._speaking else None
 
     def event(self, event: Json, name: str) -> None:
-        if self._is_repeat(event):
-            return
         kind = string(event.get("event_type")) or name
+        is_repeat = self._is_repeat(event)
+        if EARLIER_EVENTS.get(kind, kind) == "interaction.created":
+            self.expect_opening(dig(event, "interaction", "id"), is_replayable=is_repeat or not self._steps)
+        if is_repeat:
+            return
         if counts := event.get("usage") or dig(event, "metadata", "total_usage") or dig(event, "metadata", "usage"):
             self.out.meter({"usage": counts})
         match EARLIER_EVENTS.get(kind, kind):

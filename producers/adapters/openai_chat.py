@@ -6,7 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from runfold.producers.adapters import stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
 from runfold.producers.adapters.choices import Choices
 from runfold.producers.adapters.jsontext import dump, parses
 from runfold.producers.adapters.requests import Body, alternatives, needs_no_arguments
@@ -95,12 +95,17 @@ class ChatAdapter(Adapter):
         self._choices = Choices(alternatives(request))
         self._calls: dict[int, _Calls] = {}
         self._has_new_stop = False
+        self._keeps_id: bool | None = None
+        """Whether this server gives all its chunks one id. The second chunk tells."""
 
     def plain_text(self, data: bytes) -> str | None:
         chunk, out = _decode_text_chunk(data), self.out
         choice = chunk.choices[0]
         is_named = (out.object_id or not chunk.id) and (out.model or not chunk.model)
-        return choice.delta.content if is_named and out.said and choice.index == self._choices.lead else None
+        if chunk.id and self._keeps_id is not False and (self._keeps_id is None or chunk.id != out.object_id):
+            return None
+        is_speaking = out.said and choice.index == self._choices.lead and choice.index in self._choices.open
+        return choice.delta.content if is_named and is_speaking else None
 
     def event(self, event: Json, name: str) -> None:
         if event.keys() & {"choices", "usage", "error"} or str(event.get("object")).startswith("chat.completion"):
@@ -122,12 +127,12 @@ class ChatAdapter(Adapter):
         for calls in self._calls.values():
             for call in calls.pending:
                 self.out.reject(joined(call.fragments))
-        # A finish reason is not the last word here: a frame lost after it may have held more text, or an error.
-        if (outcome := self.out.outcome) is not None and (self._choices.open or self.out.has_gap):
+        if (outcome := self.out.outcome) is not None and self._choices.open:
             self.out.end(stops.CUT, outcome.provider_status)
 
     def _read(self, chunk: Json, *, is_body: bool) -> None:
         out = self.out
+        self._expect_same_reply(chunk)
         # Some servers give each chunk an id of its own, so the first one holds.
         out.identify(out.object_id or chunk.get("id"), out.model or chunk.get("model"))
         out.progress()
@@ -147,6 +152,20 @@ class ChatAdapter(Adapter):
         elif ending is not None and self._has_new_stop:
             self._has_new_stop = False
             out.end(*ending)
+
+    def _expect_same_reply(self, chunk: Json) -> None:
+        """Chat has no opening event. Another reply shows as text after the finish, or as a role under a new id."""
+        choices = objects(chunk.get("choices"))
+        object_id = label(chunk.get("id"))
+        is_renamed = bool(object_id and self.out.object_id and object_id != self.out.object_id)
+        if self._keeps_id and is_renamed and any(dig(choice, "delta", "role") for choice in choices):
+            raise SecondReply
+        # Some servers put a finish reason on every chunk.
+        goes_on = any(dig(choice, "delta", "content") and not choice.get("finish_reason") for choice in choices)
+        if goes_on and self._choices.ending() is not None:
+            raise SecondReply
+        if self._keeps_id is None and object_id and self.out.object_id:
+            self._keeps_id = not is_renamed
 
     def _read_choice(self, choice: Any, place: int, is_body: bool) -> None:
         index = place if is_body else position(record(choice).get("index"))

@@ -98,6 +98,9 @@ class ResponsesAdapter(Adapter):
 
     def event(self, event: Json, name: str) -> None:
         kind = string(event.get("type")) or name
+        if kind == "response.created":
+            is_numbered = type(event.get("sequence_number")) is int  # Only then can a replay be dropped.
+            self.expect_opening(dig(event, "response", "id"), is_replayable=is_numbered or not self._items)
         is_new = self._advance(event.get("sequence_number"), kind)
         if kind == "error" or (kind not in EVENTS and event.get("error")):
             self.out.fail(event.get("error") or {**event, "type": None})

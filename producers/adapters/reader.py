@@ -2,12 +2,12 @@
 
 import codecs
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 
 from runfold.producers.adapters import stops
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
 from runfold.producers.adapters.anthropic_messages import MessagesAdapter
 from runfold.producers.adapters.framing import Form, Frame, Framer
 from runfold.producers.adapters.gemini_generate_content import GenerateContentAdapter
@@ -25,7 +25,8 @@ from runfold.producers.adapters.openai_responses import ResponsesAdapter
 from runfold.producers.adapters.requests import Body
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import dig, label, record
-from runfold.schemas import Api, Draft, Kind, RunfoldError
+from runfold.schemas import Api, Draft, Kind, Purpose, RunfoldError
+from runfold.schemas.vocabulary import BAD_STATES
 
 _ADAPTERS: Final[dict[Api | None, type[Adapter]]] = {
     Api.OPENAI_RESPONSES: ResponsesAdapter,
@@ -55,7 +56,8 @@ class ReplyReader:
         self._status, self._content_type = status, content_type
         self._is_error = status >= 300
         self._framer = Framer(one_body=self._is_error)
-        self._is_cut = self._is_finished = False
+        self._creates = route.purpose is Purpose.CREATE
+        self._is_cut = self._is_finished = self._has_body = self._said_done = self._is_second_reply = False
 
     def feed(self, chunk: bytes) -> list[Draft]:
         """The drafts of every frame that these decompressed bytes complete."""
@@ -63,7 +65,8 @@ class ReplyReader:
         drafts = out.drafts = []
         for frame in self._framer.feed(chunk):
             form, raw, name, data = frame
-            if form is _EVENT and not out.halves and (len(data) <= _SURELY_SHALLOW_BYTES or not may_be_too_deep(data)):
+            may_be_plain = form is _EVENT and not (out.halves or self._said_done or self._is_second_reply)
+            if may_be_plain and (len(data) <= _SURELY_SHALLOW_BYTES or not may_be_too_deep(data)):
                 try:
                     text = None if name == "error" else self._adapter.plain_text(data)
                 except (msgspec.DecodeError, ValueError, RecursionError):
@@ -84,17 +87,32 @@ class ReplyReader:
         for frame in self._framer.finish():
             self._read(frame, at_end=True, clean=clean)
         if not self._is_error:
-            self._guarded(lambda: self._adapter.finish(whole=clean and not self._is_cut))
+            whole = clean and not self._is_cut
+            self._guarded(lambda: self._adapter.finish(whole=whole))
+            self._conclude(whole=whole)
             self._out.flush()
         elif self._out.outcome is None:
             self._fail_by_status(b"")
         return drafts
 
+    def _conclude(self, *, whole: bool) -> None:
+        out = self._out
+        if out.outcome is not None:
+            if out.has_gap and out.outcome.state not in BAD_STATES:  # What was lost after it may have been an error.
+                out.end(stops.GAP, out.outcome.provider_status)
+        elif self._is_second_reply:
+            out.end(stops.GAP)
+        elif whole and self._has_body and self._creates and not out.is_running:
+            # Nothing was cut. A poll gets no such terminal, which would say that its job has ended.
+            out.end(stops.UNKNOWN)
+
     def _read(self, frame: Frame, *, at_end: bool = False, clean: bool = True) -> None:
         form, raw, name, data = frame
         drafts = self._out.drafts
         first = len(drafts)
-        if form is Form.OVERSIZED:
+        if self._is_second_reply:
+            pass  # Its bytes are only kept.
+        elif form is Form.OVERSIZED:
             self._out.lose_frame("too_large", f"A frame is larger than the limit of {MAX_FRAME_BYTES:,} bytes.")
         elif form is Form.UNENDED_EVENT and not clean:
             self._is_cut = True
@@ -110,11 +128,15 @@ class ReplyReader:
         if self._is_error:
             self._fail_by_status(data)
             return
+        self._has_body |= form is Form.BODY
         try:
             value = parse_json(data)
         except JsonError as error:
             self._unparsed(form, name, data, error, at_end=at_end)
             return
+        is_late = self._said_done or (form is Form.BODY and self._out.outcome is not None)
+        if is_late and not dig(value, "error") and _holds_reply(value):
+            raise SecondReply
         if form is Form.BODY:
             self._adapter.body(record(value[0] if isinstance(value, list) and len(value) == 1 else value))
         elif name == "error" and not dig(value, "error") and dig(value, "type") != "error":
@@ -125,10 +147,15 @@ class ReplyReader:
     def _unparsed(self, form: Form, name: str, data: bytes, error: JsonError, *, at_end: bool) -> None:
         text = data.strip()
         if text == b"[DONE]" or name in HEARTBEATS:
+            self._said_done |= text == b"[DONE]"
             return
         was_cut = form is Form.UNENDED_EVENT or (form is Form.BODY and at_end and _is_cut_object(text))
         if was_cut and error.fault == "invalid_json":
             self._is_cut = True
+            # Only Chat goes on after its terminal event, with usage, and not after [DONE].
+            is_over = self._said_done or (self._out.outcome is not None and self._adapter.api is not Api.OPENAI_CHAT)
+            if is_over and text.startswith(b"{"):
+                self._out.has_gap = True
         elif name == "error":
             self._out.fail(_excerpt(text))
         elif text:
@@ -152,9 +179,17 @@ class ReplyReader:
     def _guarded(self, read: Callable[[], None]) -> None:
         try:
             self._adapter.attempt(read)
+        except SecondReply:
+            self._is_second_reply = True
+            self._out.lose_frame("second_reply", "A second reply begins in this body. It is kept, but not read.")
         except Exception as error:
             # The tap runs inside the application. A fault of ours must cost the call its proof, and nothing more.
             self._out.lose_frame("adapter_error", f"The adapter failed on a frame: {type(error).__name__}: {error}")
+
+
+def _holds_reply(value: Any) -> bool:
+    """Some servers send usage or costs after `[DONE]`, in a chunk without choices."""
+    return any(dig(value, key) for key in ("choices", "candidates", "content", "output", "steps", "outputs"))
 
 
 def _is_cut_object(text: bytes) -> bool:

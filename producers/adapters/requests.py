@@ -10,11 +10,11 @@ from runfold.schemas import Api, Purpose, Request
 Body = Mapping[str, Any] | None
 
 REVISIONS: Final = {
-    Api.OPENAI_RESPONSES: "1",
-    Api.OPENAI_CHAT: "1",
-    Api.ANTHROPIC_MESSAGES: "1",
-    Api.GEMINI_INTERACTIONS: "1",
-    Api.GEMINI_GENERATE_CONTENT: "1",
+    Api.OPENAI_RESPONSES: "2",
+    Api.OPENAI_CHAT: "2",
+    Api.ANTHROPIC_MESSAGES: "2",
+    Api.GEMINI_INTERACTIONS: "2",
+    Api.GEMINI_GENERATE_CONTENT: "2",
 }
 """Raise an API's revision when the same bytes would give other drafts."""
 

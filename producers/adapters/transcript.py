@@ -54,6 +54,11 @@ class Transcript:
         self._hosted_ids: set[str] = set()
         self._hosted: dict[str | None, HostedCall] = {}
 
+    @property
+    def is_running(self) -> bool:
+        """Whether the reply told of a background job that goes on."""
+        return self._status is not None and self._status.running
+
     def say(self, text: str, kind: Kind = Kind.TEXT_DELTA) -> None:
         """The next piece of text, reasoning or refusal."""
         if not text:

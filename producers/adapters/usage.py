@@ -49,8 +49,8 @@ def of_messages(counts: Json) -> Usage:
     shares = [_share(step) for step in steps[:_MAX_ENTRIES]]
     everything = [_share(counts), *shares]
     return Usage(
-        input_tokens=_total(*(each.input_tokens for each in everything)),
-        output_tokens=_total(*(each.output_tokens for each in everything)),
+        input_tokens=_plus(*(each.input_tokens for each in everything)),
+        output_tokens=_plus(*(each.output_tokens for each in everything)),
         cached_input_tokens=_total(*(each.cached_input_tokens for each in everything)),
         cache_write_tokens=_total(*(each.cache_write_tokens for each in everything)),
         reasoning_tokens=_at(counts, "output_tokens_details", "thinking_tokens"),
@@ -68,8 +68,8 @@ def of_interactions(interaction: Json) -> Usage:
     counts = interaction.get("usage")
     grounding = objects(dig(counts, "grounding_tool_count"))[:_MAX_ENTRIES]
     return Usage(
-        input_tokens=_total(_at(counts, "total_input_tokens"), _at(counts, "total_tool_use_tokens")),
-        output_tokens=_total(_at(counts, "total_output_tokens"), _at(counts, "total_thought_tokens")),
+        input_tokens=_plus(_at(counts, "total_input_tokens"), _at(counts, "total_tool_use_tokens")),
+        output_tokens=_with_thoughts(counts, "total_output_tokens", "total_thought_tokens"),
         cached_input_tokens=_at(counts, "total_cached_tokens"),
         reasoning_tokens=_at(counts, "total_thought_tokens"),
         service_tier=label(interaction.get("service_tier")),
@@ -84,8 +84,8 @@ def of_interactions(interaction: Json) -> Usage:
 
 def of_generate_content(counts: Json) -> Usage:
     return Usage(
-        input_tokens=_total(_at(counts, "promptTokenCount"), _at(counts, "toolUsePromptTokenCount")),
-        output_tokens=_total(_at(counts, "candidatesTokenCount"), _at(counts, "thoughtsTokenCount")),
+        input_tokens=_plus(_at(counts, "promptTokenCount"), _at(counts, "toolUsePromptTokenCount")),
+        output_tokens=_with_thoughts(counts, "candidatesTokenCount", "thoughtsTokenCount"),
         cached_input_tokens=_at(counts, "cachedContentTokenCount"),
         reasoning_tokens=_at(counts, "thoughtsTokenCount"),
         service_tier=label(counts.get("serviceTier") or counts.get("trafficType")),
@@ -97,7 +97,7 @@ def _share(counts: Json) -> UsageShare:
     return UsageShare(
         kind=label(counts.get("type")) or "message",
         model=label(counts.get("model")),
-        input_tokens=_total(_at(counts, "input_tokens"), read, written),
+        input_tokens=_plus(_at(counts, "input_tokens"), read, written),
         output_tokens=_at(counts, "output_tokens"),
         cached_input_tokens=read,
         cache_write_tokens=written,
@@ -106,6 +106,18 @@ def _share(counts: Json) -> UsageShare:
 
 def _at(counts: Any, *keys: str) -> int | None:
     return count(dig(counts, *keys))
+
+
+def _plus(main: int | None, *additions: int | None) -> int | None:
+    """Without the main count, the additions alone would pass for the whole."""
+    return None if main is None else _total(main, *additions)
+
+
+def _with_thoughts(counts: Any, output: str, thoughts: str) -> int | None:
+    """Google leaves the output's count out when the model only thought."""
+    if isinstance(counts, dict) and output not in counts:
+        return _at(counts, thoughts) or None
+    return _plus(_at(counts, output), _at(counts, thoughts))
 
 
 def _total(*counts: int | None) -> int | None:

@@ -60,10 +60,10 @@ def test_a_fallback_replaces_a_retracted_block(retracted):
     assert (call.ending, call.text, call.outcome.model, call.requests) == (("completed", None), "ab", "other", [])
 
 
-def test_a_second_message_that_is_cut_spoils_the_first():
+def test_a_message_may_be_opened_twice_before_its_first_block():
     whole = messages_stream(*text_block(0, "a"))
 
-    assert read(MESSAGES, whole + whole[:-1]).ending == ("incomplete", "stream_cut")
+    assert read(MESSAGES, whole[:1] + whole).ending == ("completed", None)
 
 
 def test_a_result_settles_its_hosted_call():

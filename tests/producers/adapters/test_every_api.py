@@ -194,4 +194,4 @@ def test_a_fault_in_an_adapter_costs_only_the_proof(api, monkeypatch):
 
     call = read(api, text_body(api, "a"))
 
-    assert (call.outcome, call.unknowns) == (None, [("frame", "adapter_error")])
+    assert (call.ending, call.unknowns) == (("incomplete", "gap"), [("frame", "adapter_error")])

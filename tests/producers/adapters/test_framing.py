@@ -86,7 +86,7 @@ def test_a_body_that_is_no_reply_is_one_unknown(api, body):
     call = read(api, body)
 
     assert [category for category, _ in call.unknowns] == ["frame"]
-    assert (call.outcome, detect_api(body)) == (None, None)
+    assert (call.ending, detect_api(body)) == (("incomplete", "gap"), None)
 
 
 @pytest.mark.parametrize(
