@@ -23,13 +23,19 @@ _MAX_VALUE_CHARS: Final = 512
 _KEPT_PARAMETERS: Final = frozenset(
     {"alt", "api-version", "beta", "include", "include[]", "include_input", "last_event_id", "starting_after", "stream"}
 )
-_CREDENTIAL_NAME: Final = re.compile(r"auth|token|key|secret|cookie|passw|credential|sig", re.IGNORECASE)
+_CREDENTIAL_NAME: Final = re.compile(
+    r"auth(?!or(?!i[sz]))|token|key|secret|cookie|passw|credential|signature|(?<![a-z])sig(?![a-z])", re.IGNORECASE
+)
+# These hold the application's own ids, such as an order's, which must stay readable in prompts and tool arguments.
+_BUSINESS_KEY_NAME: Final = re.compile(r"(?:idempoten[a-z]*|cache|partition|routing)[_-]?key", re.IGNORECASE)
 
 _FIELD_NAMES: Final = (
     r"authorization(?:_?token)?|authentication|auth_?config|(?:extra_)?headers|(?:x-)?api[_-]?key(?:_?string)?"
-    r"|access_?token|client_?secret"
+    r"|(?:access|auth|bearer|refresh)_?token|client_?secret|password|connection_?string"
 )
 _SECRET_FIELD: Final = re.compile(_FIELD_NAMES, re.IGNORECASE)
+# A sandbox's secrets, injected headers and variables. With a string for a value, these are somebody's labels.
+_SECRET_COLLECTIONS: Final = frozenset({"domain_secrets", "transform", "env"})
 _URL_FIELDS: Final = frozenset({"url", "server_url", "uri", "uris", "file_url", "image_url", "file_uri", "fileUri"})
 # Below these keys lie a schema's property names or a tool's arguments, which only look like credentials.
 _NOT_SETTINGS: Final = frozenset({"properties", "$defs", "arguments", "args", "response"})
@@ -49,6 +55,14 @@ def kept_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     return dict(kept[:_MAX_HEADERS])
 
 
+def _names_credential(name: str) -> bool:
+    return bool(_CREDENTIAL_NAME.search(name)) and not _BUSINESS_KEY_NAME.search(name)
+
+
+def _holds_credential(field: str, value: Any) -> bool:
+    return bool(_SECRET_FIELD.fullmatch(field)) or (field in _SECRET_COLLECTIONS and isinstance(value, dict | list))
+
+
 def without_keys(text: str) -> str:
     """An error's text, less what looks like a key or is a URL's credential."""
     return _KEY_SHAPES.sub(MASK, _URL_SECRET.sub(lambda match: (match["name"] or "") + MASK, text))
@@ -62,7 +76,7 @@ class Credentials:
     def __init__(self, headers: Iterable[tuple[str, str]]) -> None:
         self._values: dict[bytes, str] = {}
         for name, value in headers:
-            if _CREDENTIAL_NAME.search(name):
+            if _names_credential(name):
                 self._learn(value)
 
     def _learn(self, value: str) -> None:
@@ -76,7 +90,7 @@ class Credentials:
         kept = []
         for parameter in filter(None, query.split("&")):
             name, equals, value = parameter.partition("=")
-            if _CREDENTIAL_NAME.search(name):
+            if _names_credential(name):
                 self._learn(unquote_plus(value))
             kept.append(
                 parameter if unquote_plus(name) in _KEPT_PARAMETERS else name + equals + MASK if equals else MASK
@@ -91,12 +105,12 @@ class Credentials:
                 changed |= self.remove_from(member, in_settings=in_settings)
         elif isinstance(body, dict):
             # A conversation holds what people and models said, but may also declare an MCP server.
-            in_settings = in_settings or "server_url" in body
+            in_settings = in_settings or "server_url" in body or "domain_secrets" in body
             for name, member in body.items():
                 if name in _URL_FIELDS and isinstance(member, str | list):
                     body[name] = self._urls(member)
                     changed |= body[name] != member
-                elif in_settings and member and _SECRET_FIELD.fullmatch(name):
+                elif in_settings and member and _holds_credential(name, member):
                     self._learn_within(member, is_credential=not isinstance(member, dict))
                     body[name] = dict.fromkeys(member, MASK) if isinstance(member, dict) else MASK
                     changed = True
@@ -116,7 +130,11 @@ class Credentials:
     def _learn_within(self, value: Any, *, is_credential: bool) -> None:
         if isinstance(value, dict):
             for name, member in value.items():
-                self._learn_within(member, is_credential=bool(_CREDENTIAL_NAME.search(name)))
+                is_secret = is_credential if name == "value" else _names_credential(name)
+                self._learn_within(member, is_credential=is_secret)
+        elif isinstance(value, list):
+            for member in value:
+                self._learn_within(member, is_credential=is_credential)
         elif isinstance(value, str) and (is_credential or value.startswith(("Bearer ", "Basic "))):
             self._learn(value)
 

@@ -20,6 +20,7 @@ both_modes = pytest.mark.parametrize("streamed", [True, False], ids=["stream", "
 
 
 def everything_stored(ledger):
+    ledger.flush()
     files = b"".join(path.read_bytes() for path in ledger.settings.dir.iterdir())
     views = "".join(ledger.view(run.run_id).model_dump_json() for run in ledger.runs())
     return stored_bytes(ledger) + files + views.encode()
@@ -90,6 +91,11 @@ def test_a_key_that_an_error_repeats_is_not_stored(ledger, provider, sdks, api):
             "json": {"input": [{"tools": [{"server_url": "https://example.com", "authorization": secret}]}]}
         },
         lambda secret: {"json": {"data_sources": [{"parameters": {"authentication": {"key": secret}}}]}},
+        lambda secret: {"json": {"tools": [{"network_policy": {"domain_secrets": [{"name": "A", "value": secret}]}}]}},
+        lambda secret: {"json": {"environment": {"network": {"allowlist": [{"transform": {"X-Key": secret}}]}}}},
+        lambda secret: {"json": {"environment": {"network": {"allowlist": [{"transform": [{"X-Key": secret}]}]}}}},
+        lambda secret: {"json": {"environment": {"env": {"GITHUB_TOKEN": {"value": secret}}}}},
+        lambda secret: {"json": {"data_sources": [{"parameters": {"connection_string": secret}}]}},
     ],
 )
 def test_no_credential_of_a_request_is_stored_even_if_the_reply_echoes_it(ledger, provider, request_with):
@@ -105,6 +111,7 @@ def test_no_credential_of_a_request_is_stored_even_if_the_reply_echoes_it(ledger
 
 def test_what_only_looks_like_a_credential_is_kept(ledger, provider):
     body = {"tools": [{"type": "function", "parameters": {"properties": {"headers": {"type": "object"}}}}]}
+    body["metadata"] = {"env": "production", "transform": "shorten"}
     provider.script(Reply("A key is not-needed."))
     with ledger.run("w", run_id="r"):
         ledger.http_client().post(
@@ -112,6 +119,14 @@ def test_what_only_looks_like_a_credential_is_kept(ledger, provider):
         )
     assert ledger.wait("r").calls[0].text == "A key is not-needed."
     assert json.loads(logged(ledger, Kind.CALL_STARTED)[0].raw) == body
+
+
+@pytest.mark.parametrize("header", ["idempotency-key", "x-prompt-cache-key", "x-assignee", "x-author"])
+def test_an_id_of_the_applications_is_no_credential(ledger, provider, header):
+    provider.script(Reply(tool_calls=[ToolCall("refund", {"order": "order-1042"})]))
+    with ledger.run("w", run_id="r"):
+        ledger.http_client().post(provider.url + "/responses", json={}, headers={header: "order-1042"})
+    assert ledger.wait("r").calls[0].tool_requests[0].arguments == {"order": "order-1042"}
 
 
 @every_api
@@ -150,6 +165,36 @@ def test_the_hook_redacts_what_is_split_between_deltas(provider, api, streamed):
     assert b"@exam" not in stored
     assert "I am <" in json.dumps(json.loads(started.raw))
     assert started.detail.redacted
+
+
+@every_api
+@both_modes
+def test_the_hook_sees_through_the_escapes_of_json_inside_a_string(provider, api, streamed):
+    escaped = json.dumps({"name": "José Smith"})
+    provider.script(Reply(escaped, tool_calls=[ToolCall("mail", escaped)]))
+    with Ledger(redact=lambda text: text.replace("José Smith", "[name]")) as ledger:
+        with ledger.run("w"):
+            Sdks(ledger, provider.url).call(api, streamed, prompt=escaped)
+        assert b"Smith" not in everything_stored(ledger)
+
+
+PIECES = ["anna@exam", "ple.com"]
+LOGPROBS = {"content": [{"token": piece, "top_logprobs": [{"token": " "}]} for piece in PIECES]}
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        [{"index": index, "delta": {"content": piece if index else " a "}} for piece in PIECES for index in (0, 1)],
+        [{"delta": {"audio": {"transcript": piece}}} for piece in PIECES],
+        [{"delta": {"content": "".join(PIECES)}, "logprobs": LOGPROBS}],
+    ],
+    ids=["another choice", "transcript", "logprobs"],
+)
+def test_the_hook_covers_pieces_that_only_frames_hold(choices):
+    with Ledger(redact=hide_addresses) as ledger, ledger.run("w") as run:
+        run.ingest([f"data: {json.dumps({'choices': [each]})}\n\n".encode() for each in choices], api=Api.OPENAI_CHAT)
+        assert b"anna@" not in everything_stored(ledger)
 
 
 def test_frames_in_which_the_hook_finds_nothing_are_kept(provider):
