@@ -17,6 +17,7 @@ CUTS: Final[dict[str, tuple[State, Reason]]] = {
 }
 """What an exchange that closed without a terminal event comes to, by how it closed."""
 
+_DIED: Final = "died"
 _OPEN: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.CALL_OPEN)
 _MISSING: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.EVENTS_MISSING)
 _NO_REPLY: Final = Outcome(state=State.FAILED, reason=Reason.CONNECTION_FAILED)
@@ -45,7 +46,7 @@ class Exchange:
         "usage",
     )
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, *, is_dead: bool = False) -> None:
         self.stream = stream
         self.request = _UNSEEN_REQUEST
         self.reply: Reply | None = None
@@ -76,6 +77,9 @@ class Exchange:
             elif mark.kind == Kind.CALL_CLOSED and mark.seq == stream.last_seq:
                 # A closing that events follow was a guess: the application took the stream up again.
                 self.closing, self.ended_at = detail.closing, self.ended_at or mark.at
+        if is_dead and self.closing is None:
+            self.closing, self.ended_at = Closing(how=_DIED), self.ended_at or stream.last_at
+            terminal = terminal if terminal and terminal.state in BAD_STATES else None  # An error may have followed.
         self.rank, self.outcome = self._report(status, terminal)
         self.job_ended = terminal is not None and self.rank != _FAILED_ERRAND
 
@@ -92,6 +96,8 @@ class Exchange:
             return _LOCAL, status
         if how == Ending.BROKEN and self.reply is None:
             return _FAILED_ERRAND if joins else _LOCAL, _NO_REPLY
+        if how == _DIED:
+            return _LOCAL, Outcome(state=State.INCOMPLETE, reason=Reason.WRITER_DIED)
         state, reason = CUTS.get(how, CUTS[Ending.EOF])
         return _LOCAL, Outcome(state=state, reason=reason)
 

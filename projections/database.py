@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from runfold.schemas import RunfoldError
 from runfold.schemas.text import well_formed
 
-HEAD: Final = "1"
+HEAD: Final = "2"
 """The newest migration. It is named here so that Alembic, which is slow to import, is only needed to upgrade."""
 
 VERSION_TABLE: Final = "runfold_version"
@@ -94,12 +94,13 @@ class Database:
             raise DatabaseError("PostgreSQL needs psycopg: install runfold[server].") from error
 
     @contextlib.contextmanager
-    def transaction(self, *, writes: bool = False) -> Iterator[sa.Connection]:
+    def transaction(self, *, writes: bool = False, synced: bool = False) -> Iterator[sa.Connection]:
+        """With `synced`, SQLite's commit outlives a power cut, as PostgreSQL's does."""
         try:
             with self._lock if self.is_sqlite or not self._migrated else contextlib.nullcontext():
                 if not self._migrated:
                     self._migrate()
-                with self._begin(writes) as connection:
+                with self._begin(writes, synced) as connection:
                     yield connection
         except sa.exc.IntegrityError:
             raise
@@ -108,9 +109,11 @@ class Database:
             raise DatabaseError(f"The database {self} cannot be used: {cause}") from error
 
     @contextlib.contextmanager
-    def _begin(self, writes: bool) -> Iterator[sa.Connection]:
+    def _begin(self, writes: bool, synced: bool = False) -> Iterator[sa.Connection]:
         with self._engine.begin() as connection:
             if self.is_sqlite:
+                if writes:
+                    connection.exec_driver_sql(f"PRAGMA synchronous={'FULL' if synced else 'NORMAL'}")
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             elif writes:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '20s'")

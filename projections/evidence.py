@@ -1,24 +1,16 @@
 """Everything that the rules ask about a run, gathered from its facts in one pass."""
 
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Final
 
 from runfold.projections.calls import Exchange, calls_of, settle_standing
-from runfold.projections.facts import Mark, Run, Stream
+from runfold.projections.effects import SETTLING_KINDS, ToolUse, settle_uses
+from runfold.projections.facts import Mark, Placed, Run, Stream
 from runfold.schemas import Ending, Entry, Kind
 from runfold.schemas.vocabulary import MODEL_KINDS
 
 _CALL_KINDS: Final = frozenset(MODEL_KINDS) - {Kind.UNKNOWN}
-_ACT_KINDS: Final = frozenset({Kind.VERDICT, Kind.RUN_CANCELLED, Kind.RUN_EXPIRED, Kind.RELEASED})
-
-
-class Placed(NamedTuple):
-    """A mark with its stream. These sort by time, and the same way on every machine."""
-
-    at: int
-    stream_id: str
-    seq: int
-    mark: Mark
+_ACT_KINDS: Final = frozenset({Kind.VERDICT, Kind.RUN_CANCELLED, Kind.RUN_EXPIRED, Kind.RELEASED, *SETTLING_KINDS})
 
 
 @dataclass(slots=True)
@@ -28,6 +20,12 @@ class Stay:
     stream: Stream
     entry: Entry | None
     closed: Mark | None
+    is_dead: bool = False
+    """Another entry has taken over from it."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.closed is None and not self.is_dead
 
     @property
     def raised(self) -> bool:
@@ -39,7 +37,7 @@ class Evidence:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.stays: list[Stay] = []
-        self.exchanges: list[Exchange] = []
+        self._call_streams: list[Stream] = []
         self.progress = 0
         """How many events the run holds, apart from acts that stand alone."""
         self._marks: dict[str, list[Placed]] = {}
@@ -48,12 +46,21 @@ class Evidence:
         self.stays.sort(key=lambda stay: (stay.stream.first_at, stay.stream.id))
         self.entries = [stay.entry for stay in self.stays if stay.entry is not None]
         self.consequential = any(entry.consequential for entry in self.entries)
+        dead = self._dead_streams()
+        self.exchanges = [Exchange(stream, is_dead=stream.id in dead) for stream in self._call_streams]
 
         last = self.marks(Kind.VERDICT)[-1:]
         self.verdict = last[0].mark.detail.act.value if last and last[0].mark.detail.act else None
         self.calls = calls_of(self.exchanges)
         accepted_at = last[0].at if self.verdict == "accepted" else None
         settle_standing(self.calls, consequential=self.consequential, accepted_at=accepted_at)
+        self.uses = [
+            ToolUse(run.streams[placed.stream_id], use, is_dead=placed.stream_id in dead)
+            for placed in self.marks(Kind.TOOL_PROPOSED)
+            if (use := placed.mark.detail.use)
+        ]
+        self.in_doubt = settle_uses(self.uses, self.marks(*SETTLING_KINDS), accepted_at) if self.uses else []
+        """The ids of operations."""
 
         acts = (placed.mark.detail.act for placed in self.marks(Kind.RELEASED))
         self.released = {(act.stream_id, act.seq) for act in acts if act}
@@ -77,11 +84,31 @@ class Evidence:
             elif kind in _ACT_KINDS:
                 acts += 1 + mark.detail.parts
         if is_call:
-            self.exchanges.append(Exchange(stream))
+            self._call_streams.append(stream)
         if is_entry:
             self.stays.append(Stay(stream, entry, closed))
         if acts != (count := stream.count):
             self.progress += count
+
+    def _dead_streams(self) -> set[str]:
+        """Of the entries that have been silent, in all their streams, since one that takes over began."""
+        takers = [stay.stream.first_at for stay in self.stays if stay.entry and stay.entry.takes_over]
+        if not takers:
+            return set()
+        families: dict[str, list[Stream]] = {}
+        for stream in self.run.streams.values():
+            families.setdefault(stream.id.partition(".")[0], []).append(stream)
+        dead: set[str] = set()
+        for stay in self.stays:
+            family = families.get(stay.stream.id, [stay.stream])
+            if all(stream.last_at < takers[-1] for stream in family):
+                stay.is_dead = stay.closed is None
+                dead.update(stream.id for stream in family)
+        return dead
+
+    def has_use(self, status: str) -> bool:
+        """Among those that count towards the run's state."""
+        return any(use.standing and use.status == status for use in self.uses)
 
     def marks(self, *kinds: str) -> list[Placed]:
         """Of kinds that belong to no call, and unknown events, in order of time."""
@@ -113,5 +140,6 @@ class Evidence:
         return False
 
     def unfinished(self) -> list[Stream]:
-        streams = [stay.stream for stay in self.stays if stay.closed is None]
+        streams = [stay.stream for stay in self.stays if stay.is_open]
+        streams += [use.stream for use in self.uses if use.is_open]
         return streams + [exchange.stream for exchange in self.exchanges if exchange.closing is None]

@@ -7,7 +7,7 @@ and everything else is derived from them (`judgement.py`). No content is among t
 import bisect
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import Struct, structs
 
@@ -38,6 +38,15 @@ class Mark(Struct, array_like=True, frozen=True, gc=False):
     kind: str
     at: int
     detail: Detail
+
+
+class Placed(NamedTuple):
+    """A mark with its stream. These sort by time, and the same way on every machine."""
+
+    at: int
+    stream_id: str
+    seq: int
+    mark: Mark
 
 
 class Stream(Struct, array_like=True, frozen=True, gc=False):

@@ -29,6 +29,14 @@ _NEEDS: Final[dict[str, str | None]] = dict.fromkeys(Kind) | {
     Kind.RUN_CANCELLED: "act",
     Kind.RUN_EXPIRED: "expiry",
     Kind.RELEASED: "act",
+    Kind.TOOL_PROPOSED: "use",
+    Kind.POLICY_DECIDED: "decision",
+    Kind.APPROVAL_OPENED: "approval",
+    Kind.APPROVAL_DECIDED: "approval",
+    Kind.TOOL_INTENDED: "attempt",
+    Kind.TOOL_RECEIPT: "attempt",
+    Kind.TOOL_CONFIRMED: "attempt",
+    Kind.TOOL_CLOSED: "closing",
 }
 """For each known kind, the part of `detail` without which it means nothing."""
 

@@ -6,7 +6,7 @@ from typing import Final
 from runfold.projections.calls import Call
 from runfold.projections.evidence import Evidence
 from runfold.projections.facts import Run
-from runfold.projections.rules import UNENDED_STATES, state_of
+from runfold.projections.rules import UNENDED_STATES, is_unended, state_of
 from runfold.schemas import Entry, Expiry, Reason, RunSnapshot, State
 from runfold.schemas.events import LATEST_TIME
 from runfold.schemas.names import MAX_LABEL_CHARS, MAX_NAME_CHARS, clipped
@@ -53,13 +53,14 @@ class Judgement:
             calls=len(evidence.calls),
             bad_calls=sum(self.state_of_call(call)[0] in BAD_STATES for call in evidence.calls),
             quarantined=len(evidence.unreleased),
+            in_doubt=len(evidence.in_doubt),
             input_tokens=total(usage.input_tokens for usage in usages),
             output_tokens=total(usage.output_tokens for usage in usages),
         )
 
     def expires_at(self) -> int | None:
-        """None for a run that has ended, or that waits for a tool or a person."""
-        if self.state not in UNENDED_STATES:
+        """None for a run that has ended, or that its writers have left waiting for a tool or a person."""
+        if not is_unended(self.state, self.evidence):
             return None
         if self.reason in (Reason.PAUSED, Reason.BACKGROUND):
             patience = PROVIDER_PATIENCE_MS

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from runfold.projections.evidence import Evidence
-from runfold.schemas import Kind, Reason, State
+from runfold.schemas import Access, Kind, Reason, State, ToolStatus
 from runfold.schemas.vocabulary import SEVERITY
 
 UNENDED_STATES: Final = frozenset({State.IN_PROGRESS, State.CREATED})
@@ -17,6 +17,16 @@ class Rule(NamedTuple):
     fits: Callable[[Evidence], bool]
 
 
+def is_unended(state: str, evidence: Evidence) -> bool:
+    """Whether silence would mean that a writer has died."""
+    waits = state in (State.WAITING_FOR_APPROVAL, State.WAITING_FOR_TOOL)
+    return state in UNENDED_STATES or (waits and bool(evidence.unfinished()))
+
+
+def _a_use_is(status: ToolStatus) -> Callable[[Evidence], bool]:
+    return lambda evidence: evidence.has_use(status)
+
+
 def _is_stopped(evidence: Evidence) -> bool:
     unknowns = (placed.mark.detail.unknown for placed in evidence.unreleased)
     return evidence.consequential and any(unknown and unknown.allowed_by is None for unknown in unknowns)
@@ -26,15 +36,37 @@ def _has_expired(evidence: Evidence) -> bool:
     expiries = (placed.mark.detail.expiry for placed in evidence.marks(Kind.RUN_EXPIRED))
     if not any(expiry and expiry.events >= evidence.progress for expiry in expiries):
         return False
-    return _first_that_fits(_UNLESS_EXPIRED, evidence)[0] in UNENDED_STATES
+    return is_unended(_first_that_fits(_UNLESS_EXPIRED, evidence)[0], evidence)
+
+
+def _has_nothing(evidence: Evidence) -> bool:
+    has_write = any(use.proposal.access != Access.READ for use in evidence.uses)
+    return not (evidence.calls or has_write or evidence.verdict)
 
 
 _UNLESS_EXPIRED: Final = (
     Rule(
+        "An approval is open",
+        State.WAITING_FOR_APPROVAL,
+        Reason.APPROVAL_OPEN,
+        _a_use_is(ToolStatus.WAITING_FOR_APPROVAL),
+    ),
+    Rule("A write is in doubt", State.WAITING_FOR_TOOL, Reason.EFFECT_IN_DOUBT, _a_use_is(ToolStatus.IN_DOUBT)),
+    Rule(
+        "A write is unconfirmed", State.WAITING_FOR_TOOL, Reason.EFFECT_UNCONFIRMED, _a_use_is(ToolStatus.UNCONFIRMED)
+    ),
+    Rule("A tool is running", State.WAITING_FOR_TOOL, Reason.TOOL_RUNNING, _a_use_is(ToolStatus.RUNNING)),
+    Rule(
+        "A tool was approved and has not run",
+        State.WAITING_FOR_TOOL,
+        Reason.APPROVAL_GRANTED,
+        _a_use_is(ToolStatus.APPROVED),
+    ),
+    Rule(
         "An entry is open",
         State.IN_PROGRESS,
         Reason.ENTRY_OPEN,
-        lambda evidence: any(stay.closed is None for stay in evidence.stays),
+        lambda evidence: any(stay.is_open for stay in evidence.stays),
     ),
     Rule(
         "A stream has a gap, one that another names has not arrived, or there are only acts about the run",
@@ -49,11 +81,18 @@ _UNLESS_EXPIRED: Final = (
         lambda evidence: any(exchange.closing is None for exchange in evidence.exchanges),
     ),
     Rule(
-        "It has no call and no verdict",
+        "A write was refused, and no verdict accepts that",
         State.INCOMPLETE,
-        Reason.NO_EVIDENCE,
-        lambda evidence: not evidence.calls and evidence.verdict is None,
+        Reason.WRITE_DENIED,
+        _a_use_is(ToolStatus.REFUSED),
     ),
+    Rule(
+        "A write failed, and no verdict accepts that",
+        State.INCOMPLETE,
+        Reason.WRITE_FAILED,
+        _a_use_is(ToolStatus.FAILED),
+    ),
+    Rule("It has no call, no write and no verdict", State.INCOMPLETE, Reason.NO_EVIDENCE, _has_nothing),
 )
 
 RULES: Final = (

@@ -27,6 +27,7 @@ runs: Final = sa.Table(
     sa.Column("call_count", sa.Integer, nullable=False),
     sa.Column("bad_calls", sa.Integer, nullable=False),
     sa.Column("quarantined", sa.Integer, nullable=False),
+    sa.Column("in_doubt", sa.Integer, nullable=False),
     sa.Column("input_tokens", sa.BigInteger),
     sa.Column("output_tokens", sa.BigInteger),
     sa.Column("source", sa.Text, nullable=False),

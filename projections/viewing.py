@@ -12,12 +12,13 @@ from msgspec import structs
 from runfold.projections import views
 from runfold.projections.calls import Call, Exchange
 from runfold.projections.content import Piece, Said, pieces_of, said_in
-from runfold.projections.evidence import Placed, Stay
-from runfold.projections.facts import Run, facts_of
+from runfold.projections.effects import ToolUse
+from runfold.projections.evidence import Stay
+from runfold.projections.facts import Placed, Run, facts_of
 from runfold.projections.fold import understood
 from runfold.projections.judgement import Judgement
 from runfold.projections.views import moment
-from runfold.schemas import Event, HostedTool, Kind, Purpose, RunSnapshot, Tool
+from runfold.schemas import Event, HostedTool, Kind, Purpose, RunSnapshot, Tool, ToolStatus
 from runfold.schemas.text import joined, well_formed
 
 _MAX_DEPTH: Final = 200
@@ -63,6 +64,8 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
         child_run_ids=list(dict.fromkeys(filter(None, children))),
         entries=[_entry(stay, texts) for stay in evidence.stays],
         calls=[_call(call, judgement, texts) for call in evidence.calls],
+        tools=[_tool(use, texts) for use in evidence.uses],
+        operations_in_doubt=evidence.in_doubt,
         unknown_events=[
             views.UnknownView(
                 **structs.asdict(unknown),
@@ -76,6 +79,40 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
             if (unknown := placed.mark.detail.unknown)
         ],
         other_requests=[_other_request(placed) for placed in evidence.marks(Kind.OTHER_REQUEST)],
+    )
+
+
+def _tool(use: ToolUse, texts: _Texts) -> views.ToolUseView:
+    stream, receipt, approval = use.stream, use.receipt, use.approval
+    attempt = receipt.mark.detail.attempt if receipt else None
+    result = texts.at(receipt.stream_id, receipt.seq) if receipt and use.status == ToolStatus.SUCCEEDED else None
+    error = None
+    if use.closing and use.closing.error_type and use.status != ToolStatus.SUCCEEDED:
+        error = views.ErrorView(type=None, code=use.closing.error_type, message=texts.at(stream.id, stream.last_seq))
+    return views.ToolUseView(
+        **structs.asdict(use.proposal),
+        id=stream.id,
+        status=str(use.status),
+        standing=use.standing,
+        started_at=moment(stream.first_at),
+        ended_at=moment(stream.last_at) if use.closing else None,
+        arguments=parsed(texts.at(stream.id, stream.marks[0].seq)),
+        result=parsed(result) if attempt and attempt.source != "operator" else None,
+        external_id=attempt.external_id if attempt else None,
+        error=error,
+        approval_id=approval.id if approval else None,
+        approval_state=approval.state if approval else None,
+        decided_by=approval.actor if approval else None,
+        decisions=[
+            views.DecisionView(**structs.asdict(decision), at=moment(mark.at), reason=texts.at(stream.id, mark.seq))
+            for mark in stream.marks
+            if (decision := mark.detail.decision)
+        ],
+        receipts=[
+            views.ReceiptView(**structs.asdict(each), at=moment(placed.at))
+            for placed in use.receipts
+            if (each := placed.mark.detail.attempt)
+        ],
     )
 
 
@@ -97,6 +134,8 @@ def _entry(stay: Stay, texts: _Texts) -> views.EntryView:
         error = views.ErrorView(type=closed.detail.closing.error_type, code=None, message=message)
     return views.EntryView(
         id=stay.stream.id,
+        principal=entry.principal if entry else None,
+        taken_over=stay.is_dead,
         workflow=entry.workflow if entry else None,
         service=entry.service if entry else None,
         release=entry.release if entry else None,
@@ -117,7 +156,7 @@ def _finite(literal: str) -> float:
     return number
 
 
-def _parsed(text: str | None) -> Any:
+def parsed(text: str | None) -> Any:
     """JSON that redaction has broken, or that pydantic could not dump as it is, is shown as its text."""
     if text is None:
         return None
@@ -150,26 +189,33 @@ class _Output:
             if kind == Kind.TEXT_SNAPSHOT:
                 self.appended[Kind.TEXT_DELTA] = [text or ""]
             elif kind == Kind.STRUCTURED_PAYLOAD:
-                self.structured = _parsed(text)
+                self.structured = parsed(text)
             elif kind == Kind.CITATION:
-                fields = _parsed(text)
+                fields = parsed(text)
                 self.citations.append(views.CitationView.model_validate(fields if isinstance(fields, dict) else {}))
             else:
                 self.appended.setdefault(kind, []).append(text or "")
         earlier = {(kind, request.call_id) for (kind, _), request in self.requests.items() if request.call_id}
+        asking = [mark.seq for mark in stream.marks if mark.kind in (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST)]
         for mark in stream.marks:
             tool, hosted = mark.detail.tool, mark.detail.hosted
             if not (tool or hosted):
                 continue
-            said = _parsed(texts.at(stream.id, mark.seq))
+            said = parsed(texts.at(stream.id, mark.seq))
             if hosted:
                 _, before = self.hosted.get(hosted.call_id, (None, None))
                 self.hosted[hosted.call_id] = hosted, before if said is None else said
             elif tool and mark.kind == Kind.TOOL_RESULT:
                 self.results.append((tool, said))
-            elif tool and (mark.kind, tool.call_id) not in earlier:
+            elif tool and mark.seq in asking and (mark.kind, tool.call_id) not in earlier:
                 self.requests[mark.kind, (stream.id, mark.seq)] = views.ToolRequestView(
-                    call_id=tool.call_id, name=tool.name, arguments=said, type=tool.type, server=tool.server
+                    id=f"{stream.id}/{asking.index(mark.seq)}",
+                    call_id=tool.call_id,
+                    name=tool.name,
+                    arguments=said,
+                    redacted=mark.detail.redacted,
+                    type=tool.type,
+                    server=tool.server,
                 )
 
     def text(self, kind: str) -> str:

@@ -39,10 +39,14 @@ class UsageView(View):
 
 
 class ToolRequestView(View):
+    id: str
+    """Ours, and unique in the run."""
     call_id: str | None
     name: str | None
     arguments: Any
     """Null where content is not captured."""
+    redacted: bool
+    """The arguments may differ from the model's."""
     type: str | None
     server: str | None
 
@@ -112,12 +116,63 @@ class CallView(View):
     error: ErrorView | None
 
 
+class DecisionView(View):
+    at: datetime
+    answer: str
+    stage: str
+    policy_version: str
+    principal: str | None
+    rules: list[str]
+    reason: str | None
+
+
+class ReceiptView(View):
+    at: datetime
+    number: int
+    """Which attempt at the operation, across all runs."""
+    receipt: str | None
+    source: str | None
+    external_id: str | None
+    error: str | None
+    actor: str | None
+
+
+class ToolUseView(View):
+    id: str
+    tool: str
+    access: str
+    version: str | None
+    status: str
+    standing: bool
+    """Whether it counts towards the run's state."""
+    operation_id: str | None
+    digest: str | None
+    request: str | None
+    """The id of the model's request, if it answers one."""
+    call_id: str | None
+    amount: int
+    compensates: str | None
+    started_at: datetime
+    ended_at: datetime | None
+    arguments: Any
+    result: Any
+    external_id: str | None
+    error: ErrorView | None
+    approval_id: str | None
+    approval_state: str | None
+    decided_by: str | None
+    decisions: list[DecisionView]
+    receipts: list[ReceiptView]
+
+
 class EntryView(View):
     id: str
     workflow: str | None
     service: str | None
     release: str | None
     capture: str | None
+    principal: str | None
+    taken_over: bool
     opened_at: datetime
     closed_at: datetime | None
     error: ErrorView | None
@@ -162,6 +217,8 @@ class RunSummary(View):
     """Calls that ended failed, cancelled or incomplete, even if replaced since."""
     quarantined: int
     """Unknown events that nobody has released."""
+    in_doubt: int
+    """Operations with an intent, and no receipt that says what came of it."""
     call_count: int
     input_tokens: int | None
     output_tokens: int | None
@@ -172,6 +229,8 @@ class RunView(RunSummary):
     child_run_ids: list[str]
     entries: list[EntryView]
     calls: list[CallView]
+    tools: list[ToolUseView]
+    operations_in_doubt: list[str]
     unknown_events: list[UnknownView]
     other_requests: list[OtherRequestView]
 

@@ -4,7 +4,10 @@ from runfold.schemas.errors import RunfoldError
 from runfold.schemas.events import Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
 from runfold.schemas.payloads import (
     Act,
+    Approval,
+    Attempt,
     Closing,
+    Decision,
     Detail,
     Entry,
     Expiry,
@@ -17,13 +20,18 @@ from runfold.schemas.payloads import (
     Unknown,
     Usage,
     UsageShare,
+    Use,
 )
-from runfold.schemas.vocabulary import Api, Ending, Kind, Purpose, Reason, State
+from runfold.schemas.vocabulary import Access, Api, Ending, Kind, Purpose, Reason, Receipt, State, ToolStatus
 
 __all__ = [
+    "Access",
     "Act",
     "Api",
+    "Approval",
+    "Attempt",
     "Closing",
+    "Decision",
     "Detail",
     "Draft",
     "Ending",
@@ -38,6 +46,7 @@ __all__ = [
     "Purpose",
     "Quarantined",
     "Reason",
+    "Receipt",
     "Reply",
     "Request",
     "RunEvent",
@@ -45,7 +54,9 @@ __all__ = [
     "RunfoldError",
     "State",
     "Tool",
+    "ToolStatus",
     "Unknown",
     "Usage",
     "UsageShare",
+    "Use",
 ]

@@ -3,3 +3,7 @@
 
 class RunfoldError(Exception):
     """Its message names the cause and, where there is one, the remedy."""
+
+
+class Suspension(RunfoldError):
+    """The run must wait. If this leaves a run, the entry counts as returned."""

@@ -62,6 +62,7 @@ class RunSnapshot(Payload, kw_only=True):
     calls: int = 0
     bad_calls: A[int, doc("Calls that ended failed, cancelled or incomplete, even if replaced since.")] = 0
     quarantined: A[int, doc("Unknown events that nobody has released.")] = 0
+    in_doubt: A[int, doc("Operations with an intent, and no receipt that says what came of it.")] = 0
     input_tokens: int | None = None
     output_tokens: int | None = None
 

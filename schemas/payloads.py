@@ -25,6 +25,8 @@ class Entry(Payload, kw_only=True):
     expire_after_ms: A[int, doc("How long a silence means that the writer died.")] = 300_000
     service: str | None = None
     release: str | None = None
+    principal: A[str | None, doc("On whose authority its tools run.")] = None
+    takes_over: A[bool, doc("Earlier entries that have been silent since this one began are dead.")] = False
 
 
 class Request(Payload, kw_only=True):
@@ -136,10 +138,16 @@ class Unknown(Payload, kw_only=True):
 
 
 class Closing(Payload, kw_only=True):
-    """How an exchange or an entry ended."""
+    """How an exchange, an entry or the use of a tool ended."""
 
-    how: A[str, doc("Exchange: eof, closed, abandoned, cancelled, broken or stopped. Entry: returned or raised.")]
-    error_type: A[str | None, doc("The exception's class.")] = None
+    how: A[
+        str,
+        doc(
+            "Exchange: eof, closed, abandoned, cancelled, broken or stopped. Entry: returned or raised. "
+            "Tool: succeeded, refused, failed, waiting_for_approval, in_doubt or unconfirmed."
+        ),
+    ]
+    error_type: A[str | None, doc("The exception's class, or a tool's error code.")] = None
     streams: A[int, doc("An entry E that says n opened the streams E.1 to E.n.")] = 0
 
 
@@ -159,6 +167,54 @@ class Expiry(Payload, kw_only=True):
     seqs: A[dict[str, int], doc("The last seq of each unfinished stream, for up to 1,000 of them.")] = {}
 
 
+class Use(Payload, kw_only=True):
+    """A tool that a model or the application wants to run."""
+
+    tool: str
+    access: A[str, doc("read, write, hosted, or unknown for a tool that has no contract.")]
+    version: A[str | None, doc("Of the contract.")] = None
+    operation_id: A[str | None, doc("From tenant, tool and business key. Null if the arguments are invalid.")] = None
+    digest: A[str | None, doc("SHA-256 of the validated arguments.")] = None
+    request: A[str | None, doc("STREAM/N: the model's Nth request in that exchange, from 0.")] = None
+    call_id: str | None = None
+    amount: A[int, doc("Money, in the currency's smallest unit.")] = 0
+    compensates: A[str | None, doc("The operation that this one undoes.")] = None
+
+
+class Decision(Payload, kw_only=True):
+    """A policy's answer."""
+
+    answer: A[str, doc("allowed, denied or needs_approval.")]
+    stage: A[str, doc("proposal or effect; for hosted tools, request or evidence.")]
+    policy_version: str
+    principal: str | None = None
+    rules: A[list[str], doc("The rules that decided.")] = []
+
+
+class Approval(Payload, kw_only=True):
+    """A person's leave for one operation, with one contract version and one digest."""
+
+    id: str
+    state: A[str, doc("open, granted or denied.")] = "open"
+    actor: str | None = None
+    expires_at: A[int | None, doc("Of a grant, in microseconds since 1970.")] = None
+
+
+class Attempt(Payload, kw_only=True):
+    """One try at an operation."""
+
+    operation_id: str
+    number: A[int, doc("From 1, across all runs.")]
+    digest: str | None = None
+    receipt: A[str | None, doc("succeeded, failed, absent, not_sent or in_doubt.")] = None
+    source: A[str | None, doc("Who says so: executor, reconcile, operator, or earlier for a duplicate.")] = None
+    external_id: A[str | None, doc("What the system of record calls the effect.")] = None
+    error: A[str | None, doc("A code.")] = None
+    actor: str | None = None
+    approval_id: A[str | None, doc("Of an intent: the approval that it spent.")] = None
+    deadline: A[int | None, doc("Of an intent: after this the attempt is not sent. In microseconds.")] = None
+
+
 class Detail(Payload, kw_only=True):
     """The rarer payloads. They sit in one nullable field because decoding costs time by the field."""
 
@@ -176,6 +232,10 @@ class Detail(Payload, kw_only=True):
     closing: Closing | None = None
     act: Act | None = None
     expiry: Expiry | None = None
+    use: Use | None = None
+    decision: Decision | None = None
+    approval: Approval | None = None
+    attempt: Attempt | None = None
     parts: A[int, doc("How many part events just before this one hold the start of its text and raw.")] = 0
     redacted: A[bool, doc("text or raw is not as it was on the wire.")] = False
     exact_text: A[bytes | None, doc("Set when text had lone surrogates, which read U+FFFD there: its WTF-8.")] = None

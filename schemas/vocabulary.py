@@ -39,6 +39,15 @@ class Kind(StrEnum):
     RUN_EXPIRED = "run_expired"
     RELEASED = "released"
 
+    TOOL_PROPOSED = "tool_proposed"
+    POLICY_DECIDED = "policy_decided"
+    APPROVAL_OPENED = "approval_opened"
+    APPROVAL_DECIDED = "approval_decided"
+    TOOL_INTENDED = "tool_intended"
+    TOOL_RECEIPT = "tool_receipt"
+    TOOL_CONFIRMED = "tool_confirmed"
+    TOOL_CLOSED = "tool_closed"
+
 
 MODEL_KINDS: Final[dict[str, str]] = {
     Kind.CALL_STARTED: "An HTTP exchange begins. `detail.request`; `raw` is the request body without its secrets.",
@@ -74,6 +83,14 @@ RUN_KINDS: Final[dict[str, str]] = {
     Kind.RUN_CANCELLED: "The run's owner cancelled it. `detail.act`; `text` is the reason given.",
     Kind.RUN_EXPIRED: "The run fell silent before it ended. `detail.expiry`.",
     Kind.RELEASED: "An operator released the unknown event that `detail.act` names; `text` is the reason given.",
+    Kind.TOOL_PROPOSED: "The use of a tool begins, in a stream of its own. `detail.use`; `text` is its arguments.",
+    Kind.POLICY_DECIDED: "A policy was asked. `detail.decision`; `text` is its reason.",
+    Kind.APPROVAL_OPENED: "The use needs a person's approval. `detail.approval`.",
+    Kind.APPROVAL_DECIDED: "It was granted or denied. `detail.approval`; `text` is the reason given.",
+    Kind.TOOL_INTENDED: "A write is about to be sent, once this event is in the log of record. `detail.attempt`.",
+    Kind.TOOL_RECEIPT: "What came of an attempt. `detail.attempt`; `text` is the result as JSON, or a message.",
+    Kind.TOOL_CONFIRMED: "The system of record confirms the write. `detail.attempt`.",
+    Kind.TOOL_CLOSED: "The use is over. `detail.closing` has its status and error code; `text` is the message.",
 }
 
 
@@ -132,6 +149,14 @@ class Reason(StrEnum):
     CALL_OPEN = "call_open"
     EVENTS_MISSING = "events_missing"
     NO_EVIDENCE = "no_evidence"
+    WRITER_DIED = "writer_died"
+    APPROVAL_OPEN = "approval_open"
+    APPROVAL_GRANTED = "approval_granted"
+    EFFECT_IN_DOUBT = "effect_in_doubt"
+    EFFECT_UNCONFIRMED = "effect_unconfirmed"
+    TOOL_RUNNING = "tool_running"
+    WRITE_DENIED = "write_denied"
+    WRITE_FAILED = "write_failed"
 
 
 REASONS: Final[dict[str, str]] = {
@@ -154,8 +179,8 @@ REASONS: Final[dict[str, str]] = {
     Reason.READER_CANCELLED: "The task that was reading was cancelled or interrupted.",
     Reason.PAUSED: "The provider paused the turn, and goes on when the application sends it back.",
     Reason.BACKGROUND: "The job is queued or running at the provider.",
-    Reason.TOOL_REQUESTED: "The model asked for a tool, and no later call followed.",
-    Reason.APPROVAL_REQUESTED: "The provider asked for an approval, and no later call followed.",
+    Reason.TOOL_REQUESTED: "The model asked for a tool.",
+    Reason.APPROVAL_REQUESTED: "The provider asked for an approval.",
     Reason.UNKNOWN_EVENT: "A consequential run met an event that this version does not know.",
     Reason.OWNER_CANCELLED: "The run's owner cancelled it.",
     Reason.ENTRY_RAISED: "An exception left the run's latest entry.",
@@ -164,7 +189,15 @@ REASONS: Final[dict[str, str]] = {
     Reason.ENTRY_OPEN: "A program is still inside the run.",
     Reason.CALL_OPEN: "An HTTP exchange is still open.",
     Reason.EVENTS_MISSING: "Events that the run is known to have have not arrived.",
-    Reason.NO_EVIDENCE: "The run holds no call and no verdict.",
+    Reason.NO_EVIDENCE: "The run holds no call, no write and no verdict.",
+    Reason.WRITER_DIED: "The call was still open when another entry took the run over.",
+    Reason.APPROVAL_OPEN: "A tool waits for a person to grant or deny it.",
+    Reason.APPROVAL_GRANTED: "A tool was approved, and the run has not been resumed.",
+    Reason.EFFECT_IN_DOUBT: "A write may or may not have happened. Its reconcile, or an operator, must say which.",
+    Reason.EFFECT_UNCONFIRMED: "A write was sent, and the system of record has not confirmed it.",
+    Reason.TOOL_RUNNING: "A tool is running.",
+    Reason.WRITE_DENIED: "A write, or a tool that is unknown, was refused, and no verdict accepts that.",
+    Reason.WRITE_FAILED: "A write did not happen, and no verdict accepts that.",
 }
 
 
@@ -199,3 +232,39 @@ class Ending(StrEnum):
     STOPPED = "stopped"
     RETURNED = "returned"
     RAISED = "raised"
+
+
+class Access(StrEnum):
+    """What a use of a tool can do. Only a read cannot keep a run from completing."""
+
+    READ = "read"
+    WRITE = "write"
+    UNKNOWN = "unknown"
+    HOSTED = "hosted"
+
+
+class ToolStatus(StrEnum):
+    """Where the use of a tool stands. A `tool_closed` event gives one of the first six."""
+
+    SUCCEEDED = "succeeded"
+    REFUSED = "refused"
+    FAILED = "failed"
+    WAITING_FOR_APPROVAL = "waiting_for_approval"
+    IN_DOUBT = "in_doubt"
+    UNCONFIRMED = "unconfirmed"
+    APPROVED = "approved"
+    RUNNING = "running"
+
+
+class Receipt(StrEnum):
+    """What came of an attempt."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    ABSENT = "absent"
+    NOT_SENT = "not_sent"
+    IN_DOUBT = "in_doubt"
+
+
+NO_EFFECT: Final[frozenset[str]] = frozenset({Receipt.FAILED, Receipt.ABSENT, Receipt.NOT_SENT})
+"""Receipts which prove that an attempt changed nothing."""

@@ -1,0 +1,137 @@
+"""From the facts of tool uses to where each stands. What settles a use may come later, and from another stream."""
+
+from typing import Final
+
+from runfold.projections.facts import Placed, Stream
+from runfold.schemas import Access, Approval, Closing, Kind, Receipt, ToolStatus, Use
+from runfold.schemas.vocabulary import NO_EFFECT
+
+SETTLING_KINDS: Final = (Kind.APPROVAL_DECIDED, Kind.TOOL_RECEIPT, Kind.TOOL_CONFIRMED)
+
+_UNSETTLED: Final = (ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED, ToolStatus.RUNNING)
+_A_VERDICT_ACCEPTS: Final = (ToolStatus.REFUSED, ToolStatus.FAILED, ToolStatus.APPROVED)
+
+
+class ToolUse:
+    """One stream that begins with a proposal."""
+
+    def __init__(self, stream: Stream, proposal: Use, *, is_dead: bool) -> None:
+        self.stream, self.proposal = stream, proposal
+        self.closing: Closing | None = None
+        self.approval: Approval | None = None
+        self.attempts: set[int] = set()
+        """Those that it made, and those of others that it met."""
+        for mark in stream.marks:
+            if mark.kind == Kind.TOOL_CLOSED:
+                self.closing = mark.detail.closing
+            elif mark.detail.approval is not None:
+                self.approval = mark.detail.approval
+            elif mark.detail.attempt is not None:
+                self.attempts.add(mark.detail.attempt.number)
+        self.is_open = self.closing is None and not is_dead
+        self.status: str = ToolStatus.RUNNING
+        self.standing = True
+        self.receipts: list[Placed] = []
+        self.receipt: Placed | None = None
+        """The one that holds, of its last attempt."""
+
+
+class _Settlements:
+    """What the whole run says of approvals and attempts."""
+
+    def __init__(self, marks: list[Placed]) -> None:
+        self.approvals: dict[str, Approval] = {}
+        self.confirmed: set[tuple[str | None, str | None]] = set()
+        self.receipts: dict[tuple[str | None, int], list[Placed]] = {}
+        for placed in marks:
+            detail = placed.mark.detail
+            if detail.approval is not None:
+                self.approvals[detail.approval.id] = detail.approval
+            elif detail.attempt is not None and placed.mark.kind == Kind.TOOL_CONFIRMED:
+                self.confirmed.add((detail.attempt.operation_id, detail.attempt.digest))
+            elif detail.attempt is not None:
+                self.receipts.setdefault((detail.attempt.operation_id, detail.attempt.number), []).append(placed)
+
+    def holding(self, operation_id: str | None, number: int) -> Placed | None:
+        """The latest receipt that says what came of an attempt."""
+        receipts = self.receipts.get((operation_id, number), [])
+        return next((each for each in reversed(receipts) if _says(each) in (Receipt.SUCCEEDED, *NO_EFFECT)), None)
+
+
+def _says(receipt: Placed | None) -> str | None:
+    attempt = receipt.mark.detail.attempt if receipt else None
+    return attempt.receipt if attempt else None
+
+
+def settle_uses(uses: list[ToolUse], settling: list[Placed], accepted_at: int | None) -> list[str]:
+    """Gives each use, in the order they began, its status and standing. Returns the operations in doubt."""
+    known = _Settlements(settling)
+    in_doubt: dict[str, None] = {}
+    for use in uses:
+        proposal = use.proposal
+        if use.approval is not None:
+            use.approval = known.approvals.get(use.approval.id, use.approval)
+        if proposal.access == Access.READ:
+            marks = (mark for mark in use.stream.marks if mark.kind == Kind.TOOL_RECEIPT)
+            use.receipts = [Placed(mark.at, use.stream.id, mark.seq, mark) for mark in marks]
+            use.receipt = use.receipts[-1] if use.receipts else None
+            use.status = _own_status(use)
+            continue
+        numbers = sorted(use.attempts)
+        use.receipts = [each for number in numbers for each in known.receipts.get((proposal.operation_id, number), [])]
+        holding = [known.holding(proposal.operation_id, number) for number in numbers]
+        use.receipt = holding[-1] if holding else None
+        is_confirmed = (proposal.operation_id, proposal.digest) in known.confirmed
+        if None in holding and not is_confirmed:
+            in_doubt[proposal.operation_id or ""] = None
+        use.status = _write_status(use, [_says(each) for each in holding], is_confirmed=is_confirmed)
+    _settle_standing(uses, accepted_at)
+    return list(in_doubt)
+
+
+def _own_status(use: ToolUse) -> str:
+    """By its own stream and its approval. A status that this version does not know counts as failed."""
+    if use.closing is None:
+        return ToolStatus.RUNNING if use.is_open else ToolStatus.FAILED
+    if use.closing.how == ToolStatus.WAITING_FOR_APPROVAL:
+        decided = {"granted": ToolStatus.APPROVED, "denied": ToolStatus.REFUSED}
+        return decided.get(use.approval.state if use.approval else "", ToolStatus.WAITING_FOR_APPROVAL)
+    return use.closing.how if use.closing.how in (ToolStatus.SUCCEEDED, ToolStatus.REFUSED) else ToolStatus.FAILED
+
+
+def _write_status(use: ToolUse, receipts: list[str | None], *, is_confirmed: bool) -> str:
+    """A write succeeds by a confirmation, and never by its own word."""
+    if use.is_open:
+        return ToolStatus.RUNNING
+    own = _own_status(use)
+    if is_confirmed and (receipts or use.closing is None) and own != ToolStatus.REFUSED:
+        return ToolStatus.SUCCEEDED
+    if not is_confirmed and None in receipts:
+        return ToolStatus.IN_DOUBT
+    if not is_confirmed and Receipt.SUCCEEDED in receipts:
+        return ToolStatus.UNCONFIRMED
+    if own == ToolStatus.SUCCEEDED and use.proposal.access != Access.HOSTED:
+        return ToolStatus.UNCONFIRMED
+    return own
+
+
+def _settle_standing(uses: list[ToolUse], accepted_at: int | None) -> None:
+    """A later use of the same operation with the same arguments speaks for an earlier one that left nothing open."""
+    taken_up: set[tuple[str | None, str | None]] = set()
+    succeeded_tools: set[str] = set()
+    for use in reversed(uses):
+        proposal = use.proposal
+        same = proposal.operation_id, proposal.digest
+        if use.status in _UNSETTLED:
+            use.standing = True
+        elif proposal.operation_id is None:  # Its arguments were invalid, and the model may have mended them.
+            use.standing = proposal.tool not in succeeded_tools
+        else:
+            use.standing = same not in taken_up
+        is_accepted = accepted_at is not None and use.stream.first_at <= accepted_at
+        is_mere_read = proposal.access == Access.READ and use.status in (ToolStatus.REFUSED, ToolStatus.FAILED)
+        if is_mere_read or (is_accepted and use.status in _A_VERDICT_ACCEPTS):
+            use.standing = False
+        taken_up.add(same)
+        if use.status == ToolStatus.SUCCEEDED and proposal.access == Access.WRITE:
+            succeeded_tools.add(proposal.tool)
