@@ -3,17 +3,20 @@
 import os
 import secrets
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from runfold.log.records import Bundle, Owner
 from runfold.producers.credentials import without_keys
 from runfold.producers.redaction import Redactor, redact
 from runfold.producers.streams import StreamWriter, now
+from runfold.producers.turns import Turn
 from runfold.schemas import Closing, Detail, Draft, Ending, Entry, Kind, Unknown
 
 _MAX_MESSAGE_CHARS = 10_000
+_REMEMBERED_TURNS = 64
 
 
 def new_id() -> str:
@@ -28,6 +31,10 @@ class Desk:
     put: Callable[[Bundle], None]
     allowed_by: Callable[[Unknown], str | None]
     redactor: Redactor | None
+    on_stop: Callable[[str], None]
+    """Called with the id of a consequential run that has met an unknown event."""
+    office: Callable[[], Any]
+    """What its tools share. That lives in runfold.workflows, which producers may not import."""
 
 
 class Live(Protocol):
@@ -54,7 +61,9 @@ class OpenEntry:
         self.closed = False
         self.stopped_by: Unknown | None = None
         self.live: set[Live] = set()
+        self.turns: deque[Turn] = deque(maxlen=_REMEMBERED_TURNS)
         self.beat_at = now()
+        self._unbilled_tokens = 0
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._streams = 0
@@ -73,6 +82,19 @@ class OpenEntry:
         with self._lock:
             self._streams += 1
             return self._writer(f"{self.id}.{self._streams}")
+
+    def add_tokens(self, tokens: int) -> None:
+        if not self.is_inherited:
+            with self._lock:
+                self._unbilled_tokens += tokens
+
+    def take_unbilled_tokens(self) -> int:
+        """What its model calls have used since this was last asked."""
+        if self.is_inherited:
+            return 0
+        with self._lock:
+            tokens, self._unbilled_tokens = self._unbilled_tokens, 0
+            return tokens
 
     def _writer(self, stream_id: str) -> StreamWriter:
         return StreamWriter(self.desk.put, self.owner, stream_id, keeps_content=self.entry.capture == "full")

@@ -14,6 +14,7 @@ from runfold.producers.entries import OpenEntry, message_of
 from runfold.producers.packet import Packet
 from runfold.producers.redaction import redact
 from runfold.producers.streams import now
+from runfold.producers.turns import Turn
 from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reply, Unknown
 
 _REQUEST_ID_HEADERS: Final = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
@@ -41,6 +42,7 @@ class Exchange:
         self.idle_since: float | None = None
         """Since when the application has not been waiting for bytes. Whoever brings them keeps this current."""
         self._stream = entry.new_stream()
+        self.turn = Turn(self._stream.id)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._reader: ReplyReader | None = None
@@ -52,6 +54,7 @@ class Exchange:
         self._write([packet.draft])
         self._release_held()
         entry.live.add(self)
+        entry.turns.append(self.turn)
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
         with self._lock:
@@ -79,6 +82,7 @@ class Exchange:
                 return b""
             self.ended, reader, self._reader = True, self._reader, None
             passed = self._take(reader.finish(how == Ending.EOF)) if reader else b""
+            self.turn.close(was_stopped=self.stopped_by is not None)
             if not (self._reads_closed and how in (Ending.CLOSED, Ending.ABANDONED)):
                 self._write_closing(Ending.STOPPED if self.stopped_by else how, error)
         self.entry.live.discard(self)
@@ -110,7 +114,15 @@ class Exchange:
         for place, draft in enumerate(drafts):
             if draft.raw is not None:
                 frame = place
-            if (detail := draft.detail) is not None and (unknown := detail.unknown) is not None:
+            if (detail := draft.detail) is None:
+                if draft.kind is Kind.MARKER and draft.text is not None:
+                    self.turn.has_fragment = True
+            elif (unknown := detail.unknown) is None:
+                tokens = self.turn.tokens
+                self.turn.hear(draft, detail)
+                if self.turn.tokens != tokens:
+                    self.entry.add_tokens(self.turn.tokens - tokens)
+            else:
                 if allowed_by := self.entry.desk.allowed_by(unknown):
                     draft.detail = structs.replace(detail, unknown=structs.replace(unknown, allowed_by=allowed_by))
                 elif self.guards and self.stopped_by is None:

@@ -27,6 +27,11 @@ _REMEMBERED_FAILURES: Final = 1000
 _entered: Final[ContextVar[tuple[OpenEntry, ...]]] = ContextVar("runfold_entries", default=())
 
 
+def current_entry() -> OpenEntry | None:
+    """The innermost, of whichever ledger."""
+    return next(reversed(_entered.get()), None)
+
+
 class Recorder:
     """`template` is the entry of a call that is made outside any run. `commit` waits briefly for the local log."""
 
@@ -96,6 +101,7 @@ class Recorder:
     def _stop(self, entry: OpenEntry, unknown: Unknown) -> None:
         for each in (entry, *self.entries_of(entry.owner.run_id)):
             each.stopped_by = each.stopped_by or unknown
+        self.desk.on_stop(entry.owner.run_id)
 
     def admit(self, outgoing: Outgoing, entry: OpenEntry | None) -> None:
         """Raises if a consequential run may not send this. One that was stopped may still read, and cancel."""

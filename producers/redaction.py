@@ -26,6 +26,8 @@ _JSON_KINDS: Final = frozenset(
         Kind.HOSTED_TOOL,
         Kind.TOOL_RESULT,
         Kind.CITATION,
+        Kind.TOOL_PROPOSED,
+        Kind.TOOL_RECEIPT,
     }
 )
 _JSON_OR_SSE: Final = re.compile(r"[\s\ufeff]*+(?:[\[\]{,]|(?:data|event|id|retry)?:)")
@@ -79,7 +81,7 @@ def _redact(drafts: Sequence[Draft], hook: Redactor) -> None:
                 amend(draft, redacted if draft is pieces[0] else "", draft.raw)
     for draft in drafts:
         if draft.text and draft.kind not in _APPENDED_KINDS:
-            amend(draft, (_in_json if draft.kind in _JSON_KINDS else _in_text)(draft.text, hook), draft.raw)
+            amend(draft, (_in_json if _holds_json(draft) else _in_text)(draft.text, hook), draft.raw)
 
     frames = [draft for draft in drafts if draft.raw]
     keeps_frames = not spans_pieces and (len(frames) == 1 or before == [draft.text for draft in drafts])
@@ -105,6 +107,12 @@ def _is_split_in(frames: Sequence[Draft], hook: Redactor, *, has_changed: bool) 
         for pieces in lanes.values()
         if len(pieces) > 1
     )
+
+
+def _holds_json(draft: Draft) -> bool:
+    """The receipt of a failure, and an operator's, hold a message instead of a result."""
+    attempt = draft.detail.attempt if draft.detail else None
+    return draft.kind in _JSON_KINDS and not (attempt and (attempt.receipt != "succeeded" or attempt.actor))
 
 
 def _in_frame(raw: bytes, hook: Redactor) -> bytes:

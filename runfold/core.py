@@ -1,10 +1,11 @@
 """The parts of an open ledger, wired together. `Ledger` and `Run` are its public face."""
 
 import contextlib
+import functools
 import logging
 import time
 from dataclasses import dataclass
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from runfold import lifetime
 from runfold.backends import Backend
@@ -17,8 +18,13 @@ from runfold.producers.redaction import Redactor
 from runfold.projections.database import Database, DatabaseError
 from runfold.projections.queries import Queries
 from runfold.projections.store import Store
-from runfold.schemas import Entry, RunfoldError, Unknown
+from runfold.projections.views import RunSummary, RunView
+from runfold.schemas import Entry, Reason, RunfoldError, Unknown
 from runfold.settings import Settings
+
+if TYPE_CHECKING:
+    from runfold.workflows.office import Office
+    from runfold.workflows.policy import Policy
 
 logger: Final = logging.getLogger("runfold")
 
@@ -31,6 +37,10 @@ _LOOKUP_PAUSE_S: Final = 30.0
 
 class LedgerClosedError(RunfoldError):
     """The ledger takes no more events."""
+
+
+class UnknownRunError(RunfoldError, LookupError):
+    """The projections hold no run of that id."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +64,8 @@ class Remaining:
 
 
 class Core:
-    def __init__(self, settings: Settings, redactor: Redactor | None) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, redactor: Redactor | None, policy: "Policy | None" = None) -> None:
+        self.settings, self._policy = settings, policy or _policy_in(settings)
         self.database = Database(settings.projections_url)
         self.queries = Queries(self.database)
         self.backend = _backend(settings, Store(self.database))
@@ -67,7 +77,8 @@ class Core:
             service=settings.service,
             release=settings.release,
         )
-        self.recorder = Recorder(Desk(self._put, self._allowed_by, redactor), template, self.commit)
+        desk = Desk(self._put, self._allowed_by, redactor, self._on_stop, lambda: self.office)
+        self.recorder = Recorder(desk, template, self.commit)
         self._remaining: Remaining | None = None
         self._is_shutting = self._warned_of_late_events = False
         self._lookups_resume_at = 0.0
@@ -82,6 +93,54 @@ class Core:
 
     def _allowed_by(self, unknown: Unknown) -> str | None:
         return "RUNFOLD_ALLOW" if unknown.type in self.settings.allow else None
+
+    @functools.cached_property
+    def office(self) -> "Office":
+        from runfold.workflows.authority import Authority
+        from runfold.workflows.office import Office
+        from runfold.workflows.policy import NoPolicy
+
+        return Office(
+            desk=self.recorder.desk,
+            authority=Authority(self.database),
+            policy=self._policy or NoPolicy(),
+            is_shared=not (self.settings.kafka and self.database.is_sqlite),
+            keeps_content=self.settings.capture == "full",
+            make_durable=self.make_durable,
+            commit=self.commit,
+            owner=self.owner,
+            summary=self._summary,
+            view=lambda run_id: self.wait(run_id, self.settings.log_timeout),
+        )
+
+    def block(self, run_id: str, cause: str) -> None:
+        """So that no other process runs a tool in the run while the projections lag."""
+        try:
+            self.office.authority.block(f"run:{run_id}", cause)
+        except DatabaseError as error:
+            logger.warning("Other processes learn of this (%s) only once run %r is folded. %s", cause, run_id, error)
+
+    def _on_stop(self, run_id: str) -> None:
+        self.block(run_id, Reason.UNKNOWN_EVENT)
+
+    def refresh(self) -> None:
+        self.commit()
+        self.backend.refresh()
+
+    def _summary(self, run_id: str) -> RunSummary | None:
+        self.refresh()
+        return self.queries.summary(run_id)
+
+    def wait(self, run_id: str, timeout: float) -> RunView:
+        deadline = time.monotonic() + timeout
+        self.recorder.abandon_idle(run_id)
+        remaining = self.flush(timeout)
+        if remaining.buffered or remaining.spooled:
+            raise TimeoutError(f"The run {run_id!r} did not reach the log of record. {remaining}")
+        self.backend.await_folded(run_id, deadline)
+        if (view := self.queries.view(run_id)) is None:
+            raise UnknownRunError(f"There is no run {run_id!r} in {self.database}.")
+        return view
 
     def check_open(self) -> None:
         if self._is_shutting:
@@ -106,8 +165,11 @@ class Core:
 
     def make_durable(self, what: str) -> None:
         """Waits until the log of record has all that was written, or raises LogError."""
+        if self._is_shutting:
+            raise LogError(f"{what} needs the log of record, and the ledger is closed.")
+        lost = self.writer.lost
         remaining = self.flush(self.settings.log_timeout, synced=not self.settings.kafka)
-        if remaining.buffered or remaining.spooled or remaining.cause:
+        if remaining.buffered or remaining.spooled or remaining.cause or remaining.lost > lost:
             raise LogError(f"{what} needs the log of record. {remaining.cause or remaining}")
 
     def owner(self, run_id: str) -> Owner:
@@ -160,6 +222,14 @@ class Core:
         if in_child:  # What the parent had buffered is the parent's to write.
             self.writer = Writer(self.backend.log, self.backend.committed)
             self.recorder.start_afresh()
+
+
+def _policy_in(settings: Settings) -> "Policy | None":
+    if settings.policy is None:
+        return None
+    from runfold.workflows.cedar import CedarPolicy
+
+    return CedarPolicy(settings.policy, settings.policy_entities)
 
 
 def _backend(settings: Settings, store: Store) -> Backend:

@@ -1,7 +1,7 @@
 """The ledger: record runs, and read them back."""
 
-import time
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import httpx2
@@ -14,30 +14,39 @@ from runfold.producers.streams import StreamWriter, now
 from runfold.producers.tap import Tap, Transport
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 from runfold.run import Run, UsageError, Verdict, act_of, checked_verdict
-from runfold.schemas import Detail, Draft, Kind, RunfoldError
+from runfold.schemas import Detail, Draft, Kind, Reason
 from runfold.schemas.names import checked_name
 from runfold.settings import Capture, Settings
 
 if TYPE_CHECKING:
     from google.genai.types import HttpOptions
 
-
-class UnknownRunError(RunfoldError, LookupError):
-    """The projections hold no run of that id."""
+    from runfold.workflows.operating import Approvals, Operations
+    from runfold.workflows.policy import Policy
 
 
 class Ledger:
     """One for the process: threads, tasks and forked children may share it.
 
     Keyword arguments are settings, and outrank the RUNFOLD_* variables. `redact` is given each text of a prompt,
-    a reply or an error before it is written, and returns what may be kept.
+    a reply or an error before it is written, and returns what may be kept. `policy` says which tools may run: a Cedar
+    file, or an object with `decide`.
     """
 
-    def __init__(self, settings: Settings | None = None, *, redact: Redactor | None = None, **overrides: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        redact: Redactor | None = None,
+        policy: "Policy | str | os.PathLike[str] | None" = None,
+        **overrides: Any,
+    ) -> None:
+        if isinstance(policy, str | os.PathLike):
+            overrides["policy"], policy = policy, None
         if settings is None or overrides:
             settings = Settings.load(**(dict(settings or {}) | overrides))
         self.settings = settings
-        self._core = Core(settings, redact)
+        self._core = Core(settings, redact, policy)
 
     def __enter__(self) -> Self:
         return self
@@ -54,11 +63,17 @@ class Ledger:
         labels: Mapping[str, object] | None = None,
         consequential: bool = False,
         capture: Capture | None = None,
+        principal: str | None = None,
+        tools: Iterable[Callable[..., Any]] = (),
+        takes_over: bool = False,
     ) -> Run:
         """An entry into a run, for `with` or `async with`. The calls made inside it belong to the run.
 
         The same id enters the run again, and inherits its tenant and `consequential`. A run with another id inside
-        it is its child, and inherits those and `capture`.
+        it is its child, and inherits those, `capture` and `principal`.
+
+        Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. With `takes_over`, the
+        entry declares earlier ones that are still open dead, as after a crash.
         """
         return Run(
             self._core,
@@ -68,6 +83,9 @@ class Ledger:
             labels=labels,
             consequential=consequential,
             capture=capture,
+            principal=principal,
+            tools=tools,
+            takes_over=takes_over,
         )
 
     def transport(self, inner: Transport | None = None) -> Tap:
@@ -103,8 +121,9 @@ class Ledger:
         self._act(run_id, Kind.VERDICT, act_of(actor, checked_verdict(value)), reason)
 
     def cancel(self, run_id: str, reason: str | None = None, *, actor: str | None = None) -> None:
-        """Marks a run cancelled, for good. It interrupts nothing."""
+        """Marks a run cancelled, for good. It interrupts nothing, and no further tool runs in it."""
         self._act(run_id, Kind.RUN_CANCELLED, act_of(actor), reason)
+        self._core.block(run_id, Reason.OWNER_CANCELLED)
 
     def _act(self, run_id: str, kind: Kind, detail: Detail, reason: str | None) -> None:
         core, desk = self._core, self._core.recorder.desk
@@ -118,21 +137,12 @@ class Ledger:
 
     def view(self, run_id: str) -> RunView | None:
         """The run as the projections have it now, or None. On Kafka that may lag: see `wait`."""
-        self._refresh()
+        self._core.refresh()
         return self._core.queries.view(checked_name("run id", run_id))
 
     def wait(self, run_id: str, timeout: float = 30) -> RunView:
         """The run, once all that this ledger has appended to it is folded. It need not have ended."""
-        checked_name("run id", run_id)
-        deadline, core = time.monotonic() + timeout, self._core
-        core.recorder.abandon_idle(run_id)
-        remaining = core.flush(timeout)
-        if remaining.buffered or remaining.spooled:
-            raise TimeoutError(f"The run {run_id!r} did not reach the log of record. {remaining}")
-        core.backend.await_folded(run_id, deadline)
-        if (view := core.queries.view(run_id)) is None:
-            raise UnknownRunError(f"There is no run {run_id!r} in {core.database}.")
-        return view
+        return self._core.wait(checked_name("run id", run_id), timeout)
 
     def runs(
         self,
@@ -144,18 +154,28 @@ class Ledger:
         limit: int = 50,
     ) -> list[RunSummary]:
         """The runs that match all that is given, the latest to start first."""
-        self._refresh()
+        self._core.refresh()
         wanted = {name: str(value) for name, value in (labels or {}).items()}
         return self._core.queries.runs(state=state, workflow=workflow, tenant=tenant, labels=wanted, limit=limit)
 
     def quarantined(self, *, run_id: str | None = None, limit: int = 50) -> list[QuarantineView]:
         """Unknown events and unreadable records, the latest first."""
-        self._refresh()
+        self._core.refresh()
         return self._core.queries.quarantined(run_id=run_id, limit=limit)
 
-    def _refresh(self) -> None:
-        self._core.commit()
-        self._core.backend.refresh()
+    @property
+    def approvals(self) -> "Approvals":
+        """List, grant and deny what tools wait for."""
+        from runfold.workflows.operating import Approvals
+
+        return Approvals(self._core.office)
+
+    @property
+    def operations(self) -> "Operations":
+        """List and settle writes that are in doubt."""
+        from runfold.workflows.operating import Operations
+
+        return Operations(self._core.office)
 
     def flush(self, timeout: float = 30) -> Remaining:
         """Waits until the log of record has all that was recorded so far, and says what it lacks."""

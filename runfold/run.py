@@ -1,9 +1,9 @@
 """An entry into a run, as the application holds it."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import anyio
 from msgspec import structs
@@ -12,10 +12,17 @@ from runfold.core import Core
 from runfold.log.records import Owner
 from runfold.producers.entries import OpenEntry
 from runfold.producers.ingest import ingest
-from runfold.schemas import Act, Detail, Kind, RunfoldError
+from runfold.projections.views import ToolRequestView
+from runfold.schemas import Act, Detail, Kind, Reason, RunfoldError
+from runfold.schemas.errors import Suspension
 from runfold.schemas.names import checked_labels, checked_name
 from runfold.schemas.vocabulary import VERDICTS
 from runfold.settings import Capture
+
+if TYPE_CHECKING:
+    from runfold.workflows.guard import Guard
+    from runfold.workflows.invoking import Caller
+    from runfold.workflows.results import ToolResult
 
 Verdict = Literal["accepted", "rejected"]
 
@@ -34,6 +41,12 @@ def checked_verdict(value: str) -> str:
     return value
 
 
+def _only_suspends(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(Suspension)[1] is None
+    return isinstance(error, Suspension)
+
+
 class Run:
     """Made by `Ledger.run`, for one `with` or `async with`."""
 
@@ -47,6 +60,9 @@ class Run:
         labels: Mapping[str, object] | None,
         consequential: bool,
         capture: Capture | None,
+        principal: str | None,
+        tools: Iterable[Callable[..., Any]],
+        takes_over: bool,
     ) -> None:
         if capture not in (None, *get_args(Capture)):
             raise UsageError(f"capture is 'full' or 'metadata', not {capture!r:.50}.")
@@ -56,7 +72,14 @@ class Run:
         self._tenant = None if tenant is None else checked_name("tenant", tenant)
         self._labels = checked_labels(labels or {})
         self._consequential, self._capture = bool(consequential), capture
+        self._principal = None if principal is None else checked_name("principal", principal)
+        self._takes_over = bool(takes_over)
         self._entry: OpenEntry | None = None
+        self.tools = tuple(tools)
+        if self.tools:
+            from runfold.workflows.guard import check_tools
+
+            check_tools(core.office, self.tools)
 
     def __enter__(self) -> Self:
         entry = self._open(self._core.owner(self.run_id) if self._may_exist else Owner(self.run_id))
@@ -82,16 +105,19 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._core.recorder.leave(self._entered, error)
+        self._leave(error)
         self._core.commit()
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._core.recorder.leave(self._entered, error)
+        self._leave(error)
         if not isinstance(error, GeneratorExit):  # A coroutine that is being closed may not wait.
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(self._core.commit)
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._core.recorder.leave(self._entered, None if _only_suspends(error) else error)
 
     def _make_durable(self) -> None:
         self._core.make_durable(f"Entering the consequential run {self.run_id!r}")
@@ -113,6 +139,8 @@ class Run:
             consequential=self._consequential or known.consequential or around.consequential,
             parent_run_id=parent.owner.run_id if parent else None,
             capture=self._capture or around.capture,
+            principal=self._principal or around.principal,
+            takes_over=self._takes_over,
         )
         if parent:
             parent.note(Kind.CHILD_STARTED, Detail(child_run_id=self.run_id))
@@ -140,10 +168,52 @@ class Run:
         self._note(Kind.VERDICT, act_of(actor, checked_verdict(value)), reason)
 
     def cancel(self, reason: str | None = None, *, actor: str | None = None) -> None:
-        """Marks the run cancelled, for good. It interrupts nothing."""
+        """Marks the run cancelled, for good. It interrupts nothing, and no further tool runs in it."""
         self._note(Kind.RUN_CANCELLED, act_of(actor), reason)
+        self._core.block(self.run_id, Reason.OWNER_CANCELLED)
 
     def ingest(self, body: bytes | Iterable[bytes], *, api: str | None = None, status: int = 200) -> None:
         """Records a saved reply body, SSE or JSON, as a call. Without `api`, the body must tell which it is."""
         self._core.check_open()
         ingest(self._core.recorder, self._entered, body, api, status)
+
+    def tool_requests(self) -> list[ToolRequestView]:
+        """What the run's latest model call asks the application to run. Without a call of its own, an entry that
+        resumes the run reads them from the ledger."""
+        from runfold.workflows.requests import latest
+
+        return latest(self._core.office, self._entered)
+
+    def execute(self, request: ToolRequestView) -> "ToolResult":
+        """Runs a recorded request, if its contract and the policy allow. A refusal or a failure is a result too."""
+        return self._guard().execute(request)
+
+    async def aexecute(self, request: ToolRequestView) -> "ToolResult":
+        from runfold.workflows.invoking import off_loop
+
+        return await off_loop(lambda caller: self._guard(caller).execute(request))
+
+    def reconcile(self) -> dict[str, str]:
+        """Asks after every write that the run has met, and sends none. Returns each operation's state by its id."""
+        return self._guard().reconcile()
+
+    async def areconcile(self) -> dict[str, str]:
+        from runfold.workflows.invoking import off_loop
+
+        return await off_loop(lambda caller: self._guard(caller).reconcile())
+
+    def compensate(self, operation_id: str) -> "ToolResult":
+        """Undoes a confirmed operation by its contract's compensation: a new write, with its own authorization."""
+        return self._guard().compensate(operation_id)
+
+    async def acompensate(self, operation_id: str) -> "ToolResult":
+        from runfold.workflows.invoking import off_loop
+
+        return await off_loop(lambda caller: self._guard(caller).compensate(operation_id))
+
+    def _guard(self, caller: "Caller | None" = None) -> "Guard":
+        from runfold.workflows.guard import Guard
+        from runfold.workflows.invoking import Caller
+
+        self._core.check_open()
+        return Guard(self._entered, self.tools, caller or Caller())

@@ -20,7 +20,7 @@ class Settings(KafkaSettings):
     dir: Path = Field(Path(".runfold"), validate_default=True)
     """The folder of the embedded log or the spool, and of the default database."""
     database_url: str | None = Field(None, repr=False)
-    """Where the projections live: postgresql://... or sqlite:///PATH. The default is SQLite in `dir`."""
+    """Of projections, operations and approvals: postgresql://... or sqlite:///PATH. By default SQLite in `dir`."""
     capture: Capture = "full"
     """With `metadata`, no prompt, reply, argument or error message is stored."""
     allow: Annotated[frozenset[str], NoDecode] = frozenset()
@@ -29,6 +29,10 @@ class Settings(KafkaSettings):
     """Seconds of silence after which an open run's writer counts as dead."""
     log_timeout: float = Field(10, gt=0, le=3600)
     """Seconds that entering a consequential run, and closing the ledger, wait for the log of record."""
+    policy: Path | None = None
+    """A Cedar file that says which tools may run. Without a policy none does."""
+    policy_entities: Path | None = None
+    """A JSON file of Cedar entities for that policy, such as principals and their scopes."""
     service: str | None = Field(None, max_length=256)
     """The application's name, for every entry and call."""
     release: str | None = Field(None, max_length=256)
@@ -61,4 +65,4 @@ class Settings(KafkaSettings):
     def projections_url(self) -> str:
         from sqlalchemy import URL
 
-        return self.database_url or URL.create("sqlite", database=str(self.dir / "projections.db")).render_as_string()
+        return self.database_url or URL.create("sqlite", database=str(self.dir / "ledger.db")).render_as_string()

@@ -1,0 +1,35 @@
+"""What an entry remembers of its latest model calls, so that a tool can be judged without waiting for a consumer."""
+
+from dataclasses import dataclass, field
+
+from runfold.schemas import Detail, Draft, Kind, State, Tool
+from runfold.schemas.vocabulary import BAD_STATES, SEVERITY
+
+
+@dataclass(slots=True)
+class Turn:
+    """One HTTP exchange. It holds content, which stays in memory."""
+
+    stream_id: str
+    requests: list[tuple[str, Tool, str]] = field(default_factory=list)
+    """The kind, tool and arguments of each tool request and approval request."""
+    has_fragment: bool = False
+    """It began a request that was cut or invalid."""
+    state: str | None = None
+    """None while it is open and has no terminal event."""
+    reason: str | None = None
+    tokens: int = 0
+
+    def hear(self, draft: Draft, detail: Detail) -> None:
+        if detail.tool is not None and draft.kind in (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST):
+            self.requests.append((draft.kind, detail.tool, draft.text or "null"))
+        elif detail.usage is not None:
+            self.tokens = (detail.usage.input_tokens or 0) + (detail.usage.output_tokens or 0)
+        elif (outcome := detail.outcome) is not None:
+            is_worse = self.state is None or SEVERITY[outcome.state] > SEVERITY[self.state]
+            if is_worse and (draft.kind == Kind.TERMINAL or outcome.running):
+                self.state, self.reason = outcome.state, outcome.reason
+
+    def close(self, *, was_stopped: bool) -> None:
+        if self.state is None or (was_stopped and self.state not in BAD_STATES):
+            self.state, self.reason = State.INCOMPLETE, None

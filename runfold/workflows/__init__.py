@@ -1,0 +1,39 @@
+"""Tools whose writes are authorized before they are sent, are sent once, and count only when confirmed."""
+
+from runfold.workflows.cedar import CedarPolicy
+from runfold.workflows.contracts import Compensation, Operation, ToolContract, current_operation
+from runfold.workflows.errors import (
+    ApprovalRequiredError,
+    InDoubtError,
+    Rejected,
+    Retryable,
+    RunSuspendedError,
+    ToolError,
+    ToolRefusedError,
+    WorkflowError,
+)
+from runfold.workflows.guard import tool
+from runfold.workflows.policy import Answer, Policy, Question, Resource
+from runfold.workflows.results import ToolResult
+
+__all__ = [
+    "Answer",
+    "ApprovalRequiredError",
+    "CedarPolicy",
+    "Compensation",
+    "InDoubtError",
+    "Operation",
+    "Policy",
+    "Question",
+    "Rejected",
+    "Resource",
+    "Retryable",
+    "RunSuspendedError",
+    "ToolContract",
+    "ToolError",
+    "ToolRefusedError",
+    "ToolResult",
+    "WorkflowError",
+    "current_operation",
+    "tool",
+]

@@ -1,0 +1,280 @@
+"""Claims, approvals, budgets and blocks, in SQL. Each method is one transaction.
+
+An operation moves like this, and only from `absent` can it be claimed:
+
+    (new), absent --claim--> running --> in_doubt --> unconfirmed --> confirmed
+                                 `----------`--> absent
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from runfold.projections.authority_tables import approvals, attempts, blocks, budgets, operations, watchers
+from runfold.projections.database import Database, storable
+from runfold.schemas import Attempt, Receipt
+from runfold.workflows.policy import Spent
+
+Row = sa.Row[Any]
+
+_DAY: Final = 86_400_000_000
+
+
+class Phase(StrEnum):
+    RUNNING = "running"
+    IN_DOUBT = "in_doubt"
+    UNCONFIRMED = "unconfirmed"
+    CONFIRMED = "confirmed"
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """A use of a tool, as the tables know it."""
+
+    operation_id: str
+    tool: str
+    version: str
+    digest: str
+    writes: bool
+    amount: int
+    run_id: str
+    workflow: str
+    tenant: str | None
+    principal: str | None
+    key: str | None
+    arguments: str | None
+    """Like `key`, only as far as the run's capture level and the redaction hook let it be stored."""
+
+    @property
+    def scopes(self) -> list[str]:
+        return [f"run:{self.run_id}", f"tenant:{self.tenant}", f"workflow:{self.workflow}", f"tool:{self.tool}"]
+
+
+@dataclass(frozen=True)
+class Survey:
+    now: int
+    block: str | None
+    operation: Row | None
+    approval: Row | None
+    """The latest for this operation, version and digest."""
+    watched: set[str]
+    """Which of those two this run has met."""
+    run: Spent
+    tenant_today: Spent
+
+
+@dataclass(frozen=True)
+class Claim:
+    number: int
+    run: Spent
+    """What all earlier claims have spent. Judging by this, no two executors can share the last of a budget."""
+    tenant_today: Spent
+
+
+class _Overtaken(Exception):
+    """Rolls a claim back."""
+
+
+class Authority:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    @contextlib.contextmanager
+    def transaction(self, *, writes: bool = False, synced: bool = True) -> Iterator[tuple[sa.Connection, int]]:
+        """With the time."""
+        with self.database.transaction(writes=writes, synced=writes and synced) as connection:
+            if self.database.is_sqlite:
+                yield connection, time.time_ns() // 1000
+            else:
+                clock = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+                yield connection, connection.exec_driver_sql(clock).scalar_one()
+
+    def survey(self, subject: Subject) -> Survey:
+        with self.transaction() as (db, now):
+            approval = db.execute(_approvals_of(subject).order_by(approvals.c.ordinal.desc()).limit(1)).first()
+            met = watchers.c.subject_id.in_([subject.operation_id, approval.id if approval else ""])
+            scopes = _budget_scopes(subject.run_id, subject.tenant, now)
+            rows = db.execute(budgets.select().where(budgets.c.scope.in_(scopes)))
+            spent = {row.scope: Spent(row.calls, row.tokens, row.money) for row in rows}
+            return Survey(
+                now,
+                _block(db, subject.scopes),
+                db.execute(operations.select().where(operations.c.id == subject.operation_id)).first(),
+                approval,
+                set(db.scalars(sa.select(watchers.c.subject_id).where(met, watchers.c.run_id == subject.run_id))),
+                *(spent.get(scope, Spent()) for scope in scopes),
+            )
+
+    def claim(
+        self,
+        subject: Subject,
+        seen: Survey,
+        approval_id: str | None,
+        policy_version: str,
+        timeout: float,
+        settle: float,
+    ) -> Claim | None:
+        """Checks blocks, spends approval and budget, and claims. None if anything has changed since the survey."""
+        number = seen.operation.attempt + 1 if seen.operation else 1
+        try:
+            with self.transaction(writes=True, synced=subject.writes) as (db, now):
+                if _block(db, subject.scopes):
+                    raise _Overtaken
+                if subject.writes:
+                    self._take(db, subject, number, now, now + int(timeout * 1e6), int(settle * 1e6))
+                    facts = {name: getattr(subject, name) for name in ("operation_id", "run_id", "digest", "version")}
+                    facts |= {"principal": subject.principal, "amount": subject.amount, "claimed_at": now}
+                    facts |= {"number": number, "approval_id": approval_id, "policy_version": policy_version}
+                    db.execute(attempts.insert(), storable(facts))
+                    self.watch_in(db, subject.operation_id, subject.run_id)
+                usable = (
+                    (approvals.c.id == approval_id) & (approvals.c.state == "granted") & (approvals.c.expires_at > now)
+                )
+                if approval_id and not db.execute(approvals.update().where(usable).values(state="spent")).rowcount:
+                    raise _Overtaken
+                run, tenant = _budget_scopes(subject.run_id, subject.tenant, now)
+                run_before = self._spend(db, run, Spent(calls=1, money=subject.amount))
+                if not subject.writes:
+                    return Claim(number, run_before, seen.tenant_today)
+                return Claim(number, run_before, self._spend(db, tenant, Spent(calls=1, money=subject.amount)))
+        except _Overtaken:
+            return None
+
+    def _take(self, db: sa.Connection, subject: Subject, number: int, now: int, deadline: int, settle: int) -> None:
+        values = {"state": Phase.RUNNING, "attempt": number, "digest": subject.digest, "updated_at": now}
+        values |= {"arguments": subject.arguments, "result": None, "external_id": None}
+        values |= {"deadline": deadline, "settles_at": deadline + settle}
+        identity = {"id": subject.operation_id, "tenant": subject.tenant, "tool": subject.tool, "key": subject.key}
+        is_free = (operations.c.state == Phase.ABSENT) & (operations.c.attempt == number - 1)
+        take = self.database.insert(operations).values(storable(identity | values))
+        take = take.on_conflict_do_update(index_elements=["id"], set_=storable(values), where=is_free)
+        if db.execute(take.returning(operations.c.id)).first() is None:
+            raise _Overtaken
+
+    def _spend(self, db: sa.Connection, scope: str, more: Spent) -> Spent:
+        """Returns what had been spent before."""
+        insert = self.database.insert(budgets).values(scope=scope, **vars(more))
+        sums = {name: budgets.c[name] + insert.excluded[name] for name in vars(more)}
+        row = db.execute(insert.on_conflict_do_update(index_elements=["scope"], set_=sums).returning(budgets)).one()
+        return Spent(row.calls - more.calls, row.tokens - more.tokens, row.money - more.money)
+
+    def add_tokens(self, run_id: str, tokens: int) -> None:
+        with self.transaction(writes=True, synced=False) as (db, _):
+            self._spend(db, f"run:{run_id}", Spent(tokens=tokens))
+
+    def record(self, attempt: Attempt, result: str | None = None, *, is_final: bool = False) -> bool:
+        """Takes a receipt, unless the attempt has been settled meanwhile. A success is taken however late it is.
+
+        An attempt without effect gives back its money, and its approval too unless the failure `is_final`.
+        """
+        with self.transaction(writes=True) as (db, now):
+            this = operations.c.id == attempt.operation_id
+            operation = db.execute(operations.select().where(this).with_for_update()).one()
+            tried = (attempts.c.operation_id == attempt.operation_id) & (attempts.c.number == attempt.number)
+            before = db.execute(attempts.select().where(tried)).one()
+            is_open = operation.attempt == attempt.number and operation.state in (Phase.RUNNING, Phase.IN_DOUBT)
+            is_unconfirmed = operation.attempt == attempt.number and operation.state == Phase.UNCONFIRMED
+            changes: dict[str, Any] = {"updated_at": now}
+            if attempt.receipt == Receipt.SUCCEEDED:
+                if is_open or is_unconfirmed or operation.state == Phase.ABSENT:
+                    changes |= {"state": Phase.UNCONFIRMED, "digest": before.digest}
+                    changes |= {"result": result or operation.result}
+                    changes |= {"external_id": attempt.external_id or operation.external_id}
+                if before.receipt not in (None, Receipt.IN_DOUBT, Receipt.SUCCEEDED):
+                    self._repay(db, operation, before, -before.amount, "spent")
+            elif not (is_open or (is_unconfirmed and attempt.source == "operator")):
+                return False
+            elif attempt.receipt == Receipt.IN_DOUBT:
+                changes["state"] = Phase.IN_DOUBT
+            else:
+                changes |= {"state": Phase.ABSENT, "result": None, "external_id": None}
+                self._repay(db, operation, before, before.amount, "spent" if is_final else "granted")
+            db.execute(operations.update().where(this).values(storable(changes)))
+            told = {name: getattr(attempt, name) for name in ("receipt", "source", "external_id", "error", "actor")}
+            db.execute(attempts.update().where(tried).values(storable(told | {"settled_at": now})))
+            return True
+
+    def _repay(self, db: sa.Connection, operation: Row, attempt: Row, money: int, approval_state: str) -> None:
+        if attempt.approval_id:
+            revocable = (approvals.c.id == attempt.approval_id) & (approvals.c.state != "denied")
+            db.execute(approvals.update().where(revocable).values(state=approval_state))
+        for scope in _budget_scopes(attempt.run_id, operation.tenant, attempt.claimed_at) if money else ():
+            self._spend(db, scope, Spent(money=-money))
+
+    def confirm(self, operation_id: str, number: int) -> bool:
+        """Whether the operation is confirmed now."""
+        this = (operations.c.id == operation_id) & (operations.c.attempt == number)
+        with self.transaction(writes=True) as (db, now):
+            sent = operations.c.state.in_([Phase.UNCONFIRMED, Phase.CONFIRMED])
+            update = operations.update().where(this, sent).values(state=Phase.CONFIRMED, updated_at=now)
+            return bool(db.execute(update).rowcount)
+
+    def operation(self, operation_id: str) -> tuple[int, Row | None]:
+        """With the time."""
+        with self.transaction() as (db, now):
+            return now, db.execute(operations.select().where(operations.c.id == storable(operation_id))).first()
+
+    def attempts_at(self, operation_id: str) -> Sequence[Row]:
+        with self.transaction() as (db, _):
+            query = attempts.select().where(attempts.c.operation_id == operation_id).order_by(attempts.c.number)
+            return db.execute(query).all()
+
+    def open_approval(self, subject: Subject, seen: Survey, approval_id: str) -> None:
+        """Of rivals, one opens it. Survey again to learn which."""
+        names = ("operation_id", "version", "digest", "tenant", "tool", "arguments", "run_id", "principal")
+        with self.transaction(writes=True) as (db, now):
+            row = {name: getattr(subject, name) for name in names} | {"id": approval_id, "state": "open"}
+            row |= {"ordinal": seen.approval.ordinal + 1 if seen.approval else 1, "opened_at": now}
+            db.execute(self.database.insert(approvals).on_conflict_do_nothing(), storable(row))
+
+    def watch(self, subject_id: str, run_id: str) -> None:
+        with self.transaction(writes=True) as (db, _):
+            self.watch_in(db, subject_id, run_id)
+
+    def watch_in(self, db: sa.Connection, subject_id: str, run_id: str) -> None:
+        row = {"subject_id": subject_id, "run_id": run_id}
+        db.execute(self.database.insert(watchers).on_conflict_do_nothing(), row)
+
+    def watchers_of(self, subject_id: str) -> list[str]:
+        with self.transaction() as (db, _):
+            return list(db.scalars(sa.select(watchers.c.run_id).where(watchers.c.subject_id == subject_id)))
+
+    def operations_of(self, run_id: str) -> Sequence[Row]:
+        met = sa.select(watchers.c.subject_id).where(watchers.c.run_id == run_id)
+        with self.transaction() as (db, _):
+            return db.execute(operations.select().where(operations.c.id.in_(met)).order_by(operations.c.id)).all()
+
+    def block_on(self, subject: Subject) -> str | None:
+        with self.transaction() as (db, _):
+            return _block(db, subject.scopes)
+
+    def block(self, scope: str, cause: str) -> None:
+        """No tool runs in `run:ID`, `tenant:NAME`, `workflow:NAME` or `tool:NAME` while it has a block."""
+        with self.transaction(writes=True) as (db, now):
+            row = {"scope": scope, "cause": cause, "blocked_at": now}
+            db.execute(self.database.insert(blocks).on_conflict_do_nothing(), storable(row))
+
+    def unblock(self, scope: str, cause: str) -> None:
+        with self.transaction(writes=True) as (db, _):
+            db.execute(blocks.delete().where(blocks.c.scope == scope, blocks.c.cause == cause))
+
+
+def _approvals_of(subject: Subject) -> sa.Select[Any]:
+    return approvals.select().filter_by(
+        operation_id=subject.operation_id, version=subject.version, digest=subject.digest
+    )
+
+
+def _block(db: sa.Connection, scopes: list[str]) -> str | None:
+    row = db.execute(blocks.select().where(blocks.c.scope.in_(scopes)).limit(1)).first()
+    return f"{row.scope} is blocked: {row.cause}." if row else None
+
+
+def _budget_scopes(run_id: str, tenant: str | None, now: int) -> tuple[str, str]:
+    return f"run:{run_id}", f"day:{now // _DAY}:{tenant or ''}"

@@ -1,0 +1,126 @@
+"""Policies in Cedar files. docs/policy.md shows what a rule can see."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Final
+
+import cedarpy
+from pydantic_core import to_jsonable_python
+
+from runfold.schemas.text import well_formed
+from runfold.workflows.errors import WorkflowError
+from runfold.workflows.policy import Answer, Question
+
+Entities = Iterable[Mapping[str, Any]]
+
+_ESCAPES: Final = ("__entity", "__extn", "__expr")
+
+
+class CedarPolicy:
+    """The files are read for every decision, so an edit holds at once. While one is broken, all is denied.
+
+    `entities` is a Cedar entities file, or a function that returns the entities that bear on a question.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        entities: str | os.PathLike[str] | Callable[[Question], Entities] | None = None,
+    ) -> None:
+        self._path = Path(path).absolute()
+        self._entities = entities if entities is None or callable(entities) else Path(entities).absolute()
+        _parsed(self._path, _read(self._path))
+        self._stored_entities()
+
+    def _stored_entities(self) -> tuple[str, list[Any]]:
+        if not isinstance(self._entities, Path):
+            return "", []
+        text = _read(self._entities)
+        return text, _parsed_entities(self._entities, text)
+
+    def decide(self, question: Question) -> Answer:
+        text, (entities_text, stored) = _read(self._path), self._stored_entities()
+        version = hashlib.sha256((text + entities_text).encode()).hexdigest()[:12]
+        principal = {"type": "Principal", "id": question.principal or ""}
+        action = {"type": "Action", "id": question.action}
+        resource = {"type": question.resource.type, "id": well_formed(question.resource.id)}
+        entities: list[Any] = [*stored, *(self._entities(question) if callable(self._entities) else ())]
+        if question.action != question.access:
+            _include(entities, action, {}, [{"type": "Action", "id": question.access}])
+        _include(entities, resource, _value(to_jsonable_python(question.resource.attributes)), [])
+        _include(entities, principal, {}, [])
+        context = {
+            "tenant": question.tenant or "",
+            "workflow": question.workflow,
+            "consequential": question.consequential,
+            "approved": question.approved,
+            "amount": question.amount,
+            "run": asdict(question.run),
+            "tenant_today": asdict(question.tenant_today),
+            "arguments": _value(question.arguments),
+        }
+        request = {"principal": principal, "action": action, "resource": resource, "context": context}
+        result = cedarpy.is_authorized(request, _parsed(self._path, text), entities)
+        found = result.diagnostics
+        rules = sorted(found.id_annotations_by_reason.get(rule) or rule for rule in found.reasons)
+        if found.errors:  # Cedar passes over a rule that fails, which would let a broken `forbid` allow.
+            return Answer(False, version, rules, f"A rule could not be evaluated: {found.errors[0]}")
+        if result.allowed:
+            return Answer(True, version, rules)
+        return Answer(False, version, rules, f"Forbidden by {', '.join(rules)}." if rules else "No rule permits it.")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise WorkflowError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise WorkflowError(f"{path} is not UTF-8. Save it as that.") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(path: Path, text: str) -> cedarpy.PolicySet:
+    try:
+        return cedarpy.PolicySet.from_str(text)
+    except ValueError as error:
+        raise WorkflowError(f"{path} is not valid Cedar: {error}") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed_entities(path: Path, text: str) -> list[Any]:
+    try:
+        cedarpy.Entities.from_json_str(text)
+        return list(json.loads(text))
+    except ValueError as error:
+        raise WorkflowError(f"{path} is not a list of Cedar entities: {error}") from error
+
+
+def _include(entities: list[Any], uid: dict[str, str], attributes: dict[str, Any], parents: list[Any]) -> None:
+    """Cedar refuses two entities of one id, so ours is merged into the user's."""
+    for place, entity in enumerate(entities):
+        if entity["uid"].get("__entity", entity["uid"]) == uid:
+            entities[place] = {
+                **entity,
+                "attrs": {**entity.get("attrs", {}), **attributes},
+                "parents": [*entity.get("parents", ()), *parents],
+            }
+            return
+    entities.append({"uid": uid, "attrs": attributes, "parents": parents})
+
+
+def _value(value: Any) -> Any:
+    """Cedar has no null and no floats. And a model must not be able to write an entity reference."""
+    if isinstance(value, Mapping):
+        members = ((key, member) for key, member in value.items() if member is not None and key not in _ESCAPES)
+        return {well_formed(key): _value(member) for key, member in members}
+    if isinstance(value, list):
+        return [_value(member) for member in value if member is not None]
+    if isinstance(value, float) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
+        return str(value)
+    return well_formed(value) if isinstance(value, str) else value

@@ -1,0 +1,378 @@
+"""One use of a tool, from proposal to confirmation.
+
+    validate -> authorize -> (approval) -> claim -> intent -> authorize again -> effect -> receipt -> confirm
+
+A crash after the claim leaves the operation in doubt. Whoever meets it next reconciles first and retries second.
+"""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from msgspec import structs
+
+from runfold.log.records import LogError
+from runfold.producers.entries import OpenEntry, message_of
+from runfold.projections.database import DatabaseError
+from runfold.projections.views import ToolRequestView
+from runfold.schemas import Approval, Attempt, Closing, Detail, Kind, Reason, Receipt, State, ToolStatus, Use
+from runfold.workflows.authority import Claim, Phase, Row, Subject, Survey
+from runfold.workflows.authorizing import ALLOWED, DENIED, Authorizer
+from runfold.workflows.contracts import ToolContract, running
+from runfold.workflows.invoking import Caller, Overdue
+from runfold.workflows.office import Journal, Office
+from runfold.workflows.policy import Spent
+from runfold.workflows.results import ToolResult
+from runfold.workflows.settling import Settler, receipt_in, stored_arguments
+from runfold.workflows.signatures import Arguments
+
+MAX_RETRY_WAIT_S: Final = 60.0
+_FIRST_RETRY_WAIT_S: Final = 0.25
+_POLL_S: Final = 0.05
+
+
+@dataclass(frozen=True)
+class Proposal:
+    contract: ToolContract
+    arguments: Arguments
+    operation_id: str
+    amount: int
+    passed: Mapping[str, Any] = field(default_factory=dict)
+    """The parameters that the contract ignores."""
+    request: ToolRequestView | None = None
+    compensates: str | None = None
+
+
+class _End(Exception):
+    """Ends the use."""
+
+    def __init__(self, status: ToolStatus, error: str | None = None, message: str = "") -> None:
+        self.status, self.error, self.message = status, error, message
+
+
+class _TooLate(Exception):
+    """The attempt's deadline passed before it was sent."""
+
+
+def close(journal: Journal, result: ToolResult) -> ToolResult:
+    journal.write(Kind.TOOL_CLOSED, Detail(closing=Closing(how=result.status, error_type=result.error)), result.message)
+    return result
+
+
+class Execution:
+    def __init__(self, office: Office, entry: OpenEntry, proposal: Proposal, caller: Caller) -> None:
+        contract, arguments = proposal.contract, proposal.arguments
+        office.check_fit_for(contract)
+        self._office, self._entry, self._proposal, self._caller = office, entry, proposal, caller
+        self._contract, self._authority = contract, office.authority
+        stored = office.storable(entry, arguments.json)
+        self._subject = Subject(
+            operation_id=proposal.operation_id,
+            tool=contract.name,
+            version=contract.version,
+            digest=arguments.digest,
+            writes=contract.writes,
+            amount=proposal.amount,
+            run_id=entry.owner.run_id,
+            workflow=entry.entry.workflow,
+            tenant=entry.entry.tenant,
+            principal=entry.entry.principal,
+            key=contract.key_of(arguments) if stored == arguments.json else None,
+            arguments=stored,
+        )
+        self._journal = Journal(entry)
+        self._authorizer = Authorizer(office.policy, entry, contract, arguments, self._journal)
+        self._settler = Settler(office, entry, contract, arguments, caller, self._journal)
+        self._tries = self._projected_tokens = 0
+        self._open_attempt = False
+        """Whether an attempt that this use made or met may have had an effect that is not confirmed."""
+        self._has_waited = self._is_duplicate = False
+        self._noted: tuple[Attempt, str | None] | None = None
+        self._approval_id: str | None = None
+        self._external_id: str | None = None
+        self._exception: BaseException | None = None
+        self._failure = _End(ToolStatus.FAILED, "absent", "No attempt had an effect.")
+
+    def run(self, refusal: tuple[str, str] | None = None) -> ToolResult:
+        """`refusal` is the code and message of a reason not to, if the caller already knows one."""
+        proposal, subject, request = self._proposal, self._subject, self._proposal.request
+        use = Use(
+            tool=subject.tool,
+            access=self._contract.access,
+            version=subject.version,
+            operation_id=subject.operation_id,
+            digest=subject.digest,
+            request=request.id if request else None,
+            call_id=request.call_id if request else None,
+            amount=subject.amount,
+            compensates=proposal.compensates,
+        )
+        self._journal.write(Kind.TOOL_PROPOSED, Detail(use=use), proposal.arguments.json)
+        try:
+            if refusal:
+                raise _End(ToolStatus.REFUSED, *refusal)
+            self._consult_projection()
+            while True:
+                self._step(self._authority.survey(subject))
+        except _End as end:
+            return self._close(end)
+        except (DatabaseError, LogError) as error:
+            self._exception = error
+            return self._close(self._cut_short("unavailable", str(error)))
+        except BaseException as error:
+            self._close(self._cut_short("interrupted", f"{type(error).__name__} interrupted the tool."))
+            raise
+
+    def _cut_short(self, code: str, message: str) -> _End:
+        return _End(ToolStatus.IN_DOUBT if self._open_attempt else ToolStatus.FAILED, code, message)
+
+    def _close(self, end: _End) -> ToolResult:
+        output = self._settler.output if end.status == ToolStatus.SUCCEEDED else None
+        result = ToolResult(
+            tool=self._subject.tool,
+            status=end.status,
+            output=output.value if output else None,
+            output_json=output.json if output else None,
+            error=end.error,
+            message=end.message,
+            operation_id=self._subject.operation_id,
+            approval_id=self._approval_id,
+            external_id=self._external_id,
+            is_duplicate=self._is_duplicate,
+            request=self._proposal.request,
+            exception=None if end.status == ToolStatus.SUCCEEDED else self._exception,
+        )
+        close(self._journal, result)
+        self._office.commit()
+        return result
+
+    def _consult_projection(self) -> None:
+        """It may lag, so it is never what allows. But it knows of records and entries that no block was set for."""
+        self._raise_if_blocked(None)
+        if tokens := self._entry.take_unbilled_tokens():
+            self._authority.add_tokens(self._subject.run_id, tokens)
+        if run := self._office.summary(self._subject.run_id):
+            self._projected_tokens = (run.input_tokens or 0) + (run.output_tokens or 0)
+            if run.state == State.CANCELLED and run.reason == Reason.OWNER_CANCELLED:
+                self._raise_if_blocked("The run was cancelled.")
+            if run.state == State.FAILED and run.reason == Reason.UNKNOWN_EVENT:
+                self._raise_if_blocked("The run holds an unknown event.")
+
+    def _raise_if_blocked(self, block: str | None) -> None:
+        if (unknown := self._entry.stopped_by) is not None:
+            block = f"The run was stopped at the unknown {unknown.category} {unknown.type!r}."
+        if block:
+            raise _End(ToolStatus.REFUSED, "blocked", block)
+        if self._caller.gone.is_set():
+            raise self._cut_short("interrupted", "The caller was cancelled.")
+
+    def _step(self, seen: Survey) -> None:
+        """Ends the use, or moves it on so that the next survey differs."""
+        operation = seen.operation if self._subject.writes else None
+        if operation is not None and operation.state != Phase.ABSENT:
+            if operation.digest != self._subject.digest:
+                self._meet_another(operation)
+            else:
+                self._meet_again(operation, seen)
+            return
+        if operation is not None and operation.id in seen.watched and not self._tries:
+            # If a process died between the database and the log, this run has not heard.
+            self._settler.tell(Kind.TOOL_RECEIPT, receipt_in(operation, "earlier"))
+        self._open_attempt = self._is_duplicate = False
+        self._settler.output = self._settler.obstacle = None
+        if self._tries >= self._contract.attempts:
+            raise self._failure
+        self._raise_if_blocked(seen.block)
+        if not self._authorize(seen):
+            return
+        # The local clocks start before the database's, so this executor gives up before anyone gives up on it.
+        started, contract, version = (time.monotonic(), time.time()), self._contract, self._authorizer.answer.version
+        claim = self._authority.claim(
+            self._subject, seen, self._approval_id, version, contract.timeout, contract.settle
+        )
+        if claim is not None:
+            self._tries += 1
+            self._attempt(claim, started)
+
+    def _authorize(self, seen: Survey) -> bool:
+        approval = seen.approval
+        is_granted = approval is not None and approval.state == "granted" and approval.expires_at > seen.now
+        answer = self._ask("proposal", seen.run, seen.tenant_today, has_approval=is_granted)
+        if answer == ALLOWED:
+            self._approval_id = approval.id if approval and self._authorizer.relies_on_approval else None
+            return True
+        if approval is not None and approval.state == "denied" and approval.id in seen.watched:
+            self._approval_id = approval.id
+            raise _End(ToolStatus.REFUSED, "approval_denied", f"{approval.actor} denied the approval {approval.id}.")
+        if approval is None or approval.state != "open":
+            self._authority.open_approval(self._subject, seen, "ap_" + secrets.token_hex(6))
+            approval = self._authority.survey(self._subject).approval or approval
+        if approval is None:
+            return False
+        self._authority.watch(approval.id, self._subject.run_id)
+        latest = self._authority.survey(self._subject).approval
+        if latest is None or (latest.id, latest.state) != (approval.id, "open"):
+            return False  # It was decided before this run was there to be told.
+        self._approval_id = approval.id
+        self._journal.write(Kind.APPROVAL_OPENED, Detail(approval=Approval(id=approval.id)))
+        message = f"{self._subject.tool} needs an approval: runfold approvals grant {approval.id}"
+        raise _End(ToolStatus.WAITING_FOR_APPROVAL, "approval_required", message)
+
+    def _ask(self, stage: str, run: Spent, tenant_today: Spent, *, has_approval: bool) -> str:
+        run = replace(run, tokens=max(run.tokens, self._projected_tokens))
+        answer = self._authorizer.ask(stage, run, tenant_today, has_approval=has_approval)
+        if answer == DENIED or (answer != ALLOWED and stage == "effect"):
+            reason = self._authorizer.answer.reason or ("" if answer == DENIED else "It needs an approval now.")
+            raise _End(ToolStatus.REFUSED, "denied", f"The policy denies {self._subject.tool}. {reason}".strip())
+        return answer
+
+    def _meet_another(self, operation: Row) -> None:
+        """The operation was sent with other arguments. These may take their place only if that had no effect."""
+        theirs = stored_arguments(self._contract, operation)
+        if theirs is not None and operation.state != Phase.CONFIRMED:
+            settler = Settler(self._office, self._entry, self._contract, theirs, self._caller)
+            if settler.settle(operation.id).state == Phase.ABSENT:
+                return
+        raise _End(
+            ToolStatus.REFUSED, "conflict", f"The operation {operation.id} was sent before, with other arguments."
+        )
+
+    def _meet_again(self, operation: Row, seen: Survey) -> None:
+        """The same write was sent before, by this use or another."""
+        settler = self._settler
+        if not self._open_attempt:
+            # Its result is not for just anyone. But its approval and its budget have been spent already.
+            self._raise_if_blocked(seen.block)
+            self._ask("proposal", Spent(), Spent(), has_approval=True)
+            self._authority.watch(operation.id, self._subject.run_id)
+            self._open_attempt = self._is_duplicate = True
+            self._note(operation)
+            return
+        if operation.state == Phase.RUNNING and seen.now < operation.deadline:
+            if self._caller.gone.wait(_POLL_S):
+                raise self._cut_short("interrupted", "The caller was cancelled.")
+            return
+        operation = settler.settle(operation.id)
+        self._external_id = operation.external_id
+        if operation.state == Phase.ABSENT:
+            return
+        if self._is_duplicate:
+            self._note(operation)
+        if operation.state == Phase.CONFIRMED:
+            if not settler.has_told_confirmed:
+                self._journal.write(Kind.TOOL_CONFIRMED, Detail(attempt=receipt_in(operation, "earlier")))
+            if settler.output is None:
+                raise _End(ToolStatus.SUCCEEDED, "already_done", "It was done earlier, and its result was not kept.")
+            raise _End(ToolStatus.SUCCEEDED)
+        advice = f"Call it again, or see: runfold operations show {operation.id}"
+        code, cause = settler.obstacle or ("unconfirmed", "Nothing says what came of it.")
+        if operation.state == Phase.UNCONFIRMED:
+            raise _End(ToolStatus.UNCONFIRMED, code, f"{self._subject.tool} is not confirmed. {cause} {advice}")
+        wait = (operation.settles_at - seen.now) / 1e6
+        if self._contract.reconcile and 0 < wait <= self._contract.timeout and not self._has_waited:
+            self._has_waited = True
+            if not self._caller.gone.wait(wait + _POLL_S):
+                return
+        raise _End(ToolStatus.IN_DOUBT, code, f"{self._subject.tool} may or may not have happened. {cause} {advice}")
+
+    def _note(self, operation: Row) -> None:
+        """Tells this run of an attempt that was not its own, if that is news."""
+        receipt, output = receipt_in(operation, "earlier"), self._settler.output
+        result = (output.json if output else operation.result) if receipt.receipt == Receipt.SUCCEEDED else None
+        if (receipt, result) != self._noted:
+            self._noted = receipt, result
+            self._journal.write(Kind.TOOL_RECEIPT, Detail(attempt=receipt), result)
+
+    def _attempt(self, claim: Claim, started: tuple[float, float]) -> None:
+        subject, contract, settler = self._subject, self._contract, self._settler
+        attempt = Attempt(
+            operation_id=subject.operation_id, number=claim.number, digest=subject.digest, source="executor"
+        )
+        self._has_waited = False
+        try:
+            if subject.writes:
+                deadline = int((started[1] + contract.timeout) * 1e6)
+                intent = structs.replace(attempt, source=None, approval_id=self._approval_id, deadline=deadline)
+                self._journal.write(Kind.TOOL_INTENDED, Detail(attempt=intent))
+                self._office.make_durable(f"The intent of {subject.tool}")
+            self._ask("effect", claim.run, claim.tenant_today, has_approval=self._approval_id is not None)
+            self._raise_if_blocked(self._authority.block_on(subject))
+        except BaseException as error:
+            code = error.error if isinstance(error, _End) else "unavailable"
+            self._record(structs.replace(attempt, receipt=Receipt.NOT_SENT, error=code), is_final=code == "denied")
+            raise
+
+        self._open_attempt, self._exception = subject.writes, None
+        try:
+            left = started[0] + contract.timeout - time.monotonic()
+            result = self._caller.invoke(lambda: self._send(claim.number, started), max(left, 0))
+        except Exception as error:
+            self._failed(attempt, error)
+            return
+        self._record(settler.take_result(attempt, result))
+        if not subject.writes:
+            raise _End(ToolStatus.FAILED, *settler.obstacle) if settler.obstacle else _End(ToolStatus.SUCCEEDED)
+
+    def _send(self, number: int, started: tuple[float, float]) -> Any:
+        """In the tool's own thread, or task: the look at the clocks is the last thing before the call."""
+        contract, deadline = self._contract, started[1] + self._contract.timeout
+        running.set(self._settler.operation(self._subject.operation_id, number, deadline))
+
+        def call() -> Any:
+            # A monotonic clock stands still while its machine sleeps, and a wall clock can be set back.
+            if time.monotonic() >= started[0] + contract.timeout or time.time() >= deadline:
+                raise _TooLate("Its deadline passed before it could be sent.")
+            return contract.function(**self._proposal.passed, **self._proposal.arguments.values)
+
+        async def call_on_loop() -> Any:
+            return await call()
+
+        return call_on_loop() if contract.is_async else call()
+
+    def _failed(self, attempt: Attempt, error: Exception) -> None:
+        """Records an attempt that raised. A read, and an error of a known class, left no effect."""
+        kind, tool = self._contract.class_of(error), self._subject.tool
+        is_ours = isinstance(error, Overdue | _TooLate)
+        code = "timeout" if is_ours else kind or "exception"
+        self._exception = None if is_ours else error
+        # An error that the contract does not classify may hold anything, so the model is only told its type.
+        cause = (message_of(error) if kind or is_ours else None) or f"It raised {type(error).__name__}."
+        self._failure = _End(ToolStatus.FAILED, code, f"{tool} failed. {cause}")
+        if self._subject.writes and not (kind or isinstance(error, _TooLate)):
+            self._settler.obstacle = code, cause
+            self._record(structs.replace(attempt, receipt=Receipt.IN_DOUBT, error=code), message_of(error))
+            if isinstance(error, Overdue):
+                error.future.add_done_callback(lambda future: self._landed_late(attempt, future))
+            return
+        receipt = Receipt.NOT_SENT if isinstance(error, _TooLate) else Receipt.FAILED
+        self._record(
+            structs.replace(attempt, receipt=receipt, error=code), message_of(error), is_final=kind == "rejected"
+        )
+        self._open_attempt = False
+        if not (kind == "retryable" or isinstance(error, _TooLate)) or self._tries >= self._contract.attempts:
+            raise self._failure
+        asked = getattr(error, "retry_after", None)
+        wait = asked if isinstance(asked, int | float) else _FIRST_RETRY_WAIT_S * 2 ** min(self._tries - 1, 7)
+        if wait > MAX_RETRY_WAIT_S:
+            raise self._failure
+        self._caller.gone.wait(wait)
+
+    def _record(self, attempt: Attempt, message: str | None = None, *, is_final: bool = False) -> None:
+        if self._subject.writes:
+            self._settler.record(attempt, message, is_final=is_final)
+        else:
+            output, attempt = self._settler.output, structs.replace(attempt, number=self._tries, external_id=None)
+            self._journal.write(Kind.TOOL_RECEIPT, Detail(attempt=attempt), output.json if output else message)
+
+    def _landed_late(self, attempt: Attempt, future: Future[Any]) -> None:
+        """A sync tool that was overdue has returned after all."""
+        if future.exception() is None:
+            settler = Settler(self._office, self._entry, self._contract, self._proposal.arguments, Caller())
+            with contextlib.suppress(DatabaseError):  # It stays in doubt.
+                settler.record(settler.take_result(attempt, future.result()))
+                if not self._caller.has_loop:  # Async hooks belong to a loop that may be gone.
+                    settler.settle(attempt.operation_id)

@@ -1,0 +1,198 @@
+"""The ways into the executor: a decorated function that is called, and a recorded request that is executed."""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast
+
+from runfold.producers.entries import OpenEntry, message_of
+from runfold.producers.recorder import current_entry
+from runfold.projections.views import ToolRequestView
+from runfold.schemas import Access, Detail, Kind, ToolStatus, Use
+from runfold.workflows import requests
+from runfold.workflows.authority import Phase
+from runfold.workflows.contracts import Compensation, ErrorClass, Operation, ToolContract
+from runfold.workflows.errors import WorkflowError
+from runfold.workflows.executor import Execution, Proposal, close
+from runfold.workflows.invoking import Caller, off_loop
+from runfold.workflows.office import Journal, Office
+from runfold.workflows.policy import Resource
+from runfold.workflows.results import ToolResult
+from runfold.workflows.settling import Settler, drafts_of, receipt_in, stored_arguments
+from runfold.workflows.signatures import Arguments, Misfit
+
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned", covariant=True)
+
+
+class Tool(Protocol[Parameters, Returned]):
+    """A plain function with the signature of the one that was decorated, so any framework can inspect it."""
+
+    __name__: str
+    contract: ToolContract
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned: ...
+
+
+class Terms(TypedDict, total=False):
+    """The optional fields of a `ToolContract`."""
+
+    name: str
+    description: str
+    version: str
+    timeout: float
+    attempts: int
+    max_output: int
+    errors: Mapping[type[Exception], ErrorClass]
+    resource: str | Callable[[Any], Resource | str]
+    amount: str | Callable[[Any], int]
+    ignore: Collection[str]
+    key: str | Sequence[str] | Callable[[Any], object]
+    idempotent: bool
+    settle: float
+    reconcile: Callable[[Operation], Any]
+    postcondition: Callable[[Operation, Any], Any]
+    external_id: str | Callable[[Any], object]
+    compensation: Compensation
+
+
+def tool(
+    access: Literal["read", "write"], **terms: Unpack[Terms]
+) -> Callable[[Callable[Parameters, Returned]], Tool[Parameters, Returned]]:
+    """Gives a typed function a contract. Whoever calls it, it then runs only as the run's policy allows."""
+    if callable(access):
+        raise WorkflowError("Say what the tool does: @tool('read') or @tool('write', ...).")
+
+    def decorate(function: Callable[Parameters, Returned]) -> Tool[Parameters, Returned]:
+        contract = ToolContract(function, access=access, **terms)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            return _call(contract, args, kwargs, Caller()).unwrap()
+
+        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+            return (await off_loop(lambda caller: _call(contract, args, kwargs, caller))).unwrap()
+
+        wrapper = functools.wraps(function)(guarded_async if contract.is_async else guarded)
+        wrapper.__dict__["contract"] = contract
+        return cast(Tool[Parameters, Returned], wrapper)
+
+    return decorate
+
+
+def _call(contract: ToolContract, args: Sequence[Any], kwargs: Mapping[str, Any], caller: Caller) -> ToolResult:
+    if (entry := current_entry()) is None:
+        raise WorkflowError(
+            f"The tool {contract.name} was called outside any run, so nothing can authorize it. Call it inside "
+            "`with ledger.run(...)`; a thread pool must be given the run's context."
+        )
+    given = dict(zip(contract.signature.native.parameters, args, strict=False))
+    if len(args) > len(given) or given.keys() & kwargs.keys():
+        contract.signature.native.bind(*args, **kwargs)  # It raises the usual TypeError.
+    given |= kwargs
+    passed = {name: given.pop(name) for name in contract.signature.ignored if name in given}
+    return Guard(entry, [], caller).propose(contract, given, passed=passed)
+
+
+class Guard:
+    """The tools of one entry."""
+
+    def __init__(self, entry: OpenEntry, tools: Iterable[Callable[..., Any]], caller: Caller) -> None:
+        self._entry, self._caller, self._contracts = entry, caller, contracts_of(tools)
+        self._office: Office = entry.desk.office()
+
+    def execute(self, request: ToolRequestView) -> ToolResult:
+        """What runs is the request as it was recorded, whatever the object that names it says."""
+        recorded, refusal = requests.recorded(self._office, self._entry, request)
+        if (contract := self._contracts.get(recorded.name or "")) is None:
+            names = ", ".join(self._contracts) or "none"
+            message = f"There is no tool {recorded.name!r}. The tools are: {names}."
+            use = Use(tool=recorded.name or "unnamed", access=Access.UNKNOWN)
+            return self._refuse(use, recorded, recorded.arguments, "unknown_tool", message)
+        return self.propose(contract, recorded.arguments, request=recorded, refusal=refusal)
+
+    def propose(
+        self,
+        contract: ToolContract,
+        given: Any,
+        *,
+        passed: Mapping[str, Any] | None = None,
+        request: ToolRequestView | None = None,
+        refusal: tuple[str, str] | None = None,
+        compensates: str | None = None,
+    ) -> ToolResult:
+        try:
+            arguments = contract.signature.from_model(given) if request else contract.signature.from_program(given)
+            operation_id, amount = self._identify(contract, arguments)
+        except Misfit as misfit:
+            use = Use(tool=contract.name, access=contract.access, version=contract.version)
+            return self._refuse(use, request, given, misfit.code, str(misfit))
+        if request is None and compensates is None:
+            request, refusal = requests.behind(self._entry, contract, arguments)
+        elif request is not None and request.redacted:
+            requests.check_unchanged(self._office, self._entry, request, arguments)
+        proposal = Proposal(contract, arguments, operation_id, amount, passed or {}, request, compensates)
+        return Execution(self._office, self._entry, proposal, self._caller).run(refusal)
+
+    def _identify(self, contract: ToolContract, arguments: Arguments) -> tuple[str, int]:
+        try:
+            key = contract.key_of(arguments)
+            return contract.operation_id(self._entry.entry.tenant, key), contract.amount_of(arguments)
+        except Misfit:
+            raise
+        except Exception as error:  # The contract's own functions, on values that a model chose.
+            raise Misfit("invalid_arguments", f"The arguments give no key or amount: {message_of(error)}") from error
+
+    def _refuse(self, use: Use, request: ToolRequestView | None, given: Any, code: str, message: str) -> ToolResult:
+        if request is not None:
+            use.request, use.call_id = request.id, request.call_id
+        journal = Journal(self._entry)
+        journal.write(Kind.TOOL_PROPOSED, Detail(use=use), json.dumps(given, default=repr, skipkeys=True))
+        result = ToolResult(tool=use.tool, status=ToolStatus.REFUSED, error=code, message=message, request=request)
+        return close(journal, result)
+
+    def reconcile(self) -> dict[str, str]:
+        """For each operation that the run has met, the state that its tool's `reconcile` leads to."""
+        states, office = {}, self._office
+        for row in office.authority.operations_of(self._entry.owner.run_id):
+            contract = self._contracts.get(row.tool)
+            arguments = stored_arguments(contract, row) if contract else None
+            if row.state in (Phase.CONFIRMED, Phase.ABSENT):  # The process that settled it may have died untold.
+                office.announce(
+                    row.id, drafts_of(receipt_in(row, "earlier"), is_confirmed=row.state == Phase.CONFIRMED)
+                )
+            elif contract and arguments:
+                row = Settler(office, self._entry, contract, arguments, self._caller).settle(row.id)
+            states[row.id] = str(row.state)
+        return states
+
+    def compensate(self, operation_id: str) -> ToolResult:
+        _, row = self._office.authority.operation(operation_id)
+        if row is None or row.tenant != self._entry.entry.tenant:
+            raise WorkflowError(f"The run's tenant has no operation {operation_id!r}.")
+        contract = self._contracts.get(row.tool)
+        if contract is None or contract.compensation is None:
+            raise WorkflowError(f"The run's tools hold no {row.tool} with a compensation.")
+        if (arguments := stored_arguments(contract, row)) is None:
+            raise WorkflowError(f"The arguments of {row.id} were not kept. Call its compensating tool yourself.")
+        settler = Settler(self._office, self._entry, contract, arguments, self._caller)
+        if (row := settler.settle(row.id)).state != Phase.CONFIRMED or settler.output is None:
+            raise WorkflowError(f"Only a confirmed operation with a result can be undone, and {row.id} is {row.state}.")
+        operation = settler.operation(row.id, row.attempt, row.deadline / 1e6)
+        (undo,) = contracts_of([contract.compensation.tool]).values()
+        return self.propose(undo, contract.compensation.arguments(operation, settler.output.value), compensates=row.id)
+
+
+def contracts_of(tools: Iterable[Callable[..., Any]]) -> dict[str, ToolContract]:
+    contracts: dict[str, ToolContract] = {}
+    for each in tools:
+        if not isinstance(contract := getattr(each, "contract", None), ToolContract):
+            raise WorkflowError(f"{getattr(each, '__name__', each)!r} has no contract. Decorate it with @tool.")
+        if contracts.setdefault(contract.name, contract) is not contract:
+            raise WorkflowError(f"Two tools are named {contract.name}.")
+    return contracts
+
+
+def check_tools(office: Office, tools: Iterable[Callable[..., Any]]) -> None:
+    """Before the run begins, and a model has been paid."""
+    for contract in contracts_of(tools).values():
+        office.check_fit_for(contract)

@@ -1,0 +1,72 @@
+"""What the tools of one ledger share."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from runfold.log.records import Owner
+from runfold.producers.entries import Desk, OpenEntry, new_id
+from runfold.producers.redaction import redact
+from runfold.producers.streams import StreamWriter, now
+from runfold.projections.views import RunSummary, RunView
+from runfold.schemas import Detail, Draft, Kind
+from runfold.workflows.authority import Authority
+from runfold.workflows.contracts import ToolContract
+from runfold.workflows.errors import WorkflowError
+from runfold.workflows.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Office:
+    desk: Desk
+    authority: Authority
+    policy: Policy
+    is_shared: bool
+    """Whether every process that can write to the log also has this database."""
+    keeps_content: bool
+    make_durable: Callable[[str], None]
+    commit: Callable[[], None]
+    owner: Callable[[str], Owner]
+    summary: Callable[[str], RunSummary | None]
+    view: Callable[[str], RunView]
+    """Once all that this ledger appended to the run is folded."""
+
+    def check_fit_for(self, contract: ToolContract) -> None:
+        if contract.writes and not self.is_shared:
+            raise WorkflowError(
+                f"The write tool {contract.name} needs a database that every process shares, or two could send one "
+                "operation. With RUNFOLD_KAFKA, set RUNFOLD_DATABASE_URL to PostgreSQL."
+            )
+
+    def announce(self, subject_id: str, drafts: Sequence[Draft], *, but: Collection[str] = ()) -> None:
+        """Tells the runs that have met an operation or an approval what became of it."""
+        for run_id in self.authority.watchers_of(subject_id):
+            if run_id not in but:
+                copies = [structs.replace(draft) for draft in drafts]
+                if self.desk.redactor:
+                    redact(copies, self.desk.redactor)
+                stream = StreamWriter(self.desk.put, self.owner(run_id), new_id(), keeps_content=self.keeps_content)
+                stream.write(copies, now())
+
+    def storable(self, entry: OpenEntry, json: str) -> str | None:
+        """As far as the entry's capture level and the redaction hook allow."""
+        if entry.entry.capture != "full":
+            return None
+        draft = Draft(Kind.TOOL_PROPOSED, json)
+        if self.desk.redactor:
+            redact([draft], self.desk.redactor)
+        return draft.text
+
+
+class Journal:
+    """The stream of one use of a tool."""
+
+    def __init__(self, entry: OpenEntry) -> None:
+        self._stream, self._redactor = entry.new_stream(), entry.desk.redactor
+
+    def write(self, kind: Kind, detail: Detail, text: str | None = None) -> None:
+        drafts = [Draft(kind, text or None, detail)]
+        if self._redactor:
+            redact(drafts, self._redactor)
+        self._stream.write(drafts, now())

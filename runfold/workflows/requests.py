@@ -1,0 +1,90 @@
+"""Ties the use of a tool to the model's request for it. A request may run only if its call ended waiting for it."""
+
+import contextlib
+import json
+from typing import Final
+
+from runfold.producers.entries import OpenEntry
+from runfold.producers.turns import Turn
+from runfold.projections.views import ToolRequestView
+from runfold.schemas import Kind, State
+from runfold.workflows.contracts import ToolContract
+from runfold.workflows.errors import WorkflowError
+from runfold.workflows.office import Office
+from runfold.workflows.signatures import Arguments
+
+Refusal = tuple[str, str] | None
+
+_WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
+
+
+def _refusal(state: str | None) -> Refusal:
+    if state in _WAITING:
+        return None
+    return "call_unfinished", f"The model call that asked for it is {state or 'still open'}, so it may not run."
+
+
+def requests_in(turn: Turn, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestView]:
+    return [
+        ToolRequestView(
+            id=f"{turn.stream_id}/{number}",
+            call_id=tool.call_id,
+            name=tool.name,
+            arguments=json.loads(text),
+            redacted=False,
+            type=tool.type,
+            server=tool.server,
+        )
+        for number, (each, tool, text) in enumerate(turn.requests)
+        if each == kind
+    ]
+
+
+def latest(office: Office, entry: OpenEntry) -> list[ToolRequestView]:
+    """Of the latest call, if it ended waiting for them."""
+    if turns := entry.turns.copy():
+        return requests_in(turns[-1]) if turns[-1].state in _WAITING else []
+    calls = office.view(entry.owner.run_id).calls
+    return calls[-1].tool_requests if calls and calls[-1].state in _WAITING else []
+
+
+def recorded(office: Office, entry: OpenEntry, request: ToolRequestView) -> tuple[ToolRequestView, Refusal]:
+    """From this entry's memory, else from the ledger."""
+    if not isinstance(request, ToolRequestView):
+        raise WorkflowError(f"Execute a request from run.tool_requests() or a view, not a {type(request).__name__}.")
+    for turn in entry.turns.copy():
+        if request.id.startswith(f"{turn.stream_id}/"):
+            for each in requests_in(turn):
+                if each.id == request.id:
+                    return each, _refusal(turn.state)
+    for call in office.view(entry.owner.run_id).calls:
+        for each in call.tool_requests:
+            if each.id == request.id:
+                if each.arguments is None:
+                    raise WorkflowError(f"The arguments of {each.name} were not captured. Call the tool yourself.")
+                return each, _refusal(call.state)
+    raise WorkflowError(f"The run {entry.owner.run_id!r} holds no tool request {request.id!r}.")
+
+
+def check_unchanged(office: Office, entry: OpenEntry, request: ToolRequestView, arguments: Arguments) -> None:
+    """What was read back from a redacted event may run only if an earlier use saw the same arguments."""
+    uses = office.view(entry.owner.run_id).tools
+    if not any(use.request == request.id and use.digest == arguments.digest for use in uses):
+        raise WorkflowError(f"The arguments of {request.name} were redacted in the log. Call the tool yourself.")
+
+
+def behind(entry: OpenEntry, contract: ToolContract, arguments: Arguments) -> tuple[ToolRequestView | None, Refusal]:
+    """The request behind a direct call, if there is one. SDKs and frameworks hand on requests from cut streams."""
+    turns = entry.turns.copy()
+    for turn in reversed(turns):
+        for each in requests_in(turn) if any(tool.name == contract.name for _, tool, _ in turn.requests) else ():
+            with contextlib.suppress(ValueError):
+                if (
+                    each.name == contract.name
+                    and contract.signature.from_program(each.arguments).json == arguments.json
+                ):
+                    return each, _refusal(turn.state)
+    # Some frameworks mend arguments that were cut, or know the tool by another name.
+    if contract.writes and turns and turns[-1].state is not None and (turns[-1].requests or turns[-1].has_fragment):
+        return None, _refusal(turns[-1].state)
+    return None, None

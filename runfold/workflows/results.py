@@ -1,0 +1,82 @@
+"""What came of the use of a tool."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from runfold.projections.views import ToolRequestView
+from runfold.schemas import ToolStatus
+from runfold.workflows.errors import ApprovalRequiredError, InDoubtError, ToolError, ToolRefusedError
+
+ERROR_CODES: Final = {
+    "unknown_tool": "The run has no tool of that name.",
+    "invalid_arguments": "The arguments do not fit the contract.",
+    "call_unfinished": "The model call that asked for it did not end `waiting_for_tool`.",
+    "blocked": "The run was stopped or cancelled, or an operator blocked its tenant, workflow or tool.",
+    "denied": "The policy said no.",
+    "approval_required": "The policy wants a person's approval.",
+    "approval_denied": "The approver said no.",
+    "conflict": "The operation was sent before, with other arguments.",
+    "unavailable": "The log of record or the database could not be reached, so nothing was sent.",
+    "rejected": "The target said no.",
+    "retryable": "Every attempt met an error that allows another.",
+    "timeout": "The tool did not return in time.",
+    "exception": "The tool raised an error that its contract does not classify.",
+    "invalid_output": "The result does not fit the contract's return type.",
+    "output_too_large": "The result exceeds the contract's maximum.",
+    "absent": "The system of record shows no effect of any attempt.",
+    "unconfirmed": "The postcondition does not hold, or could not be checked.",
+    "interrupted": "The caller was cancelled or interrupted.",
+    "already_done": "The operation succeeded earlier, and its result was not kept.",
+}
+
+_RAISES: Final[dict[str, type[ToolError]]] = {
+    ToolStatus.REFUSED: ToolRefusedError,
+    ToolStatus.WAITING_FOR_APPROVAL: ApprovalRequiredError,
+    ToolStatus.IN_DOUBT: InDoubtError,
+    ToolStatus.UNCONFIRMED: InDoubtError,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolResult:
+    tool: str
+    status: ToolStatus
+    output: Any = None
+    output_json: str | None = None
+    """None unless there is an output."""
+    error: str | None = None
+    """One of `ERROR_CODES`."""
+    message: str = ""
+    operation_id: str | None = None
+    approval_id: str | None = None
+    external_id: str | None = None
+    is_duplicate: bool = False
+    """The operation had already happened, and was not sent again."""
+    request: ToolRequestView | None = None
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+    """What the tool raised, if anything."""
+
+    @property
+    def is_error(self) -> bool:
+        return self.status != ToolStatus.SUCCEEDED
+
+    @property
+    def suspends(self) -> bool:
+        """Whether the run should wait now, instead of telling the model."""
+        return self.status in (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
+
+    @property
+    def content(self) -> str:
+        """What to tell the model."""
+        if self.output_json is not None:
+            return self.output if isinstance(self.output, str) else self.output_json
+        return json.dumps({"status": str(self.status), "error": self.error, "message": self.message})
+
+    def unwrap(self) -> Any:
+        """The output. A tool that failed raises its own exception again, and all else a `ToolError`."""
+        if self.output_json is not None:
+            return self.output
+        if self.status == ToolStatus.FAILED and self.exception is not None:
+            raise self.exception
+        raise _RAISES.get(self.status, ToolError)(self) from self.exception

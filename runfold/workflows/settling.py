@@ -1,0 +1,163 @@
+"""Asks the system of record what became of an operation. Nothing here sends a write."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from runfold.producers.entries import OpenEntry, message_of
+from runfold.projections.database import DatabaseError
+from runfold.schemas import Attempt, Detail, Draft, Kind, Receipt
+from runfold.schemas.names import clipped
+from runfold.schemas.text import well_formed
+from runfold.workflows.authority import Phase, Row
+from runfold.workflows.contracts import Operation, ToolContract
+from runfold.workflows.invoking import Caller
+from runfold.workflows.office import Journal, Office
+from runfold.workflows.signatures import Arguments, Misfit, Output
+
+
+def drafts_of(attempt: Attempt, *, is_confirmed: bool) -> list[Draft]:
+    detail = Detail(attempt=attempt)
+    return [Draft(kind, None, detail) for kind in (Kind.TOOL_RECEIPT, Kind.TOOL_CONFIRMED)[: 1 + is_confirmed]]
+
+
+def receipt_in(operation: Row, source: str) -> Attempt:
+    """What the operation's row says of its latest attempt."""
+    says = {Phase.ABSENT: Receipt.ABSENT, Phase.RUNNING: Receipt.IN_DOUBT, Phase.IN_DOUBT: Receipt.IN_DOUBT}
+    return Attempt(
+        operation_id=operation.id,
+        number=operation.attempt,
+        digest=operation.digest,
+        receipt=says.get(operation.state, Receipt.SUCCEEDED),
+        source=source,
+        external_id=operation.external_id,
+    )
+
+
+def stored_arguments(contract: ToolContract, operation: Row) -> Arguments | None:
+    """None if they were not kept as they were, or no longer fit the contract."""
+    with contextlib.suppress(ValueError):
+        arguments = contract.signature.from_program(json.loads(operation.arguments or "null"))
+        return arguments if arguments.digest == operation.digest else None
+    return None
+
+
+@dataclass
+class Settler:
+    """Takes one operation as far as the evidence goes. With a journal, its own run is told there."""
+
+    office: Office
+    entry: OpenEntry
+    contract: ToolContract
+    arguments: Arguments
+    caller: Caller
+    journal: Journal | None = None
+    output: Output | None = None
+    obstacle: tuple[str, str] | None = None
+    """The error code and message of what last kept it from going further."""
+    has_told_confirmed: bool = False
+
+    def operation(self, operation_id: str, number: int, deadline: float) -> Operation:
+        contract, tenant, arguments = self.contract, self.entry.entry.tenant, self.arguments
+        return Operation(
+            operation_id, contract.name, tenant, contract.key_of(arguments), arguments.named, number, deadline
+        )
+
+    def settle(self, operation_id: str) -> Row:
+        """Returns the operation as it then is."""
+        now, row = self._read(operation_id)
+        operation = self.operation(row.id, row.attempt, row.deadline / 1e6)
+        if row.state == Phase.ABSENT or (row.state == Phase.RUNNING and now < row.deadline):
+            return row
+        self.output = self.output or self.contract.signature.stored_output(row.result)
+        # Without a postcondition, to be found is the confirmation. So it needs a look even after a good receipt.
+        must_look = self.output is None or (row.state != Phase.CONFIRMED and not self.contract.postcondition)
+        is_found = must_look and self._look(operation, row, now)
+        _, row = self._read(operation_id)
+        if row.state == Phase.UNCONFIRMED and self._holds(operation, is_found=is_found):
+            if self.office.authority.confirm(row.id, row.attempt):
+                self.tell(Kind.TOOL_CONFIRMED, receipt_in(row, "executor" if self.journal else "reconcile"))
+                self.has_told_confirmed = True
+            _, row = self._read(operation_id)
+        return row
+
+    def _read(self, operation_id: str) -> tuple[int, Row]:
+        now, row = self.office.authority.operation(operation_id)
+        if row is None:
+            raise LookupError(f"The database no longer has the operation {operation_id}.")
+        return now, row
+
+    def _look(self, operation: Operation, row: Row, asked_at: int) -> bool:
+        """`asked_at` is from before the question, since an answer says nothing of what lands after it."""
+        reconcile, is_open = self.contract.reconcile, row.state in (Phase.RUNNING, Phase.IN_DOUBT)
+        if reconcile is None:
+            return False
+        try:
+            found = self.caller.invoke(lambda: reconcile(operation), self.contract.timeout)
+        except Exception as error:
+            self.obstacle = self.obstacle or ("unconfirmed", f"Its reconcile failed: {_described(error)}")
+            return False
+        attempt = structs.replace(receipt_in(row, "reconcile"), receipt=Receipt.ABSENT)
+        if found is None or found is False:
+            if is_open and (self.contract.idempotent or asked_at >= row.settles_at):
+                self.record(attempt)
+            elif not is_open:
+                self.obstacle = self.obstacle or ("unconfirmed", "Its reconcile does not find the effect.")
+            return False
+        had_output = self.output is not None
+        attempt = self.take_result(attempt, found)
+        if is_open or (row.state == Phase.UNCONFIRMED and self.output and not had_output):
+            self.record(attempt)
+        return attempt.error is None
+
+    def take_result(self, attempt: Attempt, result: object) -> Attempt:
+        """The receipt for a result. The effect has happened, whether or not the result fits the contract."""
+        error = external_id = None
+        try:
+            output = self.contract.signature.output(result, self.contract.max_output)
+            self.output, self.obstacle, result = self.output or output, None, output.value
+        except Misfit as misfit:
+            error, self.obstacle = misfit.code, (misfit.code, str(misfit))
+        with contextlib.suppress(Exception):  # The user's picker, on a result that may have drifted.
+            external_id = clipped(well_formed(self.contract.external_id_of(result) or "") or None)
+        return structs.replace(attempt, receipt=Receipt.SUCCEEDED, external_id=external_id, error=error)
+
+    def _holds(self, operation: Operation, *, is_found: bool) -> bool:
+        postcondition, output = self.contract.postcondition, self.output
+        if postcondition is None or output is None:
+            return is_found
+        try:
+            if self.caller.invoke(lambda: postcondition(operation, output.value), self.contract.timeout):
+                return True
+            self.obstacle = "unconfirmed", "Its postcondition does not hold."
+        except Exception as error:
+            self.obstacle = "unconfirmed", f"Its postcondition failed: {_described(error)}"
+        return False
+
+    def record(self, attempt: Attempt, message: str | None = None, *, is_final: bool = False) -> None:
+        """The database first: if the process dies between the two, the run only stays in doubt for longer."""
+        result = self.output.json if self.output and attempt.receipt == Receipt.SUCCEEDED else None
+        is_kept = result is not None and self.office.storable(self.entry, result) == result
+        try:
+            is_taken = self.office.authority.record(attempt, result if is_kept else None, is_final=is_final)
+        except DatabaseError:
+            if self.journal is not None:  # Whoever settles it will want the external id.
+                self.journal.write(Kind.TOOL_RECEIPT, Detail(attempt=attempt), result or message)
+            raise
+        if is_taken:
+            self.tell(Kind.TOOL_RECEIPT, attempt, result or message)
+
+    def tell(self, kind: Kind, attempt: Attempt, text: str | None = None) -> None:
+        """Other runs get no content, since their capture level may be another."""
+        detail, told = Detail(attempt=attempt), []
+        if self.journal is not None:
+            self.journal.write(kind, detail, text)
+            told.append(self.entry.owner.run_id)
+        if attempt.receipt != Receipt.IN_DOUBT:
+            self.office.announce(attempt.operation_id, [Draft(kind, None, detail)], but=told)
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {message_of(error) or 'no message'}"
