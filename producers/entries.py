@@ -29,6 +29,7 @@ class Desk:
     """What all the entries of one ledger share."""
 
     put: Callable[[Bundle], None]
+    defer: Callable[[Callable[[], None]], None]
     allowed_by: Callable[[Unknown], str | None]
     redactor: Redactor | None
     on_stop: Callable[[str], None]
@@ -41,6 +42,8 @@ class Live(Protocol):
     """An HTTP exchange that has not ended."""
 
     idle_since: float | None
+
+    def catch_up(self) -> None: ...
 
     def abandon_if_idle(self, seconds: float, *, unread_too: bool) -> None: ...
 
@@ -83,6 +86,12 @@ class OpenEntry:
             self._streams += 1
             return self._writer(f"{self.id}.{self._streams}")
 
+    def latest_turns(self) -> list[Turn]:
+        """With all that the application has read of them."""
+        for exchange in list(self.live):
+            exchange.catch_up()
+        return list(self.turns.copy())
+
     def add_tokens(self, tokens: int) -> None:
         if not self.is_inherited:
             with self._lock:
@@ -92,6 +101,7 @@ class OpenEntry:
         """What its model calls have used since this was last asked."""
         if self.is_inherited:
             return 0
+        self.latest_turns()
         with self._lock:
             tokens, self._unbilled_tokens = self._unbilled_tokens, 0
             return tokens

@@ -1,8 +1,10 @@
 """Records one HTTP exchange with a provider. It does no I/O: the tap and `ingest` bring it the bytes."""
 
+import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Final
 
@@ -17,6 +19,10 @@ from runfold.producers.streams import now
 from runfold.producers.turns import Turn
 from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reply, Unknown
 
+logger: Final = logging.getLogger("runfold")
+
+_SHARE_A_TIME_S: Final = 0.001
+_MAX_UNREAD_BYTES: Final = 128 << 10
 _REQUEST_ID_HEADERS: Final = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 
 
@@ -31,6 +37,9 @@ class Exchange:
 
     In a consequential run, hand the application only what `feed` and `end` return, and nothing more once
     `stopped_by` is set.
+
+    An ordinary run's chunks are only queued, and read together just before the log's next commit. Reading each as it
+    comes costs four times as much, because the SDK's work between two chunks empties the processor's caches.
     """
 
     def __init__(self, entry: OpenEntry, packet: Packet, on_end: Callable[["Exchange"], None]) -> None:
@@ -46,7 +55,9 @@ class Exchange:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._reader: ReplyReader | None = None
-        self._was_read = self._reads_closed = False
+        self._was_read = self._reads_closed = self._is_deferred = False
+        self._unread: deque[tuple[float, bytes]] = deque()
+        self._unread_bytes = self._latest_at = 0
         self._held: list[tuple[int, list[Draft]]] = []
         self._redactor = entry.desk.redactor if entry.entry.capture == "full" else None
 
@@ -64,6 +75,15 @@ class Exchange:
                 self._write([Draft(Kind.CALL_ANSWERED, None, Detail(reply=reply_of(status, headers)))])
 
     def feed(self, chunk: bytes) -> bytes:
+        if not self.guards:
+            self._unread.append((time.monotonic(), chunk))
+            self._unread_bytes += len(chunk)
+            if self._unread_bytes > _MAX_UNREAD_BYTES:
+                self.catch_up()
+            elif not self._is_deferred:
+                self._is_deferred = True
+                self.entry.desk.defer(self._catch_up_for_commit)
+            return b""
         with self._lock:
             if self._reader is None:
                 return b""
@@ -73,11 +93,47 @@ class Exchange:
                 self.end(Ending.STOPPED)
             return passed
 
+    def _catch_up_for_commit(self) -> None:
+        self._is_deferred = False
+        # The log's thread must not wait long: the lock's holder may be a signal handler that waits for that thread.
+        if self._lock.acquire(timeout=0.05):
+            try:
+                self.catch_up()
+            finally:
+                self._lock.release()
+        elif self._unread:
+            self.entry.desk.defer(self._catch_up_for_commit)
+
+    def catch_up(self) -> None:
+        """Reads the chunks that are queued. Those that came within a millisecond share a time."""
+        if self._pid != os.getpid():
+            self._unread.clear()
+            return
+        with self._lock:
+            self._unread_bytes = 0
+            groups: list[tuple[float, list[bytes]]] = []
+            for _ in range(len(self._unread)):
+                came, chunk = self._unread.popleft()
+                if not groups or came - groups[-1][0] > _SHARE_A_TIME_S:
+                    groups.append((came, []))
+                groups[-1][1].append(chunk)
+            if not groups or self._reader is None:
+                return
+            self._was_read, epoch = True, now() - int(time.monotonic() * 1e6)
+            try:
+                for came, chunks in groups:
+                    self._take(self._reader.feed(b"".join(chunks)), epoch + int(came * 1e6))
+            except Exception as error:
+                logger.exception("The rest of a reply is not recorded.")
+                self._reader = None
+                self.end(Ending.BROKEN, error)
+
     def end(self, how: Ending, error: BaseException | None = None) -> bytes:
         """Only the first call counts."""
         if self.ended or self._pid != os.getpid():  # A forked child drops its copy of the parent's reply.
             return b""
         with self._lock:
+            self.catch_up()
             if self.ended:
                 return b""
             self.ended, reader, self._reader = True, self._reader, None
@@ -94,6 +150,7 @@ class Exchange:
         if self._pid != os.getpid():
             return
         with self._lock:
+            self.catch_up()
             idle = self.idle_since is not None and time.monotonic() - self.idle_since >= seconds
             if idle and (self._was_read or unread_too) and not (self.ended or self._reads_closed):
                 self._write_closing(Ending.ABANDONED, None)
@@ -106,7 +163,7 @@ class Exchange:
         self._release_held()
         self._reads_closed = True
 
-    def _take(self, drafts: list[Draft]) -> bytes:
+    def _take(self, drafts: list[Draft], at: int | None = None) -> bytes:
         if not drafts:
             return b""
         frame = safe = 0
@@ -132,15 +189,16 @@ class Exchange:
         if self.guards and not was_stopped:
             passed = b"".join([draft.raw for draft in (drafts[:safe] if self.stopped_by else drafts) if draft.raw])
         self.packet.credentials.scrub(drafts)
-        self._write(drafts)
+        self._write(drafts, at)
         return passed
 
-    def _write(self, drafts: list[Draft]) -> None:
+    def _write(self, drafts: list[Draft], at: int | None = None) -> None:
         self._reads_closed = False
+        at = self._latest_at = max(at or now(), self._latest_at)
         if self._redactor is None:
-            self._stream.write(drafts, now())
+            self._stream.write(drafts, at)
         else:
-            self._held.append((now(), drafts))
+            self._held.append((at, drafts))
 
     def _release_held(self) -> None:
         if self._redactor is not None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final
 
@@ -77,7 +78,7 @@ class Core:
             service=settings.service,
             release=settings.release,
         )
-        desk = Desk(self._put, self._allowed_by, redactor, self._on_stop, lambda: self.office)
+        desk = Desk(self._put, self._defer, self._allowed_by, redactor, self._on_stop, lambda: self.office)
         self.recorder = Recorder(desk, template, self.commit)
         self._remaining: Remaining | None = None
         self._is_shutting = self._warned_of_late_events = False
@@ -90,6 +91,10 @@ class Core:
         elif not self._warned_of_late_events:
             self._warned_of_late_events = True
             logger.warning("The ledger is closed, so calls through its clients are no longer recorded.")
+
+    def _defer(self, work: Callable[[], None]) -> None:
+        if self._remaining is None:
+            self.writer.defer(work)
 
     def _allowed_by(self, unknown: Unknown) -> str | None:
         return "RUNFOLD_ALLOW" if unknown.type in self.settings.allow else None

@@ -99,8 +99,8 @@ _TABLE_SIZE: Final = 4096
 _LONGS: Final = [_long(number) for number in range(_TABLE_SIZE)]
 _KIND_BYTES: Final[dict[str, bytes]] = {kind: _string(kind) for kind in Kind}
 _KINDS: Final[dict[bytes, tuple[type[Event], str]]] = {
-    **{kind.encode(): (ModelEvent, str(kind)) for kind in MODEL_KINDS},
-    **{kind.encode(): (RunEvent, str(kind)) for kind in RUN_KINDS},
+    **{_string(kind): (ModelEvent, str(kind)) for kind in MODEL_KINDS},
+    **{_string(kind): (RunEvent, str(kind)) for kind in RUN_KINDS},
 }
 
 
@@ -153,11 +153,12 @@ class Decoder:
         self._lookup = lookup
         self._schemas = {header: _parsed(text) for header, text in own_schemas().items()}
         self._header = _current(Event)[0]
+        self._heads: dict[bytes, tuple[str, str]] = {}
 
     def event(self, value: bytes | None) -> Event:
         if value and value[:HEADER_BYTES] == self._header:
             try:
-                return _quick_event(value, HEADER_BYTES)
+                return _quick_event(value, self._heads)
             except Exception:
                 pass  # An unusual or a broken record: fastavro reads it, or says what is wrong.
         fields = self._fields(value)
@@ -208,41 +209,65 @@ def _typed(fields: dict[str, Any], record: type[_Record]) -> _Record:
         raise UndecodableError("wrong_schema", f"The record is no {record.__name__}: {error}") from error
 
 
-def _quick_event(value: bytes, at: int) -> Event:
-    """An event in the current schema. It raises on anything out of the ordinary."""
-    size, at = _read_long(value, at)
-    end = at + size
-    run_id = value[at:end].decode()
-    size, at = _read_long(value, end)
-    end = at + size
-    stream_id = value[at:end].decode()
-    seq, at = _read_long(value, end)
-    size, at = _read_long(value, at)
-    end = at + size
+def _ids(head: bytes) -> tuple[str, str]:
+    """The run id and the stream id, which must be all that follows the header."""
+    size, at = _read_long(head, HEADER_BYTES)
+    run_id = head[at : at + size].decode()
+    size, at = _read_long(head, at + size)
+    if at + size != len(head):
+        raise ValueError("the ids end elsewhere")
+    return run_id, head[at:].decode()
+
+
+def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]]) -> Event:
+    """An event in the current schema. It raises on anything out of the ordinary.
+
+    A length or a seq is read in place if it takes one byte and is not negative, as bits 7 and 0 show.
+    """
+    size, at = (
+        (byte >> 1, HEADER_BYTES + 1) if not (byte := value[HEADER_BYTES]) & 129 else _read_long(value, HEADER_BYTES)
+    )
+    at += size
+    size, at = (byte >> 1, at + 1) if not (byte := value[at]) & 129 else _read_long(value, at)
+    at += size
+    if (ids := heads.get(value[:at])) is None:
+        if len(heads) >= _TABLE_SIZE:
+            heads.clear()
+        ids = heads[value[:at]] = _ids(value[:at])
+    seq, at = (byte >> 1, at + 1) if not (byte := value[at]) & 129 else _read_long(value, at)
+    end = at + 1 + (value[at] >> 1)
     cls, kind = _KINDS[value[at:end]]
-    time, at = _read_long(value, end)
+
+    # A time between 1979 and 3111 takes eight bytes of seven bits, which three steps push together.
+    at = end + 8
+    time = int.from_bytes(value[end:at], "little")
+    if time & 0x8080808080808081 == 0x0080808080808080:
+        time = time & 0x007F007F007F007F | (time & 0x7F007F007F007F00) >> 1
+        time = time & 0x00003FFF00003FFF | (time & 0x3FFF00003FFF0000) >> 2
+        time = (time & 0x0FFFFFFF | time >> 32 << 28) >> 1
+    else:
+        time, at = _read_long(value, end)
+
     text = raw = detail = None
-    if value[at] == 2:
-        size, at = _read_long(value, at + 1)
+    if (branch := value[at]) == 2:
+        size, at = (byte >> 1, at + 2) if not (byte := value[at + 1]) & 129 else _read_long(value, at + 1)
         text = value[at : at + size].decode()
         at += size - 1
-    elif value[at]:
+    elif branch:
         raise ValueError("no such branch")
-    at += 1
-    if value[at] == 2:
-        size, at = _read_long(value, at + 1)
+    if (branch := value[at + 1]) == 2:
+        size, at = _read_long(value, at + 2)
         raw = value[at : at + size]
-        at += size - 1
-    elif value[at]:
+        at += size - 2
+    elif branch:
         raise ValueError("no such branch")
-    at += 1
-    if value[at] == 2:
+    if (branch := value[at + 2]) == 2:
         source = io.BytesIO(value)
-        source.seek(at + 1)
+        source.seek(at + 3)
         detail = _typed(fastavro.schemaless_reader(source, _detail_schema(), None), Detail)  # type: ignore[arg-type]
-        at = source.tell() - 1
-    elif value[at]:
+        at = source.tell() - 3
+    elif branch:
         raise ValueError("no such branch")
-    if at + 1 != len(value):
+    if at + 3 != len(value):
         raise ValueError("bytes are left over")
-    return cls(run_id, stream_id, seq, kind, time, text, raw, detail)
+    return cls(ids[0], ids[1], seq, kind, time, text, raw, detail)

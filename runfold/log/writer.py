@@ -45,6 +45,7 @@ class Writer:
         """Why the latest commit failed, if it did."""
         self._arrived: deque[Bundle] = deque()
         self._held: deque[Bundle] = deque()
+        self._deferred: deque[Callable[[], None]] = deque()
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._idle = True
         self._stopping = False
@@ -53,6 +54,14 @@ class Writer:
 
     def put(self, bundle: Bundle) -> None:
         self._arrived.append(bundle)
+        self._ring()
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """Has `work`, which may `put` and must not raise, done just before the next commit."""
+        self._deferred.append(work)
+        self._ring()
+
+    def _ring(self) -> None:
         if self._idle:
             self._idle = False
             self._requests.put(None)
@@ -64,7 +73,7 @@ class Writer:
 
     def commit(self, timeout: float, *, synced: bool = False) -> None:
         """Returns once all that was put is in the log, and raises LogError as soon as that fails."""
-        if not (self._arrived or self._held or self.error or synced) and self._idle:
+        if not (self._deferred or self._arrived or self._held or self.error or synced) and self._idle:
             return
         if not self._thread.is_alive():
             raise LogError(f"The log {self._log.file.path} has been closed.")
@@ -89,9 +98,8 @@ class Writer:
             stopping = self._stopping
             self._write(synced=any(request.synced for request in requests))
             self._idle = not self._held
-            if self._arrived and self._idle:  # They came while `_idle` was false, so nobody rang.
-                self._idle = False
-                self._requests.put(None)
+            if self._arrived or self._deferred:  # They came while `_idle` was false, so nobody rang.
+                self._ring()
             for request in requests:
                 request.error = self.error
                 request.answered.release()
@@ -113,6 +121,9 @@ class Writer:
             return requests
 
     def _write(self, *, synced: bool) -> None:
+        for _ in range(len(self._deferred)):
+            self._deferred[0]()
+            self._deferred.popleft()
         groups: dict[Owner, Bundle] = {}
         for _ in range(len(self._arrived)):
             owner, kinds, values = self._arrived[0]

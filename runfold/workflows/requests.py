@@ -42,7 +42,7 @@ def requests_in(turn: Turn, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestVi
 
 def latest(office: Office, entry: OpenEntry) -> list[ToolRequestView]:
     """Of the latest call, if it ended waiting for them."""
-    if turns := entry.turns.copy():
+    if turns := entry.latest_turns():
         return requests_in(turns[-1]) if turns[-1].state in _WAITING else []
     calls = office.view(entry.owner.run_id).calls
     return calls[-1].tool_requests if calls and calls[-1].state in _WAITING else []
@@ -52,7 +52,7 @@ def recorded(office: Office, entry: OpenEntry, request: ToolRequestView) -> tupl
     """From this entry's memory, else from the ledger."""
     if not isinstance(request, ToolRequestView):
         raise WorkflowError(f"Execute a request from run.tool_requests() or a view, not a {type(request).__name__}.")
-    for turn in entry.turns.copy():
+    for turn in entry.latest_turns():
         if request.id.startswith(f"{turn.stream_id}/"):
             for each in requests_in(turn):
                 if each.id == request.id:
@@ -75,7 +75,7 @@ def check_unchanged(office: Office, entry: OpenEntry, request: ToolRequestView, 
 
 def behind(entry: OpenEntry, contract: ToolContract, arguments: Arguments) -> tuple[ToolRequestView | None, Refusal]:
     """The request behind a direct call, if there is one. SDKs and frameworks hand on requests from cut streams."""
-    turns = entry.turns.copy()
+    turns = entry.latest_turns()
     for turn in reversed(turns):
         for each in requests_in(turn) if any(tool.name == contract.name for _, tool, _ in turn.requests) else ():
             with contextlib.suppress(ValueError):
