@@ -1,6 +1,7 @@
 """Measure runfold against its baselines. Without a name, the tap and the worker are measured."""
 
 import argparse
+import importlib
 import os
 import platform
 import sys
@@ -18,17 +19,23 @@ BENCHMARKS: Final[dict[str, tuple[Callable[[int], Iterator[Comparison]], int]]] 
 }
 """Each with its usual number of rounds."""
 
+TRIALS: Final = ("chaos", "crashes")
+"""These count faults instead of time, and take arguments of their own."""
+
 
 def main() -> int:
+    for name in list(os.environ):  # The developer's own ledger and settings take no part.
+        if name.startswith("RUNFOLD_") and not name.startswith("RUNFOLD_TEST_"):
+            del os.environ[name]
+    if sys.argv[1:] and sys.argv[1] in TRIALS:
+        status: int = importlib.import_module(f"benchmarks.{sys.argv[1]}").main(sys.argv[2:])
+        return status
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("name", nargs="?", choices=BENCHMARKS)
+    parser.add_argument("name", nargs="?", choices=[*BENCHMARKS, *TRIALS])
     parser.add_argument("--rounds", type=int, help="how often each side is measured")
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds is at least 1")
-    for name in list(os.environ):  # The developer's own ledger and settings take no part.
-        if name.startswith("RUNFOLD_") and not name.startswith("RUNFOLD_TEST_"):
-            del os.environ[name]
 
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores. Each figure: median (least to most).")
     for name in [arguments.name] if arguments.name else ["tap", "worker"]:

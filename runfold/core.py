@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final
 from runfold import lifetime
 from runfold.backends import Backend
 from runfold.backends.embedded import Embedded
+from runfold.consumers.intake import Intake
 from runfold.log.records import Bundle, LogError, Owner
 from runfold.log.writer import Writer
 from runfold.producers.entries import Desk
@@ -20,7 +21,7 @@ from runfold.projections.database import Database, DatabaseError
 from runfold.projections.queries import Queries
 from runfold.projections.store import Store
 from runfold.projections.views import RunSummary, RunView
-from runfold.schemas import Entry, Reason, RunfoldError, Unknown
+from runfold.schemas import Entry, Event, Reason, RunfoldError, Unknown
 from runfold.settings import Settings
 
 if TYPE_CHECKING:
@@ -115,6 +116,7 @@ class Core:
             commit=self.commit,
             owner=self.owner,
             summary=self._summary,
+            events=self.events,
             view=lambda run_id: self.wait(run_id, self.settings.log_timeout),
         )
 
@@ -146,6 +148,17 @@ class Core:
         if (view := self.queries.view(run_id)) is None:
             raise UnknownRunError(f"There is no run {run_id!r} in {self.database}.")
         return view
+
+    def events(self, run_id: str) -> list[Event]:
+        """The run's folded events that the log still has, read by their offsets, in the order they were folded."""
+        offsets: dict[tuple[str, int], set[int]] = {}
+        for place in self.queries.places(run_id):
+            offsets.setdefault((place.source, place.partition), set()).add(place.offset)
+        intake, events = Intake(self.backend.decoder(), ""), []
+        for (source, partition), wanted in offsets.items():
+            runs, _ = intake.sort(partition, self.backend.fetch(source, partition, sorted(wanted)))
+            events += [event for run in runs if run.run_id == run_id for event in run.events]
+        return events
 
     def check_open(self) -> None:
         if self._is_shutting:

@@ -21,6 +21,7 @@ from runfold.settings import Capture, Settings
 if TYPE_CHECKING:
     from google.genai.types import HttpOptions
 
+    from runfold.workflows.hosted import HostedPolicy
     from runfold.workflows.operating import Approvals, Operations
     from runfold.workflows.policy import Policy
 
@@ -65,6 +66,7 @@ class Ledger:
         capture: Capture | None = None,
         principal: str | None = None,
         tools: Iterable[Callable[..., Any]] = (),
+        hosted: "HostedPolicy | None" = None,
         takes_over: bool = False,
     ) -> Run:
         """An entry into a run, for `with` or `async with`. The calls made inside it belong to the run.
@@ -72,8 +74,8 @@ class Ledger:
         The same id enters the run again, and inherits its tenant and `consequential`. A run with another id inside
         it is its child, and inherits those, `capture` and `principal`.
 
-        Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. With `takes_over`, the
-        entry declares earlier ones that are still open dead, as after a crash.
+        Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. `hosted` limits the tools that
+        providers run. With `takes_over`, the entry declares earlier ones that are still open dead, as after a crash.
         """
         return Run(
             self._core,
@@ -85,6 +87,7 @@ class Ledger:
             capture=capture,
             principal=principal,
             tools=tools,
+            hosted=hosted,
             takes_over=takes_over,
         )
 

@@ -21,6 +21,7 @@ from runfold.settings import Capture
 
 if TYPE_CHECKING:
     from runfold.workflows.guard import Guard
+    from runfold.workflows.hosted import HostedPolicy
     from runfold.workflows.invoking import Caller
     from runfold.workflows.results import ToolResult
 
@@ -62,6 +63,7 @@ class Run:
         capture: Capture | None,
         principal: str | None,
         tools: Iterable[Callable[..., Any]],
+        hosted: "HostedPolicy | None",
         takes_over: bool,
     ) -> None:
         if capture not in (None, *get_args(Capture)):
@@ -73,7 +75,7 @@ class Run:
         self._labels = checked_labels(labels or {})
         self._consequential, self._capture = bool(consequential), capture
         self._principal = None if principal is None else checked_name("principal", principal)
-        self._takes_over = bool(takes_over)
+        self._hosted, self._takes_over = hosted, bool(takes_over)
         self._entry: OpenEntry | None = None
         self.tools = tuple(tools)
         if self.tools:

@@ -29,6 +29,10 @@ class Settings(KafkaSettings):
     """Seconds of silence after which an open run's writer counts as dead."""
     log_timeout: float = Field(10, gt=0, le=3600)
     """Seconds that entering a consequential run, and closing the ledger, wait for the log of record."""
+    spool_max_mb: float = Field(1024, gt=0, le=1e9)
+    """The most disk that events waiting for Kafka may take. Beyond it, loss is counted and shows as a gap."""
+    metrics_address: str | None = None
+    """HOST:PORT, or a port on loopback, at which a worker or a relay serves /healthz and /metrics."""
     policy: Path | None = None
     """A Cedar file that says which tools may run. Without a policy none does."""
     policy_entities: Path | None = None

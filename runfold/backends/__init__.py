@@ -1,6 +1,6 @@
 """Where a ledger's events go once they are in the local log, and how they come to be folded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from runfold.consumers.intake import Record
@@ -31,6 +31,9 @@ class Backend(Protocol):
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         """The log of record, from its start or from now. Without `follow`, up to its present end."""
+
+    def fetch(self, source: str, partition: int, offsets: Sequence[int]) -> Sequence[Record]:
+        """Those of the records at these ascending offsets that the log of record still has."""
 
     def close(self) -> None:
         """Stops its threads, promptly."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from runfold.consumers.pipeline import BehindError, Pipeline, checksum
@@ -125,6 +125,15 @@ class Embedded:
                 time.sleep(_POLL_S)
             else:
                 return
+
+    def fetch(self, source: str, partition: int, offsets: Sequence[int]) -> list[Record]:
+        found: list[Record] = []
+        wanted, reached = set(offsets), 0
+        for offset in offsets if source == self.log.source() else ():
+            if offset >= reached and (row := self.log.read(offset, limit=1)):
+                found += [record for record in row if record.offset in wanted]
+                reached = row[-1].offset + 1
+        return found
 
     def close(self) -> None:
         self._closed.set()

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Final
 
 from runfold.consumers.intake import Record
@@ -152,6 +152,15 @@ class KafkaBackend:
                     yield from records
             finally:
                 self._readers.discard(loop)
+
+    def fetch(self, source: str, partition: int, offsets: Sequence[int]) -> Sequence[Record]:
+        if source != self._settings.topic("events"):
+            return []
+        with self._importing:
+            from runfold.log.kafka.reader import records_at
+        with LoopThread("runfold-reader") as loop:
+            found: list[Record] = loop.submit(records_at(self._settings, "events", partition, offsets)).result()
+            return found
 
     def close(self) -> None:
         with self._lock:

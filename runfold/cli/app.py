@@ -1,12 +1,13 @@
 """The list of commands, and what holds for all of them."""
 
+import importlib
+import pkgutil
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from runfold.cli import terminal
-from runfold.cli.commands import demo, ingest, quarantine, runs, show, tail, worker
+from runfold.cli import commands, terminal
 from runfold.schemas import RunfoldError
 
 
@@ -51,6 +52,10 @@ def _runfold(
     """
 
 
-for command in (demo.demo, ingest.ingest, runs.runs, show.show, tail.tail, worker.worker):
-    app.command()(command)
-app.add_typer(quarantine.app)
+# Each module is a command, by the function of its own name, or a group of them, by its `app`.
+for _found in pkgutil.iter_modules(commands.__path__):
+    _module = importlib.import_module(f"{commands.__name__}.{_found.name}")
+    if hasattr(_module, "app"):
+        app.add_typer(_module.app)
+    else:
+        app.command(_found.name.rstrip("_"))(getattr(_module, _found.name))

@@ -10,7 +10,7 @@ from runfold.producers.entries import Desk, OpenEntry, new_id
 from runfold.producers.redaction import redact
 from runfold.producers.streams import StreamWriter, now
 from runfold.projections.views import RunSummary, RunView
-from runfold.schemas import Detail, Draft, Kind
+from runfold.schemas import Detail, Draft, Event, Kind
 from runfold.workflows.authority import Authority
 from runfold.workflows.contracts import ToolContract
 from runfold.workflows.errors import WorkflowError
@@ -29,6 +29,7 @@ class Office:
     commit: Callable[[], None]
     owner: Callable[[str], Owner]
     summary: Callable[[str], RunSummary | None]
+    events: Callable[[str], list[Event]]
     view: Callable[[str], RunView]
     """Once all that this ledger appended to the run is folded."""
 

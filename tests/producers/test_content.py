@@ -9,6 +9,7 @@ import re
 import pytest
 
 from runfold import Ledger
+from runfold.log.history import whole
 from runfold.producers.streams import MAX_EVENT_BYTES
 from runfold.schemas import Api, Kind
 from runfold.schemas.codec import encode
@@ -213,3 +214,16 @@ def test_a_hook_that_fails_costs_the_content_and_not_the_run(provider, hook, cap
         assert ledger.wait("r").state == "completed"
         assert b"PRIVATE" not in everything_stored(ledger)
     assert "redaction hook raised" in caplog.text
+
+
+def test_a_runs_events_are_read_back_by_their_offsets_and_whole(ledger, provider, sdks):
+    provider.responder = lambda request: Reply("\ud800" + "é" * 600_000)
+    for run_id in ("r", "other", "r"):
+        with ledger.run("w", run_id=run_id):
+            sdks.call(streamed=False, prompt="p" * 2_000_000)
+        ledger.wait(run_id)
+    events = ledger._core.events("r")
+    assert events == [event for event in logged(ledger) if event.run_id == "r"]
+    by_kind = {event.kind: event for event in whole(events + events)}
+    assert by_kind[Kind.CALL_STARTED].raw == provider.requests[-1].body
+    assert by_kind[Kind.TEXT_DELTA].text == "\ud800" + "é" * 600_000

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from typing import Final
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
@@ -12,6 +12,7 @@ from runfold.log.kafka.settings import KafkaSettings, Role
 
 BATCH_RECORDS: Final = 20_000
 _POLL_MS: Final = 200
+_SEEK_OVER: Final = 2000
 
 
 class TopicReader:
@@ -89,6 +90,29 @@ async def reading(settings: KafkaSettings, role: Role, *, follows: bool = False)
         yield TopicReader(settings, topic, consumer, sorted(partitions))
     finally:
         await discard(consumer)
+
+
+async def records_at(
+    settings: KafkaSettings, role: Role, partition: int, offsets: Sequence[int]
+) -> list[ConsumerRecord]:
+    """Those that retention has left, of ascending offsets. It reads through short gaps, and seeks over long ones."""
+    found: list[ConsumerRecord] = []
+    async with reading(settings, role) as reader:
+        if partition not in reader.partitions:
+            return found
+        first, end = (await reader.starts([partition]))[partition], (await reader.ends([partition]))[partition]
+        wanted = set(offsets)
+        spans: list[list[int]] = []
+        for offset in (each for each in offsets if first <= each < end):
+            if spans and offset - spans[-1][1] < _SEEK_OVER:
+                spans[-1][1] = offset + 1
+            else:
+                spans.append([offset, offset + 1])
+        for start, stop in spans:
+            async with contextlib.aclosing(reader.between(partition, start, stop)) as batches:
+                async for records in batches:
+                    found += [record for record in records if record.offset in wanted]
+    return found
 
 
 async def scan(
