@@ -84,6 +84,7 @@ class Core:
         self._remaining: Remaining | None = None
         self._is_shutting = self._warned_of_late_events = False
         self._lookups_resume_at = 0.0
+        self._stalled_at: int | None = None
         lifetime.register(self)
 
     def _put(self, bundle: Bundle) -> None:
@@ -166,9 +167,12 @@ class Core:
 
     def commit(self) -> None:
         """To the local log, if that is quick. A log in trouble has been reported, and is tried again."""
-        if self.writer.error is None and self._remaining is None:
-            with contextlib.suppress(LogError):
-                self.writer.commit(_COMMIT_PATIENCE_S)
+        writer, end = self.writer, self.writer.end
+        if writer.error is None and self._remaining is None and self._stalled_at != end:
+            try:
+                writer.commit(_COMMIT_PATIENCE_S)
+            except LogError:
+                self._stalled_at = end  # Nobody waits for it again until it has moved.
 
     def flush(self, timeout: float, *, synced: bool = False) -> Remaining:
         if self._remaining is not None:
@@ -189,6 +193,17 @@ class Core:
         remaining = self.flush(self.settings.log_timeout, synced=not self.settings.kafka)
         if remaining.buffered or remaining.spooled or remaining.cause or remaining.lost > lost:
             raise LogError(f"{what} needs the log of record. {remaining.cause or remaining}")
+
+    def stop_of(self, run_id: str) -> Unknown | None:
+        """The unknown event that has stopped a run, as far as the projections know."""
+        with contextlib.suppress(DatabaseError, LogError):
+            if time.monotonic() >= self._lookups_resume_at and (self.settings.database_url or not self.settings.kafka):
+                run = self._summary(run_id)
+                view = self.queries.view(run_id) if run and run.reason == Reason.UNKNOWN_EVENT else None
+                for each in view.unknown_events if view else ():
+                    if not (each.released or each.allowed_by):
+                        return Unknown(category=each.category, type=each.type, api=each.api)
+        return None
 
     def owner(self, run_id: str) -> Owner:
         """What is known of a run's earlier entries: in this process, on this machine, and in the projections.

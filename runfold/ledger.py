@@ -74,8 +74,8 @@ class Ledger:
         The same id enters the run again, and inherits its tenant and `consequential`. A run with another id inside
         it is its child, and inherits those, `capture` and `principal`.
 
-        Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. `hosted` limits the tools that
-        providers run. With `takes_over`, the entry declares earlier ones that are still open dead, as after a crash.
+        Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. `hosted` limits the
+        tools that providers run. With `takes_over`, earlier entries that are still open are dead, as after a crash.
         """
         return Run(
             self._core,
