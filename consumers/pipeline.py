@@ -49,6 +49,7 @@ class Pipeline:
         self._intake = Intake(decoder or Decoder(), source)
         self._publishes = publishes
         self._positions: dict[int, int] | None = None
+        self._generation = 0
         self._cache: OrderedDict[str, tuple[Run, RunSnapshot]] = OrderedDict()
         self._cached_streams = 0
 
@@ -79,6 +80,7 @@ class Pipeline:
 
     def _known_positions(self) -> dict[int, int]:
         if self._positions is None:
+            self._generation = self.store.generation()
             self._positions = self.store.positions(self.source)
         return self._positions
 
@@ -108,7 +110,8 @@ class Pipeline:
             self._cache[run.run_id] = run, self._fold_run(batch, run, before, arrivals)
             self._cached_streams += len(run.streams)
         if self._publishes:
-            batch.messages = [*map(_copy_message, batch.quarantined), *(_run_message(s) for s, _ in batch.snapshots)]
+            batch.messages = [*map(copy_message, batch.quarantined), *(run_message(s) for s, _ in batch.snapshots)]
+        batch.generation = self._generation
         self.store.commit(batch)
 
         self._known_positions()[partition] = batch.after
@@ -146,11 +149,11 @@ def _headers(**values: str | None) -> list[tuple[str, bytes]]:
     return [(name, value.encode()) for name, value in values.items() if value is not None]
 
 
-def _run_message(snapshot: RunSnapshot) -> Message:
+def run_message(snapshot: RunSnapshot) -> Message:
     headers = _headers(state=snapshot.state, workflow=snapshot.workflow, tenant=snapshot.tenant)
     return Message("runs", snapshot.run_id.encode(), encode(snapshot), headers)
 
 
-def _copy_message(copy: Quarantined) -> Message:
+def copy_message(copy: Quarantined) -> Message:
     headers = _headers(category=copy.unknown.category, type=copy.unknown.type)
     return Message("quarantine", (copy.run_id or copy.id).encode(), encode(copy), headers)

@@ -16,6 +16,7 @@ from runfold.projections.views import moment
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
 
 _IDS_PER_QUERY: Final = 5000
+_GENERATION: Final = sa.select(sa.func.max(tables.rebuilds.c.generation))
 _EVICT_FROZEN: Final = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
     " WHERE datname = current_database() AND usename = current_user AND wait_event_type = 'Client'"
@@ -53,6 +54,8 @@ class Batch:
     """Each with the time at which its run would expire."""
     quarantined: list[Quarantined] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    generation: int = 0
+    """`Store.generation`, from before anything that the batch rests on was loaded."""
 
 
 class Store:
@@ -70,6 +73,11 @@ class Store:
         with self.database.transaction() as connection:
             query = sa.select(table.c.partition, table.c.next_offset).where(table.c.source == source)
             return dict(connection.execute(query).all())
+
+    def generation(self) -> int:
+        """How many rebuilds have switched."""
+        with self.database.transaction() as connection:
+            return generation_in(connection)
 
     def last_folded(self, source: str, partition: int) -> tuple[int, int] | None:
         """That record's offset and checksum."""
@@ -109,6 +117,8 @@ class Store:
         try:
             with self.database.transaction(writes=True) as connection:
                 self._move(connection, batch)
+                if generation_in(connection) != batch.generation:  # After the move, which waits out a switch.
+                    raise ConflictError("The projections have been rebuilt.")
                 if increments:
                     self.database.append(connection, tables.increments, increments)
                 if runs:
@@ -172,6 +182,10 @@ class Store:
             return 0
         with self.database.transaction() as connection:
             return sum(connection.scalars(_EVICT_FROZEN, {"seconds": after_s}))
+
+
+def generation_in(connection: sa.Connection) -> int:
+    return connection.scalar(_GENERATION) or 0
 
 
 def _at(table: sa.Table, source: str, partition: int) -> sa.ColumnElement[bool]:

@@ -100,3 +100,17 @@ outbox: Final = sa.Table(
     sqlite_autoincrement=True,
 )
 """What one batch has for the runs and quarantine topics, until it is published."""
+
+rebuilds: Final = sa.Table(
+    "runfold_rebuilds",
+    metadata,
+    sa.Column("generation", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("switched_at", _TIME, nullable=False),
+)
+"""A row for each switch. A batch that was folded from what an earlier generation held is refused."""
+
+
+def of_runs() -> list[sa.Table]:
+    """The tables that a rebuild makes anew. One with a `run_id` that the fold does not fill needs other metadata."""
+    return [table for table in metadata.sorted_tables if "run_id" in table.c]

@@ -82,3 +82,9 @@ def upgrade() -> None:
         sa.Column("messages", sa.LargeBinary, nullable=False),
         sqlite_autoincrement=True,
     )
+    op.create_table(
+        "runfold_rebuilds",
+        sa.Column("generation", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("source", sa.Text, nullable=False),
+        sa.Column("switched_at", time, nullable=False),
+    )
