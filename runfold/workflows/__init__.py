@@ -13,16 +13,19 @@ from runfold.workflows.errors import (
     WorkflowError,
 )
 from runfold.workflows.guard import tool
+from runfold.workflows.loop import CannotResumeError, Outcome, aconverse, converse
 from runfold.workflows.policy import Answer, Policy, Question, Resource
 from runfold.workflows.results import ToolResult
 
 __all__ = [
     "Answer",
     "ApprovalRequiredError",
+    "CannotResumeError",
     "CedarPolicy",
     "Compensation",
     "InDoubtError",
     "Operation",
+    "Outcome",
     "Policy",
     "Question",
     "Rejected",
@@ -34,6 +37,8 @@ __all__ = [
     "ToolRefusedError",
     "ToolResult",
     "WorkflowError",
+    "aconverse",
+    "converse",
     "current_operation",
     "tool",
 ]

@@ -1,0 +1,237 @@
+"""The loop's decisions. It sends and runs nothing itself, so the sync and the async loop share it."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, Protocol
+
+from runfold.producers.adapters.jsontext import parse_text, parses
+from runfold.producers.adapters.requests import alternatives, asks_for_json
+from runfold.producers.recorder import current_entry
+from runfold.producers.turns import Turn
+from runfold.projections.views import RunView, ToolRequestView
+from runfold.schemas import Kind, Reason, State, ToolStatus
+from runfold.workflows.errors import WorkflowError
+from runfold.workflows.guard import contracts_of
+from runfold.workflows.loop.dialects import Dialect, Json
+from runfold.workflows.loop.outcome import Outcome
+from runfold.workflows.loop.reading import texts_of
+from runfold.workflows.loop.restoring import restore
+from runfold.workflows.office import Office
+from runfold.workflows.requests import requests_in
+from runfold.workflows.results import ToolResult
+
+MAX_CONCURRENT_READS: Final = 8
+
+_WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
+_SUSPENSIONS: Final = {
+    ToolStatus.WAITING_FOR_APPROVAL: (State.WAITING_FOR_APPROVAL, Reason.APPROVAL_OPEN),
+    ToolStatus.IN_DOUBT: (State.WAITING_FOR_TOOL, Reason.EFFECT_IN_DOUBT),
+    ToolStatus.UNCONFIRMED: (State.WAITING_FOR_TOOL, Reason.EFFECT_UNCONFIRMED),
+}
+
+Stop = tuple[str, str | None]
+
+
+class Run(Protocol):
+    """What `Ledger.run` gives."""
+
+    run_id: str
+    tools: tuple[Callable[..., Any], ...]
+
+    def execute(self, request: ToolRequestView) -> ToolResult: ...
+
+    async def aexecute(self, request: ToolRequestView) -> ToolResult: ...
+
+    def verdict(self, value: Any, reason: str | None = None, *, actor: str | None = None) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Call the model with these arguments."""
+
+    request: Json
+
+
+@dataclass(frozen=True)
+class Execute:
+    """Run these at once."""
+
+    requests: list[ToolRequestView]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Call this, which may block on the ledger."""
+
+    work: Callable[[], Any]
+
+
+Step = Ask | Execute | Wait
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A reply, and the ledger's judgement of it."""
+
+    state: str
+    reason: str | None
+    bodies: list[Json]
+    requests: list[ToolRequestView]
+
+
+class Conversation:
+    def __init__(self, run: Run, dialect: Dialect, request: Mapping[str, Any], max_turns: int) -> None:
+        entry = current_entry()
+        if entry is None or entry.closed or entry.owner.run_id != run.run_id:
+            raise WorkflowError("Call the loop directly inside the `with ledger.run(...)` that gave this run.")
+        if type(max_turns) is not int or max_turns < 1:
+            raise WorkflowError(f"max_turns is a whole number from 1, not {max_turns!r:.50}.")
+        self._run, self._entry, self._dialect, self._max_turns = run, entry, dialect, max_turns
+        self._office: Office = entry.desk.office()
+        self._contracts = contracts_of(run.tools)
+
+        settings = dict(request)
+        self._unsent: Any = settings.pop(dialect.key, None)
+        """The conversation as the next request holds it."""
+        self._links = {name: settings.pop(name) for name in dialect.links if name in settings}
+        self._settings = dialect.prepared(settings, [each.render(dialect.api) for each in self._contracts.values()])
+        self._wire = dialect.on_wire(self._settings)
+        if self._wire.get("stream") or self._wire.get("background") or alternatives(self._wire) > 1:
+            raise WorkflowError(
+                "The loop takes one whole reply at a time, so not stream, background or several choices. In a loop of "
+                "your own, use run.tool_requests() and run.execute()."
+            )
+        self._history: list[Any] = []
+        self._results: list[ToolResult] = []
+        self._reply: Any = None
+        self._doubts_writes = False
+
+    def steps(self) -> Generator[Step, Any, Outcome]:
+        heard, turns = (yield from self._begin()), 0
+        while True:
+            if heard is None:
+                heard, turns = (yield from self._ask()), turns + 1
+            said = [item for body in heard.bodies for item in self._dialect.said(body)]
+            self._history += said
+            if stop := self._stop_at(heard, turns):
+                return (yield from self._outcome(heard, stop))
+            results: list[ToolResult] = []
+            for batch in self._batches(heard.requests if heard.state in _WAITING else []):
+                results += yield Execute(batch)
+                self._results += results[-len(batch) :]
+                if stop := next(filter(None, map(_stop_for, results)), None):
+                    return (yield from self._outcome(heard, stop))
+            self._go_on(heard, self._answers(said, results))
+            heard = None
+
+    def _begin(self) -> Generator[Step, Any, Heard | None]:
+        dialect, heard = self._dialect, None
+        if self._unsent is None:
+            restored = yield Wait(lambda: restore(self._office, self._run.run_id, dialect))
+            call, self._links = restored.call, dict(restored.carried)
+            self._unsent = self._links.pop(dialect.key)
+            self._doubts_writes = _undone_write(restored.run) is not None
+            if restored.bodies:
+                heard = Heard(
+                    call.state, call.reason, restored.bodies, _in_order(call.tool_requests + call.approval_requests)
+                )
+        self._history = dialect.listed(self._unsent)
+        if not isinstance(self._unsent, str):  # It may have been an iterator.
+            self._unsent = list(self._history)
+        return heard
+
+    def _ask(self) -> Generator[Step, Any, Heard]:
+        before = {turn.stream_id for turn in self._entry.latest_turns()}
+        self._reply = yield Ask({**self._settings, **self._links, self._dialect.key: self._unsent})
+        turn = _own_turn([turn for turn in self._entry.latest_turns() if turn.stream_id not in before])
+        if not hasattr(self._reply, "model_dump"):
+            raise WorkflowError(f"The loop needs the SDK's parsed reply, and got a {type(self._reply).__name__}.")
+        requests = _in_order(requests_in(turn) + requests_in(turn, Kind.APPROVAL_REQUEST))
+        return Heard(turn.state or State.INCOMPLETE, turn.reason, [self._dialect.dumped(self._reply)], requests)
+
+    def _stop_at(self, heard: Heard, turns: int) -> Stop | None:
+        """At the limit no tool runs: the model could not be told, and the open request keeps the run waiting."""
+        if heard.state in _WAITING:
+            answerable = self._dialect.answerable
+            goes_on = bool(heard.requests) and all(not answerable or each.type in answerable for each in heard.requests)
+        else:
+            goes_on = heard.reason == Reason.PAUSED and self._dialect.resends_when_paused
+        if not goes_on:
+            return heard.state, heard.reason
+        return (heard.state, "turn_limit") if turns >= self._max_turns else None
+
+    def _batches(self, requests: list[ToolRequestView]) -> list[list[ToolRequestView]]:
+        """Reads that follow one another run together. All else runs alone, in the model's order."""
+        batches: list[list[ToolRequestView]] = []
+        for request in requests:
+            last = batches[-1] if batches else []
+            if 0 < len(last) < MAX_CONCURRENT_READS and self._only_reads(last[0]) and self._only_reads(request):
+                last.append(request)
+            else:
+                batches.append([request])
+        return batches
+
+    def _only_reads(self, request: ToolRequestView) -> bool:
+        contract = self._contracts.get(request.name or "")
+        return contract is not None and not contract.writes and request.server is None
+
+    def _answers(self, said: list[Json], results: list[ToolResult]) -> list[Json]:
+        self._doubts_writes |= any(result.is_error for result in results)
+        return self._dialect.answers(said, results) if results else []
+
+    def _go_on(self, heard: Heard, answers: list[Json]) -> None:
+        self._history += answers
+        self._links, is_held = self._dialect.linked(self._links, heard.bodies[-1])
+        self._unsent = answers if is_held else list(self._history)
+
+    def _outcome(self, heard: Heard, stop: Stop) -> Generator[Step, Any, Outcome]:
+        texts, output = texts_of(self._dialect.api, heard.bodies), None
+        if stop[0] == State.COMPLETED and asks_for_json(self._dialect.api, self._wire):
+            output = next(map(parse_text, filter(parses, texts)), None)
+        if stop[0] == State.COMPLETED and self._doubts_writes:
+            stop = _undone_write((yield Wait(lambda: self._office.view(self._run.run_id)))) or stop
+        return Outcome(
+            state=str(stop[0]),
+            reason=stop[1] and str(stop[1]),
+            text=texts[0],
+            output=output,
+            results=self._results,
+            reply=self._reply,
+            conversation=self._history,
+        )
+
+
+def _own_turn(turns: list[Turn]) -> Turn:
+    """Of those that began while the SDK was called. Its retries and continuations come before the last."""
+    if not turns:
+        raise WorkflowError(
+            "The ledger did not see the model call, so no tool was run. Give the SDK's client "
+            "http_client=ledger.http_client(), ledger.async_http_client() or http_options=ledger.genai_options()."
+        )
+    for turn in turns[:-1]:
+        is_cut = turn.state == State.INCOMPLETE and turn.reason in (None, Reason.STREAM_CUT)
+        if not (is_cut or turn.state == State.FAILED or turn.reason == Reason.PAUSED):
+            raise WorkflowError(
+                "Another model call ran in this entry at the same time, so the loop cannot tell which is its own. "
+                "Give each conversation a `with ledger.run(...)` of its own."
+            )
+    return turns[-1]
+
+
+def _in_order(requests: list[ToolRequestView]) -> list[ToolRequestView]:
+    return sorted(requests, key=lambda request: int(request.id.rpartition("/")[2]))
+
+
+def _stop_for(result: ToolResult) -> Stop | None:
+    return (State.INCOMPLETE, "blocked") if result.error == "blocked" else _SUSPENSIONS.get(result.status)
+
+
+def _undone_write(run: RunView) -> Stop | None:
+    """A model that says it is done does not make it so."""
+    reasons = {
+        **_SUSPENSIONS,
+        ToolStatus.REFUSED: (State.INCOMPLETE, Reason.WRITE_DENIED),
+        ToolStatus.FAILED: (State.INCOMPLETE, Reason.WRITE_FAILED),
+    }
+    statuses = {use.status for use in run.tools if use.standing}
+    return next((stop for status, stop in reasons.items() if status in statuses), None)
