@@ -19,8 +19,9 @@ from typing import Final
 from aiokafka import AIOKafkaProducer
 
 from runfold.log.kafka.clients import PATIENCE_S, discard, exchange, new_producer
+from runfold.log.kafka.framing import Framer
 from runfold.log.kafka.outage import Outage
-from runfold.log.kafka.settings import KafkaSettings
+from runfold.log.kafka.settings import ROLES, KafkaSettings
 from runfold.projections.store import Message, Store
 
 _GATHER_S: Final = 0.2
@@ -84,6 +85,7 @@ class Outlet:
         self._settings, self._store, self._partition = settings, store, partition
         self._source = settings.topic("events")
         self._producer: AIOKafkaProducer | None = None
+        self._framers = {role: Framer(settings, role) for role in ROLES}
 
     async def publish(self) -> bool:
         """One transaction. Returns whether there was anything to send."""
@@ -112,10 +114,17 @@ class Outlet:
             await self._producer.start()
 
     async def _send(self, producer: AIOKafkaProducer, messages: list[Message]) -> None:
+        for role in {each.topic for each in messages}:
+            await self._framers[role].prepare(each.value for each in messages if each.topic == role)
         async with exchange(self._settings, 3 * PATIENCE_S):
             await producer.begin_transaction()
             sent = [
-                await producer.send(self._settings.topic(each.topic), each.value, each.key, headers=each.headers)
+                await producer.send(
+                    self._settings.topic(each.topic),
+                    self._framers[each.topic].framed(each.value),
+                    each.key,
+                    headers=each.headers,
+                )
                 for each in messages
             ]
             await asyncio.gather(*sent)  # aiokafka would commit a transaction of which a batch had failed.

@@ -13,6 +13,7 @@ from aiokafka import ConsumerRecord
 from runfold.consumers.follower import Follower
 from runfold.consumers.publisher import Publisher
 from runfold.log.kafka.clients import BrokerError
+from runfold.log.kafka.control import following
 from runfold.log.kafka.loop import log_stray_error
 from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.sender import Sender
@@ -41,7 +42,7 @@ def run_worker(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
-    with contextlib.closing(Database(settings.projections_url)) as database:
+    with contextlib.closing(Database(settings.projections_url)) as database, following(settings):
         asyncio.run(_run_until_signal(settings, Store(database)))
     logger.info("Stopped.")
 

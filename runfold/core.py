@@ -12,6 +12,7 @@ from runfold import lifetime
 from runfold.backends import Backend
 from runfold.backends.embedded import Embedded
 from runfold.consumers.intake import Intake
+from runfold.log.control import ALLOWANCE, Controls
 from runfold.log.records import Bundle, LogError, Owner
 from runfold.log.writer import Writer
 from runfold.producers.entries import Desk
@@ -22,6 +23,7 @@ from runfold.projections.queries import Queries
 from runfold.projections.store import Store
 from runfold.projections.views import RunSummary, RunView
 from runfold.schemas import Entry, Event, Reason, RunfoldError, Unknown
+from runfold.schemas.names import clipped
 from runfold.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,6 +37,8 @@ ADHOC_WORKFLOW: Final = "adhoc"
 _COMMIT_PATIENCE_S: Final = 2.0
 _SIGTERM_PATIENCE_S: Final = 5.0
 _LOOKUP_PAUSE_S: Final = 30.0
+_CONTROL_AGE_S: Final = 5.0
+"""Nothing consequential begins on controls that were last read longer ago."""
 
 
 class LedgerClosedError(RunfoldError):
@@ -72,6 +76,7 @@ class Core:
         self.queries = Queries(self.database)
         self.backend = _backend(settings, Store(self.database))
         self.writer = Writer(self.backend.log, self.backend.committed)
+        self.controls = Controls(self.backend.control_log, settings.log_timeout)
         template = Entry(
             workflow=ADHOC_WORKFLOW,
             capture=settings.capture,
@@ -90,6 +95,8 @@ class Core:
     def _put(self, bundle: Bundle) -> None:
         if self._remaining is None:
             self.writer.put(bundle)
+            if not self._is_shutting:
+                self.controls.start()
         elif not self._warned_of_late_events:
             self._warned_of_late_events = True
             logger.warning("The ledger is closed, so calls through its clients are no longer recorded.")
@@ -99,7 +106,10 @@ class Core:
             self.writer.defer(work)
 
     def _allowed_by(self, unknown: Unknown) -> str | None:
-        return "RUNFOLD_ALLOW" if unknown.type in self.settings.allow else None
+        if unknown.type in self.settings.allow:
+            return "RUNFOLD_ALLOW"
+        allowance = self.controls.get(ALLOWANCE, unknown.type)
+        return None if allowance is None else clipped(allowance.actor) or ALLOWANCE
 
     @functools.cached_property
     def office(self) -> "Office":
@@ -186,13 +196,17 @@ class Core:
         return Remaining(buffered, spooled, self.writer.lost, cause or why)
 
     def make_durable(self, what: str) -> None:
-        """Waits until the log of record has all that was written, or raises LogError."""
+        """Waits until the log of record has all that was written and the controls are current, or raises LogError."""
         if self._is_shutting:
             raise LogError(f"{what} needs the log of record, and the ledger is closed.")
         lost = self.writer.lost
         remaining = self.flush(self.settings.log_timeout, synced=not self.settings.kafka)
         if remaining.buffered or remaining.spooled or remaining.cause or remaining.lost > lost:
             raise LogError(f"{what} needs the log of record. {remaining.cause or remaining}")
+        try:
+            self.controls.sync(within=_CONTROL_AGE_S)
+        except LogError as error:
+            raise LogError(f"{what} needs current controls. {error}") from error
 
     def stop_of(self, run_id: str) -> Unknown | None:
         """The unknown event that has stopped a run, as far as the projections know."""
@@ -240,6 +254,7 @@ class Core:
             logger.warning("The ledger is closed. %s", remaining)
         if not in_haste:
             self.writer.stop()
+            self.controls.close()
             self.backend.close()
             self.database.close()
             lifetime.unregister(self)
@@ -254,6 +269,7 @@ class Core:
         self.database.after_fork(in_child=in_child)
         if in_child:  # What the parent had buffered is the parent's to write.
             self.writer = Writer(self.backend.log, self.backend.committed)
+            self.controls.after_fork_in_child()
             self.recorder.start_afresh()
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import httpx2
 
 from runfold.core import Core, Remaining
+from runfold.log.control import ALLOWANCE, MAX_REASON_CHARS
 from runfold.producers.entries import new_id
 from runfold.producers.network import NETWORK_OPTIONS, SDK_CLIENT_OPTIONS, Network
 from runfold.producers.redaction import Redactor, redact
@@ -14,7 +15,7 @@ from runfold.producers.streams import StreamWriter, now
 from runfold.producers.tap import Tap, Transport
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 from runfold.run import Run, UsageError, Verdict, act_of, checked_verdict
-from runfold.schemas import Detail, Draft, Kind, Reason
+from runfold.schemas import Control, Detail, Draft, Kind, Reason
 from runfold.schemas.names import checked_name
 from runfold.settings import Capture, Settings
 
@@ -137,6 +138,30 @@ class Ledger:
         owner = core.owner(checked_name("run id", run_id))
         StreamWriter(desk.put, owner, new_id(), keeps_content=self.settings.capture == "full").write(drafts, now())
         core.commit()
+
+    def allow(self, type: str, *, actor: str, reason: str) -> None:
+        """From now on this unknown type stops no consequential run. Every ledger on the log knows within seconds."""
+        self._core.check_open()
+        self._core.controls.set(ALLOWANCE, type, actor=actor, reason=self._redacted(reason))
+
+    def disallow(self, type: str, *, actor: str, reason: str) -> None:
+        """Revokes an allowance, likewise. Events that were written under it stay allowed."""
+        if type not in [each.name for each in self.allowances()]:
+            remedy = "Take it out of RUNFOLD_ALLOW." if type in self.settings.allow else "See ledger.allowances()."
+            raise UsageError(f"The log holds no allowance for {type!r:.300}. {remedy}")
+        self._core.controls.clear(ALLOWANCE, type, actor=actor, reason=self._redacted(reason))
+
+    def allowances(self) -> list[Control]:
+        """Those in force on the log, by `name`, which is the type. RUNFOLD_ALLOW is not among them."""
+        self._core.check_open()
+        self._core.controls.sync()
+        return self._core.controls.list(ALLOWANCE)
+
+    def _redacted(self, reason: str) -> str | None:
+        drafts = [Draft(Kind.VERDICT, checked_name("reason", reason, limit=MAX_REASON_CHARS))]
+        if redactor := self._core.recorder.desk.redactor:
+            redact(drafts, redactor)
+        return drafts[0].text or None
 
     def view(self, run_id: str) -> RunView | None:
         """The run as the projections have it now, or None. On Kafka that may lag: see `wait`."""

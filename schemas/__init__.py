@@ -1,7 +1,7 @@
 """Event types, their versioned Avro schemas, and the codec."""
 
 from runfold.schemas.errors import RunfoldError
-from runfold.schemas.events import Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
+from runfold.schemas.events import Control, Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
 from runfold.schemas.payloads import (
     Act,
     Approval,
@@ -31,6 +31,7 @@ __all__ = [
     "Approval",
     "Attempt",
     "Closing",
+    "Control",
     "Decision",
     "Detail",
     "Draft",

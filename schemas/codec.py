@@ -1,5 +1,7 @@
 """Records to bytes and back, in Avro's single-object encoding: a marker, the writer schema's fingerprint, the body.
 
+Confluent's wire format is read too: a zero byte, a registry's id of the schema, the same body.
+
 fastavro does the work. Nearly all events are deltas with no `detail`, though, and for those seven flat fields the
 code here is several times faster. A property test holds the two to the same bytes.
 """
@@ -16,17 +18,18 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from runfold.schemas import avro
 from runfold.schemas.errors import RunfoldError
-from runfold.schemas.events import Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
+from runfold.schemas.events import Control, Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
 from runfold.schemas.payloads import Detail
 from runfold.schemas.vocabulary import MODEL_KINDS, RUN_KINDS, Kind
 
 MARKER: Final = b"\xc3\x01"
 HEADER_BYTES: Final = 10
+REGISTRY_HEADER_BYTES: Final = 5
 
-Stored = TypeVar("Stored", RunSnapshot, Quarantined)
+Stored = TypeVar("Stored", RunSnapshot, Quarantined, Control)
 
 SchemaLookup = Callable[[bytes], str | None]
-"""From a record's header to its writer schema as JSON; None if there is none. It raises if it cannot tell."""
+"""From a header of either format to its writer schema as JSON; None if there is none. It raises if it cannot tell."""
 
 
 class UndecodableError(RunfoldError):
@@ -40,6 +43,17 @@ class UndecodableError(RunfoldError):
 def header_of(schema: str) -> bytes:
     """What precedes each record that is written with `schema`."""
     return MARKER + bytes.fromhex(fingerprint(to_parsing_canonical_form(json.loads(schema)), "CRC-64-AVRO"))
+
+
+def registry_header(schema_id: int) -> bytes:
+    return b"\0" + schema_id.to_bytes(4)
+
+
+def registry_id(value: bytes) -> int | None:
+    """Of a value or a header in Confluent's wire format. No registry gives an id that is negative as 32 bits."""
+    if len(value) >= REGISTRY_HEADER_BYTES and value[0] == 0 and value[1] < 128:
+        return int.from_bytes(value[1:REGISTRY_HEADER_BYTES])
+    return None
 
 
 @functools.cache
@@ -74,7 +88,7 @@ def _body(schema: Any, record: msgspec.Struct) -> bytes:
     return out.getvalue()
 
 
-def encode(record: Event | RunSnapshot | Quarantined) -> bytes:
+def encode(record: Event | RunSnapshot | Quarantined | Control) -> bytes:
     header, schema = _current(Event if isinstance(record, Event) else type(record))
     return header + _body(schema, record)
 
@@ -154,8 +168,12 @@ class Decoder:
         self._schemas = {header: _parsed(text) for header, text in own_schemas().items()}
         self._header = _current(Event)[0]
         self._heads: dict[bytes, tuple[str, str]] = {}
+        self._aliases: set[bytes] = set()
+        """Registry headers that stand for the current event schema."""
 
     def event(self, value: bytes | None) -> Event:
+        if self._aliases and value and value[:REGISTRY_HEADER_BYTES] in self._aliases:
+            value = self._header + value[REGISTRY_HEADER_BYTES:]
         if value and value[:HEADER_BYTES] == self._header:
             try:
                 return _quick_event(value, self._heads)
@@ -171,11 +189,12 @@ class Decoder:
     def _fields(self, value: bytes | None) -> dict[str, Any]:
         if not value:
             raise UndecodableError("empty_value", "The record has no value.")
-        if not value.startswith(MARKER) or len(value) < HEADER_BYTES:
+        size = HEADER_BYTES if value.startswith(MARKER) else REGISTRY_HEADER_BYTES
+        if len(value) < size or (size != HEADER_BYTES and registry_id(value) is None):
             raise UndecodableError("not_avro", f"The value starts with {value[:10].hex(' ')}, which is no Avro header.")
-        schema = self._schema(value[:HEADER_BYTES])
+        schema = self._schema(value[:size])
         source = io.BytesIO(value)
-        source.seek(HEADER_BYTES)
+        source.seek(size)
         try:
             fields = fastavro.schemaless_reader(source, schema, None)
         except Exception as error:
@@ -188,12 +207,15 @@ class Decoder:
 
     def _schema(self, header: bytes) -> Any:
         if header not in self._schemas:
-            name = header[len(MARKER) :].hex()
+            schema_id = registry_id(header)
+            name = header[len(MARKER) :].hex() if schema_id is None else f"with the registry id {schema_id}"
             text = self._lookup(header) if self._lookup else None
             if text is None:
                 raise UndecodableError("unknown_schema", f"The writer schema {name} was never published.")
             try:
                 self._schemas[header] = _parsed(text)
+                if schema_id is not None and header_of(text) == self._header:
+                    self._aliases.add(header)
             except Exception as error:
                 raise UndecodableError("wrong_schema", f"The writer schema {name} is not valid Avro.") from error
         return self._schemas[header]

@@ -82,3 +82,14 @@ class Quarantined(Payload, kw_only=True):
     offset: int
     key: bytes | None = None
     value: A[bytes | None, doc("The record as it was read, up to 900,000 bytes.")] = None
+
+
+class Control(Payload, kw_only=True):
+    """Something that belongs to no run. The latest record of a kind and name holds."""
+
+    kind: A[str, doc("Such as allowance. A reader passes over a kind that it does not know.")]
+    name: str
+    value: A[str | None, doc("Its meaning goes by the kind. Null clears it.")] = None
+    actor: str
+    reason: str | None = None
+    at: A[Micros, doc("By the writer's clock. The order of the log decides, not this.")]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from runfold.consumers.intake import Record
+from runfold.log.control import ControlLog
 from runfold.log.local import LocalLog
 from runfold.schemas.codec import Decoder
 
@@ -28,6 +29,9 @@ class Backend(Protocol):
 
     def decoder(self) -> Decoder:
         """For the records that `read` gives."""
+
+    def control_log(self) -> ControlLog:
+        """Called on the thread that will follow it."""
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         """The log of record, from its start or from now. Without `follow`, up to its present end."""

@@ -8,6 +8,7 @@ from typing import Final
 
 from runfold.consumers.pipeline import BehindError, Pipeline, checksum
 from runfold.consumers.sweeper import sweep
+from runfold.log.control import ControlLog, LocalControlLog
 from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, Owner, Record
 from runfold.projections.store import Store
@@ -113,6 +114,9 @@ class Embedded:
 
     def decoder(self) -> Decoder:
         return Decoder()
+
+    def control_log(self) -> ControlLog:
+        return LocalControlLog(self.log)
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         end = self.log.end()

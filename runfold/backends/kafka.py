@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Final
 
 from runfold.consumers.intake import Record
+from runfold.log.control import ControlLog
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.records import LogError
 from runfold.log.spool import Spool
@@ -134,6 +135,11 @@ class KafkaBackend:
         with self._importing:
             from runfold.log.kafka.catalog import Catalog
         return Decoder(Catalog(self._settings))
+
+    def control_log(self) -> ControlLog:
+        with self._importing:
+            from runfold.log.kafka.control import ControlTopic
+        return ControlTopic(self._settings)
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         with self._importing:

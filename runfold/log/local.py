@@ -22,7 +22,11 @@ MIGRATIONS: Final = [
         " run_id TEXT NOT NULL, workflow TEXT, tenant TEXT, body BLOB NOT NULL)",
         "CREATE TABLE owners (run_id TEXT PRIMARY KEY, workflow TEXT, tenant TEXT, consequential INTEGER NOT NULL,"
         " seen_ms INTEGER NOT NULL) WITHOUT ROWID",
-    ]
+    ],
+    [
+        "CREATE TABLE control (position INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB NOT NULL UNIQUE, value BLOB)",
+        "CREATE TABLE subscribers (name TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
+    ],
 ]
 
 _BUNDLE_BYTES: Final = 1 << 20

@@ -1,4 +1,7 @@
-"""The schemas topic, which makes the log describe itself: each writer schema as JSON, under its fingerprint in hex."""
+"""The schemas topic, which makes the log describe itself: each writer schema as JSON, under its fingerprint in hex.
+
+A schema that is used with a registry is there under `id-` and its id too.
+"""
 
 import asyncio
 import time
@@ -8,14 +11,16 @@ from aiokafka import AIOKafkaProducer
 
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.kafka.reader import scan
+from runfold.log.kafka.registry import registry_of
 from runfold.log.kafka.settings import KafkaSettings
-from runfold.schemas.codec import MARKER, own_schemas
+from runfold.schemas.codec import MARKER, own_schemas, registry_id
 
 _MISS_S: Final = 2.0
 
 
 def key_of(header: bytes) -> bytes:
-    return header[len(MARKER) :].hex().encode()
+    schema_id = registry_id(header)
+    return (header[len(MARKER) :].hex() if schema_id is None else f"id-{schema_id}").encode()
 
 
 async def publish_schemas(settings: KafkaSettings, producer: AIOKafkaProducer) -> None:
@@ -26,10 +31,10 @@ async def publish_schemas(settings: KafkaSettings, producer: AIOKafkaProducer) -
 
 
 class Catalog:
-    """A `SchemaLookup`. It blocks, and raises BrokerError unless it has read the topic to its end."""
+    """A `SchemaLookup`. It blocks, and raises LogError unless the topic, and then any registry, have answered."""
 
     def __init__(self, settings: KafkaSettings) -> None:
-        self._settings = settings
+        self._settings, self._registry = settings, registry_of(settings)
         self._schemas: dict[bytes, bytes | None] = {}
         self._missed: dict[bytes, float] = {}
 
@@ -38,6 +43,8 @@ class Catalog:
         if not self._schemas.get(key) and self._missed.get(key, now) <= now:
             with LoopThread("runfold-schemas") as loop:
                 self._schemas = loop.submit(self._read()).result()
+            if not self._schemas.get(key) and self._registry and (schema_id := registry_id(header)) is not None:
+                self._schemas[key] = (self._registry.schema(schema_id) or "").encode(errors="replace")
             self._missed = {other: until for other, until in self._missed.items() if until > now}
             self._missed[key] = time.monotonic() + _MISS_S
         text = self._schemas.get(key)

@@ -84,10 +84,10 @@ class LoopThread:
             if threading.current_thread() is not self._thread:
                 self._thread.join(_STOP_S)
 
-    def disown(self) -> None:
+    def disown(self, *clients: object) -> None:
         """In a forked child, where the thread does not exist and the sockets are the parent's."""
         self._is_stopped = True
-        _inherited.append(self)
+        _inherited.append((self, clients))
 
     def __enter__(self) -> Self:
         return self

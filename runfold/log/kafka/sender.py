@@ -12,6 +12,7 @@ from aiokafka.producer.message_accumulator import BatchBuilder
 
 from runfold.log.kafka.catalog import publish_schemas
 from runfold.log.kafka.clients import discard, exchange, new_producer
+from runfold.log.kafka.framing import Framer
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.log.kafka.topics import ensure_topics
 from runfold.log.records import Record, headers_of
@@ -32,6 +33,7 @@ class Sender:
     def __init__(self, settings: KafkaSettings, purpose: str) -> None:
         self._settings, self._purpose, self._topic = settings, purpose, settings.topic("events")
         self._producer: AIOKafkaProducer | None = None
+        self._framer = Framer(settings, "events")
 
     async def connect(self) -> AIOKafkaProducer:
         """Afterwards the topics exist, and our schemas are published."""
@@ -50,6 +52,7 @@ class Sender:
     async def send(self, records: Sequence[Record]) -> Receipt:
         """Returns once every in-sync replica has them all. If it raises, any of them may have been written."""
         producer = await self.connect()
+        await self._framer.prepare(record.value for record in records)
         sending: dict[int, asyncio.Task[int]] = {}
         try:
             async with exchange(self._settings):
@@ -70,7 +73,8 @@ class Sender:
         """Whole batches, because a future for each record would cost more than all the rest."""
         batch = producer.create_batch()
         for record in records:
-            key, value, headers = record.key, record.value, _headers(record.kind, record.workflow, record.tenant)
+            key, value = record.key, self._framer.framed(record.value)
+            headers = _headers(record.kind, record.workflow, record.tenant)
             while batch.append(timestamp=None, key=key, value=value, headers=headers) is None:
                 await self._send_batch(producer, partition, batch)
                 batch = producer.create_batch()

@@ -1,0 +1,78 @@
+"""The control topic. Following it costs one request for its end offset a second, and a fetch only if that moved."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Final
+
+from runfold.log.control import ALLOWANCE, Changes, Controls, decoded, key_of
+from runfold.log.kafka.catalog import Catalog, publish_schemas
+from runfold.log.kafka.clients import PATIENCE_S, discard, exchange, new_producer
+from runfold.log.kafka.reader import TopicReader, reading
+from runfold.log.kafka.settings import KafkaSettings
+from runfold.log.kafka.topics import ensure_topics
+from runfold.schemas import Control
+from runfold.schemas.codec import Decoder, encode
+
+logger: Final = logging.getLogger("runfold")
+
+
+class ControlTopic:
+    """A `ControlLog`. It never uses a registry's wire format, so that a control can be set while that is down."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._settings, self._decoder = settings, Decoder(Catalog(settings))
+        self._stack = contextlib.AsyncExitStack()
+        self._reader: TopicReader | None = None
+        self._positions: dict[int, int] = {}
+
+    async def changes(self) -> Changes:
+        """After any failure a new client reads the whole topic."""
+        try:
+            if self._reader is None:
+                await ensure_topics(self._settings, ["control"])
+                self._reader = await self._stack.enter_async_context(reading(self._settings, "control"))
+            return await self._read(self._reader)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def _read(self, reader: TopicReader) -> Changes:
+        ends = await reader.ends(reader.partitions)
+        are_all = not self._positions or any(ends[partition] < at for partition, at in self._positions.items())
+        controls: list[Control] = []
+        for partition, start in (await reader.starts(reader.partitions) if are_all else self._positions).items():
+            if start < ends[partition]:
+                async with contextlib.aclosing(reader.between(partition, start, ends[partition])) as batches:
+                    async for records in batches:
+                        controls += [each for one in records for each in decoded(self._decoder, one.key, one.value)]
+        self._positions = ends
+        return Changes(controls, are_all)
+
+    async def append(self, control: Control) -> None:
+        await ensure_topics(self._settings, ["control", "schemas"])
+        producer = new_producer(self._settings, "control")
+        try:
+            async with exchange(self._settings):
+                await producer.start()
+                await publish_schemas(self._settings, producer)
+                await producer.send_and_wait(self._settings.topic("control"), encode(control), key_of(control))
+        finally:
+            await discard(producer)
+
+    async def close(self) -> None:
+        self._reader, self._positions = None, {}
+        await self._stack.aclose()
+
+
+@contextlib.contextmanager
+def following(settings: KafkaSettings) -> Iterator[Controls]:
+    """For a worker: the controls, kept current while the block runs. Allowances and outages go to its log."""
+    with contextlib.closing(Controls(lambda: ControlTopic(settings), PATIENCE_S, logging.WARNING)) as controls:
+        controls.watch(ALLOWANCE, _announce)
+        yield controls
+
+
+def _announce(control: Control) -> None:
+    fate = "no longer allowed" if control.value is None else "allowed"
+    logger.info("The unknown type %r is %s, by %r.", control.name, fate, control.actor)
