@@ -17,8 +17,9 @@ from runfold.projections.rules import OTHERWISE, RULES
 from runfold.schemas import Detail, Event, Quarantined, RunSnapshot, State, avro, names
 from runfold.schemas.vocabulary import BAD_STATES, MODEL_KINDS, REASONS, RUN_KINDS
 from runfold.settings import Settings
+from runfold.workflows.results import ERROR_CODES
 
-PAGES: Final = [Path(__file__).with_name(name) for name in ("events.md", "states.md", "settings.md")]
+PAGES: Final = [Path(__file__).with_name(name) for name in ("events.md", "states.md", "settings.md", "workflows.md")]
 
 _BLOCK: Final = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -130,6 +131,7 @@ BLOCKS: Final[dict[str, Callable[[], str]]] = {
     "quarantined": lambda: _fields(avro.implied(Quarantined)),
     "limits": _limits,
     "settings": _settings,
+    "tool errors": lambda: _glossary("Code", ERROR_CODES),
     "states": _states,
     "rules": _rules,
     "diagram": _diagram,

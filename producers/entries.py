@@ -63,6 +63,10 @@ class OpenEntry:
         self.id = new_id()
         self.closed = False
         self.stopped_by: Unknown | None = None
+        self.hosted: Any = None
+        """Its policy for hosted tools, which only runfold.workflows reads."""
+        self.was_left_elsewhere = False
+        self.escapes_before = 0
         self.live: set[Live] = set()
         self.turns: deque[Turn] = deque(maxlen=_REMEMBERED_TURNS)
         self.beat_at = now()

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Final
+from typing import Final, Protocol
 
 from msgspec import structs
 
@@ -15,6 +15,7 @@ from runfold.producers.credentials import kept_headers
 from runfold.producers.entries import OpenEntry, message_of
 from runfold.producers.packet import Packet
 from runfold.producers.redaction import redact
+from runfold.producers.stopping import stop_error
 from runfold.producers.streams import now
 from runfold.producers.turns import Turn
 from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reply, Unknown
@@ -32,19 +33,32 @@ def reply_of(status: int, headers: Mapping[str, str]) -> Reply:
     return Reply(status=status, request_id=request_id, headers=kept)
 
 
+_EVIDENCE_KINDS: Final = frozenset({Kind.HOSTED_TOOL, Kind.TOOL_RESULT, Kind.CITATION})
+
+
+class Warden(Protocol):
+    """Watches an exchange in which hosted tools matter."""
+
+    def inspect(self, draft: Draft) -> Exception | None: ...
+
+    def ended(self, turn: Turn, status: int | None, how: Ending, error: BaseException | None) -> None: ...
+
+
 class Exchange:
     """Call `answered`, `feed` for each decompressed chunk, and `end`. Creating one writes the input packet.
 
-    In a consequential run, hand the application only what `feed` and `end` return, and nothing more once
-    `stopped_by` is set.
+    If it `guards`, hand the application only what `feed` and `end` return, and raise `error` once that is set.
 
     An ordinary run's chunks are only queued, and read together just before the log's next commit. Reading each as it
     comes costs four times as much, because the SDK's work between two chunks empties the processor's caches.
     """
 
-    def __init__(self, entry: OpenEntry, packet: Packet, on_end: Callable[["Exchange"], None]) -> None:
+    def __init__(
+        self, entry: OpenEntry, packet: Packet, on_end: Callable[["Exchange"], None], warden: Warden | None = None
+    ) -> None:
         self.entry, self.packet, self._on_end = entry, packet, on_end
-        self.guards = entry.entry.consequential
+        self._warden, self.guards = warden, entry.entry.consequential or warden is not None
+        self.error: Exception | None = None
         self.status: int | None = None
         self.stopped_by: Unknown | None = None
         self.ended = False
@@ -89,7 +103,7 @@ class Exchange:
                 return b""
             self._was_read = True
             passed = self._take(self._reader.feed(chunk))
-            if self.stopped_by is not None:
+            if self.error is not None:
                 self.end(Ending.STOPPED)
             return passed
 
@@ -138,9 +152,11 @@ class Exchange:
                 return b""
             self.ended, reader, self._reader = True, self._reader, None
             passed = self._take(reader.finish(how == Ending.EOF)) if reader else b""
-            self.turn.close(was_stopped=self.stopped_by is not None)
-            if not (self._reads_closed and how in (Ending.CLOSED, Ending.ABANDONED)):
-                self._write_closing(Ending.STOPPED if self.stopped_by else how, error)
+            self.turn.close(was_stopped=self.error is not None)
+            if self.error is not None:
+                how = Ending.STOPPED if self.stopped_by else Ending.WITHHELD
+            if self._held or not (self._reads_closed and how in (Ending.CLOSED, Ending.ABANDONED)):
+                self._write_closing(how, error)
         self.entry.live.discard(self)
         self._on_end(self)
         return passed
@@ -153,7 +169,10 @@ class Exchange:
             self.catch_up()
             idle = self.idle_since is not None and time.monotonic() - self.idle_since >= seconds
             if idle and (self._was_read or unread_too) and not (self.ended or self._reads_closed):
+                # The rest of a text that the redaction hook must see whole may yet come, so its start stays held.
+                held, self._held = ([], self._held) if self.turn.has_terminal else (self._held, [])
                 self._write_closing(Ending.ABANDONED, None)
+                self._held = held
 
     def _write_closing(self, how: Ending, error: BaseException | None) -> None:
         closing = Closing(how=how, error_type=None if error is None else type(error).__name__[:256])
@@ -162,15 +181,19 @@ class Exchange:
         self._write(drafts)
         self._release_held()
         self._reads_closed = True
+        if self._warden is not None:
+            self._warden.ended(self.turn, self.status, how, error)
 
     def _take(self, drafts: list[Draft], at: int | None = None) -> bytes:
         if not drafts:
             return b""
         frame = safe = 0
-        was_stopped = self.stopped_by is not None
+        was_stopped, warden = self.error is not None, self._warden
         for place, draft in enumerate(drafts):
             if draft.raw is not None:
                 frame = place
+            if warden is not None and draft.kind in _EVIDENCE_KINDS and self.error is None:
+                self.error, safe = warden.inspect(draft), frame
             if (detail := draft.detail) is None:
                 if draft.kind is Kind.MARKER and draft.text is not None:
                     self.turn.has_fragment = True
@@ -182,12 +205,13 @@ class Exchange:
             else:
                 if allowed_by := self.entry.desk.allowed_by(unknown):
                     draft.detail = structs.replace(detail, unknown=structs.replace(unknown, allowed_by=allowed_by))
-                elif self.guards and self.stopped_by is None:
+                elif self.guards and self.entry.entry.consequential and self.stopped_by is None:
                     self.stopped_by = self.entry.stopped_by = unknown
-                    safe = frame
+                    if self.error is None:
+                        self.error, safe = stop_error(self.entry.owner.run_id, unknown), frame
         passed = b""
         if self.guards and not was_stopped:
-            passed = b"".join([draft.raw for draft in (drafts[:safe] if self.stopped_by else drafts) if draft.raw])
+            passed = b"".join([draft.raw for draft in (drafts[:safe] if self.error else drafts) if draft.raw])
         self.packet.credentials.scrub(drafts)
         self._write(drafts, at)
         return passed

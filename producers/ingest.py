@@ -6,7 +6,7 @@ from typing import Final
 
 from runfold.producers.adapters import MAX_FRAME_BYTES, Route, detect_api
 from runfold.producers.entries import OpenEntry
-from runfold.producers.packet import Outgoing
+from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.recorder import Recorder
 from runfold.schemas import Api, Ending, Purpose, RunfoldError
 
@@ -35,7 +35,7 @@ def ingest(recorder: Recorder, entry: OpenEntry, body: bytes | Iterable[bytes], 
         if len(head) > MAX_FRAME_BYTES:
             break
     start = bytes(head)
-    exchange = recorder.begin(Outgoing(Route(api_of(start, api), Purpose.CREATE)), entry)
+    exchange = recorder.begin(Packet(Outgoing(Route(api_of(start, api), Purpose.CREATE))), entry)
     exchange.guards = False  # There is no application to protect, and the rest of the body is worth keeping.
     try:
         exchange.answered(status, {})

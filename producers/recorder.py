@@ -1,6 +1,7 @@
 """Decides which run a request belongs to, and keeps the entries of this process alive."""
 
 import contextlib
+import logging
 import threading
 import time
 import uuid
@@ -12,11 +13,14 @@ from typing import Final
 from msgspec import structs
 
 from runfold.producers.entries import Desk, OpenEntry
-from runfold.producers.exchanges import Exchange, reply_of
+from runfold.producers.exchanges import Exchange, Warden, reply_of
+from runfold.producers.offers import offers_in
 from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.stopping import stop_error
 from runfold.producers.streams import now
-from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Unknown
+from runfold.schemas import Detail, Draft, Ending, Entry, Kind, RunfoldError, Unknown
+
+logger: Final = logging.getLogger("runfold")
 
 ABANDON_AFTER_S: Final = 5.0
 """A reply that nobody has read for this long, in a run that the program has left, counts as abandoned."""
@@ -27,9 +31,13 @@ _REMEMBERED_FAILURES: Final = 1000
 _entered: Final[ContextVar[tuple[OpenEntry, ...]]] = ContextVar("runfold_entries", default=())
 
 
+class ContextLostError(RunfoldError):
+    """The cause that is recorded for an entry whose calls may have gone unseen."""
+
+
 def current_entry() -> OpenEntry | None:
     """The innermost, of whichever ledger."""
-    return next(reversed(_entered.get()), None)
+    return next((entry for entry in reversed(_entered.get()) if not entry.was_left_elsewhere), None)
 
 
 class Recorder:
@@ -37,6 +45,8 @@ class Recorder:
 
     def __init__(self, desk: Desk, template: Entry, commit: Callable[[], None]) -> None:
         self.desk, self.template, self.commit = desk, template, commit
+        self._escapes = 0
+        """How many calls were made outside any run."""
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -47,7 +57,8 @@ class Recorder:
         self._thread: threading.Thread | None = None
 
     def current(self) -> OpenEntry | None:
-        return next((entry for entry in reversed(_entered.get()) if entry.desk is self.desk), None)
+        entries = (entry for entry in reversed(_entered.get()) if not entry.was_left_elsewhere)
+        return next((entry for entry in entries if entry.desk is self.desk), None)
 
     def open(self, run_id: str, entry: Entry, labels: dict[str, str]) -> OpenEntry:
         opened = OpenEntry(self.desk, run_id, entry)
@@ -60,17 +71,36 @@ class Recorder:
         return [entry for entry in self._watched.copy() if entry.owner.run_id == run_id]
 
     def make_current(self, entry: OpenEntry) -> None:
-        _entered.set((*_entered.get(), entry))
+        entry.escapes_before = self._escapes
+        _entered.set((*(each for each in _entered.get() if not each.was_left_elsewhere), entry))
 
     def leave(self, entry: OpenEntry, error: BaseException | None) -> None:
         """It may be called in another context than `make_current` was, as when a generator is finalized."""
+        entry.was_left_elsewhere = entry not in _entered.get()
+        if entry.was_left_elsewhere and error is None and self._escapes > entry.escapes_before:
+            error = ContextLostError(
+                f"The run {entry.owner.run_id!r} was left in another context than it was entered in, and meanwhile "
+                "calls were made outside any run. They may be its own, so it cannot complete. This happens to a "
+                "generator that a thread pool steps: enter the run around the generator, not inside it."
+            )
+            logger.warning("%s", error)
         _entered.set(tuple(each for each in _entered.get() if each is not entry))
         entry.close(error)
         self._unwatch_if_done(entry)
 
-    def begin(self, outgoing: Outgoing, entry: OpenEntry | None) -> Exchange:
+    def needs_warden(self, packet: Packet, entry: OpenEntry | None) -> bool:
+        """If so, `begin` may wait for the database and the log, and may refuse the request."""
+        if entry is None or packet.request.path is None:
+            return False
+        offers = offers_in(packet.request.api, packet.json) if entry.entry.consequential else ()
+        return entry.hosted is not None or any(offer.tool == "mcp" for offer in offers)
+
+    def begin(self, packet: Packet, entry: OpenEntry | None) -> Exchange:
         """For a model call that is about to be sent. Without an entry, it gets a run of its own."""
-        packet = Packet(outgoing)
+        warden: Warden | None = None
+        if entry is not None and self.needs_warden(packet, entry):
+            warden = self.desk.office().warden(entry, packet, offers_in(packet.request.api, packet.json))
+        self._escapes += entry is None
         failure = None
         if packet.request.attempt or not packet.counts_retries:  # Google's SDK does not mark its retries.
             failure = self._failures.pop(self._failure_key(entry, packet), None)
@@ -79,7 +109,7 @@ class Recorder:
             packet.request.attempt = packet.request.attempt or failure[1] + 1
         own_run = entry is None
         entry = entry or self.open(uuid.uuid4().hex, self.template, {})
-        exchange = Exchange(entry, packet, self._ended)
+        exchange = Exchange(entry, packet, self._ended, warden)
         if own_run:
             entry.close(None)
         self._watch(entry)

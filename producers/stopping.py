@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from typing import TypeVar, cast
 
 from runfold.schemas import RunfoldError, Unknown
 
@@ -13,19 +14,33 @@ class UnknownEventError(RunfoldError):
         self.run_id, self.unknown = run_id, unknown
         super().__init__(
             f"The consequential run {run_id!r} was stopped at the unknown {unknown.category} {unknown.type!r}. "
-            f"`runfold quarantine list` shows it. If it is harmless, add {unknown.type!r} to RUNFOLD_ALLOW."
+            "`runfold quarantine list` shows it. If it is harmless, allow its type."
         )
 
     def __reduce__(self) -> tuple[object, ...]:
         return UnknownEventError, (self.run_id, self.unknown)
 
 
-def stop_error(run_id: str, unknown: Unknown) -> UnknownEventError:
+class HostedToolError(RunfoldError):
+    """A request was not sent, or its reply was withheld, because of the tools that the provider runs."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return HostedToolError, self.args
+
+
+_Error = TypeVar("_Error", bound=RunfoldError)
+
+
+def unretried(error: type[_Error]) -> type[_Error]:
     """Anthropic's SDK wraps and retries whatever a transport raises, unless it is one of that SDK's own errors."""
     sdk_error = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
-    return (_also(sdk_error) if sdk_error else UnknownEventError)(run_id, unknown)
+    return cast(type[_Error], _also((error, sdk_error))) if sdk_error else error
 
 
 @functools.cache
-def _also(sdk_error: type[Exception]) -> type[UnknownEventError]:
-    return type(UnknownEventError.__name__, (UnknownEventError, sdk_error), {"__module__": __name__})
+def _also(bases: tuple[type, type]) -> type:
+    return type(bases[0].__name__, bases, {"__module__": __name__})
+
+
+def stop_error(run_id: str, unknown: Unknown) -> UnknownEventError:
+    return unretried(UnknownEventError)(run_id, unknown)

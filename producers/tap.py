@@ -5,14 +5,14 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Final, Self
 
+import anyio
 import httpx2
 
 from runfold.producers.adapters import route
 from runfold.producers.entries import OpenEntry
 from runfold.producers.exchanges import Exchange
-from runfold.producers.packet import Outgoing
+from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.recorder import Recorder
-from runfold.producers.stopping import stop_error
 from runfold.schemas import Ending, RunfoldError
 
 logger: Final = logging.getLogger("runfold")
@@ -41,7 +41,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 answered(response.status_code, response.headers)
                 return response
         outgoing.body = request.read()
-        exchange = self._recorder.begin(outgoing, entry)
+        exchange = self._recorder.begin(Packet(outgoing), entry)
         try:
             response = self._inner.handle_request(request)
         except BaseException as error:
@@ -61,7 +61,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 answered(response.status_code, response.headers)
                 return response
         outgoing.body = await request.aread()
-        exchange = self._recorder.begin(outgoing, entry)
+        exchange = await begin_async(self._recorder, Packet(outgoing), entry)
         try:
             response = await self._inner.handle_async_request(request)
         except BaseException as error:
@@ -84,6 +84,12 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     async def aclose(self) -> None:
         if isinstance(self._inner, httpx2.AsyncBaseTransport):
             await self._inner.aclose()
+
+
+async def begin_async(recorder: Recorder, packet: Packet, entry: OpenEntry | None) -> Exchange:
+    if recorder.needs_warden(packet, entry):
+        return await anyio.to_thread.run_sync(recorder.begin, packet, entry)
+    return recorder.begin(packet, entry)
 
 
 def _ending(error: BaseException) -> Ending:
@@ -171,8 +177,8 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         return judged if exchange.guards else chunk
 
     def _raise_if_stopped(self) -> None:
-        if (unknown := self._exchange.stopped_by) is not None:
-            raise stop_error(self._exchange.entry.owner.run_id, unknown)
+        if self._exchange.error is not None:
+            raise self._exchange.error
 
     def _interrupted(self, error: BaseException) -> None:
         self._exchange.end(_ending(error), None if isinstance(error, GeneratorExit) else error)

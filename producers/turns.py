@@ -18,6 +18,7 @@ class Turn:
     state: str | None = None
     """None while it is open and has no terminal event."""
     reason: str | None = None
+    has_terminal: bool = False
     tokens: int = 0
 
     def hear(self, draft: Draft, detail: Detail) -> None:
@@ -26,6 +27,7 @@ class Turn:
         elif detail.usage is not None:
             self.tokens = (detail.usage.input_tokens or 0) + (detail.usage.output_tokens or 0)
         elif (outcome := detail.outcome) is not None:
+            self.has_terminal |= draft.kind == Kind.TERMINAL
             is_worse = self.state is None or SEVERITY[outcome.state] > SEVERITY[self.state]
             if is_worse and (draft.kind == Kind.TERMINAL or outcome.running):
                 self.state, self.reason = outcome.state, outcome.reason

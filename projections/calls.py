@@ -14,6 +14,7 @@ CUTS: Final[dict[str, tuple[State, Reason]]] = {
     Ending.CANCELLED: (State.CANCELLED, Reason.READER_CANCELLED),
     Ending.BROKEN: (State.INCOMPLETE, Reason.CONNECTION_LOST),
     Ending.STOPPED: (State.INCOMPLETE, Reason.UNKNOWN_EVENT),
+    Ending.WITHHELD: (State.INCOMPLETE, Reason.HOSTED_POLICY),
 }
 """What an exchange that closed without a terminal event comes to, by how it closed."""
 
@@ -87,7 +88,7 @@ class Exchange:
         if self.closing is None or self.stream.has_gap:
             return _PENDING, _MISSING if self.stream.has_gap else _OPEN  # An error may yet follow a good terminal.
         how, joins = self.closing.how, self.request.purpose != Purpose.CREATE
-        withheld = how == Ending.STOPPED
+        withheld = how in (Ending.STOPPED, Ending.WITHHELD)
         if terminal is not None and not (withheld and terminal.state not in BAD_STATES):
             if joins and terminal.reason == Reason.HTTP_ERROR:
                 return _FAILED_ERRAND, terminal

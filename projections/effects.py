@@ -71,7 +71,7 @@ def settle_uses(uses: list[ToolUse], settling: list[Placed], accepted_at: int | 
         proposal = use.proposal
         if use.approval is not None:
             use.approval = known.approvals.get(use.approval.id, use.approval)
-        if proposal.access == Access.READ:
+        if proposal.access in (Access.READ, Access.HOSTED):
             marks = (mark for mark in use.stream.marks if mark.kind == Kind.TOOL_RECEIPT)
             use.receipts = [Placed(mark.at, use.stream.id, mark.seq, mark) for mark in marks]
             use.receipt = use.receipts[-1] if use.receipts else None
@@ -110,7 +110,7 @@ def _write_status(use: ToolUse, receipts: list[str | None], *, is_confirmed: boo
         return ToolStatus.IN_DOUBT
     if not is_confirmed and Receipt.SUCCEEDED in receipts:
         return ToolStatus.UNCONFIRMED
-    if own == ToolStatus.SUCCEEDED and use.proposal.access != Access.HOSTED:
+    if own == ToolStatus.SUCCEEDED:
         return ToolStatus.UNCONFIRMED
     return own
 

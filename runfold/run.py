@@ -123,6 +123,10 @@ class Run:
 
     def _make_durable(self) -> None:
         self._core.make_durable(f"Entering the consequential run {self.run_id!r}")
+        if self._may_exist and self._entered.stopped_by is None:  # Or a loop that tries again would undo a stop.
+            from runfold.workflows.stops import earlier_stop
+
+            self._entered.stopped_by = self._core.stop_of(self.run_id) or earlier_stop(self._core.office, self.run_id)
 
     def _open(self, known: Owner) -> OpenEntry:
         self._core.check_open()
@@ -147,6 +151,7 @@ class Run:
         if parent:
             parent.note(Kind.CHILD_STARTED, Detail(child_run_id=self.run_id))
         self._entry = recorder.open(self.run_id, entry, self._labels)
+        self._entry.hosted = self._hosted or (outer.hosted if outer else None)
         self._entry.stopped_by = outer.stopped_by if outer else None
         recorder.make_current(self._entry)
         return self._entry
@@ -194,6 +199,21 @@ class Run:
         from runfold.workflows.invoking import off_loop
 
         return await off_loop(lambda caller: self._guard(caller).execute(request))
+
+    def approval_requests(self) -> list[ToolRequestView]:
+        """The calls to third parties for which the provider asks leave in the run's latest model call."""
+        from runfold.workflows.requests import latest
+
+        return latest(self._core.office, self._entered, Kind.APPROVAL_REQUEST)
+
+    def approve(self, request: ToolRequestView) -> "ToolResult":
+        """Puts one of those to the policy. Say yes to the provider only if the result is no error."""
+        return self._guard().approve(request)
+
+    async def aapprove(self, request: ToolRequestView) -> "ToolResult":
+        from runfold.workflows.invoking import off_loop
+
+        return await off_loop(lambda caller: self._guard(caller).approve(request))
 
     def reconcile(self) -> dict[str, str]:
         """Asks after every write that the run has met, and sends none. Returns each operation's state by its id."""

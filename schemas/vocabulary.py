@@ -149,6 +149,7 @@ class Reason(StrEnum):
     CALL_OPEN = "call_open"
     EVENTS_MISSING = "events_missing"
     NO_EVIDENCE = "no_evidence"
+    HOSTED_POLICY = "hosted_policy"
     WRITER_DIED = "writer_died"
     APPROVAL_OPEN = "approval_open"
     APPROVAL_GRANTED = "approval_granted"
@@ -171,8 +172,8 @@ REASONS: Final[dict[str, str]] = {
     Reason.INVALID_ARGUMENTS: "A tool call's arguments were cut short or do not parse, so nothing may run.",
     Reason.INVALID_OUTPUT: "The output does not have the form that was asked for.",
     Reason.PROVIDER_STOPPED: "The provider stopped early for another documented reason.",
-    Reason.UNKNOWN_STOP: "The provider stopped for a reason that this version does not know.",
-    Reason.GAP: "The provider's sequence numbers skip, so part of the reply is missing.",
+    Reason.UNKNOWN_STOP: "The provider stopped for a reason that this version does not know, or named none.",
+    Reason.GAP: "Part of the reply is missing or unreadable, or a second reply follows it in the same body.",
     Reason.STREAM_CUT: "The reply ended without the provider's terminal event.",
     Reason.CONNECTION_LOST: "The connection broke or timed out before the terminal event.",
     Reason.READER_LEFT: "The application stopped reading before the terminal event.",
@@ -190,6 +191,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.CALL_OPEN: "An HTTP exchange is still open.",
     Reason.EVENTS_MISSING: "Events that the run is known to have have not arrived.",
     Reason.NO_EVIDENCE: "The run holds no call, no write and no verdict.",
+    Reason.HOSTED_POLICY: "What a hosted tool did or returned broke the run's policy, so the reply was withheld.",
     Reason.WRITER_DIED: "The call was still open when another entry took the run over.",
     Reason.APPROVAL_OPEN: "A tool waits for a person to grant or deny it.",
     Reason.APPROVAL_GRANTED: "A tool was approved, and the run has not been resumed.",
@@ -230,6 +232,7 @@ class Ending(StrEnum):
     CANCELLED = "cancelled"
     BROKEN = "broken"
     STOPPED = "stopped"
+    WITHHELD = "withheld"
     RETURNED = "returned"
     RAISED = "raised"
 

@@ -13,15 +13,19 @@ from runfold.testing import Reply
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/recording.md", "docs/settings.md", "docs/testing.md"])
-def test_the_python_of_a_page_runs(page, provider):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/recording.md", "docs/settings.md", "docs/testing.md", "docs/workflows.md"]
+)
+def test_the_python_of_a_page_runs(page, provider, tmp_path):
     provider.responder = lambda request: Reply("Yes.")
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    rules = re.findall(r"```cedar\n(.*?)```", (ROOT / "docs/policy.md").read_text("utf-8"), re.DOTALL)
+    (tmp_path / "policy.cedar").write_text("\n".join(rules))
     keys = {f"{name}_API_KEY": "unused" for name in ("OPENAI", "ANTHROPIC", "GEMINI")}
     environment = os.environ | keys | {"OPENAI_BASE_URL": provider.url + "/v1"}
 
     result = subprocess.run(
-        [sys.executable, "-c", "\n".join(examples)], env=environment, capture_output=True, text=True
+        [sys.executable, "-c", "\n".join(examples)], env=environment, cwd=tmp_path, capture_output=True, text=True
     )
 
     assert examples

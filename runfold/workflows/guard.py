@@ -17,6 +17,7 @@ from runfold.workflows.executor import Execution, Proposal, close
 from runfold.workflows.invoking import Caller, off_loop
 from runfold.workflows.office import Journal, Office
 from runfold.workflows.policy import Resource
+from runfold.workflows.provider_approvals import APPROVAL_CONTRACT
 from runfold.workflows.results import ToolResult
 from runfold.workflows.settling import Settler, drafts_of, receipt_in, stored_arguments
 from runfold.workflows.signatures import Arguments, Misfit
@@ -109,6 +110,11 @@ class Guard:
             use = Use(tool=recorded.name or "unnamed", access=Access.UNKNOWN)
             return self._refuse(use, recorded, recorded.arguments, "unknown_tool", message)
         return self.propose(contract, recorded.arguments, request=recorded, refusal=refusal)
+
+    def approve(self, request: ToolRequestView) -> ToolResult:
+        recorded, refusal = requests.recorded(self._office, self._entry, request, Kind.APPROVAL_REQUEST)
+        asked = {"server": recorded.server or "", "tool": recorded.name, "arguments": recorded.arguments}
+        return self.propose(APPROVAL_CONTRACT, asked, request=recorded, refusal=refusal)
 
     def propose(
         self,

@@ -7,6 +7,9 @@ from msgspec import structs
 
 from runfold.log.records import Owner
 from runfold.producers.entries import Desk, OpenEntry, new_id
+from runfold.producers.exchanges import Warden
+from runfold.producers.offers import Offer
+from runfold.producers.packet import Packet
 from runfold.producers.redaction import redact
 from runfold.producers.streams import StreamWriter, now
 from runfold.projections.views import RunSummary, RunView
@@ -39,6 +42,11 @@ class Office:
                 f"The write tool {contract.name} needs a database that every process shares, or two could send one "
                 "operation. With RUNFOLD_KAFKA, set RUNFOLD_DATABASE_URL to PostgreSQL."
             )
+
+    def warden(self, entry: OpenEntry, packet: Packet, offers: list[Offer]) -> Warden:
+        from runfold.workflows import warden  # It builds on this module.
+
+        return warden.Warden(self, entry, packet, offers)
 
     def announce(self, subject_id: str, drafts: Sequence[Draft], *, but: Collection[str] = ()) -> None:
         """Tells the runs that have met an operation or an approval what became of it."""

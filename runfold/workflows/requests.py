@@ -40,25 +40,29 @@ def requests_in(turn: Turn, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestVi
     ]
 
 
-def latest(office: Office, entry: OpenEntry) -> list[ToolRequestView]:
+def latest(office: Office, entry: OpenEntry, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestView]:
     """Of the latest call, if it ended waiting for them."""
     if turns := entry.latest_turns():
-        return requests_in(turns[-1]) if turns[-1].state in _WAITING else []
+        return requests_in(turns[-1], kind) if turns[-1].state in _WAITING else []
     calls = office.view(entry.owner.run_id).calls
-    return calls[-1].tool_requests if calls and calls[-1].state in _WAITING else []
+    if not calls or calls[-1].state not in _WAITING:
+        return []
+    return calls[-1].tool_requests if kind == Kind.TOOL_REQUEST else calls[-1].approval_requests
 
 
-def recorded(office: Office, entry: OpenEntry, request: ToolRequestView) -> tuple[ToolRequestView, Refusal]:
+def recorded(
+    office: Office, entry: OpenEntry, request: ToolRequestView, kind: str = Kind.TOOL_REQUEST
+) -> tuple[ToolRequestView, Refusal]:
     """From this entry's memory, else from the ledger."""
     if not isinstance(request, ToolRequestView):
         raise WorkflowError(f"Execute a request from run.tool_requests() or a view, not a {type(request).__name__}.")
     for turn in entry.latest_turns():
         if request.id.startswith(f"{turn.stream_id}/"):
-            for each in requests_in(turn):
+            for each in requests_in(turn, kind):
                 if each.id == request.id:
                     return each, _refusal(turn.state)
     for call in office.view(entry.owner.run_id).calls:
-        for each in call.tool_requests:
+        for each in call.tool_requests if kind == Kind.TOOL_REQUEST else call.approval_requests:
             if each.id == request.id:
                 if each.arguments is None:
                     raise WorkflowError(f"The arguments of {each.name} were not captured. Call the tool yourself.")

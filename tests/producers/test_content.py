@@ -13,7 +13,7 @@ from runfold.log.history import whole
 from runfold.producers.streams import MAX_EVENT_BYTES
 from runfold.schemas import Api, Kind
 from runfold.schemas.codec import encode
-from runfold.testing import HttpError, Raw, Reply, ToolCall, WebSearch, render
+from runfold.testing import HttpError, Raw, Reply, Stall, ToolCall, WebSearch, render
 from tests.sdks import KEY, Sdks, logged, reply_bytes, stored_bytes
 
 every_api = pytest.mark.parametrize("api", list(Api))
@@ -227,3 +227,16 @@ def test_a_runs_events_are_read_back_by_their_offsets_and_whole(ledger, provider
     by_kind = {event.kind: event for event in whole(events + events)}
     assert by_kind[Kind.CALL_STARTED].raw == provider.requests[-1].body
     assert by_kind[Kind.TEXT_DELTA].text == "\ud800" + "é" * 600_000
+
+
+def test_the_hook_sees_a_text_whole_though_the_run_is_left_in_the_middle_of_it(provider):
+    provider.script(reply := Reply(["anna@exam", "ple.com"], stall=Stall(), after=1))
+    with Ledger(redact=hide_addresses) as ledger:
+        with ledger.run("w", run_id="r"):
+            stream = Sdks(ledger, provider.url).start()
+            next(event for event in stream if event.type.endswith("delta"))
+        assert ledger.wait("r").state == "incomplete"
+        reply.stall.release()
+        list(stream)
+        assert (ledger.wait("r").state, ledger.wait("r").calls[0].text) == ("completed", '<"address">')
+        assert b"anna" not in everything_stored(ledger)

@@ -93,3 +93,15 @@ def test_an_allowed_endpoint_is_sent(provider):
     provider.script(Raw(b"{}"))
     with Ledger(allow=["/v1/images/generations"]) as ledger, ledger.run("w", consequential=True):
         assert ledger.http_client().post(provider.url + "/v1/images/generations?x=1", json={}).status_code == 200
+
+
+@pytest.mark.parametrize("is_folded", [True, False])
+def test_entering_again_does_not_undo_a_stop(ledger, provider, monkeypatch, is_folded):
+    provider.responder = lambda request: ODD
+    if not is_folded:
+        monkeypatch.setattr("runfold.core.Core.stop_of", lambda self, run_id: None)
+    with Ledger() as other:
+        for each in (ledger, ledger, other):
+            with pytest.raises(UnknownEventError), each.run("w", run_id="r", consequential=each is ledger):
+                Sdks(each, provider.url).call()
+    assert len(provider.requests) == 1

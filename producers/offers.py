@@ -1,0 +1,103 @@
+"""The tools that a request offers to the provider to run. Whatever is not known to run in the application is one."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from runfold.producers.adapters.shapes import dig, objects
+from runfold.schemas import Api
+
+_IN_THE_APPLICATION: Final = frozenset(
+    {
+        *("function", "function_declarations", "custom", "namespace", "local_shell", "apply_patch"),
+        *("computer", "computer_use", "computer_toolset", "browser_toolset", "bash", "text_editor", "memory", "wait"),
+    }
+)
+
+_SAME_TOOL: Final = {
+    "google_search": "web_search",
+    "google_search_retrieval": "web_search",
+    "enterprise_web_search": "web_search",
+    "url_context": "web_fetch",
+    "code_interpreter": "code_execution",
+    "bash_code_execution": "code_execution",
+    "text_editor_code_execution": "code_execution",
+    "shell": "code_execution",
+    "program": "programmatic_tool_calling",
+    "tool_search_tool_bm25": "tool_search",
+    "tool_search_tool_regex": "tool_search",
+    "mcp_server": "mcp",
+}
+
+_VERSION: Final = re.compile(r"(?:_preview)?(?:_\d{4}_?\d\d_?\d\d)?$")
+_CAPITAL: Final = re.compile(r"(?<=[a-z])(?=[A-Z])")
+
+
+@dataclass(frozen=True)
+class Offer:
+    tool: str
+    """The same word for every provider."""
+    domains: tuple[str, ...] | None = None
+    """Those that the request confines it to."""
+    server: str | None = None
+    """An MCP server's name in the request, which the request is free to choose."""
+    address: str | None = None
+    """Its URL, connector or tunnel."""
+    asks_first: bool = False
+    """The provider asks for an approval before each call."""
+
+
+def common_name(name: str) -> str:
+    plain = _VERSION.sub("", _CAPITAL.sub("_", name).lower(), count=1)
+    return _SAME_TOOL.get(plain, plain)
+
+
+def offers_in(api: str | None, body: Mapping[str, Any] | None) -> list[Offer]:
+    tools = objects(dig(body, "tools"))
+    for item in objects(dig(body, "input")) + objects(dig(body, "messages")):  # A turn can add tools.
+        tools += objects(item.get("tools")) if item.get("type") != "mcp_list_tools" else []
+    offers = [offer for tool in tools for offer in _offers(api, tool)]
+    offers += map(_mcp, objects(dig(body, "mcp_servers")))
+    if dig(body, "web_search_options") is not None:
+        offers.append(Offer("web_search"))
+    # What these can use is stored at the provider, out of sight.
+    hidden = (("prompt", "id"), "stored_prompt"), (("agent",), "agent"), (("cachedContent",), "cached_content")
+    return offers + [Offer(name) for path, name in hidden if dig(body, *path)]
+
+
+def _offers(api: str | None, tool: Mapping[str, Any]) -> Iterator[Offer]:
+    named = tool.items() if api == Api.GEMINI_GENERATE_CONTENT else [(tool.get("type") or "custom", tool)]
+    for given, options in named:
+        name = common_name(str(given))
+        is_local = dig(options, "execution") == "client" or dig(options, "environment", "type") == "local"
+        if name == "mcp_servers":
+            yield from map(_mcp, objects(options))
+        elif name == "mcp":
+            yield _mcp(options)
+        elif not (options is None or is_local or name in _IN_THE_APPLICATION or name == "mcp_toolset"):
+            yield Offer(name, _domains(options))
+
+
+def _domains(options: Any) -> tuple[str, ...] | None:
+    for path in ((), ("filters",), ("container", "network_policy"), ("environment", "network_policy")):
+        if (found := dig(options, *path, "allowed_domains")) and isinstance(found, list):
+            return tuple(map(str, found))
+    return None
+
+
+def _mcp(server: Mapping[str, Any]) -> Offer:
+    transport = server.get("streamableHttpTransport") or server.get("streamable_http_transport")
+    places = [server.get(name) for name in ("server_url", "url", "connector_id", "tunnel_id")]
+    return Offer(
+        "mcp",
+        server=str(server.get("server_label") or server.get("name") or "unknown"),
+        address=next((str(place) for place in (*places, dig(transport, "url")) if place), None),
+        asks_first="server_label" in server and server.get("require_approval") in (None, "always"),
+    )
+
+
+def approvals_in(body: Mapping[str, Any] | None) -> list[str]:
+    """The provider's approval requests that a request says yes to."""
+    answers = (item for item in objects(dig(body, "input")) if item.get("type") == "mcp_approval_response")
+    return [str(item.get("approval_request_id")) for item in answers if item.get("approve")]

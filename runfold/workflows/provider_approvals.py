@@ -1,0 +1,27 @@
+"""A provider's request for leave to call a third party is put to our policy, like a tool."""
+
+from typing import Any, Final
+
+from runfold.workflows.contracts import ToolContract
+from runfold.workflows.policy import Resource
+
+APPROVAL_TOOL: Final = "mcp_call"
+
+
+class _HostedContract(ToolContract):
+    """Its access is neither read nor write, so that a rule for all reads does not cover it."""
+
+    def _faults(self) -> list[str | bool]:
+        return []
+
+
+def _approve(server: str, tool: str, arguments: Any) -> bool:
+    """Giving leave does nothing. The effect is the request that carries it."""
+    return True
+
+
+def _resource(asked: Any) -> Resource:
+    return Resource(f"{asked.server}/{asked.tool}", "McpTool", {"server": asked.server, "tool": asked.tool})
+
+
+APPROVAL_CONTRACT: Final = _HostedContract(_approve, access="hosted", name=APPROVAL_TOOL, resource=_resource)  # type: ignore[arg-type]

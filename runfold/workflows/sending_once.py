@@ -1,0 +1,127 @@
+"""A request that lets a third party write is itself an effect. SDKs resend blindly, so it is claimed like any other."""
+
+import contextlib
+import hashlib
+from typing import Final
+
+import httpx2
+from msgspec import structs
+
+from runfold.producers.entries import OpenEntry
+from runfold.producers.packet import Packet
+from runfold.producers.stopping import HostedToolError, unretried
+from runfold.producers.turns import Turn
+from runfold.projections.database import DatabaseError
+from runfold.schemas import (
+    Access,
+    Attempt,
+    Closing,
+    Detail,
+    Ending,
+    Kind,
+    Reason,
+    Receipt,
+    RunfoldError,
+    ToolStatus,
+    Use,
+)
+from runfold.workflows.authority import Phase, Subject
+from runfold.workflows.invoking import in_thread
+from runfold.workflows.office import Journal, Office
+from runfold.workflows.settling import drafts_of
+
+TOOL: Final = "hosted_request"
+
+_LONGEST_REQUEST_S: Final = 600.0
+_NEVER_LEFT: Final = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+_PROVES_NOTHING: Final = (Reason.HTTP_ERROR, Reason.PROVIDER_ERROR, Reason.GAP, Reason.STREAM_CUT)
+
+
+class SentOnce:
+    """The operation is this request in this run. Creating one claims it and logs the intent, or raises."""
+
+    def __init__(self, office: Office, entry: OpenEntry, packet: Packet, policy_version: str) -> None:
+        self._office, run_id, digest = office, entry.owner.run_id, packet.request.fingerprint or ""
+        subject = Subject(
+            operation_id="op_" + hashlib.sha256(f"{digest}{run_id}".encode()).hexdigest()[:24],
+            tool=TOOL,
+            version="1",
+            digest=digest,
+            writes=True,
+            amount=0,
+            run_id=run_id,
+            workflow=entry.entry.workflow,
+            tenant=entry.entry.tenant,
+            principal=entry.entry.principal,
+            key=None,
+            arguments=None,
+        )
+        try:
+            self._attempt = self._claim(subject, policy_version)
+            self._journal: Journal | None = Journal(entry)
+            use = Use(tool=TOOL, access=Access.WRITE, operation_id=subject.operation_id, digest=digest)
+            self._journal.write(Kind.TOOL_PROPOSED, Detail(use=use))
+            self._journal.write(Kind.TOOL_INTENDED, Detail(attempt=self._attempt))
+            try:
+                office.make_durable("A request that offers a third party's tools")
+            except BaseException:
+                self._settle(Receipt.NOT_SENT, "unavailable")
+                raise
+        except RunfoldError as error:
+            raise unretried(HostedToolError)(str(error)) from error
+
+    def _claim(self, subject: Subject, policy_version: str) -> Attempt:
+        authority = self._office.authority
+        while True:
+            seen = authority.survey(subject)
+            if seen.block:
+                raise RunfoldError(f"A request that offers a third party's tools was not sent: {seen.block}")
+            if seen.operation is not None and seen.operation.state != Phase.ABSENT:
+                raise RunfoldError(
+                    "This request offers a third party's tools and has been sent before, so it is not sent again. "
+                    f"See: runfold operations show {subject.operation_id}"
+                )
+            if claim := authority.claim(subject, seen, None, policy_version, _LONGEST_REQUEST_S, 0):
+                return Attempt(operation_id=subject.operation_id, number=claim.number, digest=subject.digest)
+
+    def ended(
+        self, turn: Turn, status: int | None, how: Ending, error: BaseException | None, *, third_party_ran: bool
+    ) -> None:
+        """The provider is the system of record here: its whole reply says what ran."""
+        is_whole = turn.has_terminal and turn.reason not in _PROVES_NOTHING
+        is_from_finalizer = how == Ending.ABANDONED
+        if isinstance(error, _NEVER_LEFT):
+            self._settle(Receipt.NOT_SENT, "retryable")
+        elif status is not None and 300 <= status < 500 and status not in (408, 424, 499):
+            self._settle(Receipt.FAILED, "rejected", later=is_from_finalizer)
+        elif is_whole or turn.reason == Reason.BACKGROUND:
+            is_idle = is_whole and not third_party_ran
+            self._settle(Receipt.SUCCEEDED, None, later=is_from_finalizer, may_repeat=is_idle)
+        else:
+            self._settle(Receipt.IN_DOUBT, "exception" if error else "unconfirmed", later=is_from_finalizer)
+
+    def _settle(self, receipt: Receipt, code: str | None, *, later: bool = False, may_repeat: bool = False) -> None:
+        """A finalizer may interrupt a transaction, so it leaves the database to another thread."""
+        if self._attempt.receipt not in (None, Receipt.IN_DOUBT):
+            return
+        self._attempt = attempt = structs.replace(self._attempt, receipt=receipt, source="executor", error=code)
+        is_done, journal, self._journal = receipt == Receipt.SUCCEEDED, self._journal, None
+        drafts = drafts_of(attempt, is_confirmed=is_done)
+        if journal is not None:
+            for draft in drafts:
+                journal.write(Kind(draft.kind), Detail(attempt=attempt))
+            status = {Receipt.SUCCEEDED: ToolStatus.SUCCEEDED, Receipt.IN_DOUBT: ToolStatus.IN_DOUBT}
+            closing = Closing(how=status.get(receipt, ToolStatus.FAILED), error_type=code)
+            journal.write(Kind.TOOL_CLOSED, Detail(closing=closing))
+
+        def store() -> None:
+            with contextlib.suppress(DatabaseError):  # It then stays claimed, which is the safe side.
+                authority = self._office.authority
+                # A whole reply in which no third party ran changed nothing, and the request may be tried again.
+                authority.record(structs.replace(attempt, receipt=Receipt.ABSENT) if may_repeat else attempt)
+                if is_done and not may_repeat:
+                    authority.confirm(attempt.operation_id, attempt.number)
+                if journal is None:
+                    self._office.announce(attempt.operation_id, drafts)
+
+        in_thread(store) if later else store()

@@ -1,0 +1,118 @@
+"""The fold's rules for tools."""
+
+import itertools
+import random
+
+import pytest
+
+from runfold.schemas import Approval, Attempt, Closing, Kind, Use
+from tests.events import Story
+
+
+def propose(entry, access="write", digest="d"):
+    return entry.exchange().add(Kind.TOOL_PROPOSED, use=Use(tool="t", access=access, operation_id="op", digest=digest))
+
+
+def attempt(stream, *steps, number=1, digest="d"):
+    """Each step is `intent`, `confirmed` or what a receipt says."""
+    for step in steps:
+        kind = {"intent": Kind.TOOL_INTENDED, "confirmed": Kind.TOOL_CONFIRMED}.get(step, Kind.TOOL_RECEIPT)
+        receipt = step if kind == Kind.TOOL_RECEIPT else None
+        stream.add(kind, attempt=Attempt(operation_id="op", number=number, digest=digest, receipt=receipt))
+    return stream
+
+
+def close(stream, status):
+    stream.add(Kind.TOOL_CLOSED, closing=Closing(how=status))
+
+
+def story_of(steps, status, access="write"):
+    story = Story()
+    entry = story.enter()
+    entry.call().end()
+    close(attempt(propose(entry, access), *steps), status)
+    entry.close()
+    return story
+
+
+@pytest.mark.parametrize(
+    ("steps", "status", "reads", "once_accepted"),
+    [
+        (["intent", "succeeded", "confirmed"], "succeeded", ("completed", None), "completed"),
+        (["intent", "succeeded"], "succeeded", ("waiting_for_tool", "effect_unconfirmed"), "waiting_for_tool"),
+        ([], "succeeded", ("waiting_for_tool", "effect_unconfirmed"), "waiting_for_tool"),
+        (["intent"], "failed", ("waiting_for_tool", "effect_in_doubt"), "waiting_for_tool"),
+        (["intent", "not_invented_yet"], "failed", ("waiting_for_tool", "effect_in_doubt"), "waiting_for_tool"),
+        (["intent", "failed"], "failed", ("incomplete", "write_failed"), "completed"),
+        ([], "not_invented_yet", ("incomplete", "write_failed"), "completed"),
+        ([], "refused", ("incomplete", "write_denied"), "completed"),
+    ],
+)
+def test_a_write(steps, status, reads, once_accepted):
+    story = story_of(steps, status)
+    assert story.reads() == reads
+    story.alone().verdict("accepted")
+    assert story.reads()[0] == once_accepted
+
+
+@pytest.mark.parametrize("status", ["refused", "failed"])
+def test_a_read_that_goes_badly_is_the_models_business(status):
+    assert story_of([], status, "read").reads() == ("completed", None)
+
+
+def test_a_confirmation_of_other_arguments_confirms_nothing():
+    story = story_of(["intent", "succeeded"], "unconfirmed")
+    attempt(story.alone(), "confirmed", digest="other")
+    assert story.reads() == ("waiting_for_tool", "effect_unconfirmed")
+
+
+def test_an_attempt_that_lands_after_it_was_called_absent_reopens_the_run():
+    story = story_of(["intent", "in_doubt"], "in_doubt")
+    attempt(story.alone(), "absent")
+    story.alone().verdict("accepted")
+    assert story.reads() == ("completed", None)
+    attempt(story.alone(), "succeeded")
+    assert story.reads() == ("waiting_for_tool", "effect_unconfirmed")
+
+
+def test_a_writer_that_dies_after_its_intent_expires_and_the_doubt_still_shows():
+    story = Story()
+    attempt(propose(story.enter()), "intent")
+    assert (story.reads(), story.judgement().expires_at() is not None) == (("waiting_for_tool", "tool_running"), True)
+    story.expire()
+    assert (story.reads(), story.view().operations_in_doubt) == (("incomplete", "expired"), ["op"])
+    story.enter(takes_over=True).close()
+    assert (story.reads(), story.judgement().expires_at()) == (("waiting_for_tool", "effect_in_doubt"), None)
+
+
+def test_a_takeover_is_void_if_the_old_writer_lives():
+    story = Story()
+    call = story.enter().call().say("a")
+    taker = story.enter(takes_over=True)
+    taker.call().end()
+    taker.close()
+    assert (story.reads(), story.view().calls[0].reason) == (("completed", None), "writer_died")
+    call.say("b")
+    assert story.reads() == ("in_progress", "entry_open")
+
+
+def approved_and_retried():
+    story = Story()
+    entry = story.enter(consequential=True)
+    close(propose(entry).add(Kind.APPROVAL_OPENED, approval=Approval(id="ap")), "waiting_for_approval")
+    entry.close()
+    story.alone().add(Kind.APPROVAL_DECIDED, approval=Approval(id="ap", state="granted"))
+    entry = story.enter()
+    use = attempt(propose(entry), "intent", "in_doubt", "absent")
+    close(attempt(use, "intent", "succeeded", "confirmed", number=2), "succeeded")
+    entry.close()
+    return story
+
+
+def test_any_order_gives_the_same_view_and_no_prefix_reads_completed():
+    story, rng = approved_and_retried(), random.Random(5)
+    assert story.reads() == ("completed", None)
+    for _ in range(50):
+        assert story.view(rng.sample(story.events * 2, 2 * len(story.events))) == story.view()
+    prefixes = list(itertools.accumulate([event] for event in story.events))[:-1]
+    assert "completed" not in {story.reads(prefix)[0] for prefix in prefixes}
