@@ -194,6 +194,8 @@ class Authority:
                 changes["state"] = Phase.IN_DOUBT
             else:
                 changes |= {"state": Phase.ABSENT, "result": None, "external_id": None}
+                if attempt.source != "operator" and (landed := _landed_during(db, before)):
+                    changes |= {"state": Phase.UNCONFIRMED, "digest": landed.digest, "external_id": landed.external_id}
                 self._repay(db, operation, before, before.amount, "spent" if is_final else "granted")
             db.execute(operations.update().where(this).values(storable(changes)))
             told = {name: getattr(attempt, name) for name in ("receipt", "source", "external_id", "error", "actor")}
@@ -231,7 +233,9 @@ class Authority:
         with self.transaction(writes=True) as (db, now):
             row = {name: getattr(subject, name) for name in names} | {"id": approval_id, "state": "open"}
             row |= {"ordinal": seen.approval.ordinal + 1 if seen.approval else 1, "opened_at": now}
-            db.execute(self.database.insert(approvals).on_conflict_do_nothing(), storable(row))
+            insert = self.database.insert(approvals).values(storable(row)).on_conflict_do_nothing()
+            if db.execute(insert.returning(approvals.c.id)).first():
+                self.watch_in(db, approval_id, subject.run_id)  # Or a crash here would let the run ask past a denial.
 
     def watch(self, subject_id: str, run_id: str) -> None:
         with self.transaction(writes=True) as (db, _):
@@ -269,6 +273,12 @@ def _approvals_of(subject: Subject) -> sa.Select[Any]:
     return approvals.select().filter_by(
         operation_id=subject.operation_id, version=subject.version, digest=subject.digest
     )
+
+
+def _landed_during(db: sa.Connection, attempt: Row) -> Row | None:
+    """An earlier attempt whose success was reported only after this one had been claimed."""
+    earlier = attempts.select().filter_by(operation_id=attempt.operation_id, receipt=Receipt.SUCCEEDED)
+    return db.execute(earlier.where(attempts.c.settled_at >= attempt.claimed_at)).first()
 
 
 def _block(db: sa.Connection, scopes: list[str]) -> str | None:

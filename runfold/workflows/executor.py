@@ -196,6 +196,8 @@ class Execution:
         )
         if claim is not None:
             self._tries += 1
+            if self._approval_id and seen.approval:
+                self._note_decided(seen.approval)
             self._attempt(claim, started)
 
     def _authorize(self, seen: Survey) -> bool:
@@ -207,6 +209,7 @@ class Execution:
             return True
         if approval is not None and approval.state == "denied" and approval.id in seen.watched:
             self._approval_id = approval.id
+            self._note_decided(approval)
             raise _End(ToolStatus.REFUSED, "approval_denied", f"{approval.actor} denied the approval {approval.id}.")
         if approval is None or approval.state != "open":
             self._authority.open_approval(self._subject, seen, "ap_" + secrets.token_hex(6))
@@ -221,6 +224,11 @@ class Execution:
         self._journal.write(Kind.APPROVAL_OPENED, Detail(approval=Approval(id=approval.id)))
         message = f"{self._subject.tool} needs an approval: runfold approvals grant {approval.id}"
         raise _End(ToolStatus.WAITING_FOR_APPROVAL, "approval_required", message)
+
+    def _note_decided(self, approval: Row) -> None:
+        """The approver tells only the runs that were waiting, and may have died before it told those."""
+        decided = Approval(id=approval.id, state=approval.state, actor=approval.actor, expires_at=approval.expires_at)
+        self._journal.write(Kind.APPROVAL_DECIDED, Detail(approval=decided))
 
     def _ask(self, stage: str, run: Spent, tenant_today: Spent, *, has_approval: bool) -> str:
         run = replace(run, tokens=max(run.tokens, self._projected_tokens))
@@ -257,9 +265,9 @@ class Execution:
                 raise self._cut_short("interrupted", "The caller was cancelled.")
             return
         operation = settler.settle(operation.id)
-        self._external_id = operation.external_id
-        if operation.state == Phase.ABSENT:
+        if operation.state == Phase.ABSENT or operation.digest != self._subject.digest:
             return
+        self._external_id = operation.external_id
         if self._is_duplicate:
             self._note(operation)
         if operation.state == Phase.CONFIRMED:
@@ -335,8 +343,8 @@ class Execution:
 
     def _failed(self, attempt: Attempt, error: Exception) -> None:
         """Records an attempt that raised. A read, and an error of a known class, left no effect."""
-        kind, tool = self._contract.class_of(error), self._subject.tool
-        is_ours = isinstance(error, Overdue | _TooLate)
+        is_ours, tool = isinstance(error, Overdue | _TooLate), self._subject.tool
+        kind = None if is_ours else self._contract.class_of(error)  # No `errors` can say that a timeout had no effect.
         code = "timeout" if is_ours else kind or "exception"
         self._exception = None if is_ours else error
         # An error that the contract does not classify may hold anything, so the model is only told its type.

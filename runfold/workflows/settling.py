@@ -71,12 +71,15 @@ class Settler:
         operation = self.operation(row.id, row.attempt, row.deadline / 1e6)
         if row.state == Phase.ABSENT or (row.state == Phase.RUNNING and now < row.deadline):
             return row
+        if row.digest != self.arguments.digest:  # A rival has sent it since, and these arguments prove nothing of that.
+            return row
         self.output = self.output or self.contract.signature.stored_output(row.result)
         # Without a postcondition, to be found is the confirmation. So it needs a look even after a good receipt.
         must_look = self.output is None or (row.state != Phase.CONFIRMED and not self.contract.postcondition)
         is_found = must_look and self._look(operation, row, now)
         _, row = self._read(operation_id)
-        if row.state == Phase.UNCONFIRMED and self._holds(operation, is_found=is_found):
+        is_same = row.digest == self.arguments.digest
+        if is_same and row.state == Phase.UNCONFIRMED and self._holds(operation, is_found=is_found):
             if self.office.authority.confirm(row.id, row.attempt):
                 self.tell(Kind.TOOL_CONFIRMED, receipt_in(row, "executor" if self.journal else "reconcile"))
                 self.has_told_confirmed = True

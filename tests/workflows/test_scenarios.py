@@ -98,9 +98,8 @@ def test_an_approval_outlives_the_process(any_ledger, provider, shop):
     with Ledger(any_ledger.settings) as later:
         view, _ = converse(later, provider, tools, [None, DONE])
     assert (reads(view), shop.sends, any_ledger.approvals.get(approval.id).state) == (("completed", None), 1, "spent")
-    assert (
-        trail(any_ledger) == f"proposed needs_approval approval:open closed:approval_required approval:granted {WELL}"
-    )
+    asked = "proposed needs_approval approval:open closed:approval_required approval:granted"
+    assert trail(any_ledger) == f"{asked} {WELL.replace('intended', 'approval:granted intended')}"
 
 
 def test_a_denied_approval(ledger, provider, shop):
