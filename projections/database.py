@@ -19,6 +19,7 @@ HEAD: Final = "2"
 
 VERSION_TABLE: Final = "runfold_version"
 _MIGRATION_LOCK: Final = 0x72756E666F6C64
+_REBUILD_LOCK: Final = _MIGRATION_LOCK + 0x100
 _SQLITE_PATIENCE_S: Final = 30.0
 
 
@@ -96,17 +97,43 @@ class Database:
     @contextlib.contextmanager
     def transaction(self, *, writes: bool = False, synced: bool = False) -> Iterator[sa.Connection]:
         """With `synced`, SQLite's commit outlives a power cut, as PostgreSQL's does."""
+        with self._explained(), self._lock if self.is_sqlite or not self._migrated else contextlib.nullcontext():
+            if not self._migrated:
+                self._migrate()
+            with self._begin(writes, synced) as connection:
+                yield connection
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with self._lock if self.is_sqlite or not self._migrated else contextlib.nullcontext():
-                if not self._migrated:
-                    self._migrate()
-                with self._begin(writes, synced) as connection:
-                    yield connection
+            yield
         except sa.exc.IntegrityError:
             raise
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError) as error:
             cause = " ".join(str(getattr(error, "orig", error)).split())
             raise DatabaseError(f"The database {self} cannot be used: {cause}") from error
+
+    @contextlib.contextmanager
+    def rebuild_lock(self) -> Iterator[bool]:
+        """Whether this process got it. It blocks no reader or writer, and ends with the process however that dies."""
+        with contextlib.ExitStack() as stack:
+            with self._explained():
+                if self.is_sqlite:
+                    file = sqlite3.connect(f"{Path(self.url.database or '').resolve()}-lock", 0, isolation_level=None)
+                    stack.callback(file.close)
+                    try:
+                        is_ours = bool(file.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE"))
+                    except sqlite3.OperationalError as error:
+                        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                            raise
+                        is_ours = False
+                else:
+                    session = stack.enter_context(self._engine.connect())
+                    # A transaction's lock, because a session's would not hold behind a pooler.
+                    session.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+                    is_ours = bool(session.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(_REBUILD_LOCK))))
+                    stack.callback(_roll_back, session)
+            yield is_ours
 
     @contextlib.contextmanager
     def _begin(self, writes: bool, synced: bool = False) -> Iterator[sa.Connection]:
@@ -179,6 +206,11 @@ class Database:
     def close(self) -> None:
         with self._lock:
             self._engine.dispose()
+
+
+def _roll_back(connection: sa.Connection) -> None:
+    with contextlib.suppress(sa.exc.DBAPIError):  # A connection that is lost holds nothing.
+        connection.rollback()
 
 
 _alembic_lock: Final = threading.Lock()  # Alembic keeps the migration in progress in module globals.

@@ -7,7 +7,7 @@ import cramjam
 import msgspec
 
 from runfold.projections.content import Piece
-from runfold.projections.facts import Stream
+from runfold.projections.facts import Run, Stream
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _decode_facts: Final = msgspec.msgpack.Decoder(list[Stream]).decode
@@ -47,6 +47,15 @@ def facts_in(blob: bytes) -> list[Stream]:
     return _decode_facts(_unpack(blob))
 
 
+def add_stored(run: Run, blob: bytes) -> None:
+    """An increment without facts stands for an event that a rebuild found to be none, so that no revision falls."""
+    streams = facts_in(blob)
+    for stream in streams:
+        run.add(stream)
+    if not streams:
+        run.revision += 1
+
+
 def content_in(blob: bytes) -> dict[str, list[Piece]]:
     content: dict[str, list[Piece]] = _decode_content(_unpack(blob))[1]
     return content
@@ -54,3 +63,12 @@ def content_in(blob: bytes) -> dict[str, list[Piece]]:
 
 def offsets_in(blob: bytes, first_offset: int) -> list[int]:
     return list(itertools.accumulate(_decode_content(_unpack(blob))[0], initial=first_offset))
+
+
+def is_readable(facts: bytes, content: bytes) -> bool:
+    try:
+        facts_in(facts)
+        msgspec.msgpack.decode(_unpack(content), type=tuple[list[int], dict[str, list[tuple[int, str, object]]]])
+    except (msgspec.DecodeError, cramjam.DecompressionError):
+        return False
+    return True

@@ -9,7 +9,7 @@ from runfold.projections import tables
 from runfold.projections.content import Piece
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
-from runfold.projections.increments import content_in, facts_in, offsets_in
+from runfold.projections.increments import add_stored, content_in, offsets_in
 from runfold.projections.viewing import view_of
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 
@@ -30,8 +30,7 @@ class Queries:
         table, run = tables.increments, Run(run_id)
         content: dict[str, list[Piece]] = {}
         for row in self._rows(sa.select(table.c.facts, table.c.content).where(_of_run(table, run_id))):
-            for stream in facts_in(row["facts"]):
-                run.add(stream)
+            add_stored(run, row["facts"])
             for stream_id, pieces in content_in(row["content"]).items():
                 content.setdefault(stream_id, []).extend(pieces)
         return view_of(run, content) if run.streams else None
@@ -84,8 +83,12 @@ class Queries:
 
     def _rows(self, query: sa.Select[Any]) -> list[dict[str, Any]]:
         with self.database.transaction() as connection:
-            rows = connection.execute(query).mappings()
-            return [{name: _in_utc(value) for name, value in row.items()} for row in rows]
+            return rows_of(connection, query)
+
+
+def rows_of(connection: sa.Connection, query: sa.Select[Any]) -> list[dict[str, Any]]:
+    """The same values from either database."""
+    return [{name: _in_utc(value) for name, value in row.items()} for row in connection.execute(query).mappings()]
 
 
 def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:

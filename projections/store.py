@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from runfold.projections import tables
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
-from runfold.projections.increments import Increment, facts_in
+from runfold.projections.increments import Increment, add_stored
 from runfold.projections.viewing import summary_fields
 from runfold.projections.views import moment
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
@@ -99,8 +99,7 @@ class Store:
                 for start in range(0, len(ids), _IDS_PER_QUERY):
                     wanted = table.c.run_id.in_(ids[start : start + _IDS_PER_QUERY])
                     for run_id, facts in connection.execute(sa.select(table.c.run_id, table.c.facts).where(wanted)):
-                        for stream in facts_in(facts):
-                            runs[run_id].add(stream)
+                        add_stored(runs[run_id], facts)
         return runs
 
     def commit(self, batch: Batch) -> None:
@@ -110,10 +109,7 @@ class Store:
             (each.run_id, each.base_revision, *place.values(), each.offsets[0], each.offsets[-1], *each.packed())
             for each in batch.increments
         ]
-        runs = [
-            storable(summary_fields(snapshot)) | place | {"sweep_at": None if expires is None else moment(expires)}
-            for snapshot, expires in batch.snapshots
-        ]
+        runs = [run_row(snapshot, expires) | place for snapshot, expires in batch.snapshots]
         try:
             with self.database.transaction(writes=True) as connection:
                 self._move(connection, batch)
@@ -186,6 +182,12 @@ class Store:
 
 def generation_in(connection: sa.Connection) -> int:
     return connection.scalar(_GENERATION) or 0
+
+
+def run_row(snapshot: RunSnapshot, expires_at: int | None) -> dict[str, Any]:
+    """Without its source and partition."""
+    row: dict[str, Any] = storable(summary_fields(snapshot))
+    return row | {"sweep_at": None if expires_at is None else moment(expires_at)}
 
 
 def _at(table: sa.Table, source: str, partition: int) -> sa.ColumnElement[bool]:

@@ -1,0 +1,285 @@
+"""Folds the log again beside the live projections, and switches to the result.
+
+1. The usual pipeline folds the log into a scratch SQLite database. Nothing expires, joins or fetches.
+2. Every run is compared with its live rows, and both steps are repeated for what has arrived meanwhile.
+3. One transaction holds off consumers, folds up to their positions, replaces the runs that differ and fences them.
+
+So the live tables are written only in 3, which takes as long as the differences need and not as long as the log.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import shutil
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from runfold.consumers.intake import MAX_COPY_BYTES
+from runfold.consumers.pipeline import Pipeline, copy_message, run_message
+from runfold.consumers.rereading import Log, rereading
+from runfold.projections import tables
+from runfold.projections.database import Database, storable
+from runfold.projections.increments import is_readable
+from runfold.projections.reconciling import Outcome, Row, Rows, reconciled
+from runfold.projections.store import Message, Store
+from runfold.projections.switching import Switch, copy_in, ids_in, missing_strays, positions_in, runs_in, switching
+from runfold.schemas import RunfoldError
+from runfold.schemas.codec import Decoder
+from runfold.settings import Settings
+
+Stage = Literal["folding", "comparing", "switching"]
+Progress = Callable[[Stage, int, int], None]
+"""Told how much is done, of how much: offsets while folding, and runs after that."""
+
+_RUNS_AT_ONCE: Final = 200
+_ROUNDS: Final = 5
+"""Of catching up before the switch, unless one finds little to do."""
+
+
+class RebuildError(RunfoldError):
+    """The live tables are as they were."""
+
+
+class Reading(NamedTuple):
+    state: str
+    reason: str | None
+
+
+class Finding(NamedTuple):
+    before: Reading | None
+    after: Reading | None
+    rewritten: bool
+    loss: Literal["all", "part", "start"] | None
+    """What the log lacks of the run. The live tables had `all` or `part`; nobody has its `start`."""
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    generation: int | None
+    """None after a dry run."""
+    records: int
+    runs: int
+    starts: dict[int, int]
+    """The first offset of each partition whose beginning has been removed."""
+    findings: dict[str, Finding]
+    """Only of runs that differ, or that the log does not hold whole."""
+    paused_s: float
+    """How long consumers were held off."""
+
+
+def rebuild(settings: Settings, *, dry_run: bool = False, progress: Progress = lambda *_: None) -> Report:
+    with contextlib.closing(Database(settings.projections_url)) as live, contextlib.ExitStack() as stack:
+        Store(live).generation()  # This connects and migrates.
+        if not stack.enter_context(live.rebuild_lock()):
+            raise RebuildError(f"Another rebuild of {live} is running. Wait for it to end, or stop it.")
+        log, decoder = stack.enter_context(rereading(settings))
+        scratch = stack.enter_context(_scratch(settings.dir, live))
+        return _Rebuild(live, scratch, log, decoder, excluded_runs(settings), progress).run(dry_run)
+
+
+def excluded_runs(settings: Settings) -> Container[str]:
+    """Runs that the switch leaves no row of, whatever the log or the live tables hold. No run can be forgotten yet."""
+    return frozenset()
+
+
+@contextlib.contextmanager
+def _scratch(folder: Path, live: Database) -> Iterator[Database]:
+    """Under the rebuild lock, so what is found here was left by a rebuild that died."""
+    prefix = f"rebuild-{hashlib.sha256(str(live).encode()).hexdigest()[:12]}-"
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        for left in folder.glob(f"{prefix}*"):
+            shutil.rmtree(left)
+        temporary = tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise RebuildError(f"A rebuild cannot work in {folder}: {error.strerror}. Set RUNFOLD_DIR.") from error
+    with temporary as path:
+        url = sa.URL.create("sqlite", database=str(Path(path, "runs.db"))).render_as_string()
+        with contextlib.closing(Database(url)) as database:
+            yield database
+
+
+class _Rebuild:
+    def __init__(
+        self, live: Database, fresh: Database, log: Log, decoder: Decoder, excluded: Container[str], progress: Progress
+    ) -> None:
+        self._live, self._fresh, self._log, self._excluded, self._progress = live, fresh, log, excluded, progress
+        self._pipeline = Pipeline(Store(fresh), log.source, decoder)
+        self._extents = log.extents()
+        self._records = 0
+        self._seen: set[str] = set()
+        self._findings: dict[str, Finding] = {}
+
+    def run(self, dry_run: bool) -> Report:
+        self._fold({partition: extent.stop for partition, extent in self._extents.items()}, self._progress)
+        everything = {
+            run_id
+            for database in (self._live, self._fresh)
+            for table in tables.of_runs()
+            for run_id in ids_in(database, table)
+        }
+        self._survey(everything)
+        for _ in range(_ROUNDS):
+            self._survey(touched := self._catch_up(Store(self._live).positions(self._log.source)))
+            if len(touched) < _RUNS_AT_ONCE:
+                break
+
+        self._progress("switching", 0, 0)
+        with switching(self._live, self._log.source) as switch:
+            began = time.monotonic()
+            generation = self._switch(switch, dry_run)
+        starts = {partition: extent.start for partition, extent in self._extents.items() if extent.start}
+        findings, paused_s = dict(sorted(self._findings.items())), time.monotonic() - began
+        return Report(self._log.source, generation, self._records, len(self._seen), starts, findings, paused_s)
+
+    def _fold(self, ends: Mapping[int, int], progress: Progress = lambda *_: None) -> None:
+        for _ in self._folded(ends, progress):
+            pass
+
+    def _folded(self, ends: Mapping[int, int], progress: Progress = lambda *_: None) -> Iterator[set[bytes | None]]:
+        """Folds up to those offsets, and yields the keys of each batch."""
+        starts = {each: max(self._pipeline.position(each), self._extents[each].start) for each in ends}
+        done, total = 0, sum(max(ends[each] - start, 0) for each, start in starts.items())
+        progress("folding", done, total)
+        for partition, start in starts.items():
+            while start < ends[partition] and (records := self._log.read(partition, start, ends[partition])):
+                reached = self._pipeline.fold(partition, records, start=self._pipeline.position(partition))
+                self._records += len(records)
+                done, start = done + reached - start, reached
+                progress("folding", done, total)
+                yield {record.key for record in records}
+        progress("folding", total, total)
+
+    def _catch_up(self, positions: Mapping[int, int]) -> set[str]:
+        """With the live consumers. Returns the runs that may have changed by it."""
+        self._extents = self._log.extents()
+        ends = {partition: min(positions.get(partition, 0), extent.stop) for partition, extent in self._extents.items()}
+        return {storable(key.decode(errors="replace")) for keys in self._folded(ends) for key in keys if key}
+
+    def _survey(self, run_ids: Collection[str]) -> None:
+        for done, some in _in_chunks(run_ids):
+            with self._live.transaction() as connection:
+                live = runs_in(connection, some)
+            self._compare(live)
+            self._progress("comparing", done, len(run_ids))
+
+    def _switch(self, switch: Switch, dry_run: bool) -> int | None:
+        """A run that was compared while it moved, or that is to be replaced, is compared again now that none moves."""
+        source = self._log.source
+        reached = {at: row["next_offset"] for at, row in positions_in(switch.connection, source).items()}
+        due = self._catch_up(reached)
+        if not dry_run:
+            due |= {run_id for run_id, finding in self._findings.items() if finding.rewritten}
+        for done, some in _in_chunks(due):
+            differing = [each for each in self._compare(runs_in(switch.connection, some)) if each.differs]
+            if differing and not dry_run:
+                switch.replace(differing)
+                self._announce(switch, differing)
+            self._progress("switching", done, len(due))
+        if dry_run:
+            return None
+        with self._fresh.transaction() as fresh:
+            for copy in missing_strays(switch.connection, fresh):
+                switch.add_copy(copy)
+                if self._log.publishes:
+                    switch.enqueue(copy["partition"], [copy_message(copy_in(copy))])
+            positions = positions_in(fresh, source)
+        for partition, row in list(positions.items()):
+            if row["next_offset"] < reached.get(partition, 0) <= self._extents[partition].start:
+                del positions[partition]  # Retention overtook the new fold, and what it missed has been kept.
+        return switch.finish(positions)
+
+    def _announce(self, switch: Switch, outcomes: Iterable[Outcome]) -> None:
+        messages: defaultdict[int, list[Message]] = defaultdict(list)
+        for outcome in outcomes if self._log.publishes else ():
+            for copy in outcome.new_copies:
+                messages[copy["partition"]].append(copy_message(copy_in(copy)))
+            if outcome.is_news and outcome.snapshot and (row := outcome.after) and row["source"] == self._log.source:
+                messages[row["partition"]].append(run_message(outcome.snapshot))
+        for partition, some in messages.items():
+            switch.enqueue(partition, some)
+
+    def _compare(self, live: dict[str, Rows]) -> list[Outcome]:
+        with self._fresh.transaction() as connection:
+            fresh = runs_in(connection, live.keys())
+        table = tables.quarantine.name
+        again = {copy["id"] for rows in fresh.values() for copy in rows[table]}
+        reread = self._still_held(copy for rows in live.values() for copy in rows[table] if copy["id"] not in again)
+        outcomes = []
+        for run_id, rows in live.items():
+            if not any(rows.values()) and not any(fresh[run_id].values()):
+                continue  # A record's key that is no run id.
+            if run_id in self._excluded:
+                outcome = Outcome(run_id, next(iter(rows[tables.runs.name]), None), differs=any(rows.values()))
+            else:
+                is_damaged = self._drop_damaged(rows[tables.increments.name])
+                outcome = reconciled(run_id, rows, fresh[run_id], reread)
+                outcome.differs |= is_damaged
+            self._note(outcome)
+            outcomes.append(outcome)
+        return outcomes
+
+    def _is_in_log(self, row: Row, *offsets: int) -> bool:
+        extent = self._extents.get(row["partition"], range(0))
+        return row["source"] == self._log.source and all(offset in extent for offset in offsets)
+
+    def _still_held(self, copies: Iterable[Row]) -> set[str]:
+        """The ids of those whose very record is in the log, and so has been read anew."""
+        by_partition: defaultdict[int, dict[int, Row]] = defaultdict(dict)
+        for copy in copies:
+            if self._is_in_log(copy, copy["offset"]):
+                by_partition[copy["partition"]][copy["offset"]] = copy
+        return {
+            wanted[record.offset]["id"]
+            for partition, wanted in by_partition.items()
+            for record in self._log.fetch(partition, sorted(wanted))
+            if record.offset in wanted
+            and (record.value and record.value[:MAX_COPY_BYTES]) == wanted[record.offset]["value"]
+        }
+
+    def _drop_damaged(self, increments: list[Row]) -> bool:
+        """Whether there were any. Only what the log can replace is dropped."""
+        damaged = [row for row in increments if not is_readable(row["facts"], row["content"])]
+        for row in damaged:
+            if not self._is_in_log(row, row["first_offset"], row["last_offset"]):
+                raise RebuildError(
+                    f"The row of {tables.increments.name} with run_id {row['run_id']!r} and base_revision "
+                    f"{row['base_revision']} is damaged, and the log no longer holds its events. "
+                    "Restore it from a backup, or delete it to go on without them."
+                )
+            increments.remove(row)
+        return bool(damaged)
+
+    def _note(self, outcome: Outcome) -> None:
+        before, after = (
+            Reading(row["state"], row["reason"]) if row else None for row in (outcome.before, outcome.after)
+        )
+        finding = Finding(before, after, outcome.differs, self._loss(outcome))
+        self._seen.add(outcome.run_id)
+        self._findings.pop(outcome.run_id, None)
+        if finding.rewritten or finding.loss:
+            self._findings[outcome.run_id] = finding
+
+    def _loss(self, outcome: Outcome) -> Literal["all", "part", "start"] | None:
+        if (row := outcome.after) is None:
+            return None
+        if not outcome.is_in_log:
+            return "all"
+        if outcome.lacks_start and self._extents[row["partition"]].start:
+            return "start"
+        return "part" if outcome.has_kept_events else None
+
+
+def _in_chunks(run_ids: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """Each with how many have been given by its end."""
+    rest, done = iter(sorted(run_ids)), 0
+    while some := list(itertools.islice(rest, _RUNS_AT_ONCE)):
+        yield (done := done + len(some)), some

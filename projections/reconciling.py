@@ -1,0 +1,182 @@
+"""What a rebuild makes of one run: the new fold of it, and whatever only the live tables still hold. No I/O."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from msgspec import structs
+
+from runfold.projections import tables
+from runfold.projections.content import Piece
+from runfold.projections.facts import Run, Stream
+from runfold.projections.increments import Increment, add_stored, content_in, facts_in, offsets_in
+from runfold.projections.judgement import Judgement
+from runfold.projections.store import run_row
+from runfold.schemas import RunSnapshot, State
+
+Row = dict[str, Any]
+Rows = dict[str, list[Row]]
+"""One run's rows, by table name."""
+
+_RUNS: Final = tables.runs.name
+_INCREMENTS: Final = tables.increments.name
+_QUARANTINE: Final = tables.quarantine.name
+_PLACE: Final = frozenset({"source", "partition", "offset"})
+"""These tell which delivery was folded, and not what it said."""
+
+
+@dataclass(slots=True)
+class Outcome:
+    run_id: str
+    before: Row | None
+    """Its live row in the runs table."""
+    rows: Rows = field(default_factory=dict)
+    differs: bool = False
+    """Whether `rows` must replace the live ones."""
+    snapshot: RunSnapshot | None = None
+    is_news: bool = False
+    """Whether subscribers need the snapshot."""
+    new_copies: list[Row] = field(default_factory=list)
+    is_in_log: bool = False
+    has_kept_events: bool = False
+    lacks_start: bool = False
+
+    @property
+    def after(self) -> Row | None:
+        return next(iter(self.rows.get(_RUNS, ())), None)
+
+
+def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str]) -> Outcome:
+    """`reread` has the ids of live quarantine copies whose record the log still holds, so that `fresh` decides."""
+    outcome = Outcome(run_id, next(iter(live[_RUNS]), None), is_in_log=bool(fresh[_INCREMENTS]))
+    old, new = _run_in(run_id, live), _run_in(run_id, fresh)
+    kept_copies = [
+        copy
+        for copy in live[_QUARANTINE]
+        if copy["id"] not in reread and not _holds(new, copy["stream_id"], copy["seq"])
+    ]
+    void = {(copy["stream_id"], copy["seq"]) for copy in live[_QUARANTINE] if copy["id"] in reread}
+    increments = list(fresh[_INCREMENTS])
+    if old.streams != new.streams:
+        increments += _carry(live, fresh, new, void)
+    outcome.has_kept_events = len(increments) > len(fresh[_INCREMENTS])
+    if not new.streams:
+        outcome.rows = live
+        return outcome
+    while new.revision < old.revision:
+        last = increments[-1]
+        increments.append(_row_of(Increment(run_id, new.revision, [last["last_offset"]], [], {}), last))
+        new.revision += 1
+
+    judgement = Judgement(new)
+    outcome.snapshot = judgement.snapshot()
+    outcome.lacks_start = not judgement.evidence.entries or any(each.spans[0][0] for each in new.streams.values())
+    home = (fresh[_RUNS] or live[_RUNS] or increments)[0]
+    row = run_row(outcome.snapshot, judgement.expires_at()) | {name: home[name] for name in ("source", "partition")}
+    own = {_RUNS: [row], _INCREMENTS: increments, _QUARANTINE: _united(_QUARANTINE, kept_copies, fresh[_QUARANTINE])}
+    # In any other table, rows that were folded from a part of the run would say less than the live ones.
+    others = {
+        name: _united(name, live[name], rows) if outcome.has_kept_events else rows
+        for name, rows in fresh.items()
+        if name not in own
+    }
+    outcome.rows = own | others
+    known = {copy["id"] for copy in live[_QUARANTINE]}
+    outcome.new_copies = [copy for copy in fresh[_QUARANTINE] if copy["id"] not in known]
+    outcome.is_news = outcome.before is None or _summary(outcome.before) != _summary(row)
+    outcome.differs = (
+        outcome.is_news
+        or old != new
+        or _content(live) != _content(outcome.rows)
+        or any(_said(name, live[name]) != _said(name, outcome.rows[name]) for name in (_QUARANTINE, *others))
+    )
+    return outcome
+
+
+def _run_in(run_id: str, rows: Rows) -> Run:
+    run = Run(run_id)
+    for row in rows[_INCREMENTS]:
+        add_stored(run, row["facts"])
+    return run
+
+
+def _holds(run: Run, stream_id: str, seq: int) -> bool:
+    return stream_id in run.streams and run.streams[stream_id].holds(seq)
+
+
+def _carry(live: Rows, fresh: Rows, run: Run, void: Collection[tuple[str, int]]) -> list[Row]:
+    """Adds to the run the live events that it lacks, and returns their increments.
+
+    It goes by the identity of events. Offsets mean nothing in a log that was cut back or replaced.
+    """
+    read = {(row["source"], row["partition"], offset) for row in fresh[_INCREMENTS] for offset in _offsets(row)}
+    carried = []
+    for row in sorted(live[_INCREMENTS], key=lambda each: each["base_revision"]):
+        offsets = [offset for offset in _offsets(row) if (row["source"], row["partition"], offset) not in read]
+        increment, content = Increment(run.run_id, run.revision, offsets or _offsets(row), [], {}), None
+        for stream in facts_in(row["facts"]):
+            held = run.streams[stream.id].spans if stream.id in run.streams else []
+            gone = [(seq, seq + 1) for stream_id, seq in void if stream_id == stream.id]
+            if rest := _without(stream, sorted(held + gone)):
+                content = content or content_in(row["content"])
+                run.add(rest)
+                increment.facts.append(rest)
+                increment.content[rest.id] = [piece for piece in content.get(rest.id, []) if rest.holds(piece[0])]
+        if increment.facts:
+            carried.append(_row_of(increment, row))
+    return carried
+
+
+def _without(stream: Stream, cuts: list[tuple[int, int]]) -> Stream | None:
+    """Its times stay as they are, because merging takes only their extremes."""
+    spans = []
+    for start, stop in stream.spans:
+        for cut_start, cut_stop in cuts:
+            if cut_start < stop and start < cut_stop:
+                if start < cut_start:
+                    spans.append((start, cut_start))
+                start = cut_stop
+        if start < stop:
+            spans.append((start, stop))
+    if not spans:
+        return None
+    rest = structs.replace(stream, spans=spans)
+    return structs.replace(rest, marks=[mark for mark in stream.marks if rest.holds(mark.seq)])
+
+
+def _offsets(row: Row) -> list[int]:
+    return offsets_in(row["content"], row["first_offset"])
+
+
+def _row_of(increment: Increment, like: Row) -> Row:
+    facts, content = increment.packed()
+    span = {"first_offset": increment.offsets[0], "last_offset": increment.offsets[-1]}
+    return like | span | {"base_revision": increment.base_revision, "facts": facts, "content": content}
+
+
+def _by_key(table: str, rows: Iterable[Row]) -> dict[tuple[Any, ...], Row]:
+    key = tables.metadata.tables[table].primary_key.columns.keys()
+    return {tuple(row[name] for name in key): row for row in rows}
+
+
+def _united(table: str, preferred: list[Row], others: list[Row]) -> list[Row]:
+    return list(_by_key(table, others + preferred).values())
+
+
+def _said(table: str, rows: list[Row]) -> dict[tuple[Any, ...], Row]:
+    return {key: {name: row[name] for name in row.keys() - _PLACE} for key, row in _by_key(table, rows).items()}
+
+
+def _summary(row: Row) -> Row:
+    """Without what depends on how the events were batched, or on when the sweeper last looked."""
+    lagging = {"revision", "updated_at"} if row["state"] == State.IN_PROGRESS else set()
+    return {name: row[name] for name in row.keys() - _PLACE - lagging} | {"sweep_at": row["sweep_at"] is not None}
+
+
+def _content(rows: Rows) -> dict[tuple[str, int], Piece]:
+    return {
+        (stream_id, piece[0]): piece
+        for row in rows[_INCREMENTS]
+        for stream_id, pieces in content_in(row["content"]).items()
+        for piece in pieces
+    }

@@ -1,0 +1,141 @@
+"""`runfold rebuild`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Final
+
+import typer
+
+from runfold.cli import options, terminal
+from runfold.cli.layout import Column, table
+from runfold.cli.reading import reading
+
+if TYPE_CHECKING:
+    from runfold.consumers.rebuild import Progress, Reading, Report
+
+_NOTE_EVERY_S: Final = 10.0
+_LOSSES: Final = {
+    "all": ("not_in_log", "Not in this log, and kept"),
+    "part": ("partly_in_log", "Partly gone from the log, and kept whole"),
+    "start": ("start_lost", "Start removed by retention, and not in the database either"),
+}
+
+
+def rebuild(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report what would change, and change nothing.")] = False,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", min=1, metavar="N", help="Name at most this many runs a list. JSON has all.")
+    ] = 20,
+    as_json: options.Json = False,
+) -> None:
+    """Fold the log again, and switch to the result.
+
+    Workers and applications may keep running. What the log no longer holds is kept, and so are claims, approvals and
+    budgets. If it is stopped before the switch, nothing has changed.
+    """
+    from runfold.consumers import rebuild as rebuilding
+    from runfold.settings import Settings
+
+    with reading() as reader:
+        reader.log()  # Where there is no ledger, this says so.
+    with _progress() as progress:
+        report = rebuilding.rebuild(Settings.load(), dry_run=dry_run, progress=progress)
+    found = _as_json(report)
+    if as_json:
+        terminal.print_json(found)
+    else:
+        _describe(found, limit)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator["Progress"]:
+    """On stderr: a bar for a terminal, and a line now and then for a job's log."""
+    if not sys.stderr.isatty():
+        due = time.monotonic() + _NOTE_EVERY_S
+
+        def note(stage: str, done: int, total: int) -> None:
+            nonlocal due
+            if time.monotonic() > due:
+                due = time.monotonic() + _NOTE_EVERY_S
+                terminal.note(f"{stage.capitalize()}: {done:,} of {total:,}.")
+
+        yield note
+        return
+
+    from rich import console, progress
+
+    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+    with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bars:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def show(stage: str, done: int, total: int) -> None:
+            if total:
+                if stage not in tasks:
+                    tasks[stage] = bars.add_task(stage.capitalize())
+                bars.update(tasks[stage], completed=done, total=total)
+
+        yield show
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    def fields(read: "Reading | None") -> dict[str, Any] | None:
+        return read._asdict() if read else None
+
+    findings = report.findings.items()
+    return {
+        "source": report.source,
+        "switched": report.generation is not None,
+        "generation": report.generation,
+        "records": report.records,
+        "runs": report.runs,
+        "paused_seconds": round(report.paused_s, 3),
+        "log_starts": report.starts,
+        "changed": [
+            {"run_id": run_id, "before": fields(each.before), "after": fields(each.after)}
+            for run_id, each in findings
+            if each.before != each.after
+        ],
+        "rewritten": [run_id for run_id, each in findings if each.rewritten],
+    } | {key: [run_id for run_id, each in findings if each.loss == loss] for loss, (key, _) in _LOSSES.items()}
+
+
+def _describe(found: dict[str, Any], limit: int) -> None:
+    changed, rewritten = found["changed"], found["rewritten"]
+    terminal.say(f"Folded {_count(found['records'], 'record')} of {found['source']}: {_count(found['runs'], 'run')}.")
+    if changed:
+        terminal.say(f"The state differs in {_count(len(changed), 'run')}:")
+        rows = ([each["run_id"], _state(each["before"]), _state(each["after"])] for each in changed[:limit])
+        table((Column("RUN"), Column("BEFORE"), Column("AFTER")), rows)
+        if len(changed) > limit:
+            terminal.say(f"... and {len(changed) - limit:,} more.")
+    else:
+        terminal.say("No run's state differs.")
+    if others := sorted(set(rewritten) - {each["run_id"] for each in changed}):
+        _name("The same state, with other details", others, limit)
+    if starts := found["log_starts"]:
+        places = ", ".join(f"partition {partition} before offset {start}" for partition, start in starts.items())
+        terminal.paragraph(f"Retention has removed {places}.")
+    for key, title in _LOSSES.values():
+        if found[key]:
+            _name(title, found[key], limit)
+    if found["switched"]:
+        terminal.say(f"Switched. Folding paused for {found['paused_seconds']:.2f} s.")
+    else:
+        terminal.say("This was a dry run: nothing was changed.")
+
+
+def _name(title: str, run_ids: list[str], limit: int) -> None:
+    more = f" and {len(run_ids) - limit:,} more" if len(run_ids) > limit else ""
+    terminal.paragraph(f"{title} ({_count(len(run_ids), 'run')}): {', '.join(run_ids[:limit])}{more}")
+
+
+def _state(read: dict[str, Any] | None) -> str:
+    if read is None:
+        return "absent"
+    return f"{read['state']} ({read['reason']})" if read["reason"] else str(read["state"])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
