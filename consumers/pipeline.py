@@ -19,6 +19,7 @@ from runfold.projections.content import pieces_of
 from runfold.projections.facts import Run, facts_of
 from runfold.projections.increments import Increment
 from runfold.projections.judgement import Judgement
+from runfold.projections.objects import StoredObject, objects_of
 from runfold.projections.store import Batch, ConflictError, Message, Store
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot, State
 from runfold.schemas.codec import Decoder, encode
@@ -52,6 +53,8 @@ class Pipeline:
         self._generation = 0
         self._cache: OrderedDict[str, tuple[Run, RunSnapshot]] = OrderedDict()
         self._cached_streams = 0
+        self._objects: dict[str, frozenset[StoredObject]] = {}
+        """Of cached runs, the rows that are known to be saved."""
 
     def position(self, partition: int) -> int:
         """Where to read from, as far as this consumer knows."""
@@ -61,6 +64,7 @@ class Pipeline:
         """Drops what is cached, so that the next batch starts from the database."""
         self._positions = None
         self._cache.clear()
+        self._objects.clear()
         self._cached_streams = 0
 
     def fold(self, partition: int, records: Sequence[Record], *, start: int) -> int:
@@ -116,7 +120,9 @@ class Pipeline:
 
         self._known_positions()[partition] = batch.after
         while self._cached_streams > CACHED_STREAMS:
-            self._cached_streams -= len(self._cache.popitem(last=False)[1][0].streams)
+            run_id, (run, _) = self._cache.popitem(last=False)
+            self._cached_streams -= len(run.streams)
+            self._objects.pop(run_id, None)
         return batch.after
 
     def _fold_run(self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals) -> RunSnapshot:
@@ -133,6 +139,9 @@ class Pipeline:
         snapshot = judgement.snapshot()
         if increment.facts:
             batch.increments.append(increment)
+            objects, saved = objects_of(run.run_id, judgement.evidence.calls), self._objects.get(run.run_id, ())
+            batch.objects += [each for each in objects if each not in saved]
+            self._objects[run.run_id] = frozenset(objects)
             if before is None or _is_news(snapshot, before):
                 batch.snapshots.append((snapshot, judgement.expires_at()))
         return snapshot

@@ -151,10 +151,15 @@ class Call:
         deciding = self.deciding
         if deciding.ended_at is None or deciding.rank == _PENDING or deciding.outcome.running:
             return None
-        is_job = self.request.background or any(each.outcome.running for each in self.exchanges)
-        if is_job and self.object_id is not None and not any(each.job_ended for each in self.exchanges):
+        if self.may_be_running:
             return None
         return max(deciding.ended_at, self.started_at)  # Or a clock set back would let a call replace itself.
+
+    @property
+    def may_be_running(self) -> bool:
+        """It is a background job that can be fetched, and the provider has not said that it ended."""
+        is_job = self.request.background or any(each.outcome.running for each in self.exchanges)
+        return is_job and self.object_id is not None and not any(each.job_ended for each in self.exchanges)
 
     @property
     def object_id(self) -> str | None:

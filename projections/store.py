@@ -11,6 +11,7 @@ from runfold.projections import tables
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import Increment, add_stored
+from runfold.projections.objects import StoredObject, save_objects
 from runfold.projections.viewing import summary_fields
 from runfold.projections.views import moment
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
@@ -52,6 +53,7 @@ class Batch:
     increments: list[Increment] = field(default_factory=list)
     snapshots: list[tuple[RunSnapshot, int | None]] = field(default_factory=list)
     """Each with the time at which its run would expire."""
+    objects: list[StoredObject] = field(default_factory=list)
     quarantined: list[Quarantined] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     generation: int = 0
@@ -119,6 +121,8 @@ class Store:
                     self.database.append(connection, tables.increments, increments)
                 if runs:
                     connection.execute(self._save_runs, runs)
+                if batch.objects:
+                    save_objects(self.database, connection, batch.objects)
                 if batch.quarantined:
                     keep_first = self.database.insert(tables.quarantine).on_conflict_do_nothing()
                     connection.execute(keep_first, [_quarantine_row(each) for each in batch.quarantined])

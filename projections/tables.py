@@ -58,6 +58,20 @@ increments: Final = sa.Table(
 """What one batch added to one run. Rows are only ever inserted, so the cost of an event does not grow with its run,
 and two consumers that start from the same revision of a run collide on the key."""
 
+objects: Final = sa.Table(
+    "runfold_objects",
+    metadata,
+    sa.Column("provider", sa.Text, primary_key=True),
+    sa.Column("object_id", sa.Text, primary_key=True),
+    sa.Column("run_id", sa.Text, primary_key=True),
+    sa.Column("call_id", sa.Text, nullable=False),
+    sa.Column("created_here", sa.Boolean, nullable=False),
+    sa.Column("running", sa.Boolean, nullable=False),
+    sa.Column("credential", sa.Text),
+    sa.Index("runfold_objects_running", "run_id", sqlite_where=sa.text("running"), postgresql_where=sa.text("running")),
+)
+"""What providers keep of a run's calls. `objects.StoredObject` describes a row."""
+
 positions: Final = sa.Table(
     "runfold_positions",
     metadata,

@@ -27,6 +27,8 @@ class Entry(Payload, kw_only=True):
     release: str | None = None
     principal: A[str | None, doc("On whose authority its tools run.")] = None
     takes_over: A[bool, doc("Earlier entries that have been silent since this one began are dead.")] = False
+    credential: A[str | None, doc("For its calls that name none: see `Request.credential`.")] = None
+    errand: A[bool, doc("It only fetches or cancels the run's jobs, and is no stay of the application's.")] = False
 
 
 class Request(Payload, kw_only=True):
@@ -53,6 +55,7 @@ class Request(Payload, kw_only=True):
     background: bool = False
     target_id: A[str | None, doc("The provider object that a poll, resume or cancel is about.")] = None
     cursor: A[str | None, doc("Where a resumed stream starts.")] = None
+    credential: A[str | None, doc("The name of the upstream whose key can fetch or cancel it. Never a key.")] = None
 
 
 class Reply(Payload, kw_only=True):
