@@ -1,18 +1,25 @@
 """aiokafka's clients, made to give up in time, to say why, and to keep out of the application's log."""
 
 import asyncio
+import collections
 import contextlib
 import logging
+import ssl
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.protocol.admin import SaslAuthenticateRequest
 
+from runfold.log.kafka import denials
+from runfold.log.kafka.credentials import security_options
+from runfold.log.kafka.errors import AccessError
+from runfold.log.kafka.errors import BrokerError as BrokerError
+from runfold.log.kafka.errors import RefusedError as RefusedError
 from runfold.log.kafka.settings import KafkaSettings
-from runfold.log.records import LogError
 
 PATIENCE_S: Final = 15.0
 """For one exchange with the cluster. Left alone, an idempotent producer waits for ever."""
@@ -28,26 +35,32 @@ _REFUSALS: Final = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeEr
 """The errors that are one record's fault. Any other would meet the next record too, and so counts as an outage."""
 
 
-class BrokerError(LogError):
-    """Kafka cannot be used now."""
-
-
-class RefusedError(BrokerError):
-    """The broker works, and will not take these records."""
+class _Complaint(NamedTuple):
+    at: float
+    message: str
+    error: BaseException | None
 
 
 class _Hush(logging.Filter, threading.local):
-    """aiokafka logs each retry, and some causes only there. On our threads its latest complaint is kept instead."""
+    """aiokafka logs each retry, and some causes only there. On our threads its latest complaints are kept instead."""
 
     is_ours = False
-    complaint = (0.0, "")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.complaints: collections.deque[_Complaint] = collections.deque(maxlen=16)
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not self.is_ours:
             return True
+        arguments = record.args if isinstance(record.args, tuple) else ()
+        error = next((each for each in arguments if isinstance(each, BaseException)), None)
         if record.levelno >= logging.WARNING:
-            self.complaint = time.monotonic(), record.getMessage()
-        return logging.getLogger("aiokafka").level == logging.DEBUG
+            self.complaints.append(_Complaint(time.monotonic(), record.getMessage(), error))
+        if logging.getLogger("aiokafka").level != logging.DEBUG:
+            return False
+        # Its debug log would print each login request, with the password or token in it.
+        return not any(getattr(each, "API_KEY", None) == SaslAuthenticateRequest.API_KEY for each in arguments)
 
 
 _hush: Final = _Hush()
@@ -68,21 +81,51 @@ async def exchange(settings: KafkaSettings, patience: float | None = None) -> As
     except errors.ProducerFenced as error:
         raise BrokerError("The transaction was fenced, as when another worker has taken over a partition.") from error
     except (errors.KafkaError, OSError) as error:
-        when, complaint = _hush.complaint
-        cause = "it does not answer" if isinstance(error, TimeoutError) else str(error)
-        if when >= began:
-            cause = complaint if isinstance(error, errors.KafkaConnectionError) else f"{cause} ({complaint})"
-        raise BrokerError(f"Kafka at {settings.kafka} cannot be used: {cause.rstrip('.')}.") from error
+        raise _explained(settings, error, [each for each in _hush.complaints if each.at >= began]) from error
+
+
+def _explained(settings: KafkaSettings, error: Exception, complaints: list[_Complaint]) -> BrokerError:
+    """Of several brokers' answers, one that denies access says the most."""
+    lead = f"Kafka at {settings.kafka} cannot be used"
+    for each in (error, *(complaint.error for complaint in complaints)):
+        if denial := denials.denial(settings, each):
+            return AccessError(f"{lead}: {denial}.")
+    cause = "it does not answer" if isinstance(error, TimeoutError) else str(error)
+    if complaints:
+        last = complaints[-1]
+        if not isinstance(error, errors.KafkaConnectionError):
+            cause = f"{cause} ({last.message})"
+        elif isinstance(last.error, errors.KafkaConnectionError | ConnectionResetError | ssl.SSLError):
+            cause = denials.hung_up(settings)
+        else:
+            cause = last.message
+    return BrokerError(f"{lead}: {cause.rstrip('.')}.")
 
 
 def _options(settings: KafkaSettings, purpose: str) -> dict[str, Any]:
     """A client is made on the thread that will run it, and only ever on a thread of ours."""
     _hush.is_ours = True
-    return settings.client_options(purpose)
+    common = {"bootstrap_servers": settings.kafka, "client_id": f"runfold-{purpose}", "retry_backoff_ms": 50}
+    return common | security_options(settings)
 
 
 def new_admin(settings: KafkaSettings) -> AIOKafkaAdminClient:
     return AIOKafkaAdminClient(**_options(settings, "admin"))
+
+
+@contextlib.asynccontextmanager
+async def administering(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
+    """A connected admin client, for one `exchange`."""
+    admin = new_admin(settings)
+    try:
+        async with exchange(settings):
+            await admin.start()
+            if settings.kafka_sasl == "OAUTHBEARER" and not admin._client.cluster.brokers():
+                # aiokafka takes the broker's objection to a token for consent. Its next request is answered blank.
+                raise errors.SaslAuthenticationFailed
+            yield admin
+    finally:
+        await discard(admin)
 
 
 def new_producer(settings: KafkaSettings, purpose: str, **options: Any) -> AIOKafkaProducer:

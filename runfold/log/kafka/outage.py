@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import Final
 
+from runfold.log.kafka.errors import AccessError
 from runfold.schemas import RunfoldError
 
 logger: Final = logging.getLogger("runfold")
@@ -13,20 +14,25 @@ _LONGEST_PAUSE_S: Final = 2.0
 
 
 class Outage:
-    """Warns when one begins, and notes when it ends."""
+    """Warns when one begins or turns out to be a denial, and notes when it ends."""
 
     def __init__(self, consequence: str, recovery: str) -> None:
         self._consequence, self._recovery = consequence, recovery
         self._pause = _FIRST_PAUSE_S
+        self._has_told_denial = False
         self.cause: str | None = None
         """Of the latest failure, while the outage lasts."""
+        self.is_denied = False
+        """Whether that was an AccessError, for which nobody need wait."""
 
     async def pause_after(self, error: Exception) -> None:
         is_expected = isinstance(error, RunfoldError)
         cause = str(error) if is_expected else f"Unexpected {error!r}."
-        if self.cause is None:
+        is_denied = isinstance(error, AccessError)
+        if self.cause is None or (is_denied and not self._has_told_denial):
             logger.warning("%s %s", cause, self._consequence, exc_info=None if is_expected else error)
-        self.cause = cause
+        self.cause, self.is_denied = cause, is_denied
+        self._has_told_denial |= is_denied
         await asyncio.sleep(self._pause)
         self._pause = min(self._pause * 2, _LONGEST_PAUSE_S)
 
@@ -34,3 +40,4 @@ class Outage:
         if self.cause is not None:
             logger.info("%s", self._recovery)
         self.cause, self._pause = None, _FIRST_PAUSE_S
+        self.is_denied = self._has_told_denial = False

@@ -1,9 +1,12 @@
 """Everything that any Kafka client of ours needs to know."""
 
+import os
 import re
-from typing import Annotated, Any, Final, Literal, Self, get_args
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Final, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 Role = Literal["events", "webhooks", "quarantine", "runs", "control", "schemas"]
@@ -12,6 +15,7 @@ Role = Literal["events", "webhooks", "quarantine", "runs", "control", "schemas"]
 ROLES: Final[tuple[Role, ...]] = get_args(Role)
 
 _NAME: Final = r"^[A-Za-z0-9._-]{1,200}$"
+_CALLBACK: Final = re.compile(r"\w+(?:\.\w+)*:\w+(?:\.\w+)*")
 _ADDRESS: Final = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?", re.ASCII)
 
 
@@ -27,6 +31,28 @@ class KafkaSettings(BaseSettings):
 
     kafka: str | None = None
     """Bootstrap servers, as HOST:PORT with commas between. Without them the log is embedded."""
+    kafka_tls: bool | None = None
+    """Whether to connect over TLS. By default yes, if a certificate or SASL is set."""
+    kafka_ca_file: Path | None = None
+    """PEM certificates of the authorities to trust. By default the system's."""
+    kafka_cert_file: Path | None = None
+    """The client's PEM certificate, for mutual TLS."""
+    kafka_key_file: Path | None = Field(None, repr=False)
+    """Its PEM key, unless that is in the same file."""
+    kafka_key_password: SecretStr | None = None
+    """Of that key, if it is encrypted."""
+    kafka_sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = None
+    """The SASL mechanism: PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER."""
+    kafka_username: str | None = None
+    """For PLAIN and SCRAM."""
+    kafka_password: SecretStr | None = None
+    """For PLAIN and SCRAM."""
+    kafka_password_file: Path | None = Field(None, repr=False)
+    """A file that holds the password instead. Each new client reads it again."""
+    kafka_token_callback: Annotated[Callable[[], object] | str | None, NoDecode] = Field(None, repr=False)
+    """For OAUTHBEARER: a function that returns a token, or its name as MODULE:FUNCTION."""
+    create_topics: bool = True
+    """Whether applications and workers try to create missing topics."""
     topic_prefix: str = Field("runfold", pattern=_NAME)
     """Topics are named PREFIX.events and so on."""
     topic_names: Annotated[dict[Role, Annotated[str, Field(pattern=_NAME)]], NoDecode] = {}
@@ -53,6 +79,46 @@ class KafkaSettings(BaseSettings):
                 raise ValueError("Bootstrap servers are HOST:PORT with commas between, and have no scheme")
         return ",".join(addresses)
 
+    @field_validator("kafka_sasl", mode="before")
+    @classmethod
+    def _in_capitals(cls, value: object) -> object:
+        return value.strip().upper() if isinstance(value, str) else value
+
+    @field_validator("kafka_ca_file", "kafka_cert_file", "kafka_key_file", "kafka_password_file")
+    @classmethod
+    def _present(cls, path: Path | None) -> Path | None:
+        if path is not None and not os.path.isfile(path := path.expanduser().absolute()):
+            raise ValueError("There is no such file. Give its path, not its content")
+        return path
+
+    @field_validator("kafka_token_callback")
+    @classmethod
+    def _named(cls, callback: object) -> object:
+        if isinstance(callback, str) and not _CALLBACK.fullmatch(callback):
+            raise ValueError("It names a function as MODULE:FUNCTION, and is not the token itself")
+        return callback
+
+    @model_validator(mode="after")
+    def _whole_credentials(self) -> Self:
+        """A credential that would be ignored is refused, so that nobody believes it to be in use."""
+        if self.kafka_tls is False and (self.kafka_ca_file or self.kafka_cert_file):
+            raise ValueError("A certificate is set, but RUNFOLD_KAFKA_TLS is off")
+        if (self.kafka_key_file or self.kafka_key_password) and not self.kafka_cert_file:
+            raise ValueError("A client key needs its certificate: set RUNFOLD_KAFKA_CERT_FILE")
+        if self.kafka_password and self.kafka_password_file:
+            raise ValueError("Set RUNFOLD_KAFKA_PASSWORD or RUNFOLD_KAFKA_PASSWORD_FILE, not both")
+        if (self.kafka_sasl == "OAUTHBEARER") != (self.kafka_token_callback is not None):
+            raise ValueError("RUNFOLD_KAFKA_SASL=OAUTHBEARER and RUNFOLD_KAFKA_TOKEN_CALLBACK need each other")
+        login = (self.kafka_username, self.kafka_password or self.kafka_password_file)
+        if self.kafka_sasl in (None, "OAUTHBEARER"):
+            if any(login):
+                raise ValueError(
+                    "A user name or password needs RUNFOLD_KAFKA_SASL=PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512"
+                )
+        elif not all(login):
+            raise ValueError(f"{self.kafka_sasl} needs RUNFOLD_KAFKA_USERNAME and RUNFOLD_KAFKA_PASSWORD")
+        return self
+
     @field_validator("topic_names", mode="before")
     @classmethod
     def _paired(cls, value: object) -> object:
@@ -74,6 +140,12 @@ class KafkaSettings(BaseSettings):
     def worker_group(self) -> str:
         return self.group or f"{self.topic_prefix}.workers"
 
-    def client_options(self, purpose: str) -> dict[str, Any]:
-        """How to reach the cluster, for every aiokafka producer, consumer and admin client, and for faust's."""
-        return {"bootstrap_servers": self.kafka, "client_id": f"runfold-{purpose}", "retry_backoff_ms": 50}
+    @property
+    def uses_tls(self) -> bool:
+        is_implied = bool(self.kafka_sasl or self.kafka_ca_file or self.kafka_cert_file)
+        return is_implied if self.kafka_tls is None else self.kafka_tls
+
+    @property
+    def security_protocol(self) -> str:
+        """By Kafka's name for it."""
+        return ("SASL_" if self.kafka_sasl else "") + ("SSL" if self.uses_tls else "PLAINTEXT")

@@ -4,14 +4,16 @@ from collections.abc import Collection
 from typing import Final
 
 from aiokafka import errors
-from aiokafka.admin import NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from runfold.log.kafka.clients import MAX_RECORD_BYTES, BrokerError, discard, exchange, new_admin
+from runfold.log.kafka.clients import MAX_RECORD_BYTES, administering
+from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 
 _COMPACTED: Final = frozenset({"runs", "control", "schemas"})
 _PARTITIONED: Final = frozenset({"events", "webhooks", "runs"})
 _DAY_MS: Final = 86_400_000
+_PRINTED: Final = "`runfold topics` prints the topics and ACLs to ask for."
 
 
 def planned(settings: KafkaSettings, role: Role, brokers: int) -> NewTopic:
@@ -30,23 +32,46 @@ def planned(settings: KafkaSettings, role: Role, brokers: int) -> NewTopic:
 
 
 async def ensure_topics(settings: KafkaSettings, needed: Collection[Role]) -> None:
-    """A topic that exists is left as it is. Failing to create one is an error only if the caller needs it."""
-    admin = new_admin(settings)
-    try:
-        async with exchange(settings):
-            await admin.start()
-            # Asking for a topic by name would have some brokers create it, with their own defaults.
-            existing = set(await admin.list_topics())
-            if not (missing := [role for role in ROLES if settings.topic(role) not in existing]):
-                return
-            brokers = len((await admin.describe_cluster())["brokers"])
-            response = await admin.create_topics([planned(settings, role, brokers) for role in missing])
-    finally:
-        await discard(admin)
-    for name, code, *message in response.topic_errors:
-        if code not in (0, errors.TopicAlreadyExistsError.errno) and name in map(settings.topic, needed):
-            cause = str(next(iter(message), None) or errors.for_code(code).__name__).rstrip(".")
+    """If a needed topic is missing, it creates all that are. A topic that exists is left as it is."""
+    async with administering(settings) as admin:
+        missing = await missing_topics(settings, admin)
+        if not (lacking := [role for role in missing if role in needed]):
+            return
+        if not settings.create_topics:
             raise BrokerError(
-                f"Kafka at {settings.kafka} has no topic {name}, and will not create it: {cause}. "
+                f"Kafka at {settings.kafka} has no topic {settings.topic(lacking[0])} that this user may see, "
+                f"and RUNFOLD_CREATE_TOPICS is off. {_PRINTED}"
+            )
+        failures = await create_topics(settings, admin, missing)
+    for role in lacking:
+        if role in failures:
+            raise failures[role]
+
+
+async def missing_topics(settings: KafkaSettings, admin: AIOKafkaAdminClient) -> list[Role]:
+    """Those that this user may not see are among them."""
+    existing = set(await admin.list_topics())  # Asking by name would have some brokers create it, with their defaults.
+    return [role for role in ROLES if settings.topic(role) not in existing]
+
+
+async def create_topics(
+    settings: KafkaSettings, admin: AIOKafkaAdminClient, roles: Collection[Role], *, pretend: bool = False
+) -> dict[Role, BrokerError]:
+    """Returns the failures. With `pretend` the broker only says what it would do."""
+    if not roles:
+        return {}
+    brokers = len((await admin.describe_cluster())["brokers"])
+    response = await admin.create_topics([planned(settings, role, brokers) for role in roles], validate_only=pretend)
+    by_name = {settings.topic(role): role for role in roles}
+    failures: dict[Role, BrokerError] = {}
+    for name, code, *message in response.topic_errors:
+        lead = f"Kafka at {settings.kafka} has no topic {name}"
+        if code == errors.TopicAuthorizationFailedError.errno:
+            failures[by_name[name]] = AccessError(f"{lead} that this user may see or create. {_PRINTED}")
+        elif code not in (0, errors.TopicAlreadyExistsError.errno):
+            cause = str(next(iter(message), None) or errors.for_code(code).__name__).rstrip(".")
+            failures[by_name[name]] = BrokerError(
+                f"{lead}, and will not create it: {cause}. "
                 "Create it, or check RUNFOLD_PARTITIONS and RUNFOLD_REPLICATION."
             )
+    return failures

@@ -1,0 +1,69 @@
+"""`runfold doctor`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Final, Literal
+
+import typer
+
+from runfold.cli import options, terminal
+from runfold.cli.checks import Finding
+
+if TYPE_CHECKING:
+    from runfold.log.kafka.acls import Actor
+
+_COLORS: Final = {"ok": "green", "warning": "yellow", "fault": "bold red"}
+
+
+def doctor(
+    role: Annotated[
+        Literal["application", "worker", "subscriber", "operator"] | None,
+        typer.Option(help="Also check that this user has the role's ACLs."),
+    ] = None,
+    group: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A subscriber's consumer group.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check brokers, topics, registry, database and folder, and say how to mend each.
+
+    It creates no topic or table, and exits with 1 if it finds a fault.
+    """
+    if group and role != "subscriber":
+        raise typer.BadParameter("It goes with --role subscriber.", param_hint="'--group'")
+    findings = []
+    for finding in _findings(role, group or []):
+        findings.append(finding)
+        if not as_json:
+            _show(finding)
+    is_healthy = all(each.status != "fault" for each in findings)
+    if as_json:
+        terminal.print_json({"healthy": is_healthy, "findings": [each._asdict() for each in findings]})
+    raise typer.Exit(0 if is_healthy else 1)
+
+
+def _findings(role: "Actor | None", groups: list[str]) -> Iterator[Finding]:
+    from runfold.cli.checks.registry import check_registry
+    from runfold.cli.checks.storage import check_database, check_folder
+    from runfold.settings import Settings, SettingsError
+
+    try:
+        settings = Settings.load()
+    except SettingsError as error:
+        yield Finding("fault", "settings", str(error))
+        return
+    if settings.kafka:
+        from runfold.cli.checks.kafka import check_kafka
+
+        yield from check_kafka(settings, role, groups)
+    elif role == "worker":
+        yield Finding("fault", "broker", "A worker folds from Kafka.", "Set RUNFOLD_KAFKA.")
+    else:
+        yield Finding("ok", "broker", "RUNFOLD_KAFKA is not set, so the log is embedded.")
+    yield from check_registry(settings)
+    yield from check_database(settings, writes=role == "worker" or not settings.kafka)
+    yield from check_folder(settings)
+
+
+def _show(finding: Finding) -> None:
+    lead = terminal.styled((f"{finding.status:<9}", _COLORS[finding.status]))
+    terminal.hang(lead, terminal.styled([(f"{finding.subject}: ", "bold"), finding.detail]))
+    if finding.remedy:
+        terminal.say(" " * lead.cell_len, ("To mend: ", "dim"), finding.remedy)  # Unfolded, as it may be a command.

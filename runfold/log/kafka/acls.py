@@ -1,0 +1,74 @@
+"""The least that each kind of process must be allowed, and granting it."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Final, Literal, NamedTuple, get_args
+
+from aiokafka import errors
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.protocol.admin import CreateAclsRequest
+
+from runfold.log.kafka.errors import AccessError, BrokerError
+from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
+
+Actor = Literal["application", "worker", "subscriber", "operator"]
+Resource = Literal["topic", "group", "transactional-id"]
+Operation = Literal["Read", "Write", "DescribeConfigs"]
+"""Read and Write imply Describe, and Write on a topic allows an idempotent producer."""
+
+ACTORS: Final[tuple[Actor, ...]] = get_args(Actor)
+
+# The numbers of Kafka's protocol.
+OPERATION_CODES: Final[Mapping[Operation, int]] = {"Read": 3, "Write": 4, "DescribeConfigs": 10}
+_RESOURCE_CODES: Final[Mapping[Resource, int]] = {"topic": 2, "group": 3, "transactional-id": 5}
+_LITERAL, _PREFIXED, _ALLOW = 3, 4, 3
+
+_ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
+    "application": {"Read": ("control",), "Write": ("events", "schemas")},
+    # A worker writes to the events topic when it expires a run.
+    "worker": {"Read": ("events", "control", "schemas"), "Write": ("events", "quarantine", "runs", "schemas")},
+    "subscriber": {"Read": ("events", "runs", "control", "schemas")},
+    "operator": {
+        "Read": ("events", "control", "schemas"),
+        "Write": ("events", "control", "schemas"),
+        "DescribeConfigs": ROLES,
+    },
+}
+
+
+class Right(NamedTuple):
+    operation: Operation
+    resource: Resource
+    name: str
+    is_prefix: bool = False
+
+
+def rights(settings: KafkaSettings, actor: Actor, groups: Collection[str] = ()) -> list[Right]:
+    """`groups` are a subscriber's own."""
+    needed = [
+        Right(operation, "topic", settings.topic(role))
+        for operation, roles in _ON_TOPICS[actor].items()
+        for role in roles
+    ]
+    if actor == "worker":
+        needed.append(Right("Read", "group", settings.worker_group))
+        needed.append(Right("Write", "transactional-id", f"{settings.worker_group}.{settings.topic('events')}.", True))
+    if actor == "subscriber":
+        needed += [Right("Read", "group", group) for group in groups]
+    return needed
+
+
+async def grant(settings: KafkaSettings, admin: AIOKafkaAdminClient, principal: str, granted: Iterable[Right]) -> None:
+    """From any host. Granting a right twice changes nothing."""
+    for right in granted:
+        request = CreateAclsRequest(
+            *(_RESOURCE_CODES[right.resource], right.name, _PREFIXED if right.is_prefix else _LITERAL),
+            *(principal, "*", OPERATION_CODES[right.operation], _ALLOW),
+        )
+        [(code, message)] = (await admin._send_request(request)).creation_responses  # aiokafka has no method for it.
+        lead = f"Kafka at {settings.kafka} will not grant {right.operation} on {right.name} to {principal}"
+        if code == errors.ClusterAuthorizationFailedError.errno:
+            raise AccessError(f"{lead}: that takes Alter on the cluster. Give an administrator the output of --shell.")
+        if code == errors.SecurityDisabled.errno:
+            raise BrokerError(f"{lead}: it has no authorizer, and so needs no ACLs. Name no principal.")
+        if code:
+            raise BrokerError(f"{lead}: {(message or errors.for_code(code).__name__).rstrip('.')}.")
