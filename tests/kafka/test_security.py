@@ -223,4 +223,4 @@ def test_the_doctor_knows_who_has_which_role(cluster):
         "This user lacks Read on the group runfold.workers.",
         "This user lacks Write on the transactional-id runfold.workers.runfold.events.*.",
     ]
-    assert faults(cluster.user("nobody")) == ["This user may not see it."] * 2
+    assert faults(cluster.user("nobody")) == ["This user may not see it."] * 3

@@ -29,18 +29,25 @@ def check_kafka(settings: KafkaSettings, actor: Actor | None, groups: list[str])
         yield Finding("fault", "broker", detail, "Check these brokers, and their advertised.listeners.")
         return
     yield from _brokers(settings, seen)
-    used = {right.name for right in wanted or rights(settings, "application") if actor or right.operation == "Write"}
+    to_create = [
+        settings.topic(role) for role, failure in seen.absent.items() if settings.create_topics and not failure
+    ]
+    if to_create:
+        yield Finding("warning", "topics", f"Missing, and to be created on first use: {', '.join(to_create)}.", _CREATE)
     for role in ROLES:
         name = settings.topic(role)
         if role in seen.topics:
             yield from check_topic(settings, role, seen.topics[role], len(seen.brokers))
-        elif role in seen.absent and settings.create_topics and seen.absent[role] is None:
-            yield Finding("warning", name, "It does not exist yet. This user may create it on first use.", _CREATE)
+        elif name in to_create:
+            continue
         elif role in seen.absent:
             yield Finding("fault", name, str(seen.absent[role] or "It does not exist."), _CREATE)
         elif not actor:
-            remedy = f"Grant the ACLs that `runfold topics` prints.{'' if name in used else ' Or name a --role.'}"
-            yield Finding("fault" if name in used else "warning", name, "This user may not see it.", remedy)
+            is_vital = role in ("events", "control", "schemas")  # Every role uses these.
+            remedy = (
+                "Grant the ACLs that `runfold topics` prints." if is_vital else "Name a --role, which may not need it."
+            )
+            yield Finding("fault" if is_vital else "warning", name, "This user may not see it.", remedy)
     for right in seen.denied:
         detail = f"This user lacks {right.operation} on the {right.resource} {right.name}{'*' * right.is_prefix}."
         yield Finding("fault", "acls", detail, f"Grant what `runfold topics` prints for the {actor} role.")
@@ -54,7 +61,7 @@ def _brokers(settings: KafkaSettings, seen: Survey) -> Iterator[Finding]:
     if settings.kafka_sasl and not settings.uses_tls:
         yield Finding("warning", "broker", "Credentials and prompts travel unencrypted.", "Unset RUNFOLD_KAFKA_TLS.")
     if len(seen.brokers) < 3:
-        detail = f"With {len(seen.brokers)} of them, losing a broker can lose acknowledged events."
+        detail = "With fewer than 3 brokers, the loss of one can lose acknowledged events."
         yield Finding("warning", "broker", detail, "In production, run at least 3.")
 
 

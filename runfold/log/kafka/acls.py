@@ -12,13 +12,13 @@ from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 
 Actor = Literal["application", "worker", "subscriber", "operator"]
 Resource = Literal["topic", "group", "transactional-id"]
-Operation = Literal["Read", "Write", "DescribeConfigs"]
+Operation = Literal["Read", "Write", "Describe", "DescribeConfigs"]
 """Read and Write imply Describe, and Write on a topic allows an idempotent producer."""
 
 ACTORS: Final[tuple[Actor, ...]] = get_args(Actor)
 
 # The numbers of Kafka's protocol.
-OPERATION_CODES: Final[Mapping[Operation, int]] = {"Read": 3, "Write": 4, "DescribeConfigs": 10}
+OPERATION_CODES: Final[Mapping[Operation, int]] = {"Read": 3, "Write": 4, "Describe": 8, "DescribeConfigs": 10}
 _RESOURCE_CODES: Final[Mapping[Resource, int]] = {"topic": 2, "group": 3, "transactional-id": 5}
 _LITERAL, _PREFIXED, _ALLOW = 3, 4, 3
 
@@ -30,6 +30,7 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     "operator": {
         "Read": ("events", "control", "schemas"),
         "Write": ("events", "control", "schemas"),
+        "Describe": ("webhooks", "quarantine", "runs"),
         "DescribeConfigs": ROLES,
     },
 }
