@@ -1,7 +1,9 @@
-# One broker, one database and one worker, for development: docker compose -f infra/compose.yaml up --build
+# A broker, a schema registry, a database and a worker, for development:
+#   docker compose -f infra/compose.yaml up --build
 # Applications on the host then use:
 #   RUNFOLD_KAFKA=127.0.0.1:9092
 #   RUNFOLD_DATABASE_URL=postgresql://runfold:runfold@127.0.0.1:5432/runfold
+#   RUNFOLD_REGISTRY_URL=http://127.0.0.1:8081
 name: runfold
 
 services:
@@ -31,6 +33,22 @@ services:
       timeout: 20s
       retries: 12
 
+  registry:
+    image: confluentinc/cp-schema-registry:7.9.0
+    ports: ["127.0.0.1:8081:8081"]
+    environment:
+      SCHEMA_REGISTRY_HOST_NAME: registry
+      SCHEMA_REGISTRY_LISTENERS: http://0.0.0.0:8081
+      SCHEMA_REGISTRY_KAFKASTORE_BOOTSTRAP_SERVERS: PLAINTEXT://kafka:19092
+      SCHEMA_REGISTRY_KAFKASTORE_TOPIC_REPLICATION_FACTOR: 1
+    depends_on:
+      kafka: { condition: service_healthy }
+    healthcheck:
+      test: ["CMD", "bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/8081"]
+      interval: 5s
+      timeout: 5s
+      retries: 24
+
   postgres:
     image: postgres:17
     ports: ["127.0.0.1:5432:5432"]
@@ -54,7 +72,15 @@ services:
     environment:
       RUNFOLD_KAFKA: kafka:19092
       RUNFOLD_DATABASE_URL: postgresql://runfold:runfold@postgres:5432/runfold
+      RUNFOLD_REGISTRY_URL: http://registry:8081
+      RUNFOLD_METRICS_ADDRESS: 0.0.0.0:9464
+    healthcheck:
+      test: ["CMD", "python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:9464/healthz')"]
+      interval: 10s
+      timeout: 5s
+      start_period: 60s
     depends_on:
+      registry: { condition: service_healthy }
       kafka: { condition: service_healthy }
       postgres: { condition: service_healthy }
     restart: unless-stopped

@@ -1,10 +1,15 @@
 import asyncio
+import json
+import re
 import socket
+import subprocess
 
 import pytest
 from aiokafka.admin import NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from typer.testing import CliRunner
 
+from runfold.cli.app import app
 from runfold.log.kafka.catalog import Catalog
 from runfold.log.kafka.clients import BrokerError
 from runfold.log.kafka.settings import ROLES
@@ -79,3 +84,42 @@ def test_a_bad_setting_is_refused_with_its_cause(monkeypatch, name, value, messa
 
     with pytest.raises(SettingsError, match=message):
         Settings.load()
+
+
+def test_no_topic_is_created_when_that_is_turned_off(settings):
+    with pytest.raises(BrokerError, match=r"RUNFOLD_CREATE_TOPICS is off.*`runfold topics`"):
+        asyncio.run(ensure_topics(changed(settings, create_topics=False), ["events"]))
+
+    assert settings.topic("events") not in admin(settings, lambda client: client.list_topics())
+
+
+def test_the_script_asks_for_what_the_json_lists_whatever_a_principal_is_called():
+    principal = "User:CN=o'neil $(echo x), O=A;B"
+    arguments, env = ["topics", "--worker", principal], {"RUNFOLD_KAFKA": "broker:9092"}
+    script = CliRunner().invoke(app, [*arguments, "--shell"], env=env).stdout
+    plan = json.loads(CliRunner().invoke(app, [*arguments, "--json"], env=env).stdout)
+    show = "show() { printf '%s\\t' \"$@\"; echo; }\n" + re.sub(r"(?m)^kafka-", "show kafka-", script)
+
+    ran = subprocess.run(["sh", "-c", show, "sh", "--command-config", "a b"], capture_output=True, text=True)
+
+    commands = [line.split("\t") for line in ran.stdout.splitlines()]
+    assert {tuple(words[1:5]) for words in commands} == {
+        ("--bootstrap-server", "broker:9092", "--command-config", "a b")
+    }
+    for topic, words in zip(plan["topics"], commands, strict=False):
+        assert {f"--topic={topic['name']}", *(f"--config={k}={v}" for k, v in topic["configs"].items())} <= set(words)
+    for acl in plan["acls"]:
+        wanted = {
+            f"--allow-principal={principal}",
+            f"--operation={acl['operation']}",
+            f"--{acl['resource']}={acl['name']}",
+        }
+        [words] = [words for words in commands if wanted <= set(words)]
+        assert ("--resource-pattern-type=prefixed" in words) == acl["is_prefix"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--worker", "fold"], ["--worker", "User:a\nb"], ["--subscriber", "User:a"], ["--shell", "--apply"]]
+)
+def test_a_plan_that_makes_no_sense_is_refused(arguments):
+    assert CliRunner().invoke(app, ["topics", *arguments]).exit_code == 2

@@ -30,6 +30,7 @@ _Principals = Annotated[
 
 def topics(
     application: _Principals = None,
+    resuming_application: _Principals = None,
     worker: _Principals = None,
     subscriber: _Principals = None,
     operator: _Principals = None,
@@ -44,7 +45,7 @@ def topics(
     """Print or create the Kafka topics, and the least ACLs for each role.
 
     Without --apply no broker is asked. With it, a topic that exists is left as it is, and only the principals that
-    are named get ACLs.
+    are named get ACLs. A resuming application is one that resumes tool loops, and so reads events.
     """
     if shell and (apply or as_json):
         raise typer.BadParameter("It cannot be combined with --apply or --json.", param_hint="'--shell'")
@@ -56,6 +57,7 @@ def topics(
 
     grants = [
         *(Grant("application", each) for each in application or []),
+        *(Grant("resuming-application", each) for each in resuming_application or []),
         *(Grant("worker", each) for each in worker or []),
         *(Grant("subscriber", *pair) for pair in zip(subscriber or [], subscriber_group or [], strict=True)),
         *(Grant("operator", each) for each in operator or []),

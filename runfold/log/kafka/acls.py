@@ -10,7 +10,7 @@ from aiokafka.protocol.admin import CreateAclsRequest
 from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 
-Actor = Literal["application", "worker", "subscriber", "operator"]
+Actor = Literal["application", "resuming-application", "worker", "subscriber", "operator"]
 Resource = Literal["topic", "group", "transactional-id"]
 Operation = Literal["Read", "Write", "Describe", "DescribeConfigs"]
 """Read and Write imply Describe, and Write on a topic allows an idempotent producer."""
@@ -23,7 +23,9 @@ _RESOURCE_CODES: Final[Mapping[Resource, int]] = {"topic": 2, "group": 3, "trans
 _LITERAL, _PREFIXED, _ALLOW = 3, 4, 3
 
 _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
-    "application": {"Read": ("control",), "Write": ("events", "schemas")},
+    "application": {"Read": ("control", "schemas"), "Write": ("events", "schemas")},
+    # A tool loop resumes from its run's events.
+    "resuming-application": {"Read": ("events", "control", "schemas"), "Write": ("events", "schemas")},
     # A worker writes to the events topic when it expires a run.
     "worker": {"Read": ("events", "control", "schemas"), "Write": ("events", "quarantine", "runs", "schemas")},
     "subscriber": {"Read": ("events", "runs", "control", "schemas")},

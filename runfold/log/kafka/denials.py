@@ -70,7 +70,7 @@ def rejected(settings: KafkaSettings) -> str:
 def hung_up(settings: KafkaSettings) -> str:
     """A listener that expects another protocol just closes the connection. So does a broker that is stopping."""
     return (
-        f"it closed a {settings.security_protocol} connection. "
+        f"it closed the {settings.security_protocol} connection. "
         "If the broker is up, check that the port, RUNFOLD_KAFKA_TLS, RUNFOLD_KAFKA_SASL and "
         "RUNFOLD_KAFKA_CERT_FILE suit its listener"
     )
