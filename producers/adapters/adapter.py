@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Final, Protocol, TypeVar
 
 from runfold.producers.adapters import stops
-from runfold.producers.adapters.requests import Body, asks_for_json
+from runfold.producers.adapters.outputs import wanted_by
+from runfold.producers.adapters.requests import Body
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import Json, WrongShape, label
 from runfold.producers.adapters.stops import Stop
@@ -27,7 +28,7 @@ class Adapter(ABC):
 
     def __init__(self, route: Route, request: Body) -> None:
         self.route, self.request = route, request
-        self.out = Transcript(self.api, self.read_usage, wants_json=asks_for_json(self.api, request))
+        self.out = Transcript(self.api, self.read_usage, wanted=wanted_by(self.api, request))
 
     @staticmethod
     @abstractmethod

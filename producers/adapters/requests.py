@@ -10,16 +10,13 @@ from runfold.schemas import Api, Purpose, Request
 Body = Mapping[str, Any] | None
 
 REVISIONS: Final = {
-    Api.OPENAI_RESPONSES: "2",
-    Api.OPENAI_CHAT: "2",
-    Api.ANTHROPIC_MESSAGES: "2",
-    Api.GEMINI_INTERACTIONS: "2",
-    Api.GEMINI_GENERATE_CONTENT: "2",
+    Api.OPENAI_RESPONSES: "3",
+    Api.OPENAI_CHAT: "3",
+    Api.ANTHROPIC_MESSAGES: "3",
+    Api.GEMINI_INTERACTIONS: "3",
+    Api.GEMINI_GENERATE_CONTENT: "3",
 }
 """Raise an API's revision when the same bytes would give other drafts."""
-
-_JSON_FORMATS: Final = ("json_schema", "json_object")
-_JSON_MEDIA_TYPES: Final = ("application/json", "APPLICATION_JSON")
 
 
 def describe(route: Route, body: Body) -> Request:
@@ -61,33 +58,10 @@ def describe(route: Route, body: Body) -> Request:
     return request
 
 
-def asks_for_json(api: Api, body: Body) -> bool:
-    """Whether the reply's text must be one JSON text. The rest of a turn that began earlier need not be."""
-    match api:
-        case Api.OPENAI_RESPONSES:
-            return dig(body, "text", "format", "type") in _JSON_FORMATS
-        case Api.OPENAI_CHAT:
-            return dig(body, "response_format", "type") in _JSON_FORMATS
-        case Api.ANTHROPIC_MESSAGES:
-            wanted = dig(body, "output_config", "format") or dig(body, "output_format")
-            goes_on = any(last.get("role") == "assistant" for last in objects(dig(body, "messages"))[-1:])
-            return dig(wanted, "type") in _JSON_FORMATS and not goes_on and not dig(body, "resumption", "token")
-        case Api.GEMINI_INTERACTIONS:
-            wanted = dig(body, "response_format")
-            media_types = [dig(body, "response_mime_type"), *(dig(f, "mime_type") for f in [wanted, *objects(wanted)])]
-            is_schema = dig(wanted, "type") in ("object", "array")
-            asked = is_schema or any(media_type in _JSON_MEDIA_TYPES for media_type in media_types)
-            return asked and not dig(body, "continuation_token")
-        case Api.GEMINI_GENERATE_CONTENT:
-            config = _either(body, "generationConfig", "generation_config")
-            asked = _either(config, "responseMimeType", "response_mime_type") in _JSON_MEDIA_TYPES
-            return asked and not any(_either(at, "continuationToken", "continuation_token") for at in (body, config))
-
-
 def alternatives(body: Body) -> int:
     """How many choices or candidates were asked for."""
-    config = _either(body, "generationConfig", "generation_config")
-    return count(dig(body, "n")) or count(_either(config, "candidateCount", "candidate_count")) or 1
+    config = either(body, "generationConfig", "generation_config")
+    return count(dig(body, "n")) or count(either(config, "candidateCount", "candidate_count")) or 1
 
 
 def needs_no_arguments(body: Body, name: str | None) -> bool:
@@ -97,6 +71,6 @@ def needs_no_arguments(body: Body, name: str | None) -> bool:
     return any(dig(each, "name") == name and not dig(each, "parameters", "required") for each in functions)
 
 
-def _either(value: Any, camel: str, snake: str) -> Any:
+def either(value: Any, camel: str, snake: str) -> Any:
     """Google's servers take a field under both spellings."""
     return dig(value, camel) or dig(value, snake)

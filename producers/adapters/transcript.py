@@ -10,6 +10,7 @@ from runfold.producers.adapters import stops
 from runfold.producers.adapters.citations import citation_text
 from runfold.producers.adapters.hosted import Profile
 from runfold.producers.adapters.jsontext import dump_evidence, parses
+from runfold.producers.adapters.outputs import Judgement, Wanted
 from runfold.producers.adapters.shapes import Json, dig, label
 from runfold.producers.adapters.stops import Stop
 from runfold.schemas import Api, Detail, Draft, Fault, HostedTool, Kind, Outcome, Reason, State, Tool, Unknown, Usage
@@ -28,7 +29,7 @@ class HostedCall:
 class Transcript:
     """An adapter says here what its frames mean. The drafts collect in `drafts` until the reader takes them."""
 
-    def __init__(self, api: Api, read_usage: Callable[[Json], Usage], *, wants_json: bool) -> None:
+    def __init__(self, api: Api, read_usage: Callable[[Json], Usage], *, wanted: Wanted | None) -> None:
         self.drafts: list[Draft] = []
         self.said: list[str] = []
         """The pieces of the call's text."""
@@ -42,12 +43,12 @@ class Transcript:
         self.outcome: Outcome | None = None
         """Of the last terminal."""
 
-        self._api, self._read_usage, self._wants_json = api, read_usage, wants_json
+        self._api, self._read_usage, self._wanted = api, read_usage, wanted
         self._answer_start = 0
         self._status: Outcome | None = None
         self._usage: Usage | None = None
         self._error: Draft | None = None
-        self._payload: str | None = None
+        self._output: Judgement | None = None
         self._waits_for: Stop | None = None
         self._has_refusal = self._has_bad_arguments = False
         self._unknowns: set[Hashable] = set()
@@ -211,12 +212,15 @@ class Transcript:
             return stops.INVALID_ARGUMENTS
         if self._waits_for is not None:
             return self._waits_for
-        if stop is stops.DONE and self._wants_json and self._payload is None:
-            self._payload = next(filter(parses, map(joined, (self.said, self.said[self._answer_start :]))), None)
-            if self._payload is None:
-                return stops.INVALID_OUTPUT
-            self._add(Kind.STRUCTURED_PAYLOAD, self._payload)
-        return stop
+        if stop is not stops.DONE or self._wanted is None:
+            return stop
+        if self._output is None:
+            self._output = output = self._wanted.judge(map(joined, (self.said, self.said[self._answer_start :])))
+            if output.payload is None:
+                self._add(Kind.ERROR, output.message, Detail(error=Fault(code=output.code, type="invalid_output")))
+            else:
+                self._add(Kind.STRUCTURED_PAYLOAD, output.payload)
+        return stops.INVALID_OUTPUT if self._output.payload is None else stop
 
     def _terminal(self, stop: Stop, status: Any) -> None:
         if (outcome := self._outcome(stop, status)) != self.outcome:

@@ -1,11 +1,12 @@
 """The loop's decisions. It sends and runs nothing itself, so the sync and the async loop share it."""
 
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final, Protocol
 
-from runfold.producers.adapters.jsontext import parse_text, parses
-from runfold.producers.adapters.requests import alternatives, asks_for_json
+from runfold.producers.adapters.jsontext import parse_text
+from runfold.producers.adapters.outputs import wanted_by
+from runfold.producers.adapters.requests import alternatives
 from runfold.producers.recorder import current_entry
 from runfold.producers.turns import Turn
 from runfold.projections.views import RunView, ToolRequestView
@@ -77,6 +78,8 @@ class Heard:
     reason: str | None
     bodies: list[Json]
     requests: list[ToolRequestView]
+    is_in_pieces: bool
+    """Google's SDK continued it over several calls."""
 
 
 class Conversation:
@@ -132,9 +135,8 @@ class Conversation:
             self._unsent = self._links.pop(dialect.key)
             self._doubts_writes = _undone_write(restored.run) is not None
             if restored.bodies:
-                heard = Heard(
-                    call.state, call.reason, restored.bodies, _in_order(call.tool_requests + call.approval_requests)
-                )
+                requests = _in_order(call.tool_requests + call.approval_requests)
+                heard = Heard(call.state, call.reason, restored.bodies, requests, len(restored.bodies) > 1)
         self._history = dialect.listed(self._unsent)
         if not isinstance(self._unsent, str):  # It may have been an iterator.
             self._unsent = list(self._history)
@@ -143,11 +145,13 @@ class Conversation:
     def _ask(self) -> Generator[Step, Any, Heard]:
         before = {turn.stream_id for turn in self._entry.latest_turns()}
         self._reply = yield Ask({**self._settings, **self._links, self._dialect.key: self._unsent})
-        turn = _own_turn([turn for turn in self._entry.latest_turns() if turn.stream_id not in before])
+        turns = [turn for turn in self._entry.latest_turns() if turn.stream_id not in before]
+        turn, is_in_pieces = _own_turn(turns), any(each.reason == Reason.PAUSED for each in turns)
         if not hasattr(self._reply, "model_dump"):
             raise WorkflowError(f"The loop needs the SDK's parsed reply, and got a {type(self._reply).__name__}.")
         requests = _in_order(requests_in(turn) + requests_in(turn, Kind.APPROVAL_REQUEST))
-        return Heard(turn.state or State.INCOMPLETE, turn.reason, [self._dialect.dumped(self._reply)], requests)
+        bodies = [self._dialect.dumped(self._reply)]
+        return Heard(turn.state or State.INCOMPLETE, turn.reason, bodies, requests, is_in_pieces)
 
     def _stop_at(self, heard: Heard, turns: int) -> Stop | None:
         """At the limit no tool runs: the model could not be told, and the open request keeps the run waiting."""
@@ -184,10 +188,21 @@ class Conversation:
         self._links, is_held = self._dialect.linked(self._links, heard.bodies[-1])
         self._unsent = answers if is_held else list(self._history)
 
+    def _asked(self) -> Json:
+        """The last message of the latest request, which may hold the beginning of the output."""
+        last = self._unsent[-1:] if isinstance(self._unsent, list) else []
+        return {self._dialect.key: last}
+
     def _outcome(self, heard: Heard, stop: Stop) -> Generator[Step, Any, Outcome]:
         texts, output = texts_of(self._dialect.api, heard.bodies), None
-        if stop[0] == State.COMPLETED and asks_for_json(self._dialect.api, self._wire):
-            output = next(map(parse_text, filter(parses, texts)), None)
+        if stop[0] == State.COMPLETED and (wanted := wanted_by(self._dialect.api, self._wire | self._asked())):
+            # The ledger has checked the schema, unless the output came in pieces of which it saw only the last.
+            judged = (wanted if heard.is_in_pieces else replace(wanted, schema=None)).judge(texts)
+            if judged.payload is not None:
+                output = parse_text(judged.payload)
+            elif heard.is_in_pieces:
+                self._run.verdict("rejected", judged.message, actor="runfold")
+                stop = State.FAILED, Reason.INVALID_OUTPUT
         if stop[0] == State.COMPLETED and self._doubts_writes:
             stop = _undone_write((yield Wait(lambda: self._office.view(self._run.run_id)))) or stop
         return Outcome(
