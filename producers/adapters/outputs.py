@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
-from runfold.producers.adapters.jsontext import parse_text, parses
+from runfold.producers.adapters.jsontext import parses
 from runfold.producers.adapters.requests import Body, either
 from runfold.producers.adapters.shapes import dig, objects
 from runfold.schemas import Api
@@ -40,7 +40,7 @@ class Wanted:
         from runfold.producers.adapters.validating import Unchecked, misfit
 
         try:
-            fault = misfit(self.schema, parse_text(payload), is_google=self.is_google)
+            fault = misfit(self.schema, payload, is_google=self.is_google)
         except Unchecked as cause:
             return Judgement(None, "schema_unusable", f"The request's schema could not be checked: {cause}.")
         if fault is not None:

@@ -15,9 +15,11 @@ from runfold.producers.adapters.jsontext import dump, parse_text
 from runfold.producers.adapters.patterns import UnusablePattern, compiled
 
 MAX_SCHEMA_CHARS: Final = 256 * 1024
-MAX_STEPS: Final = 200_000
-"""Keywords applied to values. Work is counted, not timed, so that the same bytes always get the same judgement."""
-_PATTERN_STEPS_PER_STEP: Final = 500
+# Work is counted, not timed, so that the same bytes always get the same judgement. A step is a keyword on a value.
+_BASE_STEPS: Final = 20_000
+_STEPS_PER_CHAR: Final = 4
+_MAX_STEPS: Final = 500_000
+_MAX_PATTERN_STEPS: Final = 100_000_000
 
 _ONE_SCHEMA: Final = frozenset(
     "items prefixItems additionalItems unevaluatedItems contains additionalProperties unevaluatedProperties "  # noqa: SIM905
@@ -37,19 +39,20 @@ class Unchecked(Exception):
 
 @dataclass(slots=True)
 class _Budget:
-    steps: int = MAX_STEPS
+    steps: int
+    pattern_steps: int = _MAX_PATTERN_STEPS
 
 
 _budget: Final[contextvars.ContextVar[_Budget]] = contextvars.ContextVar("runfold_schema_budget")
 
 
-def misfit(schema: Any, value: Any, *, is_google: bool) -> str | None:
-    """Where the value first departs from the schema, without quoting it. Raises only `Unchecked`."""
-    budget = _budget.set(_Budget())
+def misfit(schema: Any, payload: str, *, is_google: bool) -> str | None:
+    """Where the payload first departs from the schema, without quoting it. Raises only `Unchecked`."""
+    budget = _budget.set(_Budget(min(_BASE_STEPS + _STEPS_PER_CHAR * len(payload), _MAX_STEPS)))
     try:
         if len(text := dump(schema)) > MAX_SCHEMA_CHARS:
             raise Unchecked(f"it is larger than {MAX_SCHEMA_CHARS:,} characters")
-        error = next(_validator(text, is_google).iter_errors(value), None)
+        error = next(_validator(text, is_google).iter_errors(parse_text(payload)), None)
     except Unchecked:
         raise
     except SchemaError as fault:
@@ -124,16 +127,17 @@ def _definitions(schema: dict[str, Any]) -> dict[str, Any]:
     return {key: schema.pop(key) for key in ("$defs", "definitions") if key in schema}
 
 
-def _spend(steps: int) -> None:
+def _spend(steps: int, pattern_steps: int = 0) -> None:
     budget = _budget.get()
     budget.steps -= steps
-    if budget.steps < 0:
-        raise Unchecked(f"checking takes more than {MAX_STEPS:,} steps")
+    budget.pattern_steps -= pattern_steps
+    if budget.steps < 0 or budget.pattern_steps < 0:
+        raise Unchecked("applying it to this output takes too many steps")
 
 
 def _matches(pattern: str, text: str) -> bool:
     matcher = compiled(pattern)
-    _spend(1 + matcher.size * len(text) // _PATTERN_STEPS_PER_STEP)
+    _spend(1, matcher.size * len(text))
     return matcher.is_in(text)
 
 

@@ -13,7 +13,7 @@ from runfold.projections.views import RunView, ToolRequestView
 from runfold.schemas import Kind, Reason, State, ToolStatus
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.guard import contracts_of
-from runfold.workflows.loop.dialects import Dialect, Json
+from runfold.workflows.loop.dialects import APPROVAL_REQUEST, Dialect, Json
 from runfold.workflows.loop.outcome import Outcome
 from runfold.workflows.loop.reading import texts_of
 from runfold.workflows.loop.restoring import restore
@@ -42,6 +42,10 @@ class Run(Protocol):
     def execute(self, request: ToolRequestView) -> ToolResult: ...
 
     async def aexecute(self, request: ToolRequestView) -> ToolResult: ...
+
+    def approve(self, request: ToolRequestView) -> ToolResult: ...
+
+    async def aapprove(self, request: ToolRequestView) -> ToolResult: ...
 
     def verdict(self, value: Any, reason: str | None = None, *, actor: str | None = None) -> None: ...
 
@@ -138,7 +142,7 @@ class Conversation:
                 requests = _in_order(call.tool_requests + call.approval_requests)
                 heard = Heard(call.state, call.reason, restored.bodies, requests, len(restored.bodies) > 1)
         self._history = dialect.listed(self._unsent)
-        if not isinstance(self._unsent, str):  # It may have been an iterator.
+        if not isinstance(self._unsent, str):  # It may have been an iterator, which is spent now.
             self._unsent = list(self._history)
         return heard
 
@@ -177,7 +181,7 @@ class Conversation:
 
     def _only_reads(self, request: ToolRequestView) -> bool:
         contract = self._contracts.get(request.name or "")
-        return contract is not None and not contract.writes and request.server is None
+        return contract is not None and not contract.writes and request.type != APPROVAL_REQUEST
 
     def _answers(self, said: list[Json], results: list[ToolResult]) -> list[Json]:
         self._doubts_writes |= any(result.is_error for result in results)

@@ -13,6 +13,8 @@ from runfold.workflows.results import ToolResult
 
 Json = dict[str, Any]
 
+APPROVAL_REQUEST: Final = "mcp_approval_request"
+
 
 class Dialect(ABC):
     api: ClassVar[Api]
@@ -66,7 +68,7 @@ def _given_id(result: ToolResult, key: str) -> Json:
 
 class Responses(Dialect):
     api, key, links = Api.OPENAI_RESPONSES, "input", ("previous_response_id", "conversation")
-    answerable = ("function_call", "custom_tool_call", "mcp_approval_request")
+    answerable = ("function_call", "custom_tool_call", APPROVAL_REQUEST)
 
     def said(self, body: Json) -> list[Json]:
         return objects(body.get("output"))
@@ -74,7 +76,7 @@ class Responses(Dialect):
     def answers(self, said: list[Json], results: Sequence[ToolResult]) -> list[Json]:
         answers = []
         for call, result in zip([item for item in said if item.get("type") in self.answerable], results, strict=True):
-            if call["type"] == "mcp_approval_request":
+            if call["type"] == APPROVAL_REQUEST:
                 verdict = {"approve": False, "reason": result.message} if result.is_error else {"approve": True}
                 answers.append({"type": "mcp_approval_response", "approval_request_id": call.get("id"), **verdict})
             else:

@@ -11,7 +11,7 @@ from runfold.projections.views import ToolRequestView
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.invoking import in_thread
 from runfold.workflows.loop.conversation import Ask, Conversation, Execute, Run, Step
-from runfold.workflows.loop.dialects import dialect_of
+from runfold.workflows.loop.dialects import APPROVAL_REQUEST, dialect_of
 from runfold.workflows.loop.outcome import Outcome
 from runfold.workflows.results import ToolResult
 
@@ -92,8 +92,8 @@ async def _atake(step: Step, run: Run, create: Callable[..., Any]) -> Any:
 
 
 def _execute(run: Run, request: ToolRequestView) -> ToolResult:
-    return run.execute(request)
+    return (run.approve if request.type == APPROVAL_REQUEST else run.execute)(request)
 
 
 async def _aexecute(run: Run, request: ToolRequestView) -> ToolResult:
-    return await run.aexecute(request)
+    return await (run.aapprove if request.type == APPROVAL_REQUEST else run.aexecute)(request)

@@ -74,6 +74,11 @@ def _latest_calls(run: RunView, dialect: Dialect) -> list[CallView]:
         raise _Lacks(f"its latest call was to {last.api}, not {dialect.api}")
     if last.reason == Reason.BACKGROUND or last.exchanges > 1:
         raise _Lacks("its latest call is a background job")
+    if last.reason in (Reason.CALL_OPEN, Reason.EVENTS_MISSING):
+        raise CannotResumeError(
+            f"The latest model call of the run {run.run_id!r} is still open, or not all of it has reached the log. "
+            "If its process has died, enter the run with takes_over=True."
+        )
     if any(entry.capture != "full" for entry in run.entries if entry.id == _entry_of(last.id)):
         raise _Lacks("its content was not captured")
     earlier = (call for call in reversed(calls) if _entry_of(call.id) == _entry_of(last.id) and call.http_status == 200)
@@ -90,6 +95,7 @@ def _is_a_tools_own(call: CallView, run: RunView) -> bool:
     return any(
         _entry_of(use.id) == _entry_of(call.id) and use.started_at < call.started_at <= (use.ended_at or run.updated_at)
         for use in run.tools
+        if use.request is not None
     )
 
 
