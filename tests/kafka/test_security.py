@@ -80,7 +80,7 @@ def test_an_application_and_a_worker_need_only_the_printed_acls(cluster, tmp_pat
             accept(ledger, "paid", consequential=True)
             assert ledger.wait("paid", timeout=60).state == "completed"
 
-            produce(cluster.open, [events.finished("silent")[0], (b"junk", b"\xc3\x01" + bytes(9))])
+            produce(cluster.open, [events.finished("silent").events[0], (b"junk", b"\xc3\x01" + bytes(9))])
             assert reaches(ledger, "silent", "incomplete").reason == "expired"
 
         async def states():
@@ -203,7 +203,7 @@ def test_an_application_cannot_read_events_or_grant_itself_more(cluster):
     async def read():
         return [records async for records in scan(cluster.user("app"), "events")]
 
-    produce(cluster.open, events.finished("private"))
+    produce(cluster.open, events.finished("private").events)
 
     with pytest.raises(AccessError, match=r"topic \(runfold.events\) is denied"):
         asyncio.run(read())
