@@ -33,6 +33,7 @@ from runfold.workflows.signatures import Arguments
 MAX_RETRY_WAIT_S: Final = 60.0
 _FIRST_RETRY_WAIT_S: Final = 0.25
 _POLL_S: Final = 0.05
+_LONGEST_POLL_S: Final = 1.0
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Execution:
         self._open_attempt = False
         """Whether an attempt that this use made or met may have had an effect that is not confirmed."""
         self._has_waited = self._is_duplicate = False
+        self._poll_s = _POLL_S
         self._noted: tuple[Attempt, str | None] | None = None
         self._approval_id: str | None = None
         self._external_id: str | None = None
@@ -261,7 +263,9 @@ class Execution:
             self._note(operation)
             return
         if operation.state == Phase.RUNNING and seen.now < operation.deadline:
-            if self._caller.gone.wait(_POLL_S):
+            wait = min(self._poll_s, (operation.deadline - seen.now) / 1e6)
+            self._poll_s = min(self._poll_s * 2, _LONGEST_POLL_S)
+            if self._caller.gone.wait(wait):
                 raise self._cut_short("interrupted", "The caller was cancelled.")
             return
         operation = settler.settle(operation.id)
