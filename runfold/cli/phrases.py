@@ -8,13 +8,17 @@ from runfold.cli.terminal import Span
 from runfold.schemas.vocabulary import REASONS, State
 
 if TYPE_CHECKING:
-    from runfold.projections.views import RunSummary, UsageView
+    from runfold.projections.views import ReceiptView, RunSummary, UsageView
+    from runfold.workflows.operating import AttemptView
 
 _STATE_STYLES: Final[dict[str, str]] = {
     State.COMPLETED: "green",
     State.FAILED: "bold red",
     State.CANCELLED: "red",
     State.INCOMPLETE: "bold yellow",
+    **dict.fromkeys(("succeeded", "confirmed", "granted", "allowed"), "green"),
+    **dict.fromkeys(("refused", "denied"), "red"),
+    **dict.fromkeys(("in_doubt", "unconfirmed", "expired"), "bold yellow"),
 }
 _AGE_UNITS: Final = (("d", 86_400), ("h", 3600), ("m", 60))
 
@@ -33,7 +37,17 @@ def outcome(name: str, reason: str | None) -> list[Span]:
 def troubles(run: "RunSummary") -> str:
     """The reason for a run's state, and what went wrong in it even if it completed."""
     bad_calls = run.bad_calls and count(run.bad_calls, "bad call")
-    return listed(run.reason, bad_calls, run.quarantined and f"{run.quarantined:,} quarantined")
+    in_doubt = run.in_doubt and f"{count(run.in_doubt, 'operation')} in doubt"
+    return listed(run.reason, in_doubt, bad_calls, run.quarantined and f"{run.quarantined:,} quarantined")
+
+
+def receipt(told: "ReceiptView | AttemptView") -> str:
+    """What came of an attempt, and who says so."""
+    source = "an earlier use" if told.source == "earlier" else listed(told.source, told.actor, between=" ")
+    what = listed(
+        told.receipt, told.external_id and f"as {told.external_id}", told.error and f"({told.error})", between=" "
+    )
+    return listed(what, source and f"by {source}")
 
 
 def count(number: int, noun: str) -> str:

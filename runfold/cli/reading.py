@@ -1,4 +1,4 @@
-"""Opening the ledger for a command that only reads. Where there is none, nothing is created."""
+"""Opening the ledger for a command that needs one. Where there is none, nothing is created."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from runfold.backends import Backend
     from runfold.core import Core
     from runfold.projections.queries import Queries
+    from runfold.workflows.office import Office
+    from runfold.workflows.operating import Approvals, Operations
 
 _WORKER_HINT: Final = "With RUNFOLD_KAFKA set, runs appear only once `runfold worker` has folded them into"
 
@@ -40,6 +42,27 @@ class Reader:
         elif is_absent:
             raise self._no_ledger()
         return core.queries
+
+    def approvals(self, *, acts: bool = False) -> "Approvals":
+        from runfold.workflows.operating import Approvals
+
+        return Approvals(self._office(acts))
+
+    def operations(self, *, acts: bool = False) -> "Operations":
+        from runfold.workflows.operating import Operations
+
+        return Operations(self._office(acts))
+
+    def _office(self, acts: bool) -> "Office":
+        """An act is told to its runs, so a database alone is not enough for it."""
+        if not self._core.office.is_shared:
+            raise NoLedgerError(
+                "With RUNFOLD_KAFKA, approvals and operations are in PostgreSQL. Set RUNFOLD_DATABASE_URL."
+            )
+        if acts:
+            self.log()
+        self.queries()
+        return self._core.office
 
     def hinted(self, message: str) -> str:
         """A message that nothing was found, with the likeliest cause."""

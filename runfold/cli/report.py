@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Final
 from runfold.cli import phrases, terminal
 from runfold.cli.layout import field, quotation
 from runfold.cli.phrases import listed
-from runfold.schemas.vocabulary import Reason, State
+from runfold.schemas.vocabulary import Reason, State, ToolStatus
 
 if TYPE_CHECKING:
-    from runfold.projections.views import CallView, ErrorView, HostedToolView, RunView, ToolRequestView
+    from runfold.projections.views import CallView, ErrorView, HostedToolView, RunView, ToolRequestView, ToolUseView
 
 _EVIDENCE_CHARS: Final = 300
 
@@ -17,6 +17,8 @@ def print_run(run: "RunView") -> None:
     terminal.say(("Run ", "bold"), (run.run_id, "bold"))
     field("state", phrases.outcome(run.state, run.reason))
     field("calls", f"{run.call_count:,}, of which {run.bad_calls:,} ended badly")
+    for operation_id in run.operations_in_doubt:
+        field("in doubt", [(operation_id, "bold yellow"), f", see: runfold operations show {operation_id}"])
     print_unknown_events(run)
     field("workflow", listed(run.workflow, run.consequential and "(consequential)", between=" "))
     field("tenant", run.tenant)
@@ -36,10 +38,48 @@ def print_run(run: "RunView") -> None:
         field("raised", _error(entry.error))
     for other in run.other_requests:
         field("request", f"{other.method} {other.host or ''}{other.path or ''}, {_http(other.http_status)}")
-    for number, call in enumerate(run.calls, 1):
+    _print_calls_and_uses(run)
+
+
+def _print_calls_and_uses(run: "RunView") -> None:
+    """In the order they began."""
+    calls, uses = list(enumerate(run.calls, 1)), list(enumerate(run.tools, 1))
+    while calls or uses:
         terminal.say()
-        terminal.say((f"Call {number}", "bold"), "  ", provider_of(call))
-        _print_call(call)
+        if calls and (not uses or calls[0][1].started_at <= uses[0][1].started_at):
+            number, call = calls.pop(0)
+            terminal.say((f"Call {number}", "bold"), "  ", provider_of(call))
+            _print_call(call)
+        else:
+            number, use = uses.pop(0)
+            terminal.say(
+                (f"Tool {number}", "bold"), "  ", listed(use.tool, use.access, use.version and f"version {use.version}")
+            )
+            _print_use(use)
+
+
+def _print_use(use: "ToolUseView") -> None:
+    is_replaced = not use.standing and use.status != ToolStatus.SUCCEEDED
+    field(
+        "status",
+        [phrases.state(use.status), (" [does not count towards the run's state]" if is_replaced else "", "dim")],
+    )
+    if use.status != ToolStatus.APPROVED and use.approval_state != "denied":  # Or it would still ask for the approval.
+        field("error", _error(use.error))
+    field("arguments", None if use.arguments is None else phrases.as_json(use.arguments))
+    field("operation", listed(use.operation_id, use.compensates and f"undoes {use.compensates}"))
+    for each in use.decisions:
+        rules = each.rules and f"rules {' '.join(each.rules)}"
+        about = listed(
+            f" at {each.stage}", each.principal and f"for {each.principal}", f"policy {each.policy_version}", rules
+        )
+        field("decision", [phrases.state(each.answer), listed(about, each.reason, between=": ")])
+    field(
+        "approval", listed(use.approval_id, use.approval_state, use.decided_by and f"by {use.decided_by}", between=" ")
+    )
+    for told in use.receipts:
+        field("receipt", f"attempt {told.number}: {phrases.receipt(told)}")
+    field("result", None if use.result is None else phrases.clipped(phrases.as_json(use.result), _EVIDENCE_CHARS))
 
 
 def print_unknown_events(run: "RunView") -> None:

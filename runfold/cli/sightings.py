@@ -29,6 +29,10 @@ _GIST: Final = {
     "unknown": ("category", "type", "allowed_by"),
     "closing": ("how", "error_type"),
     "act": ("value", "actor"),
+    "use": ("tool", "access", "operation_id", "amount", "compensates"),
+    "decision": ("answer", "stage", "principal", "policy_version"),
+    "approval": ("id", "state", "actor"),
+    "attempt": ("operation_id", "number", "receipt", "source", "external_id", "error", "actor", "approval_id"),
 }
 """The fields of each payload that earn a place on a line. `--json` has them all."""
 
@@ -73,7 +77,7 @@ class Sighting:
         return [
             (f"{moment(event.at):%H:%M:%S.%f}"[:-3], "dim"),
             f"  {event.run_id or '-'}  ",
-            (f"{kind:<13}", _KIND_STYLES.get(event.kind, "cyan")),
+            (f"{kind:<16}", _KIND_STYLES.get(event.kind, "cyan")),
             "  ",
             phrases.listed(*_gist(event.detail), said and f"| {said}", between=" "),
         ]

@@ -1,5 +1,6 @@
 """What people do: decide approvals, and settle operations that are in doubt."""
 
+import hashlib
 from datetime import datetime
 from typing import Any, Final, Literal
 
@@ -30,6 +31,9 @@ class ApprovalView(View):
     tenant: str | None
     principal: str | None
     arguments: Any
+    """Null where content is not captured."""
+    redacted: bool
+    """The arguments that would run differ from these."""
     digest: str
     operation_id: str
     run_id: str
@@ -144,7 +148,9 @@ class Approvals:
 
 def _approval(row: Row, now: int) -> ApprovalView:
     has_expired = row.state == "granted" and row.expires_at <= now
-    return ApprovalView.model_validate(_fields(row) | {"state": "expired" if has_expired else row.state})
+    is_redacted = row.arguments is not None and hashlib.sha256(row.arguments.encode()).hexdigest() != row.digest
+    derived = {"state": "expired" if has_expired else row.state, "redacted": is_redacted}
+    return ApprovalView.model_validate(_fields(row) | derived)
 
 
 class Operations:
@@ -193,6 +199,10 @@ class Operations:
         """Says what the system of record shows. `absent` lets the next call send it; this sends nothing."""
         if outcome not in ("done", "absent"):
             raise WorkflowError(f"An operation is settled as 'done' or 'absent', not {outcome!r:.50}.")
+        if not reason.strip():
+            raise WorkflowError("Give a reason: what the system of record shows, and where.")
+        if external_id and outcome == "absent":
+            raise WorkflowError("An effect that is absent has no external id. If it has one, settle it as 'done'.")
         now, row = self._row(operation_id)
         is_done, wanted = outcome == "done", Phase.CONFIRMED if outcome == "done" else Phase.ABSENT
         if row.state == Phase.CONFIRMED and not is_done:

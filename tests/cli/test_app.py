@@ -9,7 +9,7 @@ import pytest
 from runfold import Ledger
 from runfold.testing import Reply
 
-READERS = [["runs"], ["show", "r-1"], ["tail"], ["quarantine", "list"]]
+READERS = [["runs"], ["show", "r-1"], ["tail"], ["quarantine", "list"], ["approvals", "list"], ["operations"]]
 
 
 def test_version(cli):

@@ -13,7 +13,7 @@ def show(
     run_id: Annotated[str, typer.Argument(metavar="RUN", callback=options.name, help="The run's whole id.")],
     as_json: options.Json = False,
 ) -> None:
-    """Show a run's state, the reason for it, and its calls."""
+    """Show a run's state, the reason for it, its calls and its uses of tools."""
     with reading() as reader:
         if (run := reader.queries().view(run_id)) is None:
             raise RunfoldError(reader.hinted(f"There is no run {run_id!r}. `runfold runs` lists the latest."))

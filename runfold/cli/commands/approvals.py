@@ -1,0 +1,123 @@
+"""`runfold approvals`."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from runfold.cli import options, phrases, terminal
+from runfold.cli.layout import Column, field, table
+from runfold.cli.phrases import listed
+from runfold.cli.reading import reading
+from runfold.cli.terminal import Line
+
+if TYPE_CHECKING:
+    from runfold.workflows.operating import ApprovalView
+
+app = typer.Typer(name="approvals", help="List, grant and deny what tools wait for.", no_args_is_help=True)
+
+Id = Annotated[str, typer.Argument(metavar="APPROVAL", callback=options.name, help="Its id, from `approvals list`.")]
+Actor = Annotated[str, typer.Option(callback=options.name, metavar="NAME", help="Who decides. It is recorded.")]
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Why. It is recorded.")]
+
+_UNIT_SECONDS: Final = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_COLUMNS: Final = (
+    Column("APPROVAL"),
+    Column("STATE"),
+    Column("AGE", numeric=True),
+    Column("TENANT"),
+    Column("PRINCIPAL", optional=True),
+    Column("RUN", optional=True),
+    Column("CALL"),
+)
+
+
+@app.command("list")
+def list_approvals(
+    everything: Annotated[bool, typer.Option("--all", help="Decided ones too, the latest first.")] = False,
+    tenant: options.OnlyTenant = None,
+    limit: options.Limit = 50,
+    as_json: options.Json = False,
+) -> None:
+    """List open approvals, the oldest first."""
+    with reading() as reader:
+        found = reader.approvals().list(only_open=not everything, tenant=tenant, limit=limit + 1)
+    if as_json:
+        terminal.print_json([each.model_dump(mode="json") for each in found[:limit]])
+    elif found:
+        table(_COLUMNS, map(_row, found[:limit]), prose_width=36)
+    if not found:
+        terminal.note(f"There is no {'' if everything else 'open '}approval{f' for {tenant!r}' if tenant else ''}.")
+    elif len(found) > limit:
+        terminal.note(f"There are more than these {limit:,}. Raise --limit to see them.")
+
+
+@app.command()
+def show(approval_id: Id, as_json: options.Json = False) -> None:
+    """Show exactly what an approval allows."""
+    with reading() as reader:
+        _print(reader.approvals().get(approval_id), as_json)
+
+
+@app.command()
+def grant(
+    approval_id: Id,
+    actor: Actor,
+    reason: Reason = None,
+    expires_in: Annotated[str, typer.Option(metavar="TIME", help="How long it lasts, as 90s, 15m, 8h or 2d.")] = "1h",
+    as_json: options.Json = False,
+) -> None:
+    """Allow one effect, with exactly these arguments. This runs nothing."""
+    if not (match := re.fullmatch(r"([0-9]{1,9})([smhd])", expires_in)):
+        raise typer.BadParameter(
+            f"{expires_in!r} is not a time such as 90s, 15m, 8h or 2d.", param_hint="'--expires-in'"
+        )
+    seconds = int(match[1]) * _UNIT_SECONDS[match[2]]
+    with reading() as reader:
+        granted = reader.approvals(acts=True).grant(approval_id, actor=actor, reason=reason, expires_in=seconds)
+    _print(granted, as_json)
+    terminal.note(f"Nothing has run yet. Have the application resume the run {granted.run_id} before this expires.")
+
+
+@app.command()
+def deny(approval_id: Id, actor: Actor, reason: Reason = None, as_json: options.Json = False) -> None:
+    """Refuse it, or take back a grant that has not been spent."""
+    with reading() as reader:
+        _print(reader.approvals(acts=True).deny(approval_id, actor=actor, reason=reason), as_json)
+
+
+def _arguments(approval: "ApprovalView") -> str:
+    if approval.arguments is None:
+        return "(the arguments were not recorded)"
+    return listed(phrases.as_json(approval.arguments), approval.redacted and "(redacted)", between=" ")
+
+
+def _row(approval: "ApprovalView") -> list[Line]:
+    return [
+        approval.id,
+        phrases.state(approval.state),
+        phrases.age(approval.opened_at),
+        approval.tenant or "",
+        approval.principal or "",
+        approval.run_id,
+        f"{approval.tool} {_arguments(approval)}",
+    ]
+
+
+def _print(approval: "ApprovalView", as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(approval.model_dump(mode="json"))
+        return
+    terminal.say((f"Approval {approval.id}", "bold"))
+    field("state", phrases.state(approval.state))
+    field("tool", f"{approval.tool}, version {approval.version}")
+    field("arguments", _arguments(approval))
+    field("digest", approval.digest)
+    field("tenant", approval.tenant)
+    field("principal", approval.principal)
+    field("operation", approval.operation_id)
+    field("asked", f"{phrases.moment(approval.opened_at)} in the run {approval.run_id}")
+    if approval.decided_at:
+        field("decided", f"{phrases.moment(approval.decided_at)} by {approval.actor}")
+    if approval.expires_at:
+        field("expires", phrases.moment(approval.expires_at))
