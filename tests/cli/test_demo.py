@@ -9,6 +9,7 @@ from runfold.cli.demo import scenarios
 from runfold.testing import Reply
 
 OUTCOMES = [("completed", None), ("incomplete", "stream_cut"), ("incomplete", "refusal"), ("failed", "unknown_event")]
+OUTCOMES += [("completed", None)]
 
 
 def outcomes(runs):
@@ -22,7 +23,7 @@ def test_it_drives_all_three_sdks_into_the_usual_ledger(cli):
     assert runs == [cli.json("show", run["run_id"]) for run in runs]
     agents = [event["detail"]["request"]["headers"]["user-agent"] for event in cli.events("--kind", "call_started")]
     assert {agent.split("/")[0] for agent in agents} == {"OpenAI", "Anthropic", "google-genai-sdk"}
-    assert runs[-1]["calls"][0]["tool_requests"] == []
+    assert runs[3]["calls"][0]["tool_requests"] == []
 
 
 def test_it_tells_the_story_and_its_suggestions_work(cli):
@@ -33,7 +34,9 @@ def test_it_tells_the_story_and_its_suggestions_work(cli):
     assert "executor provider, authority public_web, billable unit request" in story
     assert "Rotterdam port delays" in story
     assert "Port notices https://example.com/port" in story
-    assert len(suggestions.splitlines()) == 4
+    assert "the run reads waiting_for_approval, and the payments system holds 0 refunds" in story
+    assert "the tool is called 2 times, and the payments system holds 1 refund" in story
+    assert len(suggestions.splitlines()) == 6
     for line in suggestions.splitlines():
         assert "demo-" in cli(*shlex.split(line)[1:]).stdout
 
@@ -49,7 +52,7 @@ def test_the_users_environment_does_not_upset_it(cli, provider):
     addresses = ["HTTP_PROXY", "ALL_PROXY", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL"]
     keys = ["OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "GOOGLE_API_KEY", "GEMINI_API_KEY"]
     variables = dict.fromkeys(addresses, provider.url) | dict.fromkeys(keys, "the-users-key")
-    variables |= {"GOOGLE_GENAI_USE_VERTEXAI": "true", "RUNFOLD_CAPTURE": "metadata"}
+    variables |= {"GOOGLE_GENAI_USE_VERTEXAI": "true", "RUNFOLD_CAPTURE": "metadata", "RUNFOLD_POLICY": "no-such-file"}
 
     done = cli.process("demo", "--json", RUNFOLD_ALLOW="not_invented_yet", **variables)
 
@@ -61,9 +64,11 @@ def test_the_users_environment_does_not_upset_it(cli, provider):
 
 
 def test_it_fails_when_the_ledger_contradicts_it(cli, monkeypatch):
-    def uncut(stage, run):
+    def uncut(stage, run_id):
         stage.provider.script(Reply("Whole."))
-        stage.openai.responses.create(model="m", input="Hi")
+        with stage.enter(run_id):
+            stage.openai.responses.create(model="m", input="Hi")
+        return []
 
     monkeypatch.setattr(scenarios, "SCENARIOS", [dataclasses.replace(scenarios.SCENARIOS[1], act=uncut)])
     monkeypatch.setenv("OPENAI_API_KEY", "the-users-key")
@@ -79,9 +84,19 @@ def test_it_fails_when_the_ledger_contradicts_it(cli, monkeypatch):
 def test_through_kafka_with_no_worker(cli, tmp_path):
     done = cli.process("demo", "--json")
 
-    assert (done.returncode, done.stderr) == (0, b"")
+    (note,) = done.stderr.splitlines()
+    assert (done.returncode, note[:18]) == (0, b"Left out: A refund")
+    assert b"Set RUNFOLD_DATABASE_URL to PostgreSQL" in note
     runs = json.loads(done.stdout)
-    assert outcomes(runs) == OUTCOMES
+    assert outcomes(runs) == OUTCOMES[:-1]
     assert not (tmp_path / ".runfold" / "log.db").exists()
     closed = cli.events("--workflow", "demo", "--kind", "entry_closed")
     assert {event["run_id"] for event in closed} == {run["run_id"] for run in runs}
+
+
+@pytest.mark.usefixtures("on_kafka")
+def test_through_kafka_with_a_shared_database_it_refunds(cli, monkeypatch, postgres_url):
+    monkeypatch.setenv("RUNFOLD_DATABASE_URL", postgres_url)
+
+    assert outcomes(cli.json("demo")) == OUTCOMES
+    assert [each["state"] for each in cli.json("operations", "--all")] == ["confirmed"]

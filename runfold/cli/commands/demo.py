@@ -29,6 +29,12 @@ def demo(as_json: options.Json = False) -> None:
         if not as_json:
             _print_opening(stage.ledger.settings)
         for number, scenario in enumerate(SCENARIOS, 1):
+            if scenario.writes and not stage.can_write:
+                terminal.note(
+                    f"Left out: {scenario.title}. With RUNFOLD_KAFKA a write tool needs a database that every process "
+                    "shares. Set RUNFOLD_DATABASE_URL to PostgreSQL to see it."
+                )
+                continue
             played.append(stage.play(scenario))
             if not as_json:
                 _print_performance(number, played[-1])
@@ -37,7 +43,7 @@ def demo(as_json: options.Json = False) -> None:
     if faults := [each.fault for each in played if each.fault]:
         raise DemoError(" ".join(faults))
     if not as_json:
-        _print_next_steps(played[0].run.run_id, played[-1].run.run_id)
+        _print_next_steps(played[-1].run.run_id, has_written=played[-1].scenario.writes)
 
 
 def _print_opening(settings: "Settings") -> None:
@@ -59,12 +65,15 @@ def _print_performance(number: int, performance: "Performance") -> None:
     for place, call in enumerate(run.calls, 1):
         field(f"call {place}", report.provider_of(call))
         report.print_output(call)
+    for label, note in performance.notes:
+        field(label, note)
     report.print_unknown_events(run)
     field("state", phrases.outcome(run.state, run.reason))
 
 
-def _print_next_steps(first: str, last: str) -> None:
+def _print_next_steps(run_id: str, *, has_written: bool) -> None:
     terminal.say()
     terminal.say(("Try next", "bold"))
-    for command in ("runs", f"show {first}", "quarantine list", f"tail --from-start --no-follow --run {last}"):
+    commands = ["runs", f"show {run_id}", "quarantine list", f"tail --from-start --no-follow --run {run_id}"]
+    for command in commands + ["approvals list --all", "operations --all"] * has_written:
         terminal.say(f"  runfold {command}")

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Final
 
-from runfold.cli.demo.stage import Scenario, Stage
+from runfold.cli.demo.refunds import REFUND
+from runfold.cli.demo.stage import Note, Scenario, Stage
 from runfold.producers.stopping import UnknownEventError
 from runfold.run import Run
 from runfold.schemas.vocabulary import Reason, State
@@ -21,8 +22,12 @@ def scenario(
     """Adds a function to the demo, which fails unless its run ends in this state for this reason."""
 
     def add(act: Act) -> Act:
-        name = act.__name__.replace("_", "-")
-        SCENARIOS.append(Scenario(name, title, story, act, state, reason, consequential))
+        def in_one_entry(stage: Stage, run_id: str) -> list[Note]:
+            with stage.enter(run_id, consequential=consequential) as run:
+                act(stage, run)
+            return []
+
+        SCENARIOS.append(Scenario(act.__name__.replace("_", "-"), title, story, in_one_entry, state, reason))
         return act
 
     return add
@@ -108,3 +113,6 @@ def unknown(stage: Stage, run: Run) -> None:
         ) as stream,
     ):
         stream.until_done()
+
+
+SCENARIOS.append(REFUND)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -12,6 +12,7 @@ from google import genai
 from openai import OpenAI
 
 from runfold.cli.phrases import listed
+from runfold.examples.refunds.workflow import POLICY
 from runfold.ledger import Ledger
 from runfold.projections.views import RunView
 from runfold.run import Run
@@ -22,6 +23,9 @@ from runfold.testing import ScriptedProvider
 _SDK_VARIABLES: Final = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
 _KEY: Final = "not-a-real-key"
 
+Note = tuple[str, str]
+"""A label, and what was seen on the way."""
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -29,16 +33,17 @@ class Scenario:
     """The end of its run's id."""
     title: str
     story: str
-    act: Callable[["Stage", Run], None]
-    """What the application does inside the run."""
+    act: Callable[["Stage", str], Iterable[Note]]
+    """What the application does, in the run of this id."""
     state: State
     reason: Reason | None
-    consequential: bool
+    writes: bool = False
 
 
 @dataclass(frozen=True)
 class Performance:
     scenario: Scenario
+    notes: list[Note]
     run: RunView
 
     @property
@@ -61,16 +66,21 @@ class Stage:
     """Tells this demo's runs from an earlier one's."""
 
     def play(self, scenario: Scenario) -> Performance:
-        run_id, labels = f"demo-{self.showing}-{scenario.name}", {"demo": self.showing}
-        with self.ledger.run("demo", run_id=run_id, labels=labels, consequential=scenario.consequential) as run:
-            scenario.act(self, run)
-        return Performance(scenario, self.ledger.wait(run_id))
+        run_id = f"demo-{self.showing}-{scenario.name}"
+        return Performance(scenario, list(scenario.act(self, run_id)), self.ledger.wait(run_id))
+
+    def enter(self, run_id: str, *, consequential: bool = False) -> Run:
+        return self.ledger.run("demo", run_id=run_id, labels={"demo": self.showing}, consequential=consequential)
+
+    @property
+    def can_write(self) -> bool:
+        return self.ledger._core.office.is_shared
 
 
 @contextlib.contextmanager
 def open_stage() -> Iterator[Stage]:
     # The user's settings say where to record. Those that would change what is recorded are put aside.
-    settings = Settings.load(capture="full", allow=frozenset(), expire_after=300)
+    settings = Settings.load(capture="full", allow=frozenset(), expire_after=300, policy=POLICY, policy_entities=None)
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         enter(_without_sdk_variables())

@@ -1,0 +1,1 @@
+"""Whole workflows to read and run. They install as runfold.examples."""

@@ -1,0 +1,1 @@
+"""A refund workflow. README.md says how to run it."""
