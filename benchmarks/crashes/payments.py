@@ -1,0 +1,108 @@
+"""A payments service in a process of its own, with its own database. It pays as often as it is asked."""
+
+import contextlib
+import http.client
+import json
+import multiprocessing
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Payment(NamedTuple):
+    id: int
+    order: str
+    cents: int
+    operation_id: str
+    attempt: int
+    """Like `operation_id`, a note that the service keeps and never looks at."""
+    received_at: float
+
+
+@dataclass(frozen=True)
+class Payments:
+    """The client."""
+
+    port: int
+
+    def pay(self, order: str, cents: int, on_sent: Callable[[], None], **terms: object) -> Payment:
+        """The service commits no earlier than `not_before`, and drops what it could not commit by `not_after`."""
+        return Payment(*self._ask("POST", order, {"cents": cents, **terms}, on_sent))
+
+    def of(self, order: str) -> list[Payment]:
+        return [Payment(*row) for row in self._ask("GET", order, None, lambda: None)]
+
+    def _ask(self, method: str, order: str, body: object, on_sent: Callable[[], None]) -> Any:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request(method, f"/{order}", None if body is None else json.dumps(body))
+            on_sent()
+            reply = connection.getresponse()
+            if reply.status != 200:
+                raise ConnectionError(f"The payments service answered {reply.status}.")
+            return json.load(reply)
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.lock = threading.Lock()
+        self.db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self.db.execute("PRAGMA journal_mode=WAL")
+        self.db.execute("CREATE TABLE payments (id INTEGER PRIMARY KEY, order_id, cents, operation, attempt, at)")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+
+    def do_GET(self) -> None:
+        with self.server.lock:
+            rows = self.server.db.execute("SELECT * FROM payments WHERE order_id = ?", [self.path[1:]]).fetchall()
+        self._answer(200, rows)
+
+    def do_POST(self) -> None:
+        asked, now = json.loads(self.rfile.read(int(self.headers["content-length"]))), time.time()
+        time.sleep(max(asked["not_before"] - now, 0))
+        row, found = (self.path[1:], asked["cents"], asked["operation_id"], asked["attempt"], now), []
+        with self.server.lock:
+            if time.time() < asked["not_after"]:
+                found = self.server.db.execute(
+                    "INSERT INTO payments VALUES (NULL,?,?,?,?,?) RETURNING *", row
+                ).fetchall()
+        self._answer(200 if found else 504, found[0] if found else None)
+
+    def _answer(self, status: int, value: object) -> None:
+        with contextlib.suppress(ConnectionError):  # The client was killed.
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(value).encode())
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+def _serve(path: Path, parent: Connection) -> None:
+    server = _Server(path)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    parent.send(server.server_port)
+    parent.poll(None)  # Until the parent closes its end, or dies.
+
+
+@contextlib.contextmanager
+def serving(path: Path) -> Iterator[Payments]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("forkserver").Process(target=_serve, args=(path, theirs))
+    process.start()
+    theirs.close()
+    try:
+        yield Payments(ours.recv())
+    finally:
+        ours.close()
+        process.join()

@@ -1,0 +1,58 @@
+"""Reports each step that this process passes, by wrapping the product's methods from outside."""
+
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.crashes.plans import Step
+from runfold.core import Core
+from runfold.schemas import Detail, Kind, Receipt
+from runfold.workflows.authority import Authority
+from runfold.workflows.office import Journal, Office
+
+
+def wrap(owner: type, name: str, *, before: Callable[..., object] | None = None, after: Any = None) -> None:
+    """Both get the method's positional arguments, and `after` its result before those."""
+    method = getattr(owner, name)
+
+    def wrapped(self: object, *args: Any, **kwargs: Any) -> Any:
+        if before:
+            before(*args)
+        result = method(self, *args, **kwargs)
+        if after:
+            after(result, *args)
+        return result
+
+    setattr(owner, name, wrapped)
+
+
+def lay(passed: Callable[[Step | None], None]) -> None:
+    saved: dict[str | None, Step] = {Receipt.SUCCEEDED: Step.RECEIPT_SAVED, Receipt.ABSENT: Step.ABSENCE_SAVED}
+
+    def announcing(_: str, drafts: Any) -> None:
+        passed(Step.APPROVERS_ANSWER_SAVED if drafts[0].kind == Kind.APPROVAL_DECIDED else None)
+
+    wrap(Journal, "write", after=lambda _, kind, detail, *text: passed(_written(kind, detail)))
+    wrap(Office, "announce", before=announcing)
+    wrap(Core, "make_durable", after=lambda _, what: passed(Step.INTENT_DURABLE if "intent" in what else None))
+    wrap(Authority, "open_approval", after=lambda *_: passed(Step.APPROVAL_SAVED))
+    wrap(Authority, "claim", after=lambda claim, *_: passed(Step.CLAIM_SAVED if claim else None))
+    wrap(Authority, "record", after=lambda taken, attempt, *_: passed(saved.get(attempt.receipt) if taken else None))
+    wrap(Authority, "confirm", after=lambda taken, *_: passed(Step.CONFIRMATION_SAVED if taken else None))
+
+
+def _written(kind: str, detail: Detail) -> Step | None:
+    if detail.decision:
+        return Step.SECOND_DECISION_WRITTEN if detail.decision.stage == "effect" else Step.FIRST_DECISION_WRITTEN
+    if detail.closing and detail.closing.how == "waiting_for_approval":
+        return None
+    steps: dict[str | None, Step] = {
+        Kind.TOOL_PROPOSED: Step.PROPOSAL_WRITTEN,
+        Kind.APPROVAL_OPENED: Step.APPROVAL_WRITTEN,
+        Kind.TOOL_INTENDED: Step.INTENT_WRITTEN,
+        Kind.TOOL_CONFIRMED: Step.CONFIRMATION_WRITTEN,
+        Kind.TOOL_CLOSED: Step.CLOSE_WRITTEN,
+        Receipt.IN_DOUBT: Step.DOUBT_WRITTEN,
+        Receipt.ABSENT: Step.ABSENCE_WRITTEN,
+        Receipt.SUCCEEDED: Step.RECEIPT_WRITTEN,
+    }
+    return steps.get(detail.attempt.receipt if detail.attempt and kind == Kind.TOOL_RECEIPT else kind)
