@@ -81,7 +81,7 @@ class Evidence:
                 is_entry, entry = True, mark.detail.entry
             elif kind == Kind.ENTRY_CLOSED:
                 is_entry, closed = True, mark
-            elif kind in _ACT_KINDS:
+            elif kind in _ACT_KINDS or mark.detail.webhook:
                 acts += 1 + mark.detail.parts
         if is_call:
             self._call_streams.append(stream)
@@ -113,6 +113,15 @@ class Evidence:
     def marks(self, *kinds: str) -> list[Placed]:
         """Of kinds that belong to no call, and unknown events, in order of time."""
         return sorted(placed for kind in kinds for placed in self._marks.get(kind, ()))
+
+    def only_flags(self, placed: Placed) -> bool:
+        """Whether an unknown event is a webhook about a call that had ended, which can no longer mislead anyone."""
+        webhook = placed.mark.detail.webhook
+        return webhook is not None and all(
+            call.ended_at is not None and call.ended_at <= placed.at
+            for call in self.calls
+            if call.object_id == webhook.object_id and call.started_at <= placed.at
+        )
 
     def labels(self) -> dict[str, str]:
         labels: dict[str, str] = {}

@@ -29,6 +29,7 @@ _NEEDS: Final[dict[str, str | None]] = dict.fromkeys(Kind) | {
     Kind.RUN_CANCELLED: "act",
     Kind.RUN_EXPIRED: "expiry",
     Kind.RELEASED: "act",
+    Kind.WEBHOOK_LINKED: "webhook",
     Kind.TOOL_PROPOSED: "use",
     Kind.POLICY_DECIDED: "decision",
     Kind.APPROVAL_OPENED: "approval",

@@ -28,7 +28,7 @@ def _a_use_is(status: ToolStatus) -> Callable[[Evidence], bool]:
 
 
 def _is_stopped(evidence: Evidence) -> bool:
-    unknowns = (placed.mark.detail.unknown for placed in evidence.unreleased)
+    unknowns = (placed.mark.detail.unknown for placed in evidence.unreleased if not evidence.only_flags(placed))
     return evidence.consequential and any(unknown and unknown.allowed_by is None for unknown in unknowns)
 
 

@@ -198,6 +198,19 @@ class OtherRequestView(View):
     http_status: int | None
 
 
+class WebhookView(View):
+    provider: str
+    id: str
+    """The provider's id of the delivery."""
+    type: str
+    known: bool
+    """Otherwise it is in quarantine."""
+    object_id: str | None
+    scheme: str
+    """v1 for a shared secret; v1a for a public key, which other customers share."""
+    received_at: datetime
+
+
 class RunSummary(View):
     """A run in a list."""
 
@@ -233,6 +246,7 @@ class RunView(RunSummary):
     operations_in_doubt: list[str]
     unknown_events: list[UnknownView]
     other_requests: list[OtherRequestView]
+    webhooks: list[WebhookView]
 
 
 class QuarantineView(View):

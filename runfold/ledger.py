@@ -22,6 +22,8 @@ from runfold.settings import Capture, Settings
 if TYPE_CHECKING:
     from google.genai.types import HttpOptions
 
+    from runfold.producers.webhooks.receiver import Receiver
+    from runfold.webhooks import Webhooks
     from runfold.workflows.hosted import HostedPolicy
     from runfold.workflows.operating import Approvals, Operations
     from runfold.workflows.policy import Policy
@@ -49,6 +51,7 @@ class Ledger:
             settings = Settings.load(**(dict(settings or {}) | overrides))
         self.settings = settings
         self._core = Core(settings, redact, policy)
+        self._webhooks: Webhooks | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +122,14 @@ class Ledger:
             raise UsageError(f"Beside a transport, give {', '.join(network)} to that transport.")
         rest = {name: value for name, value in options.items() if name not in network}
         return rest | {"transport": self.transport(options.get("transport") or Network(**network))}
+
+    def webhooks(self) -> "Receiver":
+        """An ASGI app for /openai, /anthropic and /gemini. Until the ledger closes, deliveries are joined to runs."""
+        from runfold.webhooks import Webhooks
+
+        self._core.check_open()
+        self._webhooks = self._webhooks or Webhooks(self._core, joins=True)
+        return self._webhooks.receiver()
 
     def verdict(self, run_id: str, value: Verdict, reason: str | None = None, *, actor: str | None = None) -> None:
         """The domain's judgement of a run, at any later time and from any process. The latest verdict holds."""
@@ -211,4 +222,6 @@ class Ledger:
 
     def close(self) -> Remaining:
         """Ends what is still open, and flushes for up to `log_timeout`. Exit and SIGTERM do this too."""
+        if self._webhooks:
+            self._webhooks.shut()
         return self._core.shut()

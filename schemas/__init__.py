@@ -1,7 +1,7 @@
 """Event types, their versioned Avro schemas, and the codec."""
 
 from runfold.schemas.errors import RunfoldError
-from runfold.schemas.events import Control, Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
+from runfold.schemas.events import Control, Delivery, Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
 from runfold.schemas.payloads import (
     Act,
     Approval,
@@ -21,6 +21,7 @@ from runfold.schemas.payloads import (
     Usage,
     UsageShare,
     Use,
+    Webhook,
 )
 from runfold.schemas.vocabulary import Access, Api, Ending, Kind, Purpose, Reason, Receipt, State, ToolStatus
 
@@ -33,6 +34,7 @@ __all__ = [
     "Closing",
     "Control",
     "Decision",
+    "Delivery",
     "Detail",
     "Draft",
     "Ending",
@@ -60,4 +62,5 @@ __all__ = [
     "Usage",
     "UsageShare",
     "Use",
+    "Webhook",
 ]

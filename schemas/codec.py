@@ -18,7 +18,7 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from runfold.schemas import avro
 from runfold.schemas.errors import RunfoldError
-from runfold.schemas.events import Control, Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
+from runfold.schemas.events import Control, Delivery, Draft, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
 from runfold.schemas.payloads import Detail
 from runfold.schemas.vocabulary import MODEL_KINDS, RUN_KINDS, Kind
 
@@ -26,7 +26,7 @@ MARKER: Final = b"\xc3\x01"
 HEADER_BYTES: Final = 10
 REGISTRY_HEADER_BYTES: Final = 5
 
-Stored = TypeVar("Stored", RunSnapshot, Quarantined, Control)
+Stored = TypeVar("Stored", RunSnapshot, Quarantined, Control, Delivery)
 
 SchemaLookup = Callable[[bytes], str | None]
 """From a header of either format to its writer schema as JSON; None if there is none. It raises if it cannot tell."""
@@ -88,7 +88,7 @@ def _body(schema: Any, record: msgspec.Struct) -> bytes:
     return out.getvalue()
 
 
-def encode(record: Event | RunSnapshot | Quarantined | Control) -> bytes:
+def encode(record: Event | RunSnapshot | Quarantined | Control | Delivery) -> bytes:
     header, schema = _current(Event if isinstance(record, Event) else type(record))
     return header + _body(schema, record)
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Meta, Struct
 
-from runfold.schemas.payloads import Detail, Payload, Unknown, doc
+from runfold.schemas.payloads import Detail, Payload, Unknown, Webhook, doc
 
 Micros = A[int, Meta(extra={"logicalType": "timestamp-micros"})]
 """Microseconds since 1970, UTC."""
@@ -93,3 +93,12 @@ class Control(Payload, kw_only=True):
     actor: str
     reason: str | None = None
     at: A[Micros, doc("By the writer's clock. The order of the log decides, not this.")]
+
+
+class Delivery(Payload, kw_only=True):
+    """A webhook whose signature was verified. A repeat is another record with the same provider and id."""
+
+    webhook: Webhook
+    sent_at: A[Micros, doc("The signed webhook-timestamp header.")]
+    body: A[bytes | None, doc("Content: as it was received, unless marked redacted.")] = None
+    redacted: bool = False

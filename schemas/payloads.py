@@ -134,7 +134,7 @@ class Fault(Payload, kw_only=True):
 class Unknown(Payload, kw_only=True):
     """What could not be interpreted."""
 
-    category: A[str, doc("event, item, delta, stop_reason, frame, endpoint, kind or record.")]
+    category: A[str, doc("event, item, delta, stop_reason, frame, endpoint, webhook, kind or record.")]
     type: A[str, doc("The name on the wire, or the name of the fault.")]
     api: str | None = None
     allowed_by: A[str | None, doc("Who allowed this type before it was written. Then it stops no run.")] = None
@@ -218,6 +218,17 @@ class Attempt(Payload, kw_only=True):
     deadline: A[int | None, doc("Of an intent: after this the attempt is not sent. In microseconds.")] = None
 
 
+class Webhook(Payload, kw_only=True):
+    """What a provider's signed delivery says. It is a hint, and never sets a call's state or usage."""
+
+    provider: A[str, doc("openai, anthropic or gemini.")]
+    id: A[str, doc("The webhook-id header, which every repeat of the delivery shares.")]
+    type: A[str, doc("The name on the wire, or unreadable_webhook if the body names none.")]
+    object_id: A[str | None, doc("The provider's id of what it is about.")] = None
+    scheme: A[str, doc("v1 for a shared secret; v1a for a public key, which other customers share.")] = "v1"
+    received_at: A[int, doc("By the receiver's clock, in microseconds since 1970.")]
+
+
 class Detail(Payload, kw_only=True):
     """The rarer payloads. They sit in one nullable field because decoding costs time by the field."""
 
@@ -239,6 +250,7 @@ class Detail(Payload, kw_only=True):
     decision: Decision | None = None
     approval: Approval | None = None
     attempt: Attempt | None = None
+    webhook: Webhook | None = None
     parts: A[int, doc("How many part events just before this one hold the start of its text and raw.")] = 0
     redacted: A[bool, doc("text or raw is not as it was on the wire.")] = False
     exact_text: A[bytes | None, doc("Set when text had lone surrogates, which read U+FFFD there: its WTF-8.")] = None

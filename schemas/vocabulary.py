@@ -38,6 +38,7 @@ class Kind(StrEnum):
     RUN_CANCELLED = "run_cancelled"
     RUN_EXPIRED = "run_expired"
     RELEASED = "released"
+    WEBHOOK_LINKED = "webhook_linked"
 
     TOOL_PROPOSED = "tool_proposed"
     POLICY_DECIDED = "policy_decided"
@@ -83,6 +84,7 @@ RUN_KINDS: Final[dict[str, str]] = {
     Kind.RUN_CANCELLED: "The run's owner cancelled it. `detail.act`; `text` is the reason given.",
     Kind.RUN_EXPIRED: "The run fell silent before it ended. `detail.expiry`.",
     Kind.RELEASED: "An operator released the unknown event that `detail.act` names; `text` is the reason given.",
+    Kind.WEBHOOK_LINKED: "A delivery about one of the run's calls, in a stream of its own. `detail.webhook`.",
     Kind.TOOL_PROPOSED: "The use of a tool begins, in a stream of its own. `detail.use`; `text` is its arguments.",
     Kind.POLICY_DECIDED: "A policy was asked. `detail.decision`; `text` is its reason.",
     Kind.APPROVAL_OPENED: "The use needs a person's approval. `detail.approval`.",

@@ -1,0 +1,64 @@
+"""From a verified body to the record of its delivery."""
+
+import json
+from typing import Any, Final
+
+from runfold.producers.credentials import without_keys
+from runfold.producers.redaction import Redactor, amend, redact
+from runfold.producers.streams import MAX_EVENT_BYTES, now
+from runfold.producers.webhooks.signatures import Claim
+from runfold.schemas import Delivery, Draft, Kind, Webhook
+from runfold.schemas.names import InvalidNameError, checked_name
+
+UNREADABLE: Final = "unreadable_webhook"
+
+
+def delivery_of(
+    provider: str, claim: Claim, scheme: str, body: bytes, *, keeps_content: bool, redactor: Redactor | None
+) -> Delivery:
+    """Whatever the body holds: the provider has signed it, so it is recorded even if it cannot be read."""
+    type_name, object_id = _subject(provider, body)
+    content = Draft(Kind.MARKER, raw=body if keeps_content else None)
+    if content.raw:
+        amend(content, None, without_keys(body.decode("latin-1")).encode("latin-1"))
+        if redactor:
+            redact([content], redactor)
+        if len(content.raw or b"") > MAX_EVENT_BYTES:  # A hook can lengthen it.
+            amend(content, None, None)
+    return Delivery(
+        webhook=Webhook(
+            provider=provider,
+            id=claim.id,
+            type=type_name or UNREADABLE,
+            object_id=object_id,
+            scheme=scheme,
+            received_at=now(),
+        ),
+        sent_at=int(claim.timestamp) * 1_000_000,
+        body=content.raw,
+        redacted=content.detail is not None,
+    )
+
+
+def _subject(provider: str, body: bytes) -> tuple[str | None, str | None]:
+    """The type and the object's id. Never from `user_metadata`, which any customer of the provider can fill."""
+    try:
+        envelope = _members(json.loads(body))
+    except (ValueError, RecursionError):
+        return None, None
+    data = _members(envelope.get("data"))
+    if provider == "anthropic" and envelope.get("type") == "event":
+        type_name = _name(data.get("type"))
+        return type_name, _name(data.get(f"{(type_name or '').partition('.')[0]}_id")) or _name(data.get("id"))
+    return _name(envelope.get("type")), _name(data.get("id"))
+
+
+def _members(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _name(value: object) -> str | None:
+    try:
+        return checked_name("name", value)
+    except InvalidNameError:
+        return None

@@ -1,0 +1,88 @@
+"""The ASGI app. It needs no framework and no lifespan events, so it can be mounted anywhere."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection, MutableMapping
+from http import HTTPStatus
+from typing import Any, Final
+
+from runfold.producers.webhooks.refusal import Refusal
+from runfold.producers.webhooks.signatures import Claim
+from runfold.schemas import RunfoldError
+
+logger: Final = logging.getLogger("runfold")
+
+MAX_BODY_BYTES: Final = 512 << 10
+BODY_PATIENCE_S: Final = 30.0
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+Accept = Callable[[str, Claim, bytes], Awaitable[None]]
+"""Verifies a provider's delivery and makes it durable, or raises."""
+
+
+class Receiver:
+    """The path's last segment names the provider: frameworks differ in what they leave of a mount's prefix."""
+
+    def __init__(self, providers: Collection[str], accept: Accept) -> None:
+        self.providers, self._accept = frozenset(providers), accept
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for phase in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{phase}.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            try:
+                await self._take(scope, receive)
+            except Refusal as refusal:
+                await _answer(send, refusal.status, {"error": str(refusal)})
+            else:
+                await _answer(send, HTTPStatus.OK, {"received": True})
+
+    async def _take(self, scope: Message, receive: Receive) -> None:
+        provider = scope["path"].rstrip("/").rpartition("/")[2]
+        if provider not in self.providers:
+            raise Refusal(HTTPStatus.NOT_FOUND, "No webhook is set up at this path.")
+        if scope["method"] != "POST":
+            raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Webhooks are sent with POST.")
+        claim = Claim.of(scope["headers"], time.time())
+        body = await _body(receive)
+        try:
+            await self._accept(provider, claim, body)
+        except Refusal:
+            raise
+        except Exception as error:
+            trace = not isinstance(error, RunfoldError)
+            logger.warning("The %s webhook %r was answered 503. %s", provider, claim.id, error, exc_info=trace)
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "It could not be recorded. Send it again.") from error
+
+
+async def _body(receive: Receive) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_PATIENCE_S):
+            while (message := await receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                if len(body) > MAX_BODY_BYTES:
+                    raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The limit is {MAX_BODY_BYTES:,} bytes.")
+                if not message.get("more_body"):
+                    return bytes(body)
+    except TimeoutError:
+        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took more than {BODY_PATIENCE_S:g} s.") from None
+    raise Refusal(HTTPStatus.BAD_REQUEST, "The body was cut short.")
+
+
+async def _answer(send: Send, status: HTTPStatus, content: dict[str, object]) -> None:
+    body = json.dumps(content).encode()
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    if status == HTTPStatus.METHOD_NOT_ALLOWED:
+        headers.append((b"allow", b"POST"))
+    await send({"type": "http.response.start", "status": int(status), "headers": headers})
+    await send({"type": "http.response.body", "body": body})

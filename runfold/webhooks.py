@@ -1,0 +1,153 @@
+"""The webhook receiver and the joiner, attached to an open ledger. docs/webhooks.md describes both."""
+
+import asyncio
+import contextlib
+import importlib.util
+import threading
+from collections.abc import Iterator
+from typing import Final
+
+from runfold import lifetime
+from runfold.consumers.joining.joiner import Joiner
+from runfold.consumers.joining.outlets import LocalOutlet
+from runfold.core import Core, LedgerClosedError
+from runfold.log.deliveries import DeliveryLog, LocalDeliveryLog
+from runfold.log.kafka.loop import LoopThread
+from runfold.log.records import LogError
+from runfold.producers.webhooks.bodies import delivery_of
+from runfold.producers.webhooks.receiver import Receiver
+from runfold.producers.webhooks.settings import Trust, WebhookSettings, WebhookSettingsError
+from runfold.producers.webhooks.signatures import Claim, Verifier
+from runfold.schemas.codec import Decoder
+
+_WATCH_S: Final = 0.5
+
+
+def receiver(core: Core, settings: WebhookSettings | None = None) -> Receiver:
+    """The ASGI app alone. It raises WebhookSettingsError for a secret that cannot be used, and ends with the ledger."""
+    return Webhooks(core, joins=False).receiver(settings)
+
+
+@contextlib.contextmanager
+def joining(core: Core) -> Iterator[None]:
+    """Joins deliveries to their runs while the block runs, on a thread of its own."""
+    webhooks = Webhooks(core, joins=True)
+    webhooks.start()
+    try:
+        yield
+    finally:
+        webhooks.shut()
+
+
+def delivery_log(core: Core) -> DeliveryLog:
+    if not core.settings.kafka:
+        return LocalDeliveryLog(core.settings.dir)
+    from runfold.log.kafka.deliveries import DeliveryTopic
+
+    return DeliveryTopic(core.settings)
+
+
+def new_joiner(core: Core, log: DeliveryLog | None = None) -> Joiner:
+    if core.settings.kafka:
+        from runfold.consumers.joining.kafka import kafka_joiner
+
+        return kafka_joiner(core.settings, core.database, core.controls)
+    outlet = LocalOutlet(core.backend.log, core.backend.committed)
+    return Joiner(core.database, log or delivery_log(core), Decoder(), outlet, core.controls, core.settings.allow)
+
+
+class Webhooks:
+    """Its clients live on a loop of its own, so the application's is never held up. A forked child starts another."""
+
+    def __init__(self, core: Core, *, joins: bool) -> None:
+        self._core, self._joins = core, joins
+        self._trust: dict[str, Trust] = {}
+        self._is_shut = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._thread: LoopThread | None = None
+        self._log = delivery_log(self._core)
+        self._joiner = new_joiner(self._core, self._log) if self._joins else None
+        self._verifiers: dict[str, Verifier] = {}
+
+    def receiver(self, settings: WebhookSettings | None = None) -> Receiver:
+        self._trust, self._verifiers = _usable((settings or WebhookSettings()).trust()), {}
+        self.start()
+        return Receiver(self._trust, self._accept)
+
+    def start(self) -> LoopThread:
+        with self._lock:
+            if self._is_shut:
+                raise LedgerClosedError("The ledger is closed.")
+            if self._thread is None:
+                self._thread = LoopThread("runfold-webhooks")
+                self._thread.submit(self._run())
+                lifetime.unregister(self)  # A forked child has its parent's registration.
+                lifetime.register(self)
+            return self._thread
+
+    async def _run(self) -> None:
+        joining = asyncio.create_task(self._joiner.run()) if self._joiner else None
+        try:
+            while True:
+                self._core.check_open()
+                await asyncio.sleep(_WATCH_S)
+        except LedgerClosedError:
+            self.shut()
+            await asyncio.Future()  # The loop cancels its tasks as it stops, and waits for what follows.
+        finally:
+            if joining:
+                await asyncio.wait([joining])
+            await self._log.close()
+
+    async def _accept(self, provider: str, claim: Claim, body: bytes) -> None:
+        self._core.check_open()
+        recording = asyncio.wrap_future(self.start().submit(self._record(provider, claim, body)))
+        # If the sender leaves, the append goes on: cancelling it would retire the producer that others share.
+        recording.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([recording], timeout=self._core.settings.log_timeout)
+        if recording.cancel() or recording.cancelled():
+            raise LogError("The log of record did not answer in time.")
+        recording.result()
+
+    async def _record(self, provider: str, claim: Claim, body: bytes) -> None:
+        if provider not in self._verifiers:
+            self._verifiers[provider] = Verifier(self._trust[provider])
+        scheme, core = await self._verifiers[provider].scheme_of(claim, body), self._core
+        keeps_content, redactor = core.settings.capture == "full", core.recorder.desk.redactor
+        await self._log.append(
+            delivery_of(provider, claim, scheme, body, keeps_content=keeps_content, redactor=redactor)
+        )
+        if self._joiner:
+            self._joiner.bell.set()
+
+    def shut(self, cause: BaseException | None = None, *, in_haste: bool = False) -> None:
+        """Nothing needs flushing: what was acknowledged is in the log."""
+        self._is_shut = True
+        if not in_haste:
+            with self._lock:
+                thread = self._thread
+            if thread is not None:
+                thread.stop()
+            lifetime.unregister(self)
+
+    def before_fork(self) -> None:
+        if isinstance(self._log, LocalDeliveryLog):
+            self._log.file.before_fork()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if isinstance(self._log, LocalDeliveryLog):
+            self._log.file.after_fork(in_child=in_child)
+        if in_child:
+            if self._thread is not None:
+                self._thread.disown(self._log, self._joiner, self._verifiers)
+            self._start_afresh()
+
+
+def _usable(trust: dict[str, Trust]) -> dict[str, Trust]:
+    needs_ed25519 = any(each.public_keys or each.jwks_url for each in trust.values())
+    if needs_ed25519 and importlib.util.find_spec("cryptography") is None:
+        raise WebhookSettingsError("Ed25519 signatures need cryptography: install runfold[server].")
+    return trust
