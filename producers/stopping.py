@@ -1,8 +1,7 @@
 """How a consequential run fails closed inside the application."""
 
-import functools
 import sys
-from typing import TypeVar, cast
+from typing import Final, TypeVar, cast
 
 from runfold.schemas import RunfoldError, Unknown
 
@@ -29,17 +28,15 @@ class HostedToolError(RunfoldError):
 
 
 _Error = TypeVar("_Error", bound=RunfoldError)
+_TWINS: Final[dict[type, type]] = {}
 
 
 def unretried(error: type[_Error]) -> type[_Error]:
     """Anthropic's SDK wraps and retries whatever a transport raises, unless it is one of that SDK's own errors."""
     sdk_error = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
-    return cast(type[_Error], _also((error, sdk_error))) if sdk_error else error
-
-
-@functools.cache
-def _also(bases: tuple[type, type]) -> type:
-    return type(bases[0].__name__, bases, {"__module__": __name__})
+    if sdk_error is not None and error not in _TWINS:
+        _TWINS[error] = type(error.__name__, (error, sdk_error), {"__module__": __name__})
+    return cast(type[_Error], _TWINS.get(error, error))
 
 
 def stop_error(run_id: str, unknown: Unknown) -> UnknownEventError:

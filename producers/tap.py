@@ -1,21 +1,19 @@
 """The httpx2 transport that records what passes through it."""
 
-import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, Final, Self
+from typing import Any, Self
 
 import anyio
 import httpx2
 
 from runfold.producers.adapters import route
+from runfold.producers.decoding import Inflow
 from runfold.producers.entries import OpenEntry
 from runfold.producers.exchanges import Exchange
 from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.recorder import Recorder
-from runfold.schemas import Ending, RunfoldError
-
-logger: Final = logging.getLogger("runfold")
+from runfold.schemas import Ending
 
 Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
 
@@ -102,11 +100,11 @@ def _tapped(response: httpx2.Response, exchange: Exchange, recorder: Recorder) -
     """A new response, because a transport may return one that it has read already, as a cache or a mock does."""
     exchange.answered(response.status_code, response.headers)
     headers, source = response.headers, response.stream
-    is_encoded = "content-encoding" in headers and not response.is_stream_consumed
-    if response.is_stream_consumed:
+    if was_read := response.is_stream_consumed:
         source = httpx2.ByteStream(response.content)
-    body = _Body(source, exchange, recorder, response._get_content_decoder() if is_encoded else None)
-    if "content-encoding" in headers and (exchange.guards or not is_encoded):  # The body is handed on decompressed.
+    inflow = Inflow(exchange, None if was_read else headers)
+    body = _Body(source, exchange, recorder, inflow)
+    if inflow.hands_on_decoded or (was_read and "content-encoding" in headers):
         headers = httpx2.Headers(
             [each for each in headers.raw if each[0].lower() not in (b"content-encoding", b"content-length")]
         )
@@ -116,8 +114,8 @@ def _tapped(response: httpx2.Response, exchange: Exchange, recorder: Recorder) -
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """An ordinary run gets each chunk as it came. A consequential run gets whole frames, once they are judged."""
 
-    def __init__(self, source: Any, exchange: Exchange, recorder: Recorder, decoder: Any) -> None:
-        self._source, self._exchange, self._recorder, self._decoder = source, exchange, recorder, decoder
+    def __init__(self, source: Any, exchange: Exchange, recorder: Recorder, inflow: Inflow) -> None:
+        self._source, self._exchange, self._recorder, self._read = source, exchange, recorder, inflow.read
 
     def __iter__(self) -> Iterator[bytes]:
         exchange = self._exchange
@@ -152,29 +150,6 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         except BaseException as error:
             self._interrupted(error)
             raise
-
-    def _read(self, chunk: bytes | None) -> bytes | None:
-        """What the application may have. None is the end of the body."""
-        exchange, decoder = self._exchange, self._decoder
-        if exchange.ended:
-            if exchange.guards:
-                raise RunfoldError("The ledger was closed, so a consequential run's reply can no longer be judged.")
-            return chunk
-        try:
-            if decoder is None:
-                judged = exchange.end(Ending.EOF) if chunk is None else exchange.feed(chunk)
-            elif chunk is None:
-                judged = b"".join(map(exchange.feed, decoder.flush())) + exchange.end(Ending.EOF)
-            else:
-                judged = b"".join(map(exchange.feed, decoder.decode(chunk)))
-        except Exception as error:
-            if exchange.guards:
-                raise
-            if not isinstance(error, httpx2.DecodingError):  # The application is about to meet that one itself.
-                logger.exception("The rest of a reply is not recorded.")
-            exchange.end(Ending.BROKEN, error)
-            return chunk
-        return judged if exchange.guards else chunk
 
     def _raise_if_stopped(self) -> None:
         if self._exchange.error is not None:

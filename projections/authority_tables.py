@@ -96,3 +96,11 @@ blocks: Final = sa.Table(
     sa.Column("cause", sa.Text, primary_key=True),
     sa.Column("blocked_at", sa.BigInteger, nullable=False),
 )
+
+tenancies: Final = sa.Table(
+    "runfold_tenancies",
+    metadata,
+    sa.Column("run_id", sa.Text, primary_key=True),
+    sa.Column("tenant", sa.Text),
+)
+"""Whose each run is that a caller of the gateway has named."""

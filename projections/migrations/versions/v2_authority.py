@@ -88,3 +88,4 @@ def upgrade() -> None:
         sa.Column("cause", sa.Text, primary_key=True),
         sa.Column("blocked_at", sa.BigInteger, nullable=False),
     )
+    op.create_table("runfold_tenancies", sa.Column("run_id", sa.Text, primary_key=True), sa.Column("tenant", sa.Text))

@@ -1,0 +1,52 @@
+"""Brings an exchange the bytes of the wire, whatever their content encoding."""
+
+import logging
+from collections.abc import Mapping
+from typing import Final
+
+import httpx2
+
+from runfold.producers.exchanges import Exchange
+from runfold.schemas import Ending, RunfoldError
+
+logger: Final = logging.getLogger("runfold")
+
+
+class Inflow:
+    """With `headers`, the chunks are encoded as those say."""
+
+    def __init__(self, exchange: Exchange, headers: Mapping[str, str] | None) -> None:
+        self._exchange, self._decoder = exchange, None
+        if headers is not None and "content-encoding" in headers:
+            encoding = {"content-encoding": headers["content-encoding"]}
+            self._decoder = httpx2.Response(200, headers=encoding, stream=httpx2.ByteStream(b""))._get_content_decoder()
+
+    @property
+    def hands_on_decoded(self) -> bool:
+        return self._decoder is not None and self._exchange.guards
+
+    def read(self, chunk: bytes | None) -> bytes | None:
+        """What the application may have: the chunk as it came, or if the exchange guards, the frames now judged.
+
+        None is the end of the body.
+        """
+        exchange, decoder = self._exchange, self._decoder
+        if exchange.ended:
+            if exchange.guards:
+                raise RunfoldError("The ledger was closed, so a consequential run's reply can no longer be judged.")
+            return chunk
+        try:
+            if decoder is None:
+                judged = exchange.end(Ending.EOF) if chunk is None else exchange.feed(chunk)
+            elif chunk is None:
+                judged = b"".join(map(exchange.feed, decoder.flush())) + exchange.end(Ending.EOF)
+            else:
+                judged = b"".join(map(exchange.feed, decoder.decode(chunk)))
+        except Exception as error:
+            if exchange.guards:
+                raise
+            if not isinstance(error, httpx2.DecodingError):  # The application is about to meet that one itself.
+                logger.exception("The rest of a reply is not recorded.")
+            exchange.end(Ending.BROKEN, error)
+            return chunk
+        return judged if exchange.guards else chunk

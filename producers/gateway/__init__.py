@@ -1,0 +1,1 @@
+"""A streaming reverse proxy over the same adapters as the tap. It needs runfold[server]."""

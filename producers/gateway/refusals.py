@@ -1,0 +1,42 @@
+"""The gateway's own errors, in the format of the provider that was called, so that its SDK raises them."""
+
+import json
+from typing import Any, Final
+
+from runfold.schemas import Api, RunfoldError
+
+_ANTHROPIC_TYPES: Final = {401: "authentication_error", 403: "permission_error", 413: "request_too_large"}
+_GOOGLE_STATUSES: Final = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 422: "FAILED_PRECONDITION"}
+
+
+class Refusal(RunfoldError):
+    """A status below 500 is one that no SDK retries."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    def _error(self, provider: str | None) -> dict[str, Any]:
+        message, is_ours = f"runfold: {self}", self.status >= 500
+        if provider == "anthropic":
+            kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if is_ours else "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, "message": message}}
+        if provider == "gemini":
+            status = _GOOGLE_STATUSES.get(self.status, "UNAVAILABLE" if is_ours else "INVALID_ARGUMENT")
+            return {"error": {"code": self.status, "message": message, "status": status}}
+        kind = "server_error" if is_ours else "invalid_request_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
+
+    def body(self, provider: str | None) -> bytes:
+        return json.dumps(self._error(provider)).encode()
+
+    def frame(self, api: Api) -> bytes:
+        """For a stream whose status has been sent."""
+        data, name = self._error(api.partition(".")[0]), "event: error\n"
+        if api == Api.OPENAI_RESPONSES:  # The documented event is flat, and the SDKs raise only for a nested error.
+            data |= {"type": "error", "code": self.code, "message": data["error"]["message"], "param": None}
+        elif api == Api.GEMINI_INTERACTIONS:
+            data = {"event_type": "error", "error": {"code": self.code, "message": data["error"]["message"]}}
+        elif api != Api.ANTHROPIC_MESSAGES:
+            name = ""
+        return f"{name}data: {json.dumps(data)}\n\n".encode()

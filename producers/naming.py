@@ -1,0 +1,66 @@
+"""The HTTP headers that name a run. Values are percent-encoded UTF-8, so that any name stays text in a header."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Final, Self
+from urllib.parse import quote, unquote_to_bytes
+
+from runfold.producers.adapters import JsonError, parse_json
+from runfold.schemas.names import InvalidNameError, checked_labels, checked_name
+
+_PLAIN: Final = "!#$&'()*+/:;<>?@[]^`|"
+_SWITCH: Final = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "": False}
+
+
+@dataclass(frozen=True)
+class Naming:
+    run_id: str | None = None
+    workflow: str | None = None
+    tenant: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    consequential: bool = False
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> Self:
+        """From headers with lower-case names and Latin-1 values, as servers give them."""
+
+        def name(header: str) -> str | None:
+            text = _decoded(header, headers.get(header.lower(), ""))
+            return checked_name(f"header {header}", text) if text else None
+
+        switch = _SWITCH.get(headers.get("runfold-consequential", "").strip().lower())
+        if switch is None:
+            raise InvalidNameError("The header Runfold-Consequential is true or false.")
+        labels = _labels(headers.get("runfold-labels", ""))
+        return cls(name("Runfold-Run"), name("Runfold-Workflow"), name("Runfold-Tenant"), labels, switch)
+
+    def headers(self) -> dict[str, str]:
+        named = {"Runfold-Run": self.run_id, "Runfold-Workflow": self.workflow, "Runfold-Tenant": self.tenant}
+        headers = {header: encoded(value) for header, value in named.items() if value}
+        if self.labels:
+            headers["Runfold-Labels"] = ",".join(f"{encoded(k)}={encoded(v)}" for k, v in self.labels.items())
+        return headers | ({"Runfold-Consequential": "true"} if self.consequential else {})
+
+
+def encoded(text: str) -> str:
+    return quote(text, safe=_PLAIN)
+
+
+def _decoded(header: str, value: str) -> str:
+    try:
+        return unquote_to_bytes(value.strip().encode("latin-1")).decode()
+    except UnicodeError:
+        raise InvalidNameError(f"The header {header} is not UTF-8. Percent-encode it.") from None
+
+
+def _labels(value: str) -> dict[str, str]:
+    """NAME=VALUE with commas between, or a JSON object."""
+    if value.lstrip().startswith("{"):
+        try:
+            return checked_labels(parse_json(value.encode("latin-1")))
+        except JsonError as error:
+            raise InvalidNameError(f"The header Runfold-Labels: {error}") from None
+    pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise InvalidNameError("The header Runfold-Labels is NAME=VALUE with commas between, or a JSON object.")
+    return checked_labels({_decoded("Runfold-Labels", k): _decoded("Runfold-Labels", v) for k, _, v in pairs})

@@ -1,0 +1,34 @@
+"""`runfold serve`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runfold.cli import terminal
+from runfold.schemas import RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.upstreams import Upstreams
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Any address but loopback needs RUNFOLD_TOKENS.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8400,
+    grace: Annotated[int, typer.Option(min=0, help="Seconds that open streams get after SIGTERM.")] = 20,
+) -> None:
+    """Serve the gateway, webhooks and the API, and follow background jobs.
+
+    Point an SDK's base URL at /openai/v1, /anthropic or /gemini. It needs runfold[server].
+    """
+    try:
+        from runfold.server.running import serve
+    except ModuleNotFoundError as error:
+        raise RunfoldError(f"The server needs {error.name}: install runfold[server].") from error
+
+    serve(host, port, grace, _announce)
+
+
+def _announce(url: str, upstreams: "Upstreams") -> None:
+    terminal.note(f"Serving on {url}")
+    for upstream in upstreams.values():
+        terminal.note(f"  {url}/{upstream.name} -> {upstream.url}")

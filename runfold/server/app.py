@@ -1,0 +1,95 @@
+"""One ASGI application for all that the server does."""
+
+import contextlib
+import json
+import logging
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Final
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.types import Receive, Scope, Send
+
+from runfold.ledger import Ledger
+from runfold.log.records import LogError
+from runfold.producers.gateway.proxy import text_of
+from runfold.producers.gateway.refusals import Refusal
+from runfold.projections.database import DatabaseError
+from runfold.schemas import RunfoldError
+from runfold.server import api
+from runfold.server.access import Access
+from runfold.server.gateway import Gateway
+from runfold.settings import SettingsError
+from runfold.upstreams import Upstreams
+
+logger: Final = logging.getLogger("runfold")
+
+MAX_API_BODY_BYTES: Final = 65_536
+
+
+class Server:
+    """The gateway is plain ASGI in front of the rest, so that no framework stands between it and its bytes."""
+
+    def __init__(self, ledger: Ledger, upstreams: Upstreams, access: Access) -> None:
+        if access.has_tenants and ledger.settings.kafka and ledger._core.database.is_sqlite:
+            raise SettingsError("Tokens with a tenant need the shared database on Kafka. Set RUNFOLD_DATABASE_URL.")
+        self._ledger, self._access = ledger, access
+        self._gateway = Gateway(ledger, upstreams, access)
+        self._rest = FastAPI(
+            title="runfold",
+            version=version("runfold"),
+            lifespan=self._lifespan,
+            openapi_url="/api/openapi.json",
+            docs_url=None,
+            redoc_url=None,
+            exception_handlers={RunfoldError: _explained, RequestValidationError: _explained},
+        )
+        self._rest.state.ledger, self._rest.state.upstreams = ledger, upstreams
+        self._rest.add_api_route("/healthz", self._health, include_in_schema=False)
+        self._rest.include_router(api.router)
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        yield
+        await self._gateway.connections.close()
+
+    async def _health(self) -> Response:
+        """Kafka and the database may be down: the spool is there for that."""
+        is_well = self._ledger._core.writer.error is None
+        return Response("ok\n" if is_well else "The local log cannot be written.\n", 200 if is_well else 503)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (upstream := self._gateway.upstream_of(scope)) is not None:
+            await self._gateway.serve(upstream, scope, receive, send)
+            return
+        try:
+            if scope["type"] == "http" and scope["path"].startswith("/api/"):
+                self._admit(scope)
+        except Refusal as refusal:
+            await _response(refusal)(scope, receive, send)
+            return
+        await self._rest(scope, receive, send)
+
+    def _admit(self, scope: Scope) -> None:
+        """Before any of the body is read."""
+        headers = text_of(scope["headers"])
+        scope["state"] = {**scope.get("state", {}), "caller": self._access.caller(headers)}
+        size = headers.get("content-length", "0")
+        if "transfer-encoding" in headers or not size.isdecimal() or int(size) > MAX_API_BODY_BYTES:
+            raise Refusal(413, "request_too_large", f"A body needs a Content-Length of at most {MAX_API_BODY_BYTES:,}.")
+
+
+def _response(refusal: Refusal) -> Response:
+    body = json.dumps({"error": {"code": refusal.code, "message": str(refusal)}})
+    return Response(body, refusal.status, media_type="application/json")
+
+
+async def _explained(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}." for each in error.errors())
+        return _response(Refusal(400, "invalid_request", " ".join(problems)))
+    if isinstance(error, LogError | DatabaseError):  # Where they live is not for every caller to know.
+        logger.warning("%s", error)
+        return _response(Refusal(503, "unavailable", "The log or the database cannot be reached. Try again."))
+    return _response(error if isinstance(error, Refusal) else Refusal(400, "invalid_request", str(error)))

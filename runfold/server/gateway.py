@@ -1,0 +1,60 @@
+"""Lets callers through to the proxy, each request as an entry of its own."""
+
+import functools
+from typing import Final
+
+import anyio
+from starlette.types import Receive, Scope, Send
+
+from runfold.ledger import Ledger
+from runfold.producers.entries import OpenEntry
+from runfold.producers.gateway.proxy import Passage
+from runfold.producers.gateway.refusals import Refusal
+from runfold.producers.gateway.wire import Connections
+from runfold.producers.naming import Naming
+from runfold.run import UsageError
+from runfold.server.access import Access, Caller
+from runfold.server.tenancy import tenant_to_append_as
+from runfold.upstreams import Upstream, Upstreams
+
+DEFAULT_WORKFLOW: Final = "gateway"
+
+
+class Gateway:
+    def __init__(self, ledger: Ledger, upstreams: Upstreams, access: Access) -> None:
+        self._ledger, self._upstreams, self._access = ledger, upstreams, access
+        self.connections = Connections()
+
+    def upstream_of(self, scope: Scope) -> Upstream | None:
+        name = scope["raw_path"].split(b"/", 2)[1:2] if scope["type"] == "http" else []
+        return self._upstreams.get(name[0].decode("latin-1")) if name else None
+
+    async def serve(self, upstream: Upstream, scope: Scope, receive: Receive, send: Send) -> None:
+        path, query = scope["raw_path"][1 + len(upstream.name) :] or b"/", scope["query_string"]
+        target = (path + b"?" + query if query else path).decode("latin-1")
+        passage = Passage(upstream.name, upstream.url, target, scope, receive, send)
+        try:
+            caller = self._access.caller(passage.headers)
+            caller.need("write")
+        except Refusal as refusal:
+            await passage.refuse(refusal)
+            return
+        await passage.run(self._ledger._core.recorder, self.connections, functools.partial(self._enter, caller))
+
+    async def _enter(self, caller: Caller, naming: Naming) -> OpenEntry:
+        core, tenant = self._ledger._core, caller.tenant_for(naming.tenant)
+        if naming.run_id is not None and self._access.has_tenants:
+            check = functools.partial(tenant_to_append_as, core, caller, naming.run_id, tenant, may_begin=True)
+            tenant = await anyio.to_thread.run_sync(check)
+        run = self._ledger.run(
+            naming.workflow or DEFAULT_WORKFLOW,
+            run_id=naming.run_id,
+            tenant=tenant,
+            labels=naming.labels,
+            consequential=naming.consequential,
+            principal=caller.name if self._access.has_tokens else None,
+        )
+        try:
+            return (await run.__aenter__())._entered
+        except UsageError as error:
+            raise Refusal(403, "forbidden", str(error)) from error

@@ -1,0 +1,66 @@
+"""Runs the server until it is told to stop."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Final
+
+import uvicorn
+
+from runfold.ledger import Ledger
+from runfold.server.access import Access, is_loopback
+from runfold.server.app import Server
+from runfold.settings import SettingsError
+from runfold.upstreams import Upstreams
+
+_BACKLOG: Final = 4096
+
+
+def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams], None]) -> None:
+    """On SIGTERM, open streams get `grace` seconds. Then they are closed on record, and the log is flushed."""
+    access, upstreams = Access(os.environ.get("RUNFOLD_TOKENS")), Upstreams.from_environment()
+    if not (is_loopback(host) or access.has_tokens):
+        raise SettingsError(f"{host or 'That'} is no loopback address, so callers need tokens. Set RUNFOLD_TOKENS.")
+    _allow_many_sockets()
+    # The gateway breaks a connection off on purpose when its upstream did, and cancels streams when it stops.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "ASGI callable returned without" not in str(record.msg))
+    with Ledger() as ledger, contextlib.ExitStack() as stack:
+        config = uvicorn.Config(
+            Server(ledger, upstreams, access),
+            log_level="warning",
+            access_log=False,  # A URL may hold a provider's key.
+            server_header=False,
+            date_header=False,
+            proxy_headers=False,
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=round(grace),
+        )
+        listener, server = stack.enter_context(_listener(host, port)), uvicorn.Server(config)
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn passes each on once it has stopped.
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", upstreams)
+        server.run([listener])
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise SettingsError(f"The server cannot listen on {host}:{port}: {error.strerror}.") from error
+
+
+def _allow_many_sockets() -> None:
+    """A stream takes two, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
