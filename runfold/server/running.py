@@ -1,5 +1,6 @@
 """Runs the server until it is told to stop."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -26,8 +27,7 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams
     if not (is_loopback(host) or access.has_tokens):
         raise SettingsError(f"{host or 'That'} is no loopback address, so callers need tokens. Set RUNFOLD_TOKENS.")
     _allow_many_sockets()
-    # The gateway breaks a connection off on purpose when its upstream did, and cancels streams when it stops.
-    logging.getLogger("uvicorn.error").addFilter(lambda record: "ASGI callable returned without" not in str(record.msg))
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     with Ledger() as ledger, contextlib.ExitStack() as stack:
         config = uvicorn.Config(
             Server(ledger, upstreams, access),
@@ -46,6 +46,12 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", upstreams)
         server.run([listener])
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The gateway breaks a connection off on purpose when its upstream did, and cancels streams when it stops."""
+    is_cancellation = record.exc_info is not None and isinstance(record.exc_info[1], asyncio.CancelledError)
+    return not is_cancellation and "ASGI callable returned without" not in str(record.msg)
 
 
 def _listener(host: str, port: int) -> socket.socket:
