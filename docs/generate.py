@@ -14,7 +14,7 @@ from runfold.producers.streams import MAX_EVENT_BYTES
 from runfold.projections.calls import CUTS
 from runfold.projections.judgement import MAX_SNAPSHOT_LABEL_BYTES
 from runfold.projections.rules import OTHERWISE, RULES
-from runfold.schemas import Detail, Event, Quarantined, RunSnapshot, State, avro, names
+from runfold.schemas import Control, Detail, Event, Quarantined, RunSnapshot, State, avro, names
 from runfold.schemas.vocabulary import BAD_STATES, MODEL_KINDS, REASONS, RUN_KINDS
 from runfold.settings import Settings
 from runfold.workflows.results import ERROR_CODES
@@ -129,6 +129,7 @@ BLOCKS: Final[dict[str, Callable[[], str]]] = {
     "run kinds": lambda: _glossary("Kind", RUN_KINDS),
     "snapshot": lambda: _fields(avro.implied(RunSnapshot)),
     "quarantined": lambda: _fields(avro.implied(Quarantined)),
+    "control": lambda: _fields(avro.implied(Control)),
     "limits": _limits,
     "settings": _settings,
     "tool errors": lambda: _glossary("Code", ERROR_CODES),

@@ -12,8 +12,19 @@ if TYPE_CHECKING:
     from runfold.run import Run
     from runfold.schemas import RunfoldError
     from runfold.settings import Settings
+    from runfold.subscription import Subscription
 
-__all__ = ["Ledger", "LogError", "Remaining", "Run", "RunView", "RunfoldError", "Settings", "UnknownEventError"]
+__all__ = [
+    "Ledger",
+    "LogError",
+    "Remaining",
+    "Run",
+    "RunView",
+    "RunfoldError",
+    "Settings",
+    "Subscription",
+    "UnknownEventError",
+]
 
 # Imported on first use, so that `runfold --help` and a subscriber's `runfold.schemas` stay light.
 _HOMES = {
@@ -24,6 +35,7 @@ _HOMES = {
     "RunView": "projections.views",
     "RunfoldError": "schemas",
     "Settings": "settings",
+    "Subscription": "subscription",
     "UnknownEventError": "producers.stopping",
 }
 

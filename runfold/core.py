@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, Protocol
 
 from runfold import lifetime
 from runfold.backends import Backend
@@ -69,6 +69,12 @@ class Remaining:
         return f"{counts} {self.cause or ''}".strip()
 
 
+class Subscriber(Protocol):
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
 class Core:
     def __init__(self, settings: Settings, redactor: Redactor | None, policy: "Policy | None" = None) -> None:
         self.settings, self._policy = settings, policy or _policy_in(settings)
@@ -77,6 +83,7 @@ class Core:
         self.backend = _backend(settings, Store(self.database))
         self.writer = Writer(self.backend.log, self.backend.committed)
         self.controls = Controls(self.backend.control_log, settings.log_timeout)
+        self.subscriptions: set[Subscriber] = set()
         template = Entry(
             workflow=ADHOC_WORKFLOW,
             capture=settings.capture,
@@ -255,6 +262,8 @@ class Core:
         if not in_haste:
             self.writer.stop()
             self.controls.close()
+            for subscription in self.subscriptions.copy():
+                subscription.close()
             self.backend.close()
             self.database.close()
             lifetime.unregister(self)
@@ -270,6 +279,8 @@ class Core:
         if in_child:  # What the parent had buffered is the parent's to write.
             self.writer = Writer(self.backend.log, self.backend.committed)
             self.controls.after_fork_in_child()
+            while self.subscriptions:
+                self.subscriptions.pop().disown()
             self.recorder.start_afresh()
 
 

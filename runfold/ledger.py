@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import httpx2
 
 from runfold.core import Core, Remaining
 from runfold.log.control import ALLOWANCE, MAX_REASON_CHARS
+from runfold.log.feeds import Topic, Wanted
 from runfold.producers.entries import new_id
 from runfold.producers.network import NETWORK_OPTIONS, SDK_CLIENT_OPTIONS, Network
 from runfold.producers.redaction import Redactor, redact
@@ -15,9 +16,10 @@ from runfold.producers.streams import StreamWriter, now
 from runfold.producers.tap import Tap, Transport
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 from runfold.run import Run, UsageError, Verdict, act_of, checked_verdict
-from runfold.schemas import Control, Detail, Draft, Kind, Reason
+from runfold.schemas import Control, Detail, Draft, Event, Kind, Reason, RunSnapshot
 from runfold.schemas.names import checked_name
 from runfold.settings import Capture, Settings
+from runfold.subscription import Names, Subscription, subscribe
 
 if TYPE_CHECKING:
     from google.genai.types import HttpOptions
@@ -201,6 +203,53 @@ class Ledger:
         """Unknown events and unreadable records, the latest first."""
         self._core.refresh()
         return self._core.queries.quarantined(run_id=run_id, limit=limit)
+
+    @overload
+    def subscribe(
+        self,
+        topic: Literal["events"],
+        *,
+        group: str | None = None,
+        from_start: bool = True,
+        follow: bool = True,
+        kind: Names = None,
+        workflow: Names = None,
+        tenant: Names = None,
+    ) -> Subscription[Event]: ...
+
+    @overload
+    def subscribe(
+        self,
+        topic: Literal["runs"],
+        *,
+        group: str | None = None,
+        from_start: bool = True,
+        follow: bool = True,
+        state: Names = None,
+        workflow: Names = None,
+        tenant: Names = None,
+    ) -> Subscription[RunSnapshot]: ...
+
+    def subscribe(
+        self,
+        topic: Topic,
+        *,
+        group: str | None = None,
+        from_start: bool = True,
+        follow: bool = True,
+        kind: Names = None,
+        state: Names = None,
+        workflow: Names = None,
+        tenant: Names = None,
+    ) -> Subscription[Any]:
+        """Events, or snapshots of runs, for `with` and `for`, or `async with` and `async for`.
+
+        The members of a `group` share the items, each at least once, and go on where the group left off. Otherwise it
+        begins at the start of the log, or without `from_start` when it is entered. Without `follow` it ends once it
+        has all that the log held then. A filter is a name or several, and an item must match every filter given.
+        """
+        wanted = Wanted(topic, group, bool(from_start), bool(follow))
+        return subscribe(self._core, wanted, kind=kind, state=state, workflow=workflow, tenant=tenant)
 
     @property
     def approvals(self) -> "Approvals":

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from runfold.consumers.intake import Record
 from runfold.log.control import ControlLog
+from runfold.log.feeds import Feed, Wanted
 from runfold.log.local import LocalLog
 from runfold.schemas.codec import Decoder
 
@@ -32,6 +33,9 @@ class Backend(Protocol):
 
     def control_log(self) -> ControlLog:
         """Called on the thread that will follow it."""
+
+    def feed(self, wanted: Wanted) -> Feed:
+        """For a subscriber. It blocks until its group is joined."""
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         """The log of record, from its start or from now. Without `follow`, up to its present end."""

@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from runfold.backends.snapshots import SnapshotFeed
 from runfold.consumers.pipeline import BehindError, Pipeline, checksum
 from runfold.consumers.sweeper import sweep
 from runfold.log.control import ControlLog, LocalControlLog
+from runfold.log.feeds import Feed, LocalFeed, Wanted
 from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, Owner, Record
 from runfold.projections.store import Store
@@ -117,6 +119,11 @@ class Embedded:
 
     def control_log(self) -> ControlLog:
         return LocalControlLog(self.log)
+
+    def feed(self, wanted: Wanted) -> Feed:
+        if wanted.topic == "runs":
+            return SnapshotFeed(self.log, wanted, self._store, self.refresh)
+        return LocalFeed(self.log, wanted)
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         end = self.log.end()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Final
 
 from runfold.consumers.intake import Record
 from runfold.log.control import ControlLog
+from runfold.log.feeds import Feed, Wanted
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.records import LogError
 from runfold.log.spool import Spool
@@ -140,6 +141,11 @@ class KafkaBackend:
         with self._importing:
             from runfold.log.kafka.control import ControlTopic
         return ControlTopic(self._settings)
+
+    def feed(self, wanted: Wanted) -> Feed:
+        with self._importing:
+            from runfold.log.kafka.feed import KafkaFeed
+        return KafkaFeed(self._settings, wanted)
 
     def read(self, *, from_start: bool, follow: bool) -> Iterator[Record]:
         with self._importing:

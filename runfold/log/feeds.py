@@ -1,0 +1,135 @@
+"""Records for a subscriber, from either log, and the place that its group has reached."""
+
+import hashlib
+import sqlite3
+import time
+from collections.abc import Mapping, Sequence
+from typing import Final, Literal, NamedTuple, Protocol
+
+from runfold.log.local import LocalLog
+from runfold.log.records import LogError, headers_of
+
+Topic = Literal["events", "runs"]
+
+PAGE_RECORDS: Final = 500
+_POLL_S: Final = 0.1
+
+
+class Wanted(NamedTuple):
+    topic: Topic
+    group: str | None
+    from_start: bool
+    """Where to begin if the group has no place yet."""
+    follow: bool
+
+
+class Fetched(NamedTuple):
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Sequence[tuple[str, bytes | None]]
+
+
+class Page(NamedTuple):
+    generation: int
+    records: Mapping[int, Sequence[Fetched]]
+    """By partition."""
+    reached: Mapping[int, int]
+    """By partition, where the next page starts."""
+    is_last: bool = False
+
+
+class Feed(Protocol):
+    """For one thread at a time. Creating it fixes where "now" is. All but `finish` may block, and raise LogError."""
+
+    source: str
+    generation: int
+    """It changes when the group shares its partitions anew. Earlier pages are then void, and are read again."""
+
+    def poll(self) -> Page:
+        """Waits a moment if nothing has arrived."""
+
+    def finish(self, generation: int, partition: int, position: int) -> None:
+        """All before `position` may be committed, and soon is."""
+
+    def commit(self) -> None: ...
+
+    def close(self) -> None:
+        """Leaves the group, and commits nothing."""
+
+    def disown(self) -> None:
+        """In a forked child."""
+
+
+class LocalFeed:
+    """The embedded log is one partition, so one member of a group reads and the others stand by."""
+
+    generation = 0
+
+    def __init__(self, log: LocalLog, wanted: Wanted) -> None:
+        self._log, self._wanted, self.source = log, wanted, log.source()
+        self._name = f"{wanted.topic}/{wanted.group}"
+        self._end = log.end()
+        self._position = self._finished = self._committed = 0 if wanted.from_start else self._end
+        self._turn: sqlite3.Connection | None = None
+        if wanted.group is not None:
+            with log.file.transaction(writes=True) as db:
+                db.execute("INSERT OR IGNORE INTO subscribers VALUES (?, ?)", (self._name, self._position))
+        self._has_turn()
+
+    def _has_turn(self) -> bool:
+        """The turn is SQLite's lock on an empty file, which ends with its process however that ends."""
+        if self._wanted.group is None or self._turn is not None:
+            return True
+        path = self._log.file.path.with_name(f"group-{hashlib.sha256(self._name.encode()).hexdigest()[:16]}.lock")
+        turn = None
+        try:
+            turn = sqlite3.connect(path, 0, isolation_level=None, check_same_thread=False)
+            turn.execute("PRAGMA journal_mode=OFF")
+            turn.execute("BEGIN IMMEDIATE")
+            with self._log.file.transaction() as db:
+                [position] = db.execute("SELECT position FROM subscribers WHERE name = ?", (self._name,)).fetchone()
+            self._position = self._finished = self._committed = position
+            self._turn, turn = turn, None
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise LogError(f"The group's lock {path} cannot be used: {error}") from error
+        finally:
+            if turn is not None:
+                turn.close()
+        return self._turn is not None
+
+    def poll(self) -> Page:
+        self.commit()
+        records = self._log.read(self._position, PAGE_RECORDS) if self._has_turn() else []
+        if not records:
+            if self._wanted.follow:
+                time.sleep(_POLL_S)
+            return Page(0, {}, {}, not self._wanted.follow)
+        fetched = self._presented(
+            [Fetched(r.offset, r.timestamp, r.key, r.value, headers_of(r.kind, r.workflow, r.tenant)) for r in records]
+        )
+        self._position = records[-1].offset + 1
+        return Page(0, {0: fetched}, {0: self._position}, not self._wanted.follow and self._position >= self._end)
+
+    def _presented(self, events: list[Fetched]) -> list[Fetched]:
+        return events
+
+    def finish(self, generation: int, partition: int, position: int) -> None:
+        self._finished = position
+
+    def commit(self) -> None:
+        if self._turn is not None and (position := self._finished) != self._committed:
+            with self._log.file.transaction(writes=True) as db:
+                db.execute("UPDATE subscribers SET position = ? WHERE name = ?", (position, self._name))
+            self._committed = position
+
+    def close(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            turn.close()
+
+    def disown(self) -> None:
+        """A lock is its process's, so the parent keeps it. Left open, the child's SQLite would think it held too."""
+        self.close()
