@@ -206,9 +206,11 @@ class Core:
         """Waits until the log of record has all that was written and the controls are current, or raises LogError."""
         if self._is_shutting:
             raise LogError(f"{what} needs the log of record, and the ledger is closed.")
-        lost = self.writer.lost
+        lost = self.writer.lost_before_awaited()
         remaining = self.flush(self.settings.log_timeout, synced=not self.settings.kafka)
-        if remaining.buffered or remaining.spooled or remaining.cause or remaining.lost > lost:
+        if remaining.lost > lost:
+            raise LogError(f"{what} needs the log of record. {self.writer.loss}")
+        if remaining.buffered or remaining.spooled or remaining.cause:
             raise LogError(f"{what} needs the log of record. {remaining.cause or remaining}")
         try:
             self.controls.sync(within=_CONTROL_AGE_S)

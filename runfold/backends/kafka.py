@@ -32,7 +32,7 @@ _SPOOL_POLL_S: Final = 0.02
 
 class KafkaBackend:
     def __init__(self, settings: Settings, store: Store) -> None:
-        self.log = Spool(settings.dir / f"spool-{settings.topic_prefix}.db")
+        self.log = Spool(settings.dir / f"spool-{settings.topic_prefix}.db", settings.spool_max_mb)
         self._settings, self._store = settings, store
         self._is_closed = False
         self._start_afresh()

@@ -1,13 +1,16 @@
 """The local log as a queue in front of Kafka: what has been delivered, who is delivering, and what was refused."""
 
 import itertools
+import math
 import sqlite3
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from runfold.log import local
-from runfold.log.records import Record
+from runfold.log.gaps import gap_in
+from runfold.log.records import Bundle, LogError, Record
 from runfold.log.sqlite import SqliteFile
 
 LEASE_S: Final = 3.0
@@ -16,6 +19,13 @@ LEASE_S: Final = 3.0
 OWNERS_KEPT_S: Final = 7 * 86400
 """After this, an entry inherits from the projections alone."""
 
+_EVENTS_SHARE: Final = 0.9
+"""Of the cap. The rest is for marking the runs that lose events."""
+
+_FILE_BYTES: Final = (
+    "(SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size)"
+)
+
 _MIGRATIONS: Final = [
     [
         "CREATE TABLE relay (delivered INTEGER NOT NULL, partitions INTEGER, holder TEXT, renewed REAL NOT NULL)",
@@ -23,8 +33,29 @@ _MIGRATIONS: Final = [
         "CREATE TABLE acked (partition INTEGER PRIMARY KEY, next_offset INTEGER NOT NULL)",
         "CREATE TABLE refused (spool_offset INTEGER PRIMARY KEY, appended_ms INTEGER NOT NULL, key BLOB NOT NULL,"
         " value BLOB NOT NULL, kind TEXT NOT NULL, workflow TEXT, tenant TEXT, cause TEXT NOT NULL, at REAL NOT NULL)",
-    ]
+    ],
+    [
+        "ALTER TABLE relay ADD COLUMN lost INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE relay ADD COLUMN bytes_when_empty INTEGER NOT NULL DEFAULT 0",
+        "CREATE TABLE gaps (run_id TEXT PRIMARY KEY) WITHOUT ROWID",
+    ],
 ]
+
+
+class SpoolFullError(LogError):
+    """Nothing was appended."""
+
+
+class Depth(NamedTuple):
+    waiting: int
+    """Events that Kafka has not acknowledged."""
+    bytes: int
+    """By how much the file's content has grown since none was waiting."""
+    delivered: int
+    lost: int
+    """Dropped at the cap, by any process."""
+    refused: int
+    """Set aside, because the broker will not take them."""
 
 
 class Receipt(NamedTuple):
@@ -39,9 +70,47 @@ class Receipt(NamedTuple):
 class Spool(local.LocalLog):
     """The lease keeps events in order and saves work. Safety does not rest on it: a repeated event counts once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, max_mb: float = math.inf) -> None:
+        self.max_bytes = max_mb * 2**20
         versions = itertools.zip_longest(local.MIGRATIONS, _MIGRATIONS, fillvalue=())
         self.file = SqliteFile(path, [[*shared, *own] for shared, own in versions])
+
+    def append(self, bundles: Sequence[Bundle], *, synced: bool = False) -> int:
+        """Raises SpoolFullError at the cap. The commit that crosses it is still taken whole."""
+        with self.file.transaction() as db:
+            is_full = _backlog_bytes(db) >= self.max_bytes * _EVENTS_SHARE
+        if bundles and is_full:
+            raise SpoolFullError(
+                f"The spool {self.file.path} is full (RUNFOLD_SPOOL_MAX_MB is {self.max_bytes / 2**20:g}), "
+                "and takes no more until Kafka has drained it."
+            )
+        return super().append(bundles, synced=synced)
+
+    def drop(self, bundles: Sequence[Bundle]) -> int:
+        """Counts events as lost, and leaves a gap in each of their runs instead. Returns the log's end.
+
+        Once even gaps have no room, only runs that were entered through this spool get one, as they may have events.
+        """
+        owners = {bundle.owner.run_id: bundle.owner for bundle in bundles}
+        with self.file.transaction() as db:
+            has_room = _backlog_bytes(db) < self.max_bytes
+            unmarked = [
+                owner
+                for run_id, owner in owners.items()
+                if not db.execute("SELECT 1 FROM gaps WHERE run_id = ?", (run_id,)).fetchone()
+                and (has_room or db.execute("SELECT 1 FROM owners WHERE run_id = ?", (run_id,)).fetchone())
+            ]
+        end = super().append([gap_in(owner) for owner in unmarked])
+        with self.file.transaction(writes=True) as db:
+            db.executemany("INSERT OR IGNORE INTO gaps VALUES (?)", [(owner.run_id,) for owner in unmarked])
+            db.execute("UPDATE relay SET lost = lost + ?", (sum(len(bundle.values) for bundle in bundles),))
+        return end
+
+    def depth(self) -> Depth:
+        with self.file.transaction() as db:
+            end, delivered, lost = db.execute("SELECT next_offset, delivered, lost FROM relay, head").fetchone()
+            refused = db.execute("SELECT count(*) FROM refused").fetchone()[0]
+            return Depth(end - delivered, _backlog_bytes(db), delivered, lost, refused)
 
     def backlog(self) -> range:
         """The offsets that wait for Kafka."""
@@ -113,6 +182,14 @@ class Spool(local.LocalLog):
             db.execute("DELETE FROM owners WHERE seen_ms < ?", ((now - OWNERS_KEPT_S) * 1000,))
 
 
+def _backlog_bytes(db: sqlite3.Connection) -> int:
+    """In pages, because a row's names and slack can outweigh its compressed body, which is all that `head` counts."""
+    row = db.execute(
+        f"SELECT max({_FILE_BYTES} - bytes_when_empty, bytes) FROM relay, head WHERE delivered < next_offset"
+    ).fetchone()
+    return int(row[0]) if row else 0
+
+
 def _advance(db: sqlite3.Connection, end: int) -> bool:
     if not db.execute("UPDATE relay SET delivered = ? WHERE delivered < ?", (end, end)).rowcount:
         return False
@@ -120,5 +197,7 @@ def _advance(db: sqlite3.Connection, end: int) -> bool:
         "UPDATE head SET bytes = bytes - (SELECT total(length(body)) FROM bundles WHERE last_offset < ?)", (end,)
     )
     db.execute("DELETE FROM bundles WHERE last_offset < ?", (end,))
-    db.execute("UPDATE relay SET holder = NULL WHERE delivered = (SELECT next_offset FROM head)")
+    if db.execute("UPDATE relay SET holder = NULL WHERE delivered = (SELECT next_offset FROM head)").rowcount:
+        db.execute("DELETE FROM gaps")
+        db.execute(f"UPDATE relay SET bytes_when_empty = {_FILE_BYTES}")
     return True

@@ -6,10 +6,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Final
+from contextvars import ContextVar
+from typing import Final, cast
 
+from runfold.log.gaps import could_vanish, gap_in
 from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, LogError, Owner
+from runfold.log.spool import Spool, SpoolFullError
+from runfold.schemas import Kind
 
 logger: Final = logging.getLogger("runfold")
 
@@ -20,6 +24,12 @@ MAX_HELD_BYTES: Final = 64 << 20
 """While the log cannot be written, this much is kept for another try. Beyond it the oldest events are lost."""
 
 _RETRY_S: Final = 0.5
+_MAX_HELD_GAPS: Final = 100_000
+_QUIET_S: Final = 60.0
+"""Losses that are less than this apart are reported once."""
+
+_AWAITED: Final = frozenset({Kind.ENTRY_OPENED, Kind.TOOL_INTENDED, Kind.APPROVAL_DECIDED, Kind.TOOL_RECEIPT})
+_lost_when_put: Final[ContextVar[int | None]] = ContextVar("runfold_lost_when_put", default=None)
 
 
 class _Request:
@@ -41,6 +51,11 @@ class Writer:
         """The log's end after this writer's latest commit."""
         self.lost = 0
         """How many events were given up."""
+        self.loss: str | None = None
+        """Why the latest of them was."""
+        self._lost_at = -_QUIET_S
+        self._gaps: dict[str, Owner] = {}
+        """Runs that lost events while the log could not be written."""
         self.error: LogError | None = None
         """Why the latest commit failed, if it did."""
         self._arrived: deque[Bundle] = deque()
@@ -53,8 +68,16 @@ class Writer:
         self._thread.start()
 
     def put(self, bundle: Bundle) -> None:
+        if not _AWAITED.isdisjoint(bundle.kinds):
+            _lost_when_put.set(self.lost)
         self._arrived.append(bundle)
         self._ring()
+
+    def lost_before_awaited(self) -> int:
+        """`lost` from before the caller put its latest entry, intent or decision, which may be dropped by now."""
+        lost = _lost_when_put.get()
+        _lost_when_put.set(None)
+        return self.lost if lost is None else min(lost, self.lost)
 
     def defer(self, work: Callable[[], None]) -> None:
         """Has `work`, which may `put` and must not raise, done just before the next commit."""
@@ -97,7 +120,7 @@ class Writer:
             requests = self._await_turn()
             stopping = self._stopping
             self._write(synced=any(request.synced for request in requests))
-            self._idle = not self._held
+            self._idle = not (self._held or self._gaps)
             if self._arrived or self._deferred:  # They came while `_idle` was false, so nobody rang.
                 self._ring()
             for request in requests:
@@ -108,7 +131,7 @@ class Writer:
 
     def _await_turn(self) -> list[_Request]:
         """Waits for a request, or until the first event that arrived has waited long enough."""
-        deadline = time.monotonic() + _RETRY_S if self._held else None
+        deadline = time.monotonic() + _RETRY_S if self._held or self._gaps else None
         requests: list[_Request] = []
         try:
             while True:
@@ -135,27 +158,43 @@ class Writer:
         if not (self._held or self.error or synced):
             return
         try:
-            self.end = self._log.append(list(self._held), synced=synced)
+            self.end = self._append([*map(gap_in, self._gaps.values()), *self._held], synced=synced)
         except Exception as error:
             self._hold_on(error if isinstance(error, LogError) else LogError(f"The log failed: {error!r}"))
             return
         if self.error:
             logger.warning("The log can be written again. Events lost so far: %d.", self.lost)
         self._held.clear()
+        self._gaps.clear()
         self.error = None
         try:
             self._on_commit()
         except Exception:  # The events are safe, and later ones need this thread.
             logger.exception("The log was written, but its reader could not be told.")
 
+    def _append(self, bundles: list[Bundle], *, synced: bool) -> int:
+        try:
+            return self._log.append(bundles, synced=synced)
+        except SpoolFullError as error:
+            end = cast(Spool, self._log).drop(bundles)
+            self._count_lost(sum(len(bundle.values) for bundle in self._held), error)
+            return end
+
+    def _count_lost(self, count: int, error: LogError) -> None:
+        self.loss = str(error)
+        self.lost += count
+        if time.monotonic() - self._lost_at >= _QUIET_S:
+            logger.error("Events are being lost, and their runs will show a gap. %s", error)
+        self._lost_at = time.monotonic()
+
     def _hold_on(self, error: LogError) -> None:
         if not self.error:
             logger.warning("%s Events wait in memory, up to %d MiB.", error, MAX_HELD_BYTES >> 20)
-        self.error, lost_before = error, self.lost
+        self.error = error
         size = sum(sum(map(len, bundle.values)) for bundle in self._held)
         while size > MAX_HELD_BYTES:
-            values = self._held.popleft().values
+            owner, kinds, values = self._held.popleft()
             size -= sum(map(len, values))
-            self.lost += len(values)
-        if self.lost and not lost_before:
-            logger.error("Events are being lost, and their runs will show a gap. %s", error)
+            if len(self._gaps) < _MAX_HELD_GAPS and could_vanish(kinds):
+                self._gaps[owner.run_id] = owner
+            self._count_lost(len(values), error)

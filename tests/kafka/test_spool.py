@@ -1,9 +1,13 @@
 import time
+from unittest.mock import Mock
 
 import pytest
 
-from runfold.log.records import Bundle, Owner
+from runfold.log.records import Bundle, LogError, Owner
 from runfold.log.spool import LEASE_S, OWNERS_KEPT_S, Receipt, Spool
+from runfold.log.writer import Writer
+from runfold.schemas.codec import Decoder
+from tests.events import finished
 
 
 @pytest.fixture
@@ -69,3 +73,19 @@ def test_owners_outlive_their_events_for_a_time(spool):
     assert spool.owner("r-1") == Owner("r-1", "refunds")
     spool.prune_owners(time.time() + OWNERS_KEPT_S + 1)
     assert spool.owner("r-1") is None
+
+
+def test_a_rejection_that_is_lost_while_the_disk_is_full_leaves_a_gap(spool, monkeypatch):
+    monkeypatch.setattr("runfold.log.writer.MAX_HELD_BYTES", 0)
+    writer = Writer(spool, lambda: None)
+    with monkeypatch.context() as full:
+        full.setattr(spool, "append", Mock(side_effect=LogError("The disk is full.")))
+        writer.put(Bundle(Owner("r-1"), ["verdict"], [b"rejected"]))
+        with pytest.raises(LogError):
+            writer.commit(60)
+    writer.commit(60)
+    writer.stop()
+
+    story, [marker] = finished(), spool.read(3)
+    assert writer.lost == 1
+    assert story.reads([*story.events, Decoder().event(marker.value)]) == ("in_progress", "events_missing")

@@ -43,7 +43,7 @@ class Relay:
             while True:
                 self._bell.clear()
                 try:
-                    await self._drain()
+                    await self.drain()
                 except Exception as error:
                     await self.outage.pause_after(error)
                     continue
@@ -52,9 +52,13 @@ class Relay:
                     async with asyncio.timeout(_IDLE_POLL_S):
                         await self._bell.wait()
         finally:
-            await self._sender.close()
+            await self.close()
 
-    async def _drain(self) -> None:
+    async def close(self) -> None:
+        await self._sender.close()
+
+    async def drain(self) -> None:
+        """One attempt to empty the spool. Raises LogError."""
         while self._retry_from is not None:
             if record := self._spool.next_refused(self._retry_from):
                 await self._deliver([record])
