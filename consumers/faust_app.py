@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Final, cast
@@ -26,6 +27,9 @@ from runfold.log.kafka.reader import BATCH_RECORDS
 from runfold.log.kafka.settings import KafkaSettings
 
 _BUFFERED_BATCHES: Final = 2
+
+METADATA_MAX_AGE_MS: Final = 10_000
+"""Partitions that are added to the topic have no owner for this long."""
 
 logging.getLogger(__name__).setLevel(logging.WARNING)  # A faust service narrates to the module of its class.
 
@@ -65,6 +69,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             session_timeout_ms=session_ms,
             heartbeat_interval_ms=min(session_ms // 3, 1000),
             rebalance_timeout_ms=30_000,
+            metadata_max_age_ms=METADATA_MAX_AGE_MS,
         )
 
     async def on_thread_stop(self) -> None:
@@ -86,12 +91,16 @@ class _Consumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
-        cast(BatchApp, self.app).on_assigned(set())
+        app = cast(BatchApp, self.app)
+        app.joining_since = app.joining_since or time.monotonic()
+        app.on_assigned(set())
         await super().on_partitions_revoked(revoked)
 
     async def perform_seek(self) -> None:
         """faust calls this after a rebalance and after dropping a fetch, to go back to the group's offsets."""
-        cast(BatchApp, self.app).on_assigned({place.partition for place in self.assignment()})
+        app = cast(BatchApp, self.app)
+        app.joining_since, app.has_joined = None, True
+        app.on_assigned({place.partition for place in self.assignment()})
 
 
 class _Transport(driver.Transport):
@@ -126,6 +135,9 @@ class BatchApp(faust.App):
             web_enabled=False,
         )
         self.kafka_settings, self.on_assigned = settings, on_assigned
+        self.joining_since: float | None = time.monotonic()
+        """None while it has its share, even if that is no partition."""
+        self.has_joined = False
         self._events = settings.topic("events")
 
         async def fold(batches: AsyncIterable[list[ConsumerRecord]]) -> None:

@@ -13,6 +13,7 @@ from typing import Final
 
 from runfold.consumers.intake import Record
 from runfold.consumers.pipeline import BehindError, Pipeline, checksum
+from runfold.consumers.placement import Placement
 from runfold.consumers.sweeper import sweep
 from runfold.log import records as log
 from runfold.log.kafka.catalog import Catalog
@@ -29,6 +30,9 @@ logger: Final = logging.getLogger("runfold")
 _TEND_EVERY_S: Final = 1.0
 _STALLED_S: Final = 5.0
 
+VERIFY_EVERY_S: Final = 10.0
+"""How often a partition is checked for having been replaced while its offsets went on rising."""
+
 FROZEN_AFTER_S: Final = 20.0
 """A rival that has been silent this long inside a write loses its transaction."""
 
@@ -40,7 +44,13 @@ class Follower:
         self, settings: KafkaSettings, store: Store, reader: TopicReader, seek: Callable[[int, int], None]
     ) -> None:
         self._store, self._reader, self._seek, self._topic = store, reader, seek, settings.topic("events")
-        self._pipeline = Pipeline(store, self._topic, Decoder(Catalog(settings)), publishes=True)
+        self._pipeline = Pipeline(
+            store,
+            self._topic,
+            Decoder(Catalog(settings)),
+            publishes=True,
+            misplaced=Placement(settings, len(reader.partitions)),
+        )
         self._sender = Sender(settings, "sweeper")
         self._turn = asyncio.Lock()
         """Guards the pipeline and the reader's records."""
@@ -52,12 +62,35 @@ class Follower:
         self._marks: dict[int, tuple[int, int]] = {}
         """A time, and the partition's end at that time. Folded to there, it shows which runs were silent then."""
         self._known_starts: dict[int, int] = {}
+        self._anchors: dict[int, tuple[int, int]] = {}
+        """The offset and checksum of a record that was folded before the partition was last found unchanged."""
+        self._verified = time.monotonic()
+        self._tending = Outage("Trying again.", "Kafka and the database answer again.")
         self._folding = Outage("The batch will be tried again until it is folded.", "Folding again.")
         self.positions: dict[int, int] = {}
         """The SQL positions of the owned partitions, as last seen."""
+        self.lags: dict[int, int] = {}
+        """By owned partition, how many offsets were left to fold when it was last tended."""
+        self._waiting: dict[int, tuple[int, float]] = {}
+        """Of each partition that has records to fold: its position, and when it was first seen there."""
+        self.tended_at = time.monotonic()
+
+    @property
+    def failure(self) -> str | None:
+        """Why Kafka or the database cannot be used just now."""
+        return self._folding.cause or self._tending.cause
+
+    def stalled_for(self) -> float:
+        """The most seconds for which a partition with records to fold has not moved."""
+        return max((time.monotonic() - since for _, since in self._waiting.copy().values()), default=0.0)
+
+    def counts(self) -> tuple[int, int]:
+        """Of the records that it has folded, and of those that it has quarantined."""
+        return self._pipeline.records, self._pipeline.quarantined
 
     def assign(self, partitions: Collection[int]) -> None:
         self._owned, self._expected, self.positions = frozenset(partitions), {}, {}
+        self.lags, self._waiting = {}, {}
         self._reassigned.set()
 
     async def fold(self, partition: int, records: Sequence[Record]) -> None:
@@ -69,8 +102,8 @@ class Follower:
             except Exception as error:
                 await self._folding.pause_after(error)
             else:
-                self._folding.end()
-                return
+                break
+        self._folding.end()
 
     async def _fold(self, partition: int, records: Sequence[Record]) -> None:
         expected = self._expected  # A rebalance replaces it, so that what is learnt here is then forgotten.
@@ -87,7 +120,10 @@ class Follower:
             self._move_to(expected, partition, error.position)
             return
         expected[partition], self._moved[partition] = end, time.monotonic()
-        self.positions[partition] = position
+        if expected is self._expected:
+            self.positions[partition] = position
+        self._waiting.pop(partition, None)
+        self._anchors.setdefault(partition, (records[-1].offset, checksum(records[-1])))
 
     def _move_to(self, expected: dict[int, int], partition: int, position: int) -> None:
         self._seek(partition, position)
@@ -99,13 +135,8 @@ class Follower:
         last = await asyncio.to_thread(self._store.last_folded, self._topic, partition)
         position = last[0] + 1 if last else 0
         start = (await self._reader.starts([partition]))[partition]
-        if start < position:
-            end = (await self._reader.ends([partition]))[partition]
-            found = await self._reader.first(partition, position - 1, min(position, end))
-            if found is None or (found.offset, checksum(found)) != last:
-                logger.warning("%s:%d is not as it was when last folded. Folding it again.", self._topic, partition)
-                await asyncio.to_thread(self._store.rewind, self._topic, partition)
-                position = 0
+        if await self._rewind_if_replaced(partition, start, last):
+            position = 0
         if start > max(position, self._known_starts.get(partition, 0)):
             self._known_starts[partition] = start
             logger.warning(
@@ -114,9 +145,33 @@ class Follower:
             )
         return position
 
+    async def _rewind_if_replaced(self, partition: int, start: int, last: tuple[int, int] | None) -> bool:
+        """The last record folded is not proof enough: it may itself have come from a new topic of the same name."""
+        for known in {last, self._anchors.get(partition)}:
+            if known is None or known[0] < start:
+                continue
+            end = (await self._reader.ends([partition]))[partition]
+            found = await self._reader.first(partition, known[0], min(known[0] + 1, end))
+            if found is None or (found.offset, checksum(found)) != known:
+                logger.warning("%s:%d is not as it was when last folded. Folding it again.", self._topic, partition)
+                await asyncio.to_thread(self._store.rewind, self._topic, partition)
+                self._anchors.pop(partition, None)
+                self._pipeline.forget()
+                return True
+        if last:
+            self._anchors[partition] = last
+        return False
+
+    async def _verify(self, partitions: frozenset[int]) -> None:
+        for partition, start in (await self._reader.starts(partitions)).items():
+            last = await asyncio.to_thread(self._store.last_folded, self._topic, partition)
+            if await self._rewind_if_replaced(partition, start, last):
+                self._move_to(self._expected, partition, 0)
+        self._verified = time.monotonic()
+
     async def tend(self) -> None:
         """Until it is cancelled: notices what no batch would reveal, and expires runs."""
-        outage = Outage("Trying again.", "Kafka and the database answer again.")
+        outage = self._tending
         evicting = asyncio.create_task(self._evict_frozen())
         try:
             while True:
@@ -125,9 +180,11 @@ class Follower:
                     if self._owned:
                         await self._tend(self._owned)
                 except Exception as error:
+                    self._waiting = {}  # An outage is no fault of the fetcher's.
                     await outage.pause_after(error)
                     continue
                 outage.end()
+                self.tended_at = time.monotonic()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_TEND_EVERY_S):
                         await self._reassigned.wait()
@@ -148,6 +205,8 @@ class Follower:
         ends = await self._reader.ends(partitions)
         caught_up: dict[int, int] = {}
         async with self._turn:
+            if time.monotonic() - self._verified > VERIFY_EVERY_S:
+                await self._verify(partitions)
             expected = self._expected
             positions = await asyncio.to_thread(self._store.positions, self._topic)
             for partition in sorted(partitions):
@@ -173,11 +232,20 @@ class Follower:
         is_idle = time.monotonic() - self._moved.get(partition, 0) > _STALLED_S
         is_astray = partition not in expected or position < expected[partition] or (is_idle and position > end)
         has_more = position < end and (not is_idle or await self._reader.first(partition, position, end) is not None)
+        if expected is self._expected and partition in self._owned:
+            self._note_lag(partition, position, end - position if has_more else 0)
         if is_astray or (is_idle and has_more and not self._is_busy()):
             self._move_to(expected, partition, await self._locate(partition))
             return None
         self.positions[partition] = position
         return position if has_more else max(position, end)
+
+    def _note_lag(self, partition: int, position: int, lag: int) -> None:
+        self.lags[partition] = lag
+        if not lag:
+            self._waiting.pop(partition, None)
+        elif partition not in self._waiting or self._waiting[partition][0] != position:
+            self._waiting[partition] = position, time.monotonic()
 
     def _is_busy(self) -> bool:
         """Then a partition that has not moved may only be waiting for its turn."""

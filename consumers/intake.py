@@ -76,6 +76,12 @@ class Intake:
             arrivals.offsets.append(record.offset)
         return list(by_key.values()), strays
 
+    def misplaced(self, partition: int, record: Record, run_id: str, cause: str) -> Quarantined:
+        """A copy that stands for all the run's records on this partition."""
+        detail = Detail(unknown=Unknown(category="record", type="wrong_partition"))
+        event = ModelEvent(run_id, f"partition-{partition}", 0, Kind.UNKNOWN, _time_of(record), cause, None, detail)
+        return self._copy(partition, record, event)
+
     def _copy(self, partition: int, record: Record, event: Event) -> Quarantined:
         unknown = (event.detail and event.detail.unknown) or Unknown(category="record", type="unknown")
         unknown = structs.replace(unknown, **{name: clipped(value) for name, value in structs.asdict(unknown).items()})
@@ -108,6 +114,9 @@ def _run_id_in(key: bytes | None) -> str:
 def _stand_in(run_id: str, record: Record, error: UndecodableError) -> Event:
     """An unknown event for a record that cannot be read. Its identity is its bytes, so a redelivery counts once."""
     digest = hashlib.sha256(repr((record.key, record.value is None)).encode() + (record.value or b"")).hexdigest()
-    at = min(max(record.timestamp * 1000, 0), LATEST_TIME)
     detail = Detail(unknown=Unknown(category="record", type=error.fault))
-    return ModelEvent(run_id, f"record-{digest[:20]}", 0, Kind.UNKNOWN, at, str(error), None, detail)
+    return ModelEvent(run_id, f"record-{digest[:20]}", 0, Kind.UNKNOWN, _time_of(record), str(error), None, detail)
+
+
+def _time_of(record: Record) -> int:
+    return min(max(record.timestamp * 1000, 0), LATEST_TIME)

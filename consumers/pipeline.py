@@ -9,7 +9,7 @@ Delivery is at least once. What makes that safe:
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from msgspec import structs
@@ -29,6 +29,9 @@ CACHED_STREAMS: Final = 20_000
 
 _ATTEMPTS: Final = 20
 
+Misplaced = Callable[[int, Sequence[str]], dict[str, str]]
+"""From a partition and the ids of runs found on it, to those that belong elsewhere, each with the cause."""
+
 
 class BehindError(RunfoldError):
     """The batch starts after the SQL position, as with a new or a restored database. Read from `position`."""
@@ -45,10 +48,20 @@ def checksum(record: Record) -> int:
 class Pipeline:
     """For one thread at a time. With `publishes`, snapshots and quarantine copies also go to the outbox."""
 
-    def __init__(self, store: Store, source: str, decoder: Decoder | None = None, *, publishes: bool = False) -> None:
+    def __init__(
+        self,
+        store: Store,
+        source: str,
+        decoder: Decoder | None = None,
+        *,
+        publishes: bool = False,
+        misplaced: Misplaced | None = None,
+    ) -> None:
         self.store, self.source = store, source
         self._intake = Intake(decoder or Decoder(), source)
-        self._publishes = publishes
+        self._publishes, self._misplaced = publishes, misplaced
+        self.records = self.quarantined = 0
+        """How many it has folded, and how many it has copied to quarantine."""
         self._positions: dict[int, int] | None = None
         self._generation = 0
         self._cache: OrderedDict[str, tuple[Run, RunSnapshot]] = OrderedDict()
@@ -113,17 +126,32 @@ class Pipeline:
             self._cached_streams -= len(run.streams) if before else 0
             self._cache[run.run_id] = run, self._fold_run(batch, run, before, arrivals)
             self._cached_streams += len(run.streams)
+        batch.quarantined += self._copies_of_misplaced(batch, records)
         if self._publishes:
             batch.messages = [*map(copy_message, batch.quarantined), *(run_message(s) for s, _ in batch.snapshots)]
         batch.generation = self._generation
         self.store.commit(batch)
 
         self._known_positions()[partition] = batch.after
+        self.records += len(records)
+        self.quarantined += len(batch.quarantined)
         while self._cached_streams > CACHED_STREAMS:
             run_id, (run, _) = self._cache.popitem(last=False)
             self._cached_streams -= len(run.streams)
             self._objects.pop(run_id, None)
         return batch.after
+
+    def _copies_of_misplaced(self, batch: Batch, records: Sequence[Record]) -> list[Quarantined]:
+        """Their events are folded all the same: to hold back a rejection or a failure would let a run complete."""
+        copied = {copy.offset for copy in batch.quarantined}
+        firsts = {each.run_id: each.offsets[0] for each in batch.increments if not copied.issuperset(each.offsets)}
+        if not (self._misplaced and (causes := self._misplaced(batch.partition, list(firsts)))):
+            return []
+        at = {record.offset: record for record in records}
+        return [
+            self._intake.misplaced(batch.partition, at[firsts[run_id]], run_id, cause)
+            for run_id, cause in causes.items()
+        ]
 
     def _fold_run(self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals) -> RunSnapshot:
         increment = Increment(run.run_id, run.revision, arrivals.offsets, [], {})

@@ -5,16 +5,19 @@ import contextlib
 import gc
 import importlib.util
 import logging
-import signal
-from typing import Final
+from typing import Any, Final
 
 from aiokafka import ConsumerRecord
 
 from runfold.consumers.follower import Follower
+from runfold.consumers.monitor import serving
+from runfold.consumers.placement import OrderedOutbox
 from runfold.consumers.publisher import Publisher
+from runfold.consumers.service import start_logging, until_signal
+from runfold.consumers.vitals import Vitals
 from runfold.log.kafka.clients import BrokerError
 from runfold.log.kafka.control import following
-from runfold.log.kafka.loop import log_stray_error
+from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.sender import Sender
 from runfold.log.kafka.topics import ensure_topics
@@ -27,6 +30,7 @@ logger: Final = logging.getLogger("runfold")
 
 _COMMIT_EVERY_S: Final = 1.0
 _LAST_COMMIT_S: Final = 2.0
+_STOP_S: Final = 30.0
 
 
 class WorkerError(RunfoldError):
@@ -39,29 +43,15 @@ def run_worker(settings: Settings) -> None:
         raise SettingsError("A worker folds from Kafka: set RUNFOLD_KAFKA. The embedded log needs no worker.")
     if importlib.util.find_spec("faust") is None:
         raise WorkerError("A worker needs faust-streaming: install runfold[server].")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
+    start_logging()
     with contextlib.closing(Database(settings.projections_url)) as database, following(settings):
-        asyncio.run(_run_until_signal(settings, Store(database)))
+        vitals = Vitals(database, settings.topic("events"))
+        with serving(settings.metrics_address, vitals):
+            asyncio.run(until_signal(_serve(settings, Store(database), vitals)))
     logger.info("Stopped.")
 
 
-async def _run_until_signal(settings: Settings, store: Store) -> None:
-    loop, serving = asyncio.get_running_loop(), asyncio.create_task(_serve(settings, store))
-    loop.set_exception_handler(log_stray_error)
-
-    def stop() -> None:
-        if not serving.cancelling():
-            serving.cancel()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop)
-    with contextlib.suppress(asyncio.CancelledError):
-        await serving
-
-
-async def _serve(settings: Settings, store: Store) -> None:
+async def _serve(settings: Settings, store: Store, vitals: Vitals) -> None:
     await asyncio.to_thread(store.positions, settings.topic("events"))
     sender = Sender(settings, "worker")
     try:
@@ -70,8 +60,33 @@ async def _serve(settings: Settings, store: Store) -> None:
     except BrokerError as error:
         raise WorkerError(f"{error} Check RUNFOLD_KAFKA, and that the brokers are up.") from error
     await sender.close()
-    async with reading(settings, "events") as reader:
-        await _Worker(settings, store, reader).run()
+    # A batch is many small objects without cycles. At the default threshold the collector walks them repeatedly.
+    importlib.import_module("runfold.consumers.faust_app")
+    gc.freeze()
+    gc.set_threshold(100_000)
+    counting = [asyncio.create_task(vitals.keep_counting())] if settings.metrics_address else []
+    try:
+        await _keep_working(settings, store, vitals)
+    finally:
+        for task in counting:
+            task.cancel()
+
+
+async def _keep_working(settings: Settings, store: Store, vitals: Vitals) -> None:
+    """With a new set of Kafka clients whenever the old ones fail or stop making progress."""
+    outage, has_worked = Outage("Trying again.", "Kafka answers again."), False
+    while True:
+        try:
+            async with reading(settings, "events") as reader:
+                outage.end()
+                cause = await _Worker(settings, store, reader).run(vitals, has_worked=has_worked)
+        except BrokerError as error:
+            await outage.pause_after(error)
+            continue
+        has_worked = True
+        vitals.rebuilding(cause)
+        logger.warning("%s Rebuilding the Kafka clients.", cause)
+        await asyncio.sleep(1)
 
 
 class _Worker:
@@ -81,7 +96,7 @@ class _Worker:
         self._settings, self._store = settings, store
         self._app = BatchApp(settings, self._assign, self._fold)
         self._follower = Follower(settings, store, reader, self._app.seek)
-        self._publisher = Publisher(settings, store)
+        self._publisher = Publisher(settings, OrderedOutbox(store.database))
         self._committed: dict[int, int] = {}
 
     def _assign(self, partitions: set[int]) -> None:
@@ -96,25 +111,39 @@ class _Worker:
         await self._follower.fold(partition, records)
         self._publisher.ring(partition)
 
-    async def run(self) -> None:
-        # A batch is many small objects without cycles. At the default threshold the collector walks them repeatedly.
-        gc.freeze()
-        gc.set_threshold(100_000)
+    async def run(self, vitals: Vitals, *, has_worked: bool) -> str:
+        """Returns why its clients are of no more use. A consumer that has never worked is misconfigured, and raises."""
         logger.info("Joining group %s at %s.", self._settings.worker_group, self._settings.kafka)
+        vitals.watch(self._follower, lambda: self._app.joining_since)
         chores = [asyncio.create_task(self._follower.tend()), asyncio.create_task(self._keep_committing())]
+        consuming, watching = asyncio.create_task(self._consume()), asyncio.create_task(vitals.until_wedged())
+        try:
+            done, _ = await asyncio.wait([consuming, watching], return_when=asyncio.FIRST_COMPLETED)
+            if consuming in done and not (has_worked or self._app.has_joined):
+                raise WorkerError(f"{consuming.result()} It is safe to start the worker again.")
+            return done.pop().result()
+        finally:
+            await self._stop([*chores, consuming, watching])
+
+    async def _consume(self) -> str:
         try:
             await self._app.start()
             await self._app.wait_until_stopped()
             raise self._app.crash_reason or RuntimeError("faust has stopped")
         except Exception as error:
-            raise WorkerError(f"The Kafka consumer failed: {error!r}. It is safe to start the worker again.") from error
-        finally:
-            for chore in chores:
-                chore.cancel()
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(self._commit(), _LAST_COMMIT_S)
-            await asyncio.gather(self._publisher.close(), *chores, return_exceptions=True)
-            await self._app.stop()
+            return f"The Kafka consumer failed: {error!r}."
+
+    async def _stop(self, tasks: list[asyncio.Task[Any]]) -> None:
+        for task in tasks:
+            task.cancel()
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self._commit(), _LAST_COMMIT_S)
+        await asyncio.gather(self._publisher.close(), *tasks, return_exceptions=True)
+        _, stuck = await asyncio.wait([asyncio.create_task(self._app.stop())], timeout=_STOP_S)
+        self._follower.assign(())
+        await self._publisher.close()  # A last rebalance may have given it partitions again.
+        if stuck:  # Its heartbeats could keep the partitions from any successor.
+            raise WorkerError("The Kafka consumer does not stop. It is safe to start the worker again.")
 
     async def _keep_committing(self) -> None:
         while True:

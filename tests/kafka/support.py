@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import http.client
+import json
 import os
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import time
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
+from prometheus_client.parser import text_string_to_metric_families
 
 from runfold.log.kafka.topics import ensure_topics
 from runfold.schemas import Event, RunSnapshot
@@ -65,11 +68,11 @@ def finish(process, status=0):
 class Worker:
     """A real worker process, in an empty working directory."""
 
-    def __init__(self, settings, folder):
+    def __init__(self, settings, folder, prelude=""):
         self.cwd, self._log = folder / "cwd", folder / "worker.log"
         self.cwd.mkdir(parents=True)
         with self._log.open("w") as log:
-            command = [sys.executable, "-c", WORKER]
+            command = [sys.executable, "-c", f"{prelude}\n{WORKER}"]
             self.process = subprocess.Popen(command, env=environment(settings), cwd=self.cwd, stdout=log, stderr=log)
 
     @property
@@ -87,6 +90,28 @@ class Worker:
     def close(self):
         self.stop(signal.SIGKILL)
         print(self.log)
+
+
+def _get(port, path):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def health(port):
+    """The status and the problems, or None before the process listens."""
+    with contextlib.suppress(ConnectionError):
+        status, body = _get(port, "/healthz")
+        return status, json.loads(body)["problems"]
+
+
+def metrics(port):
+    """By a sample's name, followed by its label's value if it has one."""
+    with contextlib.suppress(ConnectionError):
+        families = text_string_to_metric_families(_get(port, "/metrics")[1])
+        return {" ".join([each.name, *each.labels.values()]): each.value for f in families for each in f.samples}
+    return {}
 
 
 def admin(settings, act):

@@ -85,6 +85,35 @@ def test_a_recreated_topic_is_folded_from_its_start(settings, ledger, later_runs
     assert "is not as it was" in caplog.text
 
 
+def test_a_recreated_topic_that_outgrew_a_running_worker_is_folded_from_its_start(settings, store, ledger, monkeypatch):
+    monkeypatch.setattr("runfold.consumers.follower.VERIFY_EVERY_S", 0)
+    produce(settings, finished("old").events)
+    old, seeks = consume(settings, "events"), []
+
+    def recreate():
+        admin(settings, lambda client: client.delete_topics([settings.topic("events")]))
+        eventually(lambda: settings.topic("events") not in admin(settings, lambda client: client.list_topics()))
+        produce(settings, finished("new-1").events + finished("new-2").events)
+        return consume(settings, "events")
+
+    async def follow():
+        async with reading(settings, "events") as reader:
+            follower = Follower(settings, store, reader, lambda *place: seeks.append(place))
+            follower.assign([0])
+            await follower.fold(0, old)
+            new = await asyncio.to_thread(recreate)
+            await follower.fold(0, new[len(old) :])
+            assert (ledger.view("new-1"), ledger.view("new-2").state) == (None, "completed")
+            tending = asyncio.create_task(follower.tend())
+            await asyncio.to_thread(eventually, lambda: seeks)
+            await follower.fold(0, new)
+            tending.cancel()
+
+    asyncio.run(follow())
+
+    assert (seeks[0], ledger.view("new-1").state) == ((0, 0), "completed")
+
+
 def test_a_run_whose_start_retention_took_does_not_complete(settings, ledger, caplog):
     produce(settings, finished("cut").events + finished("whole").events)
     place = TopicPartition(settings.topic("events"), 0)
