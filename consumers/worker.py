@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib.util
 import logging
+import sys
 from typing import Any, Final
 
 from aiokafka import ConsumerRecord
@@ -41,7 +42,7 @@ def run_worker(settings: Settings) -> None:
     """Blocks until SIGTERM or SIGINT. It needs both servers to start, and waits out their outages afterwards."""
     if not settings.kafka:
         raise SettingsError("A worker folds from Kafka: set RUNFOLD_KAFKA. The embedded log needs no worker.")
-    if importlib.util.find_spec("faust") is None:
+    if not (sys.modules.get("faust") or importlib.util.find_spec("faust")):  # Once imported, faust has no spec.
         raise WorkerError("A worker needs faust-streaming: install runfold[server].")
     start_logging()
     with contextlib.closing(Database(settings.projections_url)) as database, following(settings):
