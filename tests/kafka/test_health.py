@@ -21,7 +21,11 @@ MONITORING = Path(infra.__file__).parent / "monitoring"
 WEDGE = """
 import os
 from runfold.consumers import vitals
-vitals.STALLED_AFTER_S, vitals._CENSUS_EVERY_S = 1.5, 0.1
+vitals._CENSUS_EVERY_S, rebuilding = 0.1, vitals.Vitals.rebuilding
+def patient_again(self, cause):
+    vitals.STALLED_AFTER_S = 30
+    rebuilding(self, cause)
+vitals.Vitals.rebuilding = patient_again
 wedged = []
 from aiokafka.consumer.fetcher import Fetcher
 fetched_records = Fetcher.fetched_records
@@ -31,6 +35,7 @@ async def deaf(self, *arguments, **options):
     if self._client._client_id == "runfold-worker" and os.path.exists("wedge"):
         os.remove("wedge")
         wedged.append(self)
+        vitals.STALLED_AFTER_S = 1.5
     return {} if self in wedged else records
 Fetcher.fetched_records = deaf
 """
