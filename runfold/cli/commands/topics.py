@@ -32,6 +32,7 @@ def topics(
     application: _Principals = None,
     resuming_application: _Principals = None,
     worker: _Principals = None,
+    server: _Principals = None,
     subscriber: _Principals = None,
     operator: _Principals = None,
     subscriber_group: Annotated[
@@ -59,6 +60,7 @@ def topics(
         *(Grant("application", each) for each in application or []),
         *(Grant("resuming-application", each) for each in resuming_application or []),
         *(Grant("worker", each) for each in worker or []),
+        *(Grant("server", each) for each in server or []),
         *(Grant("subscriber", *pair) for pair in zip(subscriber or [], subscriber_group or [], strict=True)),
         *(Grant("operator", each) for each in operator or []),
     ]

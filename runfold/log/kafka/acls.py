@@ -10,7 +10,7 @@ from aiokafka.protocol.admin import CreateAclsRequest
 from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 
-Actor = Literal["application", "resuming-application", "worker", "subscriber", "operator"]
+Actor = Literal["application", "resuming-application", "worker", "server", "subscriber", "operator"]
 Resource = Literal["topic", "group", "transactional-id"]
 Operation = Literal["Read", "Write", "Describe", "DescribeConfigs"]
 """Read and Write imply Describe, and Write on a topic allows an idempotent producer."""
@@ -28,6 +28,11 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     "resuming-application": {"Read": ("events", "control", "schemas"), "Write": ("events", "schemas")},
     # A worker writes to the events topic when it expires a run.
     "worker": {"Read": ("events", "control", "schemas"), "Write": ("events", "quarantine", "runs", "schemas")},
+    # It receives webhooks, joins them to runs, and quarantines those of unknown types.
+    "server": {
+        "Read": ("events", "webhooks", "control", "schemas"),
+        "Write": ("events", "webhooks", "quarantine", "schemas"),
+    },
     "subscriber": {"Read": ("events", "runs", "control", "schemas")},
     "operator": {
         "Read": ("events", "control", "schemas"),
