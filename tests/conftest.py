@@ -11,6 +11,9 @@ from runfold import Ledger
 from runfold.testing import ScriptedProvider
 from tests.sdks import Sdks
 
+# Many tests start processes. Where this is set, each of them would compile the SDKs afresh, for seconds.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 AMBIENT_PREFIXES = ("RUNFOLD_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 
