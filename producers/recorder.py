@@ -25,6 +25,7 @@ logger: Final = logging.getLogger("runfold")
 ABANDON_AFTER_S: Final = 5.0
 """A reply that nobody has read for this long, in a run that the program has left, counts as abandoned."""
 
+_WARN_EVERY_S: Final = 60.0
 _RETRY_WITHIN_S: Final = 180.0
 _REMEMBERED_FAILURES: Final = 1000
 
@@ -45,6 +46,7 @@ class Recorder:
 
     def __init__(self, desk: Desk, template: Entry, commit: Callable[[], None]) -> None:
         self.desk, self.template, self.commit = desk, template, commit
+        self._warns_again_at = 0.0
         self._escapes = 0
         """How many calls were made outside any run."""
         self.start_afresh()
@@ -100,7 +102,8 @@ class Recorder:
         warden: Warden | None = None
         if entry is not None and self.needs_warden(packet, entry):
             warden = self.desk.office().warden(entry, packet, offers_in(packet.request.api, packet.json))
-        self._escapes += entry is None
+        if entry is None:
+            self._note_escape()
         failure = None
         if packet.request.attempt or not packet.counts_retries:  # Google's SDK does not mark its retries.
             failure = self._failures.pop(self._failure_key(entry, packet), None)
@@ -114,6 +117,17 @@ class Recorder:
             entry.close(None)
         self._watch(entry)
         return exchange
+
+    def _note_escape(self) -> None:
+        self._escapes += 1
+        guarded = next((each for each in self._watched.copy() if each.entry.consequential and not each.closed), None)
+        if guarded is not None and time.monotonic() >= self._warns_again_at:
+            self._warns_again_at = time.monotonic() + _WARN_EVERY_S
+            logger.warning(
+                "A model call was made outside any run while the consequential run %r is open. If it belongs to that "
+                "run, it is neither counted nor guarded there: hand a thread pool runfold.carry(function).",
+                guarded.owner.run_id,
+            )
 
     def _failure_key(self, entry: OpenEntry | None, packet: Packet) -> tuple[str | None, str | None]:
         return None if entry is None or entry.entry is self.template else entry.id, packet.request.fingerprint

@@ -1,5 +1,6 @@
 """The httpx2 transport that records what passes through it."""
 
+import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
@@ -28,6 +29,18 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         return self  # Google's SDK copies its options, and a transport in them.
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        with _marked(request) as is_outermost:
+            if is_outermost or not isinstance(self._inner, httpx2.BaseTransport):
+                return self._record(request)
+            return self._inner.handle_request(request)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        with _marked(request) as is_outermost:
+            if is_outermost or not isinstance(self._inner, httpx2.AsyncBaseTransport):
+                return await self._record_async(request)
+            return await self._inner.handle_async_request(request)
+
+    def _record(self, request: httpx2.Request) -> httpx2.Response:
         if not isinstance(self._inner, httpx2.BaseTransport):
             raise TypeError(f"A sync client cannot use the async transport {type(self._inner).__name__}.")
         outgoing, entry = self._admitted(request)
@@ -47,7 +60,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             raise
         return _tapped(response, exchange, self._recorder)
 
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+    async def _record_async(self, request: httpx2.Request) -> httpx2.Response:
         if not isinstance(self._inner, httpx2.AsyncBaseTransport):
             raise TypeError(f"An async client cannot use the sync transport {type(self._inner).__name__}.")
         outgoing, entry = self._admitted(request)
@@ -82,6 +95,18 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     async def aclose(self) -> None:
         if isinstance(self._inner, httpx2.AsyncBaseTransport):
             await self._inner.aclose()
+
+
+@contextlib.contextmanager
+def _marked(request: httpx2.Request) -> Iterator[bool]:
+    """One tap may lie beneath another, and a call is recorded once."""
+    is_first = "runfold" not in request.extensions
+    request.extensions["runfold"] = True
+    try:
+        yield is_first
+    finally:
+        if is_first:
+            request.extensions.pop("runfold", None)
 
 
 async def begin_async(recorder: Recorder, packet: Packet, entry: OpenEntry | None) -> Exchange:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runfold.carrying import carry
     from runfold.core import Remaining
     from runfold.ledger import Ledger
     from runfold.log.records import LogError
@@ -24,10 +25,12 @@ __all__ = [
     "Settings",
     "Subscription",
     "UnknownEventError",
+    "carry",
 ]
 
 # Imported on first use, so that `runfold --help` and a subscriber's `runfold.schemas` stay light.
 _HOMES = {
+    "carry": "carrying",
     "Ledger": "ledger",
     "LogError": "log.records",
     "Remaining": "core",

@@ -10,6 +10,7 @@ from runfold.core import Core, Remaining
 from runfold.log.control import ALLOWANCE, MAX_REASON_CHARS
 from runfold.log.feeds import Topic, Wanted
 from runfold.producers.entries import new_id
+from runfold.producers.instrumenting import Instrumentation
 from runfold.producers.network import NETWORK_OPTIONS, SDK_CLIENT_OPTIONS, Network
 from runfold.producers.redaction import Redactor, redact
 from runfold.producers.streams import StreamWriter, now
@@ -52,6 +53,7 @@ class Ledger:
         if settings is None or overrides:
             settings = Settings.load(**(dict(settings or {}) | overrides))
         self.settings = settings
+        self._instrumentation: Instrumentation | None = None
         self._core = Core(settings, redact, policy)
         self._webhooks: Webhooks | None = None
 
@@ -117,6 +119,12 @@ class Ledger:
             raise UsageError("A ready client would bypass the tap. Give its options as client_args instead.")
         tapped = {name: self._tapped(options.get(name) or {}) for name in ("client_args", "async_client_args")}
         return HttpOptions.model_validate(options | tapped)
+
+    def instrument(self) -> Instrumentation:
+        """Taps every client of the three SDKs in this process, until `.undo()` on the result or `close`."""
+        self._core.check_open()
+        self._instrumentation = Instrumentation.of(self._core.recorder)
+        return self._instrumentation
 
     def _tapped(self, options: dict[str, Any]) -> dict[str, Any]:
         network = {name: value for name, value in options.items() if name in NETWORK_OPTIONS}
@@ -273,4 +281,6 @@ class Ledger:
         """Ends what is still open, and flushes for up to `log_timeout`. Exit and SIGTERM do this too."""
         if self._webhooks:
             self._webhooks.shut()
+        if self._instrumentation is not None:
+            self._instrumentation.undo()
         return self._core.shut()

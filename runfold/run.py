@@ -12,6 +12,7 @@ from runfold.core import Core
 from runfold.log.records import Owner
 from runfold.producers.entries import OpenEntry
 from runfold.producers.ingest import ingest
+from runfold.producers.naming import Naming
 from runfold.projections.views import ToolRequestView
 from runfold.schemas import Act, Detail, Kind, Reason, RunfoldError
 from runfold.schemas.errors import Suspension
@@ -165,6 +166,11 @@ class Run:
     def _note(self, kind: Kind, detail: Detail, text: str | None = None) -> None:
         self._core.check_open()
         self._entered.note(kind, detail, None if text is None else str(text))
+
+    def headers(self) -> dict[str, str]:
+        """For a request to another service or to the gateway, whose calls then belong to this run."""
+        entry = self._entered.entry
+        return Naming(self.run_id, entry.workflow, entry.tenant, consequential=entry.consequential).headers()
 
     def label(self, labels: Mapping[str, object] | None = None, /, **more: object) -> None:
         """Adds labels to the run. A later value replaces an earlier one."""

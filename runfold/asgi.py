@@ -1,0 +1,101 @@
+"""ASGI middleware that makes a request a run, and holds it open until the response has ended."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from typing import Any
+
+from runfold.ledger import Ledger
+from runfold.producers.naming import Naming, encoded
+from runfold.run import Run, UsageError
+from runfold.schemas import RunfoldError, State
+from runfold.schemas.names import InvalidNameError
+
+Message = MutableMapping[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Callable[[], Awaitable[Message]], Send], Awaitable[None]]
+
+
+class ResponseUnfinishedError(RunfoldError):
+    """The cause that is recorded when a request ended early or badly, and its framework kept that to itself."""
+
+
+class RunMiddleware:
+    """`runs` maps a path prefix to a workflow, or is a function from the ASGI scope to `ledger.run`'s arguments.
+
+    A request that it gives nothing for is no run. With `trust_headers`, for callers that are your own services,
+    the Runfold-* headers name the run. A route finds it as `request.state.run`.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        ledger: Ledger,
+        runs: Mapping[str, str] | Callable[[Message], Mapping[str, Any] | None],
+        *,
+        trust_headers: bool = False,
+    ) -> None:
+        self._app, self._ledger, self._runs, self._trusts_headers = app, ledger, runs, trust_headers
+
+    async def __call__(self, scope: Message, receive: Callable[[], Awaitable[Message]], send: Send) -> None:
+        if scope["type"] != "http" or (options := self._options(scope)) is None:
+            await self._app(scope, receive, send)
+            return
+        try:
+            run = await self._ledger.run(**self._named(scope, options)).__aenter__()
+        except (InvalidNameError, UsageError) as error:
+            if not self._trusts_headers:
+                raise
+            await _refuse(send, str(error))
+            return
+        status, is_whole = 0, False
+
+        async def watched(message: Message) -> None:
+            nonlocal status, is_whole
+            if message["type"] == "http.response.start":
+                status, name = message["status"], (b"runfold-run", encoded(run.run_id).encode())
+                message = {**message, "headers": [*message.get("headers", ()), name]}
+            await send(message)
+            is_whole |= message["type"] != "http.response.start" and not message.get("more_body")
+
+        scope["state"] = {**scope.get("state", {}), "run": run}
+        try:
+            await self._app(scope, receive, watched)
+        except BaseException as error:
+            await run.__aexit__(type(error), error, None)
+            raise
+        await run.__aexit__(None, _fault(run, status, is_whole=is_whole), None)
+
+    def _options(self, scope: Message) -> Mapping[str, Any] | None:
+        if callable(self._runs):
+            return self._runs(scope)
+        prefixes = (each for each in self._runs if f"{scope['path']}/".startswith(f"{each.rstrip('/')}/"))
+        prefix = max(prefixes, key=len, default=None)
+        return None if prefix is None else {"workflow": self._runs[prefix]}
+
+    def _named(self, scope: Message, options: Mapping[str, Any]) -> dict[str, Any]:
+        """What the application says outranks a header, except that either can make the run consequential."""
+        if not self._trusts_headers:
+            return dict(options)
+        naming = Naming.of({name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]})
+        return {
+            "run_id": naming.run_id,
+            "tenant": naming.tenant,
+            **options,
+            "labels": {**naming.labels, **(options.get("labels") or {})},
+            "consequential": naming.consequential or options.get("consequential", False),
+        }
+
+
+def _fault(run: Run, status: int, *, is_whole: bool) -> Exception | None:
+    """A call that was cut says so itself. But a client may also leave between two calls."""
+    if status >= 500:
+        return ResponseUnfinishedError(f"The response had the status {status}.")
+    turns = run._entered.latest_turns()
+    if not is_whole and (not turns or turns[-1].state == State.COMPLETED):
+        return ResponseUnfinishedError("The response did not end. Most likely its client left.")
+    return None
+
+
+async def _refuse(send: Send, message: str) -> None:
+    await send({"type": "http.response.start", "status": 400, "headers": [(b"content-type", b"application/json")]})
+    await send({"type": "http.response.body", "body": json.dumps({"detail": message}).encode()})
