@@ -146,6 +146,11 @@ class Call:
         return self.exchanges[0].stream.first_at
 
     @property
+    def judgeable_at(self) -> int:
+        """A verdict from this time on can accept it."""
+        return self.started_at
+
+    @property
     def ended_at(self) -> int | None:
         """None while it is open, or may be running at the provider."""
         deciding = self.deciding
@@ -209,7 +214,7 @@ def settle_standing(calls: list[Call], *, consequential: bool, accepted_at: int 
     for place, call in enumerate(calls):
         if (ended_at := call.ended_at) is None:
             continue
-        if accepted_at is not None and call.started_at <= accepted_at:
+        if accepted_at is not None and call.judgeable_at <= accepted_at:
             call.standing = False
         elif not (consequential and call.outcome.state in BAD_STATES):
             call.standing = latest_start <= ended_at

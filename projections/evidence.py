@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Final
 
-from runfold.projections.calls import Exchange, calls_of, settle_standing
+from runfold.projections.calls import Exchange, settle_standing
 from runfold.projections.effects import SETTLING_KINDS, ToolUse, settle_uses
 from runfold.projections.facts import Mark, Placed, Run, Stream
+from runfold.projections.sessions import calls_with_sessions
 from runfold.schemas import Ending, Entry, Kind
 from runfold.schemas.vocabulary import MODEL_KINDS
 
@@ -51,7 +52,7 @@ class Evidence:
 
         last = self.marks(Kind.VERDICT)[-1:]
         self.verdict = last[0].mark.detail.act.value if last and last[0].mark.detail.act else None
-        self.calls = calls_of(self.exchanges)
+        self.calls = calls_with_sessions(self.exchanges)
         accepted_at = last[0].at if self.verdict == "accepted" else None
         settle_standing(self.calls, consequential=self.consequential, accepted_at=accepted_at)
         self.uses = [

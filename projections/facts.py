@@ -132,7 +132,7 @@ def facts_of(events: list[Event]) -> Stream:
         [
             Mark(event.seq, event.kind, event.at, _without_content(event.detail))
             for event in events
-            if event.detail is not None and event.kind not in _CONTENT_KINDS
+            if event.detail is not None and (event.kind not in _CONTENT_KINDS or event.detail.item is not None)
         ],
     )
 

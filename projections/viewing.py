@@ -17,11 +17,14 @@ from runfold.projections.evidence import Stay
 from runfold.projections.facts import Placed, Run, facts_of
 from runfold.projections.fold import understood
 from runfold.projections.judgement import Judgement
+from runfold.projections.sessions import Session
+from runfold.projections.sightings import Sighting
 from runfold.projections.views import moment
-from runfold.schemas import Event, HostedTool, Kind, Purpose, RunSnapshot, Tool, ToolStatus
+from runfold.schemas import Event, HostedTool, Kind, Purpose, Role, RunSnapshot, Tool, ToolStatus
 from runfold.schemas.text import joined, well_formed
 
 _MAX_DEPTH: Final = 200
+_ASKING: Final = (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST)
 
 
 def view_of_events(run_id: str, events: Iterable[Event]) -> views.RunView:
@@ -204,7 +207,7 @@ class _Output:
             else:
                 self.appended.setdefault(kind, []).append(text or "")
         earlier = {(kind, request.call_id) for (kind, _), request in self.requests.items() if request.call_id}
-        asking = [mark.seq for mark in stream.marks if mark.kind in (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST)]
+        asking = [mark.seq for mark in stream.marks if mark.kind in _ASKING]
         for mark in stream.marks:
             tool, hosted = mark.detail.tool, mark.detail.hosted
             if not (tool or hosted):
@@ -244,8 +247,53 @@ class _Output:
         ]
 
 
+def _session_output(session: Session, texts: _Texts) -> _Output:
+    """Each message, request and hosted call once, from its fullest sighting."""
+
+    def said(each: Sighting) -> str | None:
+        return texts.at(each.exchange.stream.id, each.mark.seq)
+
+    output = _Output()
+    for kind, roles in ((Kind.TEXT_DELTA, (Role.TEXT, Role.PARTIAL_TEXT)), (Kind.REASONING, (Role.REASONING,))):
+        groups = (group for group in session.items(*roles) if not session.is_subagents(group[0]))
+        best = (max(group, key=lambda each: (each.item.role == Role.TEXT, len(said(each) or ""))) for group in groups)
+        output.appended[kind] = ["\n\n".join(filter(None, map(said, best)))]
+    asking = {
+        (exchange.stream.id, mark.seq): number
+        for exchange in session.exchanges
+        for number, mark in enumerate(each for each in exchange.stream.marks if each.kind in _ASKING)
+    }
+    for role in (Role.TOOL_REQUEST, Role.APPROVAL_REQUEST):
+        for first, *_ in session.items(role):
+            place, tool = (first.exchange.stream.id, first.mark.seq), first.mark.detail.tool or Tool()
+            output.requests[role, place] = views.ToolRequestView(
+                id=f"{place[0]}/{asking.get(place, f'answered-{place[1]}')}",
+                call_id=tool.call_id,
+                name=tool.name,
+                arguments=parsed(said(first)),
+                redacted=first.mark.detail.redacted,
+                type=tool.type,
+                server=tool.server,
+            )
+    results = {first.item.id: first for first, *_ in session.items(Role.RESULT)}
+    output.results = [(each.mark.detail.tool or Tool(), parsed(said(each))) for each in results.values()]
+    run_by_us = {each.item.id for each in session.seen.of(Role.TOOL_ANSWER)}
+    for group in session.items(Role.HOSTED):
+        ended = [each for each in group if (call := each.mark.detail.hosted) and call.status != "in_progress"]
+        if hosted := (last := (ended or group)[-1]).mark.detail.hosted:
+            if hosted.call_id in run_by_us:
+                hosted = structs.replace(hosted, executor="application", authority="self_hosted", status="answered")
+            elif (result := results.get(hosted.call_id)) and hosted.status != "denied":
+                failed = (result.mark.detail.tool or Tool()).is_error
+                hosted = structs.replace(hosted, status="failed" if failed else "completed")
+            output.hosted[hosted.call_id] = hosted, parsed(said(last))
+    return output
+
+
 def _output(call: Call, texts: _Texts) -> _Output:
     """A resume from a cursor goes on with the output. Any other exchange that has some tells it from the start."""
+    if isinstance(call, Session):
+        return _session_output(call, texts)
     output = _Output()
     for exchange in call.exchanges:
         goes_on = exchange.request.purpose == Purpose.RESUME and exchange.request.cursor is not None

@@ -13,6 +13,7 @@ from runfold.schemas.payloads import (
     Expiry,
     Fault,
     HostedTool,
+    Item,
     Outcome,
     Reply,
     Request,
@@ -23,11 +24,24 @@ from runfold.schemas.payloads import (
     Use,
     Webhook,
 )
-from runfold.schemas.vocabulary import Access, Api, Ending, Kind, Purpose, Reason, Receipt, State, ToolStatus
+from runfold.schemas.vocabulary import (
+    Access,
+    AgentApi,
+    Api,
+    Ending,
+    Kind,
+    Purpose,
+    Reason,
+    Receipt,
+    Role,
+    State,
+    ToolStatus,
+)
 
 __all__ = [
     "Access",
     "Act",
+    "AgentApi",
     "Api",
     "Approval",
     "Attempt",
@@ -43,6 +57,7 @@ __all__ = [
     "Expiry",
     "Fault",
     "HostedTool",
+    "Item",
     "Kind",
     "ModelEvent",
     "Outcome",
@@ -52,6 +67,7 @@ __all__ = [
     "Receipt",
     "Reply",
     "Request",
+    "Role",
     "RunEvent",
     "RunSnapshot",
     "RunfoldError",

@@ -124,6 +124,15 @@ class HostedTool(Payload, kw_only=True):
     status: str | None = None
 
 
+class Item(Payload, kw_only=True):
+    """A thing in an agent session. Streams and lists overlap, and it counts once for each role and id."""
+
+    role: A[str, doc("Such as turn, text, tool_request, tool_answer, hosted, usage or page.")]
+    id: A[str, doc("The provider's. An answer has its request's, and a page the next page's cursor, if any.")]
+    turn: A[str | None, doc("The provider's id of its turn.")] = None
+    at: A[int | None, doc("By the provider's clock, in microseconds. Null for input that is still queued.")] = None
+
+
 class Fault(Payload, kw_only=True):
     """An error as the provider classifies it."""
 
@@ -251,6 +260,7 @@ class Detail(Payload, kw_only=True):
     approval: Approval | None = None
     attempt: Attempt | None = None
     webhook: Webhook | None = None
+    item: Item | None = None
     parts: A[int, doc("How many part events just before this one hold the start of its text and raw.")] = 0
     redacted: A[bool, doc("text or raw is not as it was on the wire.")] = False
     exact_text: A[bytes | None, doc("Set when text had lone surrogates, which read U+FFFD there: its WTF-8.")] = None

@@ -54,7 +54,7 @@ MODEL_KINDS: Final[dict[str, str]] = {
     Kind.CALL_STARTED: "An HTTP exchange begins. `detail.request`; `raw` is the request body without its secrets.",
     Kind.CALL_ANSWERED: "The reply's status line and headers arrived. `detail.reply`.",
     Kind.TEXT_DELTA: "`text` is the next piece of what the user reads.",
-    Kind.TEXT_SNAPSHOT: "`text` replaces all text so far: the provider retracted some, or the stream was resumed.",
+    Kind.TEXT_SNAPSHOT: "`text` replaces all text so far, or with `detail.item` is one message of an agent session.",
     Kind.REASONING: "`text` is the next piece of reasoning or of its summary.",
     Kind.STRUCTURED_PAYLOAD: "`text` is the finished JSON output of a request that asked for one.",
     Kind.TOOL_REQUEST: "A finished request to the application. `detail.tool`; `text` is its arguments as JSON.",
@@ -213,6 +213,41 @@ class Api(StrEnum):
     ANTHROPIC_MESSAGES = "anthropic.messages"
     GEMINI_INTERACTIONS = "gemini.interactions"
     GEMINI_GENERATE_CONTENT = "gemini.generate_content"
+
+
+class AgentApi(StrEnum):
+    """The protocol of a provider's agent sessions. Gemini's agents speak `gemini.interactions`."""
+
+    OPENAI_SESSIONS = "openai.sessions"
+    ANTHROPIC_SESSIONS = "anthropic.sessions"
+
+
+class Role(StrEnum):
+    """What an item of an agent session is."""
+
+    SESSION = "session"
+    TURN = "turn"
+    SUBTURN = "subturn"
+    BEGINNING = "beginning"
+    SENT = "sent"
+    USER_MESSAGE = "user_message"
+    INTERRUPT = "interrupt"
+    TEXT = "text"
+    PARTIAL_TEXT = "partial_text"
+    REASONING = "reasoning"
+    TOOL_REQUEST = "tool_request"
+    TOOL_ANSWER = "tool_answer"
+    APPROVAL_REQUEST = "approval_request"
+    APPROVAL_ANSWER = "approval_answer"
+    AWAITED = "awaited"
+    HOSTED = "hosted"
+    RESULT = "result"
+    USAGE = "usage"
+    TOTAL_USAGE = "total_usage"
+    ERROR = "error"
+    PAGE = "page"
+    BACKWARD_PAGE = "backward_page"
+    FILTERED_PAGE = "filtered_page"
 
 
 class Purpose(StrEnum):

@@ -11,7 +11,7 @@ from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import Json, WrongShape, label
 from runfold.producers.adapters.stops import Stop
 from runfold.producers.adapters.transcript import Transcript
-from runfold.schemas import Api, RunfoldError, Usage
+from runfold.schemas import AgentApi, Api, RunfoldError, Usage
 
 HEARTBEATS: Final = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 """Events that providers and proxies send to hold a connection open."""
@@ -24,11 +24,12 @@ class SecondReply(RunfoldError):
 class Adapter(ABC):
     """Reads one reply's parsed frames into a transcript. A method may raise `WrongShape` or `SecondReply`."""
 
-    api: ClassVar[Api]
+    api: ClassVar[Api | AgentApi]
 
     def __init__(self, route: Route, request: Body) -> None:
         self.route, self.request = route, request
-        self.out = Transcript(self.api, self.read_usage, wanted=wanted_by(self.api, request))
+        wanted = wanted_by(self.api, request) if isinstance(self.api, Api) else None
+        self.out = Transcript(self.api, self.read_usage, wanted=wanted)
 
     @staticmethod
     @abstractmethod

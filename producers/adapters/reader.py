@@ -8,6 +8,8 @@ import msgspec
 
 from runfold.producers.adapters import stops
 from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
+from runfold.producers.adapters.agents.anthropic_sessions import AnthropicSessionsAdapter
+from runfold.producers.adapters.agents.openai_sessions import OpenAISessionsAdapter
 from runfold.producers.adapters.anthropic_messages import MessagesAdapter
 from runfold.producers.adapters.framing import Form, Frame, Framer
 from runfold.producers.adapters.gemini_generate_content import GenerateContentAdapter
@@ -25,15 +27,17 @@ from runfold.producers.adapters.openai_responses import ResponsesAdapter
 from runfold.producers.adapters.requests import Body
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import dig, label, record
-from runfold.schemas import Api, Draft, Kind, Purpose, RunfoldError
+from runfold.schemas import AgentApi, Api, Draft, Kind, Purpose, RunfoldError
 from runfold.schemas.vocabulary import BAD_STATES
 
-_ADAPTERS: Final[dict[Api | None, type[Adapter]]] = {
+_ADAPTERS: Final[dict[Api | AgentApi | None, type[Adapter]]] = {
     Api.OPENAI_RESPONSES: ResponsesAdapter,
     Api.OPENAI_CHAT: ChatAdapter,
     Api.ANTHROPIC_MESSAGES: MessagesAdapter,
     Api.GEMINI_INTERACTIONS: InteractionsAdapter,
     Api.GEMINI_GENERATE_CONTENT: GenerateContentAdapter,
+    AgentApi.OPENAI_SESSIONS: OpenAISessionsAdapter,
+    AgentApi.ANTHROPIC_SESSIONS: AnthropicSessionsAdapter,
 }
 
 _EVENT: Final = Form.EVENT

@@ -5,16 +5,18 @@ from typing import Any, Final
 
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import count, dig, label, objects
-from runfold.schemas import Api, Purpose, Request
+from runfold.schemas import AgentApi, Api, Purpose, Request
 
 Body = Mapping[str, Any] | None
 
-REVISIONS: Final = {
+REVISIONS: Final[dict[str, str]] = {
     Api.OPENAI_RESPONSES: "3",
     Api.OPENAI_CHAT: "3",
     Api.ANTHROPIC_MESSAGES: "3",
     Api.GEMINI_INTERACTIONS: "3",
     Api.GEMINI_GENERATE_CONTENT: "3",
+    AgentApi.OPENAI_SESSIONS: "1",
+    AgentApi.ANTHROPIC_SESSIONS: "1",
 }
 """Raise an API's revision when the same bytes would give other drafts."""
 
@@ -31,7 +33,11 @@ def describe(route: Route, body: Body) -> Request:
     if route.api is None:
         return request
     request.api, request.adapter_revision = route.api.value, REVISIONS[route.api]
-    if route.purpose is not Purpose.CREATE:
+    if route.session is not None:
+        request.target_id = route.session.session_id
+        request.streamed |= dig(body, "stream") is True
+        request.model = label(dig(body, "agent", "model")) or label(dig(body, "agent_id") or dig(body, "agent"))
+    if route.purpose is not Purpose.CREATE or route.session is not None:
         request.state_owner, request.stored = "provider", True
         return request
 

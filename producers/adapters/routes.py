@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Final
 from urllib.parse import parse_qsl, unquote
 
+from runfold.producers.adapters.agents.paths import SessionPath, session_path
 from runfold.producers.adapters.shapes import label
-from runfold.schemas import Api, Purpose
+from runfold.schemas import AgentApi, Api, Purpose
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     """What the request line says. `harmless` requests start no model and no tool."""
 
-    api: Api | None = None
+    api: Api | AgentApi | None = None
     purpose: Purpose = Purpose.OTHER
     model: str | None = None
     target_id: str | None = None
@@ -21,6 +22,8 @@ class Route:
     streamed: bool = False
     harmless: bool = False
     compaction: bool = False
+    session: SessionPath | None = None
+    """It holds the id, because a request with a `target_id` may leave a run that was stopped."""
 
 
 _HARMLESS: Final = re.compile(
@@ -67,6 +70,11 @@ _COLLECTIONS: Final = {
 def route(method: str, path: str, query: str = "") -> Route:
     """The route of a request. Whatever is no model call has no `api`, and the purpose `other`."""
     method, path = method.upper(), "/" + unquote(path).strip("/")
+    if session := session_path(method, path, query):
+        streamed, harmless = session.action == "stream", method == "GET"
+        return Route(
+            session.api, session.purpose, cursor=session.cursor, streamed=streamed, harmless=harmless, session=session
+        )
     if method == "POST":
         if _HARMLESS.search(path):
             return Route(harmless=True)

@@ -13,7 +13,7 @@ from runfold.producers.adapters.jsontext import dump_evidence, parses
 from runfold.producers.adapters.outputs import Judgement, Wanted
 from runfold.producers.adapters.shapes import Json, dig, label
 from runfold.producers.adapters.stops import Stop
-from runfold.schemas import Api, Detail, Draft, Fault, HostedTool, Kind, Outcome, Reason, State, Tool, Unknown, Usage
+from runfold.schemas import Detail, Draft, Fault, HostedTool, Kind, Outcome, Reason, State, Tool, Unknown, Usage
 from runfold.schemas.text import joined
 from runfold.schemas.vocabulary import BAD_STATES
 
@@ -29,7 +29,7 @@ class HostedCall:
 class Transcript:
     """An adapter says here what its frames mean. The drafts collect in `drafts` until the reader takes them."""
 
-    def __init__(self, api: Api, read_usage: Callable[[Json], Usage], *, wanted: Wanted | None) -> None:
+    def __init__(self, api: str, read_usage: Callable[[Json], Usage], *, wanted: Wanted | None) -> None:
         self.drafts: list[Draft] = []
         self.said: list[str] = []
         """The pieces of the call's text."""
@@ -248,7 +248,7 @@ class Transcript:
             self._piece(*self.halves.popitem())
 
     def _unknown(self, category: str, type: str, message: str) -> None:
-        unknown = Unknown(category=category, type=label(type) or "unnamed", api=self._api.value)
+        unknown = Unknown(category=category, type=label(type) or "unnamed", api=str(self._api))
         self._add(Kind.UNKNOWN, message, Detail(unknown=unknown))
 
     def _add(self, kind: Kind, text: str | None, detail: Detail | None = None) -> None:

@@ -1,0 +1,1 @@
+"""Sessions of provider-managed agents. See `docs/agents.md`."""
