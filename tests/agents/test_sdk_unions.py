@@ -41,7 +41,11 @@ UNIONS = {
     "openai turn statuses": (tags(Turn, "status"), openai_sessions.TURN_STATUSES),
     "openai session statuses": (tags(gpt.AgentSession, "status"), openai_sessions.SESSION_STATUSES),
     "openai inputs": (
-        {tag for each in typing.get_args(gpt.AgentSessionInputParam) for tag in tags(typing.get_type_hints(each)["type"])},
+        {
+            tag
+            for each in typing.get_args(gpt.AgentSessionInputParam)
+            for tag in tags(typing.get_type_hints(each)["type"])
+        },
         openai_sessions.INPUTS,
     ),
 }

@@ -279,7 +279,9 @@ def test_openai_hosted_tools_and_approvals(ledger, gpt):
     assert state(ledger) == ("waiting_for_approval", "approval_requested")
     with ledger.run("w", run_id="r"):
         response = {"type": "mcp_tool_call", "decision": "approve"}
-        gpt.send({"type": "agent.session.input.mcp_approval_request_result", "request_id": "req_1", "response": response})
+        gpt.send(
+            {"type": "agent.session.input.mcp_approval_request_result", "request_id": "req_1", "response": response}
+        )
         paid = item("mcp_call", "mcp_1", server_label="bank", name="pay", arguments={}, output="ok", error=None)
         list(gpt.open(item_event("done", paid), turn_event(1, "completed")))
 
