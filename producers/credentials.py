@@ -106,6 +106,7 @@ class Credentials:
         elif isinstance(body, dict):
             # A conversation holds what people and models said, but may also declare an MCP server.
             in_settings = in_settings or "server_url" in body or "domain_secrets" in body
+            changed |= self._remove_login(body.get("response"))
             for name, member in body.items():
                 if name in _URL_FIELDS and isinstance(member, str | list):
                     body[name] = self._urls(member)
@@ -117,6 +118,18 @@ class Credentials:
                 elif isinstance(member, dict | list) and name not in _NOT_SETTINGS:
                     changed |= self.remove_from(member, in_settings=in_settings and name not in _CONVERSATION)
         return changed
+
+    def _remove_login(self, response: Any) -> bool:
+        """What a person typed into a site's sign-in form, for an agent's browser."""
+        if not isinstance(response, dict) or response.get("type") != "browser_authentication":
+            return False
+        if not (fields := response.get("fields")):
+            return False
+        for field in fields if isinstance(fields, list) else ():
+            if isinstance(field, dict) and isinstance(field.get("value"), str):
+                self._learn(field["value"])
+        response["fields"] = MASK
+        return True
 
     def _urls(self, value: Any) -> Any:
         if isinstance(value, list):

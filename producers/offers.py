@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from runfold.producers.adapters.shapes import dig, objects
-from runfold.schemas import Api
+from runfold.schemas import AgentApi, Api
 
 _IN_THE_APPLICATION: Final = frozenset(
     {
@@ -61,6 +61,8 @@ def offers_in(api: str | None, body: Mapping[str, Any] | None) -> list[Offer]:
     offers += map(_mcp, objects(dig(body, "mcp_servers")))
     if dig(body, "web_search_options") is not None:
         offers.append(Offer("web_search"))
+    if api in tuple(AgentApi):  # Whatever is sent to a session can set its stored tools to work.
+        return [*offers, Offer("agent")] if body else offers
     # What these can use is stored at the provider, out of sight.
     hidden = (("prompt", "id"), "stored_prompt"), (("agent",), "agent"), (("cachedContent",), "cached_content")
     return offers + [Offer(name) for path, name in hidden if dig(body, *path)]
@@ -100,4 +102,11 @@ def _mcp(server: Mapping[str, Any]) -> Offer:
 def approvals_in(body: Mapping[str, Any] | None) -> list[str]:
     """The provider's approval requests that a request says yes to."""
     answers = (item for item in objects(dig(body, "input")) if item.get("type") == "mcp_approval_response")
-    return [str(item.get("approval_request_id")) for item in answers if item.get("approve")]
+    approved = [str(item.get("approval_request_id")) for item in answers if item.get("approve")]
+    for event in objects(dig(body, "events")):
+        if event.get("type") == "user.tool_confirmation" and event.get("result") != "deny":
+            approved.append(str(event.get("tool_use_id")))
+        elif str(event.get("type")).endswith("_approval_request_result"):
+            word = dig(event, "response", "decision") or dig(event, "response", "action")
+            approved += [] if word in ("deny", "cancel") else [str(event.get("request_id"))]
+    return approved

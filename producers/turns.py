@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from runfold.schemas import Detail, Draft, Kind, State, Tool
+from runfold.schemas import Detail, Draft, Kind, Role, State, Tool
 from runfold.schemas.vocabulary import BAD_STATES, SEVERITY
+
+_ANSWERS: dict[str, str] = {Role.TOOL_ANSWER: Kind.TOOL_REQUEST, Role.APPROVAL_ANSWER: Kind.APPROVAL_REQUEST}
 
 
 @dataclass(slots=True)
@@ -20,8 +22,17 @@ class Turn:
     reason: str | None = None
     has_terminal: bool = False
     tokens: int = 0
+    in_session: bool = False
+    settled: set[tuple[str, str | None]] = field(default_factory=set)
+    """The kind and call id of a session's requests that it shows to be answered, or whose turn has ended."""
 
     def hear(self, draft: Draft, detail: Detail) -> None:
+        if (item := detail.item) is not None:
+            self.in_session = True
+            if item.role in _ANSWERS:
+                self.settled.add((_ANSWERS[item.role], item.id))
+            elif detail.outcome is not None and detail.outcome.state in (State.COMPLETED, *BAD_STATES):
+                self.settled.update((kind, tool.call_id) for kind, tool, _ in self.requests)
         if detail.tool is not None and draft.kind in (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST):
             self.requests.append((draft.kind, detail.tool, draft.text or "null"))
         elif detail.usage is not None:

@@ -30,13 +30,13 @@ class Refusal(RunfoldError):
     def body(self, provider: str | None) -> bytes:
         return json.dumps(self._error(provider)).encode()
 
-    def frame(self, api: Api) -> bytes:
+    def frame(self, api: str) -> bytes:
         """For a stream whose status has been sent."""
         data, name = self._error(api.partition(".")[0]), "event: error\n"
         if api == Api.OPENAI_RESPONSES:  # The documented event is flat, and the SDKs raise only for a nested error.
             data |= {"type": "error", "code": self.code, "message": data["error"]["message"], "param": None}
         elif api == Api.GEMINI_INTERACTIONS:
             data = {"event_type": "error", "error": {"code": self.code, "message": data["error"]["message"]}}
-        elif api != Api.ANTHROPIC_MESSAGES:
+        elif not api.startswith("anthropic."):
             name = ""
         return f"{name}data: {json.dumps(data)}\n\n".encode()

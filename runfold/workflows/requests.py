@@ -43,6 +43,11 @@ def requests_in(turn: Turn, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestVi
 def latest(office: Office, entry: OpenEntry, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestView]:
     """Of the latest call, if it ended waiting for them."""
     if turns := entry.latest_turns():
+        if turns[-1].in_session:  # Its stream was opened before the latest send.
+            settled = {call_id for turn in turns for each, call_id in turn.settled if each == kind}
+            waiting = (turn for turn in turns if turn.in_session and turn.state in _WAITING)
+            asked = {each.call_id: each for turn in waiting for each in requests_in(turn, kind)}
+            return [each for call_id, each in asked.items() if call_id not in settled]
         return requests_in(turns[-1], kind) if turns[-1].state in _WAITING else []
     calls = office.view(entry.owner.run_id).calls
     if not calls or calls[-1].state not in _WAITING:

@@ -3,8 +3,11 @@
 import pytest
 
 from runfold import Ledger, UnknownEventError
+from runfold.producers.stopping import HostedToolError
 from runfold.testing import Raw
 from runfold.workflows import tool
+from runfold.workflows.hosted import HostedPolicy
+from tests import sdks as tapped
 from tests.agents.wire import GPT, body, claude_turn, gpt_session, gpt_turn, idle, item, item_event, logged, stream
 
 ARGUMENTS = {"order": "7"}
@@ -70,3 +73,37 @@ def test_a_custom_tool_of_an_anthropic_session_is_guarded(ledger, claude, refund
 
     view = ledger.wait("r")
     assert (view.state, paid, view.tools[0].call_id) == ("completed", ["7"], "sevt_11")
+
+
+def test_a_confirmation_needs_the_policys_leave(ledger, claude):
+    asked = logged("agent.mcp_tool_use", 11, name="pay", mcp_server_name="bank", input={}, evaluated_permission="ask")
+    yes = logged("user.tool_confirmation", None, "c", tool_use_id="sevt_11", result="allow")
+    with ledger.run("w", run_id="r", hosted=HostedPolicy(tools=["agent"])) as run:
+        live = claude.open(asked)
+        claude.say(10)
+        list(live)
+        with pytest.raises(HostedToolError, match=r"without run\.approve"):
+            claude.sessions.events.send("sesn_1", events=[yes])
+        (request,) = run.approval_requests()
+        run.approve(request)
+        claude.send(yes)
+        assert run.approval_requests() == []
+
+
+def test_a_hosted_policy_must_allow_the_agent(ledger, provider, gpt):
+    with ledger.run("w", hosted=HostedPolicy(tools=["web_search"])), pytest.raises(HostedToolError, match="agent"):
+        gpt.say()
+    assert provider.requests == []
+
+
+def test_what_is_typed_into_a_sign_in_form_stays_out_of_the_log(ledger, provider, gpt):
+    login = {"type": "browser_authentication", "action": "submit", "fields": [{"field_id": "f", "value": "hunter"}]}
+    with ledger.run("w"):
+        gpt.send(
+            {"type": "agent.session.input.computer_use_approval_request_result", "request_id": "q", "response": login}
+        )
+
+    (started,) = tapped.logged(ledger, "call_started")
+    assert b"browser_authentication" in started.raw
+    assert b"hunter" not in started.raw
+    assert b"hunter" in provider.requests[0].body
