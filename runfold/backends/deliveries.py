@@ -51,8 +51,13 @@ class Events:
         if kind == Kind.PART or not _passes(self._filters, headers):
             return None
         event = self._event(partition, record)
-        if event.kind == Kind.PART or (kind not in _KINDS and event.kind not in self._filters.get("kind", _KINDS)):
-            return None  # Its writer gave it no header.
+        if event.kind == Kind.PART:
+            return None
+        event = self._whole(source, partition, record, event)
+        # Where its writer gave it no header, only now is its kind known.
+        return event if kind in _KINDS or event.kind in self._filters.get("kind", _KINDS) else None
+
+    def _whole(self, source: str, partition: int, record: Fetched, event: Event) -> Event:
         if event.detail is None:
             return event
         parts = self._parts(source, partition, record, event)
