@@ -168,9 +168,9 @@ class Pipeline:
         if increment.facts:
             batch.increments.append(increment)
             objects, saved = objects_of(run.run_id, judgement.evidence.calls), self._objects.get(run.run_id, ())
-            batch.objects += [each for each in objects if each not in saved]
+            batch.objects += (changed := [each for each in objects if each not in saved])
             self._objects[run.run_id] = frozenset(objects)
-            if before is None or _is_news(snapshot, before):
+            if before is None or changed or _is_news(snapshot, before):
                 batch.snapshots.append((snapshot, judgement.expires_at()))
         return snapshot
 

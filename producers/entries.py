@@ -134,6 +134,14 @@ class OpenEntry:
         self.note(Kind.ENTRY_CLOSED, Detail(closing=closing), message_of(error))
 
 
+class Errand(OpenEntry):
+    """Stands in for an entry when runfold itself fetches or cancels a job. It is never opened: its exchanges are
+    streams of the run that stand alone, so none becomes the run's latest entry, and a crash leaves none open."""
+
+    def new_stream(self) -> StreamWriter:
+        return self._writer(new_id())
+
+
 def message_of(error: BaseException | None) -> str | None:
     try:
         return None if error is None else without_keys(str(error)[:_MAX_MESSAGE_CHARS]) or None

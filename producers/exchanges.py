@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -18,12 +19,13 @@ from runfold.producers.redaction import redact
 from runfold.producers.stopping import stop_error
 from runfold.producers.streams import now
 from runfold.producers.turns import Turn
-from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reply, Unknown
+from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reason, Reply, Unknown
 
 logger: Final = logging.getLogger("runfold")
 
 _SHARE_A_TIME_S: Final = 0.001
 _MAX_UNREAD_BYTES: Final = 128 << 10
+OPENING_EVENT: Final = re.compile(rb'"(?:event_)?type"\s*:\s*"(?:response\.created|interaction\.(?:created|start))"')
 _REQUEST_ID_HEADERS: Final = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 
 
@@ -76,6 +78,12 @@ class Exchange:
         self._redactor = entry.desk.redactor if entry.entry.capture == "full" else None
 
         packet.request.service, packet.request.release = entry.entry.service, entry.entry.release
+        packet.request.credential = packet.request.credential or entry.entry.credential
+        packet.request.redacting = self._redactor is not None
+        if packet.request.background:
+            packet.request.job_timeout_ms = entry.entry.job_timeout_ms
+        self._told_of_end = False
+        self._hides_job = packet.request.background and self._redactor is not None
         self._write([packet.draft])
         self._release_held()
         entry.live.add(self)
@@ -87,6 +95,13 @@ class Exchange:
                 self.status, self.idle_since = status, time.monotonic()
                 self._reader = ReplyReader(self.packet.route, self.packet.json, status, headers.get("content-type"))
                 self._write([Draft(Kind.CALL_ANSWERED, None, Detail(reply=reply_of(status, headers)))])
+
+    def go_on_with(self, reader: ReplyReader, text: str) -> None:
+        """After `answered`, for a resume: `reader` has read the stream up to the cursor, and found this text."""
+        with self._lock:
+            if not self.ended:
+                self._reader = reader
+                self._write([Draft(Kind.TEXT_SNAPSHOT, text)])
 
     def feed(self, chunk: bytes) -> bytes:
         if not self.guards:
@@ -161,6 +176,10 @@ class Exchange:
         self._on_end(self)
         return passed
 
+    def told_of_end(self) -> bool:
+        """Whether the reply to a poll, resume or cancel said how the job ended, as against how the request failed."""
+        return self._told_of_end
+
     def abandon_if_idle(self, seconds: float, *, unread_too: bool) -> None:
         """A loop that breaks closes nothing. If the application does read on, the events after this one void it."""
         if self._pid != os.getpid():
@@ -198,6 +217,13 @@ class Exchange:
                 if draft.kind is Kind.MARKER and draft.text is not None:
                     self.turn.has_fragment = True
             elif (unknown := detail.unknown) is None:
+                if self.packet.route.cursor is not None and detail.outcome and draft.kind is Kind.STATUS:
+                    replayed = bool(OPENING_EVENT.search(drafts[frame].raw or b""))
+                    detail.outcome = structs.replace(detail.outcome, replayed=replayed)
+                if draft.kind is Kind.TERMINAL and (outcome := detail.outcome):
+                    is_whole = outcome.provider_status is not None and outcome.reason != Reason.GAP
+                    is_named = is_whole if self.packet.route.streamed else bool(is_whole or outcome.object_id)
+                    self._told_of_end = is_named and outcome.reason != Reason.HTTP_ERROR
                 tokens = self.turn.tokens
                 self.turn.hear(draft, detail)
                 if self.turn.tokens != tokens:
@@ -213,8 +239,24 @@ class Exchange:
         if self.guards and not was_stopped:
             passed = b"".join([draft.raw for draft in (drafts[:safe] if self.error else drafts) if draft.raw])
         self.packet.credentials.scrub(drafts)
-        self._write(drafts, at)
+        if self._hides_job:
+            drafts = self._name_job(drafts, at)
+        if drafts:
+            self._write(drafts, at)
         return passed
+
+    def _name_job(self, drafts: list[Draft], at: int | None) -> list[Draft]:
+        """A redaction hook holds a reply back until its end, but a job's id must outlive a crash. Returns the rest."""
+        for place, draft in enumerate(drafts):
+            if draft.text is not None:
+                self._hides_job = False
+                break
+            if draft.kind is Kind.STATUS:
+                self._hides_job = False
+                self._write(drafts[: place + 1], at)
+                self._release_held()
+                return drafts[place + 1 :]
+        return drafts
 
     def _write(self, drafts: list[Draft], at: int | None = None) -> None:
         self._reads_closed = False

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from runfold.producers.adapters import JsonError, Route, describe, parse_json
 from runfold.producers.adapters.jsontext import dump
+from runfold.producers.adapters.outputs import wanted_by
 from runfold.producers.credentials import Credentials, kept_headers
 from runfold.schemas import Detail, Draft, Kind
 
@@ -42,6 +43,8 @@ class Packet:
             self.json = {}  # To an adapter, no request at all means a saved reply, which may start anywhere.
 
         self.request = request = describe(self.route, self.json)
+        if request.background and self.route.api is not None:
+            request.wants_json = wanted_by(self.route.api, self.json) is not None
         request.method, request.host = outgoing.method[:32], outgoing.host and outgoing.host[:256]
         if outgoing.path is not None:
             request.path = credentials.text(outgoing.path + "?" * bool(query) + query)[:_MAX_PATH_CHARS]

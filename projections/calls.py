@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from runfold.projections.facts import Mark, Stream
-from runfold.schemas import Closing, Ending, Kind, Outcome, Purpose, Reason, Reply, Request, State, Usage
+from runfold.schemas import Closing, Ending, Entry, Kind, Outcome, Purpose, Reason, Reply, Request, State, Usage
 from runfold.schemas.vocabulary import BAD_STATES, SEVERITY
 
 CUTS: Final[dict[str, tuple[State, Reason]]] = {
@@ -18,6 +18,7 @@ CUTS: Final[dict[str, tuple[State, Reason]]] = {
 }
 """What an exchange that closed without a terminal event comes to, by how it closed."""
 
+_JOB_TIMEOUT_MS: Final = Entry(workflow="").job_timeout_ms
 _DIED: Final = "died"
 _OPEN: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.CALL_OPEN)
 _MISSING: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.EVENTS_MISSING)
@@ -36,11 +37,13 @@ class Exchange:
         "closing",
         "ended_at",
         "error",
+        "is_open",
         "job_ended",
         "model",
         "object_id",
         "outcome",
         "rank",
+        "replayed",
         "reply",
         "request",
         "stream",
@@ -57,16 +60,20 @@ class Exchange:
         self.error: Mark | None = None
         self.closing: Closing | None = None
         self.ended_at: int | None = None
+        self.replayed = False
         status = terminal = None
+        names_status = False
         for mark in stream.marks:
             detail = mark.detail
             if (outcome := detail.outcome) is not None:
                 self.object_id = outcome.object_id or self.object_id
                 self.model = outcome.model or self.model
                 if mark.kind == Kind.STATUS:
-                    status = outcome
-                elif mark.kind == Kind.TERMINAL and (not terminal or _badness(outcome) > _badness(terminal)):
-                    terminal, self.ended_at = outcome, mark.at
+                    status, self.replayed = outcome, self.replayed or outcome.replayed
+                elif mark.kind == Kind.TERMINAL:
+                    names_status |= outcome.provider_status is not None
+                    if not terminal or _badness(outcome) > _badness(terminal):
+                        terminal, self.ended_at = outcome, mark.at
             elif mark.kind == Kind.CALL_STARTED:
                 self.request = detail.request or self.request
             elif mark.kind == Kind.CALL_ANSWERED:
@@ -82,7 +89,28 @@ class Exchange:
             self.closing, self.ended_at = Closing(how=_DIED), self.ended_at or stream.last_at
             terminal = terminal if terminal and terminal.state in BAD_STATES else None  # An error may have followed.
         self.rank, self.outcome = self._report(status, terminal)
-        self.job_ended = terminal is not None and self.rank != _FAILED_ERRAND
+        if self._says_nothing(terminal, names_status):
+            self.rank = _FAILED_ERRAND
+        self.is_open = self.closing is None and not self.request.errand
+        """Whether it holds its run open. Nobody waits for an errand, since another can always be sent."""
+        self.job_ended = terminal is not None and self.rank not in (_FAILED_ERRAND, _PENDING)
+        if self.outcome.reason == Reason.GAP and self.request.streamed:
+            self.job_ended = False  # A poll can still bring the whole of it.
+
+    def _says_nothing(self, terminal: Outcome | None, names_status: bool) -> bool:
+        """Of the job. An error that names neither it nor its status is about the request that met it."""
+        request, outcome = self.request, self.outcome
+        if request.purpose == Purpose.CREATE:
+            return False
+        if self.rank == _PENDING:
+            return request.errand
+        if outcome.reason == Reason.PROVIDER_ERROR and not names_status:
+            return request.streamed or self.object_id is None
+        if request.errand and request.streamed and outcome.reason == Reason.GAP:
+            return True
+        is_cut = terminal is None and not outcome.running
+        was_stopped = self.closing is not None and self.closing.how in (Ending.STOPPED, Ending.WITHHELD)
+        return is_cut and not was_stopped and (request.errand or not request.streamed)
 
     def _report(self, status: Outcome | None, terminal: Outcome | None) -> tuple[int, Outcome]:
         if self.closing is None or self.stream.has_gap:
@@ -132,6 +160,9 @@ class Call:
             if exchange.rank > best.rank or (exchange.rank == best.rank and later_holds):
                 best = exchange
         self.deciding = best
+        if best.has_terminal and len(self.exchanges) > 1 and self.is_job:
+            for exchange in self.exchanges:  # Silent since the job's end was fetched: its reader has died.
+                exchange.is_open &= exchange.stream.last_at > best.stream.last_at
 
     @property
     def outcome(self) -> Outcome:
@@ -156,10 +187,18 @@ class Call:
         return max(deciding.ended_at, self.started_at)  # Or a clock set back would let a call replace itself.
 
     @property
+    def is_job(self) -> bool:
+        return self.request.background or any(each.outcome.running for each in self.exchanges)
+
+    @property
+    def expires_at(self) -> int:
+        """Of a job: when it is no longer followed."""
+        return self.started_at + max(self.request.job_timeout_ms or _JOB_TIMEOUT_MS, 0) * 1000
+
+    @property
     def may_be_running(self) -> bool:
         """It is a background job that can be fetched, and the provider has not said that it ended."""
-        is_job = self.request.background or any(each.outcome.running for each in self.exchanges)
-        return is_job and self.object_id is not None and not any(each.job_ended for each in self.exchanges)
+        return self.is_job and self.object_id is not None and not any(each.job_ended for each in self.exchanges)
 
     @property
     def object_id(self) -> str | None:

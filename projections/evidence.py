@@ -39,7 +39,7 @@ class Evidence:
         self.stays: list[Stay] = []
         self._call_streams: list[Stream] = []
         self.progress = 0
-        """How many events the run holds, apart from acts that stand alone."""
+        """How many events the run holds, apart from errands and acts that stand alone."""
         self._marks: dict[str, list[Placed]] = {}
         for stream in run.streams.values():
             self._read(stream)
@@ -48,6 +48,8 @@ class Evidence:
         self.consequential = any(entry.consequential for entry in self.entries)
         dead = self._dead_streams()
         self.exchanges = [Exchange(stream, is_dead=stream.id in dead) for stream in self._call_streams]
+        self.errands = {exchange.stream.id for exchange in self.exchanges if exchange.request.errand}
+        self.progress -= sum(run.streams[errand].count for errand in self.errands)
 
         last = self.marks(Kind.VERDICT)[-1:]
         self.verdict = last[0].mark.detail.act.value if last and last[0].mark.detail.act else None
@@ -151,4 +153,4 @@ class Evidence:
     def unfinished(self) -> list[Stream]:
         streams = [stay.stream for stay in self.stays if stay.is_open]
         streams += [use.stream for use in self.uses if use.is_open]
-        return streams + [exchange.stream for exchange in self.exchanges if exchange.closing is None]
+        return streams + [exchange.stream for exchange in self.exchanges if exchange.is_open]

@@ -13,7 +13,7 @@ from runfold.schemas.names import MAX_LABEL_CHARS, MAX_NAME_CHARS, clipped
 from runfold.schemas.vocabulary import BAD_STATES
 
 PROVIDER_PATIENCE_MS: Final = 24 * 3600 * 1000
-"""How long a paused turn or a background job may stay silent. No writer needs to be alive for those."""
+"""How long a paused turn may stay silent. No writer needs to be alive for it."""
 
 MAX_SNAPSHOT_LABEL_BYTES: Final = 512 << 10
 """A run can gather labels without end, and a snapshot that the broker refused would block the outbox."""
@@ -62,11 +62,16 @@ class Judgement:
         """None for a run that has ended, or that its writers have left waiting for a tool or a person."""
         if not is_unended(self.state, self.evidence):
             return None
-        if self.reason in (Reason.PAUSED, Reason.BACKGROUND):
-            patience = PROVIDER_PATIENCE_MS
-        else:
-            patience = max((entry.expire_after_ms for entry in self.evidence.entries), default=_DEFAULT_PATIENCE_MS)
-        return min(self.updated_at + max(patience, 0) * 1000, LATEST_TIME)
+        evidence = self.evidence
+        deadlines = [call.expires_at for call in evidence.calls if call.may_be_running]
+        if not (deadlines and self.reason == Reason.BACKGROUND):
+            if self.reason in (Reason.PAUSED, Reason.BACKGROUND):
+                patience = PROVIDER_PATIENCE_MS
+            else:
+                patience = max((entry.expire_after_ms for entry in evidence.entries), default=_DEFAULT_PATIENCE_MS)
+            heard = (stream.last_at for stream in self.run.streams.values() if stream.id not in evidence.errands)
+            deadlines.append(max(heard, default=self.updated_at) + max(patience, 0) * 1000)
+        return min(max(deadlines), LATEST_TIME)
 
     def expiry(self) -> Expiry:
         seqs = {stream.id: stream.last_seq for stream in self.evidence.unfinished()[:1000]}

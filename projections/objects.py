@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from runfold.projections.calls import Call
-from runfold.projections.database import Database
+from runfold.projections.database import Database, storable
 from runfold.schemas import Purpose
 
 PROVIDERS: Final = ("openai", "gemini", "anthropic")
@@ -14,11 +14,12 @@ PROVIDERS: Final = ("openai", "gemini", "anthropic")
 _UPSERT: Final = (
     "INSERT INTO runfold_objects {rows} ON CONFLICT (provider, object_id, run_id) DO UPDATE SET"
     " call_id = excluded.call_id, created_here = excluded.created_here, running = excluded.running,"
-    " credential = excluded.credential"
+    " credential = excluded.credential, host = excluded.host"
 )
-_ROW_BY_ROW: Final = _UPSERT.format(rows="VALUES (?, ?, ?, ?, ?, ?, ?)")
+_ROW_BY_ROW: Final = _UPSERT.format(rows="VALUES (?, ?, ?, ?, ?, ?, ?, ?)")
 _BY_COLUMNS: Final = _UPSERT.format(
-    rows="SELECT * FROM unnest(%b::text[], %b::text[], %b::text[], %b::text[], %b::bool[], %b::bool[], %b::text[])"
+    rows="SELECT * FROM unnest("
+    "%b::text[], %b::text[], %b::text[], %b::text[], %b::bool[], %b::bool[], %b::text[], %b::text[])"
 )
 
 
@@ -34,6 +35,7 @@ class StoredObject(NamedTuple):
     running: bool
     """It is a background job, and the run holds no word from the provider that it has ended."""
     credential: str | None
+    host: str | None
 
 
 def provider_of(call: Call) -> str | None:
@@ -57,10 +59,11 @@ def objects_of(run_id: str, calls: Iterable[Call]) -> list[StoredObject]:
             provider,
             object_id,
             run_id,
-            call.exchanges[0].stream.id.replace("\0", "\ufffd"),
+            storable(call.exchanges[0].stream.id),
             call.request.purpose == Purpose.CREATE,
             call.may_be_running,
-            call.request.credential and call.request.credential.replace("\0", "\ufffd"),
+            storable(call.request.credential),
+            storable(call.request.host),
         )
         for (provider, object_id), call in calls_by_object(calls).items()
     ]

@@ -78,7 +78,7 @@ _UNLESS_EXPIRED: Final = (
         "An HTTP exchange is open",
         State.IN_PROGRESS,
         Reason.CALL_OPEN,
-        lambda evidence: any(exchange.closing is None for exchange in evidence.exchanges),
+        lambda evidence: any(exchange.is_open for exchange in evidence.exchanges),
     ),
     Rule(
         "A write was refused, and no verdict accepts that",

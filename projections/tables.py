@@ -68,6 +68,7 @@ objects: Final = sa.Table(
     sa.Column("created_here", sa.Boolean, nullable=False),
     sa.Column("running", sa.Boolean, nullable=False),
     sa.Column("credential", sa.Text),
+    sa.Column("host", sa.Text),
     sa.Index("runfold_objects_running", "run_id", sqlite_where=sa.text("running"), postgresql_where=sa.text("running")),
 )
 """What providers keep of a run's calls. `objects.StoredObject` describes a row."""

@@ -249,7 +249,7 @@ def _output(call: Call, texts: _Texts) -> _Output:
     output = _Output()
     for exchange in call.exchanges:
         goes_on = exchange.request.purpose == Purpose.RESUME and exchange.request.cursor is not None
-        if not goes_on and exchange.stream.first_output_at is not None:
+        if (exchange.replayed or not goes_on) and exchange.stream.first_output_at is not None:
             output = _Output()
         output.read(exchange, texts)
         if exchange is call.deciding and exchange.has_terminal:

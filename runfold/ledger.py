@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import httpx2
@@ -74,6 +75,9 @@ class Ledger:
         tools: Iterable[Callable[..., Any]] = (),
         hosted: "HostedPolicy | None" = None,
         takes_over: bool = False,
+        credential: str | None = None,
+        job_timeout: float | None = None,
+        may_cancel: Iterable[str] = (),
     ) -> Run:
         """An entry into a run, for `with` or `async with`. The calls made inside it belong to the run.
 
@@ -82,6 +86,9 @@ class Ledger:
 
         Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. `hosted` limits the
         tools that providers run. With `takes_over`, earlier entries that are still open are dead, as after a crash.
+
+        Its background jobs are followed with the key of the upstream named `credential`, for `job_timeout` seconds.
+        If `may_cancel` names actors, no other may cancel those jobs.
         """
         return Run(
             self._core,
@@ -95,7 +102,17 @@ class Ledger:
             tools=tools,
             hosted=hosted,
             takes_over=takes_over,
+            credential=credential,
+            job_timeout=job_timeout,
+            may_cancel=may_cancel,
         )
+
+    def following(self) -> AbstractContextManager[None]:
+        """While the block runs, this process follows background jobs with the keys in RUNFOLD_*_API_KEY."""
+        from runfold.consumers.following import following, keyed_upstreams
+
+        self._core.check_open()
+        return following(self._core, keyed_upstreams())
 
     def transport(self, inner: Transport | None = None) -> Tap:
         """The tap, sync and async in one. Without `inner` it connects as the SDKs do, proxy variables included."""

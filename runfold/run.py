@@ -1,5 +1,6 @@
 """An entry into a run, as the application holds it."""
 
+import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
@@ -65,6 +66,9 @@ class Run:
         tools: Iterable[Callable[..., Any]],
         hosted: "HostedPolicy | None",
         takes_over: bool,
+        credential: str | None = None,
+        job_timeout: float | None = None,
+        may_cancel: Iterable[str] = (),
     ) -> None:
         if capture not in (None, *get_args(Capture)):
             raise UsageError(f"capture is 'full' or 'metadata', not {capture!r:.50}.")
@@ -76,6 +80,13 @@ class Run:
         self._consequential, self._capture = bool(consequential), capture
         self._principal = None if principal is None else checked_name("principal", principal)
         self._hosted, self._takes_over = hosted, bool(takes_over)
+        if job_timeout is not None and not 0.001 <= job_timeout <= 366 * 86400:
+            raise UsageError(f"job_timeout is in seconds, above 0 and up to a year, not {job_timeout!r:.50}.")
+        if credential is not None and not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,30}", credential):
+            raise UsageError("credential is the name of an upstream in settings, such as 'openai', and never a key.")
+        self._credential, self._job_timeout_ms = credential, job_timeout and round(job_timeout * 1000)
+        actors = [may_cancel] if isinstance(may_cancel, str) else may_cancel
+        self._may_cancel = [checked_name("actor", actor) for actor in actors]
         self._entry: OpenEntry | None = None
         self.tools = tuple(tools)
         if self.tools:
@@ -147,6 +158,9 @@ class Run:
             capture=self._capture or around.capture,
             principal=self._principal or around.principal,
             takes_over=self._takes_over,
+            credential=self._credential or around.credential,
+            job_timeout_ms=int(self._job_timeout_ms or around.job_timeout_ms),
+            may_cancel=self._may_cancel or around.may_cancel,
         )
         if parent:
             parent.note(Kind.CHILD_STARTED, Detail(child_run_id=self.run_id))

@@ -28,7 +28,8 @@ class Entry(Payload, kw_only=True):
     principal: A[str | None, doc("On whose authority its tools run.")] = None
     takes_over: A[bool, doc("Earlier entries that have been silent since this one began are dead.")] = False
     credential: A[str | None, doc("For its calls that name none: see `Request.credential`.")] = None
-    errand: A[bool, doc("It only fetches or cancels the run's jobs, and is no stay of the application's.")] = False
+    job_timeout_ms: A[int, doc("How long its background jobs are followed, from their start.")] = 86_400_000
+    may_cancel: A[list[str], doc("If any are named, only these actors may cancel the run's jobs.")] = []
 
 
 class Request(Payload, kw_only=True):
@@ -56,6 +57,11 @@ class Request(Payload, kw_only=True):
     target_id: A[str | None, doc("The provider object that a poll, resume or cancel is about.")] = None
     cursor: A[str | None, doc("Where a resumed stream starts.")] = None
     credential: A[str | None, doc("The name of the upstream whose key can fetch or cancel it. Never a key.")] = None
+    job_timeout_ms: A[int | None, doc("Of a background job: when, after its start, it expires.")] = None
+    wants_json: A[bool, doc("Of a background job: its text must be one JSON text.")] = False
+    redacting: A[bool, doc("Its writer has a redaction hook.")] = False
+    errand: A[bool, doc("runfold sent it, to follow or cancel a job. It belongs to no entry.")] = False
+    actor: A[str | None, doc("Of an errand: who asked for it.")] = None
 
 
 class Reply(Payload, kw_only=True):
@@ -76,6 +82,7 @@ class Outcome(Payload, kw_only=True):
     object_id: A[str | None, doc("The provider's id. It may repeat or be missing, so it is never a key.")] = None
     model: A[str | None, doc("As the reply names it.")] = None
     running: A[bool, doc("The reply is whole, and says that the job goes on at the provider.")] = False
+    replayed: A[bool, doc("A resumed stream has begun again from the job's first event.")] = False
 
 
 class UsageShare(Payload, kw_only=True):

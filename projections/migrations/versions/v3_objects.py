@@ -18,6 +18,7 @@ def upgrade() -> None:
         sa.Column("created_here", sa.Boolean, nullable=False),
         sa.Column("running", sa.Boolean, nullable=False),
         sa.Column("credential", sa.Text),
+        sa.Column("host", sa.Text),
     )
     op.create_index(
         "runfold_objects_running", "runfold_objects", ["run_id"], sqlite_where=running, postgresql_where=running

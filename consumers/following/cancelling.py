@@ -1,0 +1,93 @@
+"""Cancels a run's jobs at the provider, and records what the provider answers."""
+
+import asyncio
+from dataclasses import dataclass
+
+import httpx2
+
+from runfold.consumers.following import errands
+from runfold.consumers.following.jobs import Core, Job, judgement_of, running_jobs
+from runfold.consumers.following.leases import hint
+from runfold.log.records import Owner
+from runfold.producers.entries import new_id
+from runfold.producers.redaction import redact
+from runfold.producers.streams import StreamWriter, now
+from runfold.projections.judgement import Judgement
+from runfold.schemas import Act, Detail, Draft, Kind, Purpose, Reason, RunfoldError, State
+from runfold.schemas.names import checked_name
+from runfold.upstreams import Upstreams
+
+
+class NoSuchRunError(RunfoldError, LookupError):
+    """There is no such run, or it is another tenant's."""
+
+
+class CancelRefusedError(RunfoldError):
+    """The run names who may cancel its jobs, and this actor is not among them. Nothing was sent."""
+
+
+@dataclass(frozen=True)
+class JobReport:
+    provider: str
+    object_id: str
+    state: str | None
+    """How the provider says that the job ended. None if it may still be running."""
+    problem: str | None = None
+    """Why it may still be running."""
+
+
+def cancel_jobs(
+    core: Core, upstreams: Upstreams, run_id: str, *, actor: str, tenant: str | None = None, reason: str | None = None
+) -> list[JobReport]:
+    """One report for each job that may have been running. It blocks, so call it off any event loop.
+
+    With a `tenant`, only that tenant's runs exist. The run is marked cancelled only if the provider cancelled a job.
+    """
+    actor = checked_name("actor", actor)
+    core.refresh()
+    judgement = judgement_of(core.database, checked_name("run id", run_id))
+    if judgement is None or tenant not in (None, judgement.snapshot().tenant):
+        raise NoSuchRunError(f"There is no run {run_id!r}.")
+    if any(entry.may_cancel and actor not in entry.may_cancel for entry in judgement.evidence.entries):
+        raise CancelRefusedError(f"{actor!r} may not cancel the run {run_id!r}: its `may_cancel` names others.")
+
+    async def cancel_all() -> list[JobReport]:
+        async with errands.new_client() as client:
+            jobs = running_jobs(judgement)
+            return await asyncio.gather(*(_cancel(core, client, job, upstreams, actor) for job in jobs))
+
+    reports = asyncio.run(cancel_all())
+    if any(report.state == State.CANCELLED for report in reports):
+        _mark_cancelled(core, judgement, actor, reason)
+    core.commit()
+    for report in reports:
+        if report.state is None:
+            hint(core.database, report.provider, report.object_id)
+    return reports
+
+
+async def _cancel(core: Core, client: httpx2.AsyncClient, job: Job, upstreams: Upstreams, actor: str) -> JobReport:
+    if (upstream := job.upstream(upstreams)) is None:
+        request = job.call.request
+        wanted = f"named {request.credential}" if request.credential else f"at {request.host}"
+        return JobReport(job.provider, job.object_id, None, f"Settings hold no key for an upstream {wanted}.")
+    try:
+        answer = await errands.send(core, client, job, upstream, Purpose.CANCEL, actor=actor)
+    except errands.UnreachableError as error:
+        return JobReport(job.provider, job.object_id, None, str(error))
+    state = answer.state
+    if state is None and not answer.retry_after:  # A job that has ended refuses a cancel, without saying how it ended.
+        state = (await errands.send(core, client, job, upstream, Purpose.POLL, actor=actor)).state
+    told = "did not answer" if answer.status is None else f"answered {answer.status}, and does not say that it ended"
+    return JobReport(job.provider, job.object_id, state, None if state else f"The provider {told}.")
+
+
+def _mark_cancelled(core: Core, judgement: Judgement, actor: str, reason: str | None) -> None:
+    run, desk = judgement.snapshot(), core.recorder.desk
+    drafts = [Draft(Kind.RUN_CANCELLED, reason, Detail(act=Act(actor=actor)))]
+    if desk.redactor:
+        redact(drafts, desk.redactor)
+    keeps = all(entry.capture == "full" for entry in (core.recorder.template, *judgement.evidence.entries))
+    owner = Owner(run.run_id, run.workflow, run.tenant, run.consequential)
+    StreamWriter(desk.put, owner, new_id(), keeps_content=keeps).write(drafts, now())
+    core.block(run.run_id, Reason.OWNER_CANCELLED)

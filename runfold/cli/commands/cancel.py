@@ -1,0 +1,57 @@
+"""`runfold cancel`."""
+
+import dataclasses
+import getpass
+from typing import Annotated
+
+import typer
+
+from runfold.cli import options, terminal
+from runfold.cli.reading import Reader
+from runfold.schemas import RunfoldError, State
+
+
+def cancel(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", callback=options.name, help="The run's whole id.")],
+    actor: Annotated[
+        str | None, typer.Option(callback=options.name, metavar="NAME", help="Who cancels. By default your login name.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the log.")] = None,
+    tenant: options.OnlyTenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Cancel a run's background jobs at the provider.
+
+    It prints what the provider says of each job, and exits with 1 if one may still be running.
+    """
+    from runfold.consumers.following import cancel_jobs
+    from runfold.core import Core
+    from runfold.settings import Settings
+    from runfold.upstreams import Upstreams
+
+    upstreams, core = Upstreams.from_environment(), Core(Settings.load(), None)
+    try:
+        Reader(core).queries()
+        reports = cancel_jobs(core, upstreams, run_id, actor=actor or _login(), tenant=tenant, reason=reason)
+    finally:
+        core.shut()
+    if as_json:
+        terminal.print_json({"run_id": run_id, "jobs": [dataclasses.asdict(report) for report in reports]})
+    elif not reports:
+        terminal.say(f"The run {run_id} has no running job, so nothing was cancelled.")
+    for report in () if as_json else reports:
+        if report.state is None:
+            terminal.say(f"{report.object_id} may still be running. {report.problem}")
+        elif report.state == State.CANCELLED:
+            terminal.say(f"{report.object_id} is cancelled.")
+        else:
+            terminal.say(f"{report.object_id} was not cancelled: it had already ended {report.state}.")
+    if any(report.state is None for report in reports):
+        raise typer.Exit(1)
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        raise RunfoldError("This user has no login name. Say who cancels with --actor.") from None
