@@ -104,7 +104,7 @@ class Exchange:
             return False
         if self.rank == _PENDING:
             return request.errand
-        if outcome.reason == Reason.PROVIDER_ERROR and not names_status:
+        if outcome.reason == Reason.PROVIDER_ERROR and self.error is not None and not names_status:
             return request.streamed or self.object_id is None
         if request.errand and request.streamed and outcome.reason == Reason.GAP:
             return True

@@ -85,9 +85,10 @@ def test_a_run_that_ended_or_waits_for_a_tool_never_expires(deliver, expiries):
     assert expiries(entry.story.now + 365 * DAY) == []
 
 
-def test_a_background_job_may_be_silent_for_a_day(entry, deliver, expiries, queries):
+def test_a_background_job_expires_a_day_after_its_start(entry, deliver, expiries, queries):
+    start = entry.story.now + 1000
     entry.call(background=True).running("job").close()
     deliver(entry.close().story.events)
-    assert expiries(entry.story.now + DAY - 1) == []
-    deliver(expiries(entry.story.now + DAY))
+    assert expiries(start + DAY - 1) == []
+    deliver(expiries(start + DAY))
     assert queries.view("r-1").calls[0].reason == "expired"

@@ -205,7 +205,7 @@ def test_a_job_whose_poll_was_cut_still_stands(entry, created_here):
     poll(entry).running("job").close()
     poll(entry).close()
     entry.call().end()
-    assert reads(closed(entry)) == CUT
+    assert reads(closed(entry)) == RUNNING
 
 
 def test_a_job_that_ended_with_a_gap_can_be_accepted(entry):

@@ -235,6 +235,8 @@ def test_an_application_that_reads_or_polls_is_left_alone(provider):
             stream = sdks.openai.responses.create(model="m", input="hi", background=True, stream=True)
             next(stream)
             eventually(lambda: (view := ledger.view("r-2")).calls and view.calls[0].provider_object_id)
+            [job] = running_jobs(judgement_of(database, "r-2"))
+            assert job.attended_until(None) >= job.call.started_at + 150_000_000
             hint(database, "openai", "job_1")
             followed(ledger, provider)
             stream.close()
