@@ -34,6 +34,7 @@ from tests.consumers.following.jobs import (
 from tests.events import ExchangeStream, Story
 from tests.kafka.support import changed, eventually, finish, python, settings_for
 from tests.sdks import Sdks, stored_bytes
+from tests.server.serving import serving, through
 
 
 def assert_whole(view):
@@ -312,6 +313,33 @@ def test_two_followers_fetch_a_job_once_through_kafka(kafka, topic_prefix, postg
                     start(Sdks(ledger, provider.url), Api.GEMINI_INTERACTIONS)
                 eventually(lambda: (view := ledger.view("r-2")) and view.state == "completed")
     assert asked(provider) == ["create", f"resume {cut_at(Api.OPENAI_RESPONSES) - 1}", "create", "poll"]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_job_started_through_the_gateway_completes(ledger, provider, api):
+    provider.script(sse(frames(api)[: cut_at(api)]), sse(frames(api)[cut_at(api) :]))
+    with serving(ledger, provider.url) as url:
+        start(through(url, run="r-1"), api, stream=True)
+    assert_whole(followed(ledger, provider))
+
+
+def test_another_follower_takes_over_from_one_that_was_killed(ledger, sdks, provider):
+    whole, cut = frames(Api.OPENAI_RESPONSES), cut_at(Api.OPENAI_RESPONSES)
+    provider.script(sse(whole[:cut]), sse([whole[cut], Stall()]), DONE)
+    with ledger.run("w", run_id="r-1"):
+        start(sdks, stream=True)
+    code = (
+        "import time; from runfold import Ledger; from runfold.consumers.following.loop import *\n"
+        f"with following(Ledger()._core, Upstreams.from_environment({jobs.variables(provider)!r}), Pace(lease=2)):\n"
+        "    time.sleep(600)"
+    )
+    with python(Settings.load(dir=ledger.settings.dir), code) as process:
+        try:
+            eventually(lambda: ledger.view("r-1").calls[0].text == "One two three ")
+        finally:
+            process.kill()
+    assert_whole(followed(ledger, provider))
+    assert asked(provider) == ["create", f"resume {cut - 1}", "poll"]
 
 
 def test_runfold_follow_runs_until_sigterm(ledger, sdks, provider):
