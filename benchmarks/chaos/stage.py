@@ -60,9 +60,10 @@ class Child:
             self.peak_mb = int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 
     def kill(self) -> None:
-        self.note_memory()
-        self.process.kill()
-        self.process.communicate()
+        if self.process.poll() is None:
+            self.note_memory()
+            self.process.kill()
+            self.process.communicate()
 
     def finish(self) -> None:
         self.process.communicate(timeout=_PATIENCE_S)
@@ -96,7 +97,7 @@ class Stage:
     def start(self, kind: str, arguments: Callable[[str], list[str]], spool: str | None = None) -> Child:
         name = f"{kind}{next(self._numbers)}"
         child = Child(name, self.folder, arguments(name), self._env | {"RUNFOLD_DIR": spool or str(self.folder / name)})
-        self._stack.callback(lambda: child.process.returncode is None and child.kill())
+        self._stack.callback(child.kill)
         self.children.append(child)
         return child
 

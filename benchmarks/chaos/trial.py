@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 import infra
-from benchmarks.chaos.check import faults
+from benchmarks.chaos.check import STALE, decoded, faults
 from benchmarks.chaos.journal import read_journals
 from benchmarks.chaos.stage import SESSION_TIMEOUT_S, Child, Stage
 from benchmarks.report import WrongResultError
@@ -169,6 +169,13 @@ class _Trial:
         found = faults(record, outcome)
         for kind, runs in found.items():
             print(f"{len(runs):>15,} {kind}{f', as in run {runs[0]}' if runs else ''}", flush=True)
+        for run_id in found[STALE][:3]:
+            seen = [
+                (each["state"], each["revision"])
+                for each in map(decoded, outcome.snapshots)
+                if each["run_id"] == run_id
+            ]
+            print(f"Run {run_id} is {outcome.rows.get(run_id)}, and its snapshots are {seen}.")
         return not any(found.values())
 
 
