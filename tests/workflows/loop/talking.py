@@ -28,6 +28,8 @@ def talk(ledger, url, tools, api=Api.OPENAI_RESPONSES, *, prompt="Refund 1042", 
     """Without a prompt, it resumes."""
     sdks = Sdks(ledger, url)
     request = {"model": "m"} | ({"max_tokens": 9} if api == Api.ANTHROPIC_MESSAGES else {}) | request
+    if "offers" in request:
+        request["tools"] = request.pop("offers")
     if prompt is not None:
         request[KEYS[api]] = [{"role": "user", "content": prompt}] if KEYS[api] == "messages" else prompt
     run = ledger.run("refunds", tools=tools, **ENTRY | (entry or {}))
