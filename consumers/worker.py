@@ -18,6 +18,7 @@ from runfold.consumers.service import start_logging, until_signal
 from runfold.consumers.vitals import Vitals
 from runfold.log.kafka.clients import BrokerError
 from runfold.log.kafka.control import following
+from runfold.log.kafka.errors import AccessError
 from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.sender import Sender
@@ -58,6 +59,8 @@ async def _serve(settings: Settings, store: Store, vitals: Vitals) -> None:
     try:
         await ensure_topics(settings, ["events", "schemas", "runs", "quarantine"])
         await sender.connect()  # This publishes the schemas of snapshots and quarantine copies.
+    except AccessError:
+        raise
     except BrokerError as error:
         raise WorkerError(f"{error} Check RUNFOLD_KAFKA, and that the brokers are up.") from error
     await sender.close()

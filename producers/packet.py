@@ -11,7 +11,7 @@ from runfold.producers.adapters import JsonError, Route, describe, parse_json
 from runfold.producers.adapters.jsontext import dump
 from runfold.producers.adapters.outputs import wanted_by
 from runfold.producers.credentials import Credentials, kept_headers
-from runfold.schemas import Detail, Draft, Kind
+from runfold.schemas import Detail, Draft, Kind, Request
 
 _TRACEPARENT: Final = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-")
 _MAX_PATH_CHARS: Final = 2048
@@ -59,8 +59,14 @@ class Packet:
         self.draft = Draft(Kind.CALL_STARTED, None, Detail(request=request, redacted=redacted), raw)
         credentials.scrub([self.draft])
         if self.route.api is not None and outgoing.path is not None:
-            asked = repr((request.api, request.purpose, request.model, request.target_id)).encode()
-            request.fingerprint = hashlib.sha256(asked + (self.draft.raw or outgoing.body)).hexdigest()
+            request.fingerprint = fingerprint_of(request, self.draft.raw or outgoing.body)
+
+
+def fingerprint_of(request: Request, body: bytes) -> str:
+    """The body is the one without credentials, before the redaction hook has seen it."""
+    return hashlib.sha256(
+        repr((request.api, request.purpose, request.model, request.target_id)).encode() + body
+    ).hexdigest()
 
 
 def _cleaned(body: bytes, credentials: Credentials) -> tuple[dict[str, Any] | None, bytes | None, bool]:

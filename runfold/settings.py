@@ -1,8 +1,7 @@
 """Settings come from arguments, else from RUNFOLD_* variables. docs/settings.md lists them."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import NoDecode
@@ -11,10 +10,6 @@ from runfold.log.kafka.settings import KafkaSettings
 from runfold.schemas import RunfoldError
 
 Capture = Literal["full", "metadata"]
-
-_REGISTRY_URL: Final = re.compile(
-    r"https?://(?:[^/?#@\s\0-\x1f]+@)?(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?(?:/[\w./~%-]*)?", re.ASCII
-)
 
 
 class SettingsError(RunfoldError, ValueError):
@@ -26,8 +21,6 @@ class Settings(KafkaSettings):
     """The folder of the embedded log or the spool, and of the default database."""
     database_url: str | None = Field(None, repr=False)
     """Of projections, operations and approvals: postgresql://... or sqlite:///PATH. By default SQLite in `dir`."""
-    registry_url: str | None = Field(None, repr=False)
-    """A Confluent-compatible schema registry, as https://USER:PASSWORD@HOST. Values then have its wire format."""
     capture: Capture = "full"
     """With `metadata`, no prompt, reply, argument or error message is stored."""
     allow: Annotated[frozenset[str], NoDecode] = frozenset()
@@ -53,19 +46,6 @@ class Settings(KafkaSettings):
     @classmethod
     def _anchored(cls, path: Path) -> Path:
         return path.expanduser().absolute()  # The application may change its working directory.
-
-    @field_validator("registry_url")
-    @classmethod
-    def _one_url(cls, url: str | None) -> str | None:
-        if not (url := (url or "").strip()):
-            return None
-        # A "/" in a password would put the rest of it in the path, which errors show.
-        if not (match := _REGISTRY_URL.fullmatch(url)) or not 0 < int(match[1] or 80) < 2**16:
-            raise ValueError(
-                "It is one URL, as https://HOST:PORT or https://USER:PASSWORD@HOST. "
-                "In a user or password, write / ? # and @ as %2F %3F %23 and %40"
-            )
-        return url
 
     @field_validator("allow", mode="before")
     @classmethod

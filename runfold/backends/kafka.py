@@ -94,7 +94,8 @@ class KafkaBackend:
             if self._thread is None and (backlog or self.log.next_refused(0)):
                 self.committed()
             remaining = deadline - time.monotonic()
-            if backlog.start >= end or remaining <= 0 or self._failure or self._is_closed:
+            is_hopeless = self._failure or self._is_closed or (self._relay and self._relay.outage.is_denied)
+            if backlog.start >= end or remaining <= 0 or is_hopeless:
                 break
             sent.wait(min(remaining, _SPOOL_POLL_S))
         refused, cause = self.log.refusals(unanswered, self._began)

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Final, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from runfold.consumers.following.cancelling import CancelRefusedError, JobReport, cancel_jobs
 from runfold.core import UnknownRunError
 from runfold.ledger import Ledger
+from runfold.producers.gateway.refusals import Refusal
 from runfold.projections.views import RunView, View
 from runfold.schemas.names import checked_name
 from runfold.server.access import Caller
@@ -39,6 +41,10 @@ class Verdict(Given):
     reason: str | None = Field(None, max_length=10_000)
 
 
+class Cancellation(Given):
+    reason: str | None = Field(None, max_length=10_000)
+
+
 def json_of(view: View) -> Response:
     """Views write their own JSON, because a model's text may hold what UTF-8 cannot."""
     return Response(view.model_dump_json(), media_type="application/json")
@@ -61,6 +67,20 @@ def give_verdict(run_id: str, given: Verdict, caller: Calling, ledger: TheLedger
     tenant_to_append_as(ledger._core, caller, checked_name("run id", run_id), None, may_begin=False)
     ledger.verdict(run_id, given.verdict, given.reason, actor=caller.name)
     ledger._core.make_durable("A verdict")
+
+
+@router.post("/runs/{run_id:path}/cancel")
+def cancel(run_id: str, given: Cancellation, request: Request, caller: Calling, ledger: TheLedger) -> list[JobReport]:
+    """Cancels the run's background jobs at the provider, and gives its answer for each."""
+    caller.need("operate")
+    visible_run(ledger, caller, run_id, wait=2)
+    upstreams = request.app.state.upstreams
+    try:
+        return cancel_jobs(
+            ledger._core, upstreams, run_id, actor=caller.name, tenant=caller.tenant, reason=given.reason
+        )
+    except CancelRefusedError as error:
+        raise Refusal(403, "forbidden", str(error)) from error
 
 
 @router.get("/runs/{run_id:path}", response_model=RunView)

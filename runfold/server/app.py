@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.types import Receive, Scope, Send
 
+from runfold import webhooks
 from runfold.ledger import Ledger
 from runfold.log.records import LogError
 from runfold.producers.gateway.proxy import text_of
@@ -48,6 +49,7 @@ class Server:
         self._rest.state.ledger, self._rest.state.upstreams = ledger, upstreams
         self._rest.add_api_route("/healthz", self._health, include_in_schema=False)
         self._rest.include_router(api.router)
+        self._rest.mount("/webhooks", webhooks.receiver(ledger._core))  # Signatures stand in for tokens there.
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:

@@ -12,6 +12,8 @@ from typing import Final
 
 import uvicorn
 
+from runfold import webhooks
+from runfold.consumers.following import following
 from runfold.ledger import Ledger
 from runfold.server.access import Access, is_loopback
 from runfold.server.app import Server
@@ -42,6 +44,10 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams
             timeout_graceful_shutdown=round(grace),
         )
         listener, server = stack.enter_context(_listener(host, port)), uvicorn.Server(config)
+        if any(name.startswith("RUNFOLD_") and "_WEBHOOK_" in name and value for name, value in os.environ.items()):
+            stack.enter_context(webhooks.joining(ledger._core))
+        if any(upstream.key for upstream in upstreams.values()):
+            stack.enter_context(following(ledger._core, upstreams))
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn passes each on once it has stopped.
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", upstreams)

@@ -1,5 +1,6 @@
 """Tools whose writes are authorized before they are sent, are sent once, and count only when confirmed."""
 
+from runfold.producers.stopping import HostedToolError
 from runfold.workflows.cedar import CedarPolicy
 from runfold.workflows.contracts import Compensation, Operation, ToolContract, current_operation
 from runfold.workflows.errors import (
@@ -13,6 +14,7 @@ from runfold.workflows.errors import (
     WorkflowError,
 )
 from runfold.workflows.guard import tool
+from runfold.workflows.hosted import HostedPolicy
 from runfold.workflows.loop import CannotResumeError, Outcome, aconverse, converse
 from runfold.workflows.policy import Answer, Policy, Question, Resource
 from runfold.workflows.results import ToolResult
@@ -23,6 +25,8 @@ __all__ = [
     "CannotResumeError",
     "CedarPolicy",
     "Compensation",
+    "HostedPolicy",
+    "HostedToolError",
     "InDoubtError",
     "Operation",
     "Outcome",

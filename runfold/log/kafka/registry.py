@@ -103,5 +103,4 @@ class Registry:
 
 
 def registry_of(settings: KafkaSettings) -> Registry | None:
-    url: str | None = getattr(settings, "registry_url", None)
-    return Registry(url) if url else None
+    return Registry(settings.registry_url) if settings.registry_url else None

@@ -17,6 +17,9 @@ ROLES: Final[tuple[Role, ...]] = get_args(Role)
 _NAME: Final = r"^[A-Za-z0-9._-]{1,200}$"
 _CALLBACK: Final = re.compile(r"\w+(?:\.\w+)*:\w+(?:\.\w+)*")
 _ADDRESS: Final = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?", re.ASCII)
+_REGISTRY_URL: Final = re.compile(
+    r"https?://(?:[^/?#@\s\0-\x1f]+@)?(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?(?:/[\w./~%-]*)?", re.ASCII
+)
 
 
 class KafkaSettings(BaseSettings):
@@ -67,6 +70,21 @@ class KafkaSettings(BaseSettings):
     """The consumer group of the workers that share a database. The default is PREFIX.workers."""
     session_timeout: float = Field(10, ge=1, le=300)
     """Seconds until a dead worker's partitions go to the others. Brokers refuse less than 6 by default."""
+    registry_url: str | None = Field(None, repr=False)
+    """A Confluent-compatible schema registry, as https://USER:PASSWORD@HOST. Values then have its wire format."""
+
+    @field_validator("registry_url")
+    @classmethod
+    def _one_url(cls, url: str | None) -> str | None:
+        if not (url := (url or "").strip()):
+            return None
+        # A "/" in a password would put the rest of it in the path, which errors show.
+        if not (match := _REGISTRY_URL.fullmatch(url)) or not 0 < int(match[1] or 80) < 2**16:
+            raise ValueError(
+                "It is one URL, as https://HOST:PORT or https://USER:PASSWORD@HOST. "
+                "In a user or password, write / ? # and @ as %2F %3F %23 and %40"
+            )
+        return url
 
     @field_validator("kafka")
     @classmethod

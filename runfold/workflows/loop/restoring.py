@@ -1,6 +1,5 @@
 """Reads a run's latest model call back from the ledger."""
 
-import hashlib
 import itertools
 from dataclasses import dataclass
 from typing import Final
@@ -9,6 +8,7 @@ from runfold.log.history import whole
 from runfold.producers.adapters import JsonError, parse_json
 from runfold.producers.adapters.jsontext import dump
 from runfold.producers.credentials import MASK
+from runfold.producers.packet import fingerprint_of
 from runfold.projections.views import CallView, RunView
 from runfold.schemas import Api, Event, Kind, Reason, State
 from runfold.workflows.errors import WorkflowError
@@ -110,9 +110,7 @@ def _carried(started: Event, dialect: Dialect) -> Json:
     request = started.detail.request if started.detail else None
     if request is None or not started.raw:
         raise _Lacks("its latest request was not kept whole")
-    # The fingerprint is taken after credentials are removed, and before the redaction hook runs.
-    asked = repr((request.api, request.purpose, request.model, request.target_id)).encode()
-    if hashlib.sha256(asked + started.raw).hexdigest() != request.fingerprint:
+    if fingerprint_of(request, started.raw) != request.fingerprint:
         raise _Lacks("its latest request was redacted")
     body = parse_json(started.raw)
     carried = {name: body[name] for name in (dialect.key, *dialect.links) if name in body}
