@@ -56,7 +56,7 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams
 
 def _is_news(record: logging.LogRecord) -> bool:
     """The gateway breaks a connection off on purpose when its upstream did, and cancels streams when it stops."""
-    is_cancellation = record.exc_info is not None and isinstance(record.exc_info[1], asyncio.CancelledError)
+    is_cancellation = isinstance(record.exc_info[1] if record.exc_info else None, asyncio.CancelledError)
     return not is_cancellation and "ASGI callable returned without" not in str(record.msg)
 
 

@@ -41,7 +41,7 @@ def test_jobs_are_followed_joined_and_cancelled(provider):
             client_of(server.url, token=WRITER, run=name).post("/openai/v1/responses", json=job)
         body = json.dumps({"id": "evt_1", "type": "response.completed", "created_at": 1, "data": {"id": "resp_done"}})
         assert client_of(server.url).post("/webhooks/openai", content=body, headers=signed(body)).status_code == 200
-        while (done := operator.get("/api/runs/done").json())["state"] != "completed" or not done["deliveries"]:
+        while (done := operator.get("/api/runs/done").json())["state"] != "completed" or not done["webhooks"]:
             time.sleep(0.1)
 
         assert client_of(server.url, token=WRITER).post("/api/runs/long/cancel", json={}).status_code == 403
