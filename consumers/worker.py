@@ -1,4 +1,4 @@
-"""`runfold worker`: folds its share of the events topic, publishes the outbox and expires silent runs."""
+"""`runfold worker`: folds its share of the events topic, publishes the outbox, joins webhooks and expires runs."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,13 @@ from typing import Any, Final
 from aiokafka import ConsumerRecord
 
 from runfold.consumers.follower import Follower
+from runfold.consumers.joining.kafka import kafka_joiner
 from runfold.consumers.monitor import serving
 from runfold.consumers.placement import OrderedOutbox
 from runfold.consumers.publisher import Publisher
 from runfold.consumers.service import start_logging, until_signal
 from runfold.consumers.vitals import Vitals
+from runfold.log.control import Controls
 from runfold.log.kafka.clients import BrokerError
 from runfold.log.kafka.control import following
 from runfold.log.kafka.errors import AccessError
@@ -46,14 +48,14 @@ def run_worker(settings: Settings) -> None:
     if not (sys.modules.get("faust") or importlib.util.find_spec("faust")):  # Once imported, faust has no spec.
         raise WorkerError("A worker needs faust-streaming: install runfold[server].")
     start_logging()
-    with contextlib.closing(Database(settings.projections_url)) as database, following(settings):
+    with contextlib.closing(Database(settings.projections_url)) as database, following(settings) as controls:
         vitals = Vitals(database, settings.topic("events"))
         with serving(settings.metrics_address, vitals):
-            asyncio.run(until_signal(_serve(settings, Store(database), vitals)))
+            asyncio.run(until_signal(_serve(settings, Store(database), vitals, controls)))
     logger.info("Stopped.")
 
 
-async def _serve(settings: Settings, store: Store, vitals: Vitals) -> None:
+async def _serve(settings: Settings, store: Store, vitals: Vitals, controls: Controls) -> None:
     await asyncio.to_thread(store.positions, settings.topic("events"))
     sender = Sender(settings, "worker")
     try:
@@ -69,11 +71,13 @@ async def _serve(settings: Settings, store: Store, vitals: Vitals) -> None:
     gc.freeze()
     gc.set_threshold(100_000)
     counting = [asyncio.create_task(vitals.keep_counting())] if settings.metrics_address else []
+    joining = asyncio.create_task(kafka_joiner(settings, store.database, controls).run())
     try:
         await _keep_working(settings, store, vitals)
     finally:
-        for task in counting:
+        for task in (*counting, joining):
             task.cancel()
+        await asyncio.wait([joining])
 
 
 async def _keep_working(settings: Settings, store: Store, vitals: Vitals) -> None:

@@ -187,4 +187,4 @@ class Deliveries:
             query = query.where(deliveries.c.run_id == storable(run_id))
         with self.database.transaction() as connection:
             rows = connection.execute(query).all()
-        return [DeliveryView(**row._asdict() | {"received_at": moment(row.received_at)}) for row in rows]
+        return [DeliveryView.model_validate(row._asdict() | {"received_at": moment(row.received_at)}) for row in rows]

@@ -80,9 +80,10 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
         ],
         other_requests=[_other_request(placed) for placed in evidence.marks(Kind.OTHER_REQUEST)],
         webhooks=[
-            views.WebhookView(
-                **structs.asdict(webhook) | {"received_at": moment(min(max(webhook.received_at, 0), placed.at))},
-                known=placed.mark.kind != Kind.UNKNOWN,
+            views.WebhookView.model_validate(
+                structs.asdict(webhook)
+                | {"received_at": moment(min(max(webhook.received_at, 0), placed.at))}
+                | {"known": placed.mark.kind != Kind.UNKNOWN}
             )
             for placed in evidence.marks(Kind.WEBHOOK_LINKED, Kind.UNKNOWN)
             if (webhook := placed.mark.detail.webhook)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from runfold import lifetime
@@ -13,11 +13,13 @@ from runfold.consumers.joining.outlets import LocalOutlet
 from runfold.core import Core, LedgerClosedError
 from runfold.log.deliveries import DeliveryLog, LocalDeliveryLog
 from runfold.log.kafka.loop import LoopThread
-from runfold.log.records import LogError
+from runfold.log.records import LogError, Record
 from runfold.producers.webhooks.bodies import delivery_of
 from runfold.producers.webhooks.receiver import Receiver
 from runfold.producers.webhooks.settings import Trust, WebhookSettings, WebhookSettingsError
 from runfold.producers.webhooks.signatures import Claim, Verifier
+from runfold.projections.deliveries import DeliveryView
+from runfold.schemas import Delivery
 from runfold.schemas.codec import Decoder
 
 _WATCH_S: Final = 0.5
@@ -39,7 +41,41 @@ def joining(core: Core) -> Iterator[None]:
         webhooks.shut()
 
 
-def delivery_log(core: Core) -> DeliveryLog:
+def join_now(core: Core) -> None:
+    """One pass of the joiner, on what the projections hold."""
+
+    async def join() -> None:
+        joiner = _new_joiner(core, _delivery_log(core))
+        try:
+            await joiner.join()
+        finally:
+            await joiner.close()
+
+    core.refresh()
+    with LoopThread("runfold-webhooks") as loop:
+        loop.submit(join()).result()
+
+
+def recorded(core: Core, delivery: DeliveryView) -> Delivery | None:
+    """Its record, unless the log no longer has it."""
+
+    async def read() -> Sequence[Record]:
+        log = _delivery_log(core)
+        try:
+            source, spans = await log.spans()
+            if source != delivery.source or delivery.offset not in spans.get(delivery.partition, ()):
+                return []
+            return await log.read(delivery.partition, delivery.offset, delivery.offset + 1)
+        finally:
+            await log.close()
+
+    with LoopThread("runfold-webhooks") as loop:
+        records = loop.submit(read()).result()
+    found = core.backend.decoder().record(records[0].value, Delivery) if records else None
+    return found if found and found.webhook.id == delivery.id else None
+
+
+def _delivery_log(core: Core) -> DeliveryLog:
     if not core.settings.kafka:
         return LocalDeliveryLog(core.settings.dir)
     from runfold.log.kafka.deliveries import DeliveryTopic
@@ -47,13 +83,13 @@ def delivery_log(core: Core) -> DeliveryLog:
     return DeliveryTopic(core.settings)
 
 
-def new_joiner(core: Core, log: DeliveryLog | None = None) -> Joiner:
+def _new_joiner(core: Core, log: DeliveryLog) -> Joiner:
     if core.settings.kafka:
         from runfold.consumers.joining.kafka import kafka_joiner
 
         return kafka_joiner(core.settings, core.database, core.controls)
     outlet = LocalOutlet(core.backend.log, core.backend.committed)
-    return Joiner(core.database, log or delivery_log(core), Decoder(), outlet, core.controls, core.settings.allow)
+    return Joiner(core.database, log, Decoder(), outlet, core.controls, core.settings.allow)
 
 
 class Webhooks:
@@ -68,8 +104,8 @@ class Webhooks:
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
         self._thread: LoopThread | None = None
-        self._log = delivery_log(self._core)
-        self._joiner = new_joiner(self._core, self._log) if self._joins else None
+        self._log = _delivery_log(self._core)
+        self._joiner = _new_joiner(self._core, self._log) if self._joins else None
         self._verifiers: dict[str, Verifier] = {}
 
     def receiver(self, settings: WebhookSettings | None = None) -> Receiver:

@@ -88,7 +88,7 @@ class Joiner:
 
     async def join(self) -> None:
         """One pass, over all that the log holds now."""
-        if not await self.take_in():
+        if not await self._take_all_in():
             return
         began = time.monotonic()
         reviews = began - self._reviewed >= REVIEW_EVERY_S
@@ -100,7 +100,7 @@ class Joiner:
         if reviews:
             self._reviewed = began
 
-    async def take_in(self) -> bool:
+    async def _take_all_in(self) -> bool:
         """From the log into the table. Returns whether there has ever been a delivery."""
         source, spans = await self._log.spans()
         if not any(span.stop for span in spans.values()):

@@ -38,11 +38,11 @@ class WebhookSettings(BaseSettings):
         env_prefix="RUNFOLD_", env_ignore_empty=True, extra="forbid", frozen=True, hide_input_in_errors=True
     )
 
-    openai_webhook_secret: str = Field("", repr=False)
-    anthropic_webhook_secret: str = Field("", repr=False)
-    gemini_webhook_secret: str = Field("", repr=False)
-    gemini_webhook_public_key: str = Field("", repr=False)
-    gemini_webhook_jwks_url: str = Field("", repr=False)
+    openai_webhook_secret: str = Field(default="", repr=False)
+    anthropic_webhook_secret: str = Field(default="", repr=False)
+    gemini_webhook_secret: str = Field(default="", repr=False)
+    gemini_webhook_public_key: str = Field(default="", repr=False)
+    gemini_webhook_jwks_url: str = Field(default="", repr=False)
 
     def trust(self) -> dict[str, Trust]:
         """Of each provider that has something set."""

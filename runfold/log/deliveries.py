@@ -11,6 +11,7 @@ from runfold.schemas import Delivery
 from runfold.schemas.codec import encode
 
 BATCH_RECORDS: Final = 2000
+FILE_NAME: Final = "webhooks.db"
 
 
 class DeliveryLog(Protocol):
@@ -36,7 +37,7 @@ def key_of(delivery: Delivery) -> str:
 
 class LocalDeliveryLog:
     def __init__(self, folder: Path) -> None:
-        self._log = LocalLog(folder / "webhooks.db")
+        self._log = LocalLog(folder / FILE_NAME)
         self.file = self._log.file
 
     async def append(self, delivery: Delivery) -> None:

@@ -26,8 +26,11 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     "application": {"Read": ("control", "schemas"), "Write": ("events", "schemas")},
     # A tool loop resumes from its run's events.
     "resuming-application": {"Read": ("events", "control", "schemas"), "Write": ("events", "schemas")},
-    # A worker writes to the events topic when it expires a run.
-    "worker": {"Read": ("events", "control", "schemas"), "Write": ("events", "quarantine", "runs", "schemas")},
+    # A worker writes to the events topic when it expires a run or links a webhook.
+    "worker": {
+        "Read": ("events", "webhooks", "control", "schemas"),
+        "Write": ("events", "quarantine", "runs", "schemas"),
+    },
     # It receives webhooks, joins them to runs, and quarantines those of unknown types.
     "server": {
         "Read": ("events", "webhooks", "control", "schemas"),
@@ -35,9 +38,9 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     },
     "subscriber": {"Read": ("events", "runs", "control", "schemas")},
     "operator": {
-        "Read": ("events", "control", "schemas"),
+        "Read": ("events", "webhooks", "control", "schemas"),
         "Write": ("events", "control", "schemas"),
-        "Describe": ("webhooks", "quarantine", "runs"),
+        "Describe": ("quarantine", "runs"),
         "DescribeConfigs": ROLES,
     },
 }

@@ -1,0 +1,113 @@
+"""`runfold webhooks`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from runfold.cli import options, phrases, terminal
+from runfold.cli.layout import Column, field, quotation, table
+from runfold.cli.reading import Reader
+from runfold.cli.terminal import Line
+from runfold.schemas import RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.core import Core
+    from runfold.projections.deliveries import Deliveries, DeliveryView
+
+app = typer.Typer(name="webhooks", help="Look at the webhooks that providers have delivered.", no_args_is_help=True)
+
+_COLUMNS: Final = (
+    Column("DELIVERY"),
+    Column("AGE", numeric=True),
+    Column("PROVIDER", optional=True),
+    Column("TYPE"),
+    Column("OBJECT", optional=True),
+    Column("RUN"),
+)
+
+
+@app.command("list")
+def list_deliveries(
+    unmatched: Annotated[bool, typer.Option("--unmatched", help="Only those that match no run.")] = False,
+    run_id: options.OnlyRun = None,
+    limit: options.Limit = 50,
+    as_json: options.Json = False,
+) -> None:
+    """List deliveries, the latest first. One that was repeated shows once."""
+    if unmatched and run_id:
+        raise typer.BadParameter("An unmatched delivery has no run, so leave out --run.", param_hint="'--unmatched'")
+    with _deliveries() as (_, deliveries):
+        found = deliveries.latest(unmatched=unmatched, run_id=run_id, limit=limit + 1)
+    if as_json:
+        terminal.print_json([each.model_dump(mode="json") for each in found[:limit]])
+    elif found:
+        table(_COLUMNS, map(_row, found[:limit]))
+    if not found:
+        which = "that matches no run" if unmatched else f"for the run {run_id!r}" if run_id else "yet"
+        terminal.note(f"There is no delivery {which}.")
+    elif len(found) > limit:
+        terminal.note(f"There are more than these {limit:,}. Raise --limit to see them.")
+
+
+@app.command()
+def show(
+    delivery_id: Annotated[str, typer.Argument(metavar="DELIVERY", callback=options.name, help="Its webhook-id.")],
+    as_json: options.Json = False,
+) -> None:
+    """Show a delivery, with its body as the log has it."""
+    from runfold.webhooks import recorded
+
+    with _deliveries() as (core, deliveries):
+        if not (found := deliveries.latest(id=delivery_id, limit=1)):
+            raise RunfoldError(f"There is no delivery {delivery_id!r}. See `runfold webhooks list`.")
+        delivery, record = found[0], recorded(core, found[0])
+    body = None if record is None or record.body is None else record.body.decode(errors="replace")
+    redacted = record is not None and record.redacted
+    if as_json:
+        terminal.print_json(delivery.model_dump(mode="json") | {"body": body, "redacted": redacted})
+        return
+    terminal.say(("Delivery ", "bold"), (delivery.id, "bold"))
+    field("from", f"{delivery.provider}, signed with {delivery.scheme}")
+    field("type", _type(delivery))
+    field("object", delivery.object_id)
+    field("run", _run(delivery))
+    field("received", phrases.moment(delivery.received_at))
+    quotation("body", body)
+    if body is None:
+        field("body", "not recorded" if record else "no longer in the log")
+    field("", "redacted" if redacted else None)
+
+
+@contextlib.contextmanager
+def _deliveries() -> Iterator[tuple["Core", "Deliveries"]]:
+    """Embedded, no other process may be joining, so a reader does that first, as it folds first."""
+    from runfold.core import Core
+    from runfold.log.deliveries import FILE_NAME
+    from runfold.projections.deliveries import Deliveries
+    from runfold.settings import Settings
+    from runfold.webhooks import join_now
+
+    core = Core(Settings.load(), None)
+    try:
+        if not core.settings.kafka and (core.settings.dir / FILE_NAME).exists():
+            join_now(core)
+        else:
+            Reader(core).queries()
+        yield core, Deliveries(core.database)
+    finally:
+        core.shut()
+
+
+def _type(delivery: "DeliveryView") -> Line:
+    return delivery.type if delivery.known else (f"{delivery.type} (unknown)", "yellow")
+
+
+def _run(delivery: "DeliveryView") -> Line:
+    return delivery.run_id or ("(unmatched)", "dim")
+
+
+def _row(delivery: "DeliveryView") -> list[Line]:
+    age = phrases.age(delivery.received_at)
+    return [delivery.id, age, delivery.provider, _type(delivery), delivery.object_id or "", _run(delivery)]
