@@ -50,6 +50,8 @@ class Evidence:
         self.exchanges = [Exchange(stream, is_dead=stream.id in dead) for stream in self._call_streams]
         self.errands = {exchange.stream.id for exchange in self.exchanges if exchange.request.errand}
         self.progress -= sum(run.streams[errand].count for errand in self.errands)
+        links = self.marks(Kind.WEBHOOK_LINKED, Kind.UNKNOWN)  # Like an errand, a link is no sign of a writer's life.
+        self.errands.update(placed.stream_id for placed in links if placed.mark.detail.webhook)
 
         last = self.marks(Kind.VERDICT)[-1:]
         self.verdict = last[0].mark.detail.act.value if last and last[0].mark.detail.act else None

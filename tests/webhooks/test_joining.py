@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 from runfold import Ledger
 from runfold.cli import app as command_line
+from runfold.consumers.following import following
+from runfold.consumers.following.loop import Pace
 from runfold.consumers.joining import joiner
 from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, LogError, Owner
@@ -18,11 +20,12 @@ from runfold.projections import deliveries, following_tables
 from runfold.projections.deliveries import Deliveries
 from runfold.schemas import Delivery, Kind, Unknown, Webhook
 from runfold.schemas.codec import encode
+from runfold.upstreams import Upstreams
 from runfold.webhooks import join_now, joining, receiver
 from tests.events import Story
-from tests.kafka.support import eventually
-from tests.sdks import Sdks, logged
-from tests.webhooks.sending import deliver, done, post, queued, record_call, signed
+from tests.kafka.support import eventually, reaches
+from tests.sdks import KEY, Sdks, logged
+from tests.webhooks.sending import USAGE, deliver, done, post, queued, record_call, signed
 
 
 def joined(ledger, run_id="r-1"):
@@ -89,16 +92,17 @@ def test_deliveries_in_any_order_set_no_state_and_no_usage(app, ledger, sdks, pr
 
 
 @pytest.mark.parametrize("kind", [Kind.WEBHOOK_LINKED, Kind.UNKNOWN])
-def test_a_delivery_does_not_void_an_expiry(kind):
+def test_a_delivery_neither_postpones_nor_voids_an_expiry(kind):
     story = Story()
-    entry = story.enter()
-    entry.call(background=True).running("job").close()
-    entry.close()
-    story.expire()
+    story.enter().call(stored=True).running("job")
     webhook = Webhook(provider="openai", id="wh_1", type="t", object_id="job", received_at=0)
-    story.alone().add(kind, webhook=webhook, unknown=Unknown(category="webhook", type="t"))
+    deadline, detail = story.judgement().expires_at(), {"unknown": Unknown(category="webhook", type="t")}
+    story.alone().add(kind, webhook=webhook, **detail)
+    assert story.judgement().expires_at() == deadline
+    story.expire()
+    story.alone().add(kind, webhook=webhook, **detail)
     view = story.view()
-    assert (view.state, view.reason, len(view.webhooks)) == ("incomplete", "expired", 1)
+    assert (view.state, view.reason, len(view.webhooks)) == ("incomplete", "expired", 2)
 
 
 def test_a_database_that_is_lost_or_restored_links_again_and_it_counts_once(provider, tmp_path):
@@ -212,3 +216,18 @@ def test_the_commands(app, sdks, provider):
     assert json.loads(json.loads(runfold("show", "wh_2", "--json"))["body"])["data"] == {"id": "resp_2"}
     assert '"type": "response.completed"' in runfold("show", "wh_1")
     assert "There is no delivery 'wh_3'" in runfold("show", "wh_3", exits=1)
+
+
+def test_a_delivery_has_even_an_expired_job_fetched_and_the_answer_decides(ledger, sdks, provider):
+    record_call(sdks, provider, queued(), job_timeout=0.001)
+    reaches(ledger, "r-1", "incomplete")  # From here on nothing but a hint has the job fetched.
+    provider.script(queued(), done())
+    upstreams = Upstreams.from_environment({"RUNFOLD_OPENAI_URL": provider.url, "RUNFOLD_OPENAI_API_KEY": KEY})
+    with following(ledger._core, upstreams, Pace(tick=0.02, first_pause=0.02)):
+        deliver(ledger.webhooks(), "wh_1", "response.completed")
+        eventually(lambda: (call := ledger.view("r-1").calls[0]).exchanges == 2 and call.reason != "call_open")
+        assert ledger.view("r-1").reason == "expired"
+        deliver(ledger.webhooks(), "wh_2", "response.failed", times=20)
+        view = reaches(ledger, "r-1", "completed")
+    assert (view.calls[0].text, view.output_tokens, len(view.webhooks)) == ("Done.", USAGE.output, 2)
+    assert [each.method for each in provider.requests] == ["POST", "GET", "GET"]
