@@ -74,10 +74,10 @@ class OrderedOutbox(Store):
         latest = [run_message(Judgement(run).snapshot()) for run in self.load(overtaken).values() if run.streams]
         return rows[0], rows[1] + latest
 
-    def published(self, source: str, partition: int, last_id: int) -> None:
+    def published(self, source: str, partition: int, token: int) -> None:
         run_ids, overtaken = self._in_flight.pop(partition, (set(), {}))
         if self._overtaken(source, partition, run_ids) == overtaken:
-            super().published(source, partition, last_id)
+            super().published(source, partition, token)
 
     def _overtaken(self, source: str, partition: int, run_ids: set[str]) -> dict[str, int]:
         """The revisions of those whose latest snapshot came from another partition."""

@@ -142,16 +142,17 @@ class Store:
             raise ConflictError(f"The position of {batch.source}:{batch.partition} is no longer {batch.before}.")
 
     def unpublished(self, source: str, partition: int, limit: int = 20) -> tuple[int, list[Message]] | None:
-        """The messages of the oldest batches in the outbox, in order, after the id to give `published`."""
+        """The messages of the oldest batches in the outbox, in order, after the token to give `published`."""
         table = tables.outbox
-        query = sa.select(table.c.id, table.c.messages).where(_at(table, source, partition))
+        query = sa.select(table.c.token, table.c.messages).where(_at(table, source, partition))
         with self.database.transaction() as connection:
             rows = connection.execute(query.order_by(table.c.id).limit(limit)).all()
         messages = [each for row in rows for each in msgspec.msgpack.decode(row.messages, type=list[Message])]
-        return (rows[-1].id, messages) if rows else None
+        return (rows[-1].token, messages) if rows else None
 
-    def published(self, source: str, partition: int, last_id: int) -> None:
-        table = tables.outbox
+    def published(self, source: str, partition: int, token: int) -> None:
+        table, last = tables.outbox, tables.outbox.alias()
+        last_id = sa.select(last.c.id).where(last.c.token == token).scalar_subquery()
         with self.database.transaction(writes=True) as connection:
             connection.execute(table.delete().where(_at(table, source, partition), table.c.id <= last_id))
 

@@ -1,5 +1,6 @@
 """The SQL tables. A test fails when they and the migrations part."""
 
+import secrets
 from typing import Final
 
 import sqlalchemy as sa
@@ -111,10 +112,13 @@ outbox: Final = sa.Table(
     sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("partition", sa.Integer, nullable=False),
+    sa.Column("token", sa.BigInteger, nullable=False, default=lambda: secrets.randbits(63)),
     sa.Column("messages", sa.LargeBinary, nullable=False),
     sqlite_autoincrement=True,
 )
-"""What one batch has for the runs and quarantine topics, until it is published."""
+"""What one batch has for the runs and quarantine topics, until it is published.
+
+A restored database gives out its ids again, so rows that were sent are named by their random token."""
 
 rebuilds: Final = sa.Table(
     "runfold_rebuilds",

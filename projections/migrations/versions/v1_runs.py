@@ -79,6 +79,7 @@ def upgrade() -> None:
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
         sa.Column("source", sa.Text, nullable=False),
         sa.Column("partition", sa.Integer, nullable=False),
+        sa.Column("token", sa.BigInteger, nullable=False),
         sa.Column("messages", sa.LargeBinary, nullable=False),
         sqlite_autoincrement=True,
     )
