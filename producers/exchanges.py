@@ -83,6 +83,7 @@ class Exchange:
         if packet.request.background:
             packet.request.job_timeout_ms = entry.entry.job_timeout_ms
         self._told_of_end = False
+        self.object_id: str | None = None
         self._hides_job = packet.request.background and self._redactor is not None
         self._write([packet.draft])
         self._release_held()
@@ -224,6 +225,7 @@ class Exchange:
                     is_whole = outcome.provider_status is not None and outcome.reason != Reason.GAP
                     is_named = is_whole if self.packet.route.streamed else bool(is_whole or outcome.object_id)
                     self._told_of_end = is_named and outcome.reason != Reason.HTTP_ERROR
+                self.object_id = (detail.outcome and detail.outcome.object_id) or self.object_id
                 tokens = self.turn.tokens
                 self.turn.hear(draft, detail)
                 if self.turn.tokens != tokens:

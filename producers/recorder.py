@@ -27,6 +27,7 @@ ABANDON_AFTER_S: Final = 5.0
 
 _RETRY_WITHIN_S: Final = 180.0
 _REMEMBERED_FAILURES: Final = 1000
+_REMEMBERED_JOBS: Final = 10_000
 
 _entered: Final[ContextVar[tuple[OpenEntry, ...]]] = ContextVar("runfold_entries", default=())
 
@@ -53,6 +54,8 @@ class Recorder:
         """Also in a forked child, whose parent goes on looking after what was open."""
         self._watched: set[OpenEntry] = set()
         self._failures: OrderedDict[tuple[str | None, str | None], tuple[OpenEntry, int, float]] = OrderedDict()
+        self._jobs: OrderedDict[tuple[str | None, str | None], OpenEntry] = OrderedDict()
+        """By API and id, the jobs begun outside any run, so that their polls join them."""
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -107,6 +110,7 @@ class Recorder:
         if failure is not None and time.monotonic() - failure[2] < _RETRY_WITHIN_S:
             entry = entry or failure[0]
             packet.request.attempt = packet.request.attempt or failure[1] + 1
+        entry = entry or self._jobs.get((packet.request.api, packet.request.target_id))
         own_run = entry is None
         entry = entry or self.open(uuid.uuid4().hex, self.template, {})
         exchange = Exchange(entry, packet, self._ended, warden)
@@ -124,6 +128,10 @@ class Recorder:
             self._failures[self._failure_key(entry, packet)] = entry, packet.request.attempt, time.monotonic()
             if len(self._failures) > _REMEMBERED_FAILURES:
                 self._failures.popitem(last=False)
+        if packet.request.background and exchange.object_id and entry.entry is self.template:
+            self._jobs[packet.request.api, exchange.object_id] = entry
+            if len(self._jobs) > _REMEMBERED_JOBS:
+                self._jobs.popitem(last=False)
         if exchange.stopped_by is not None:
             self._stop(entry, exchange.stopped_by)
         self._unwatch_if_done(entry)

@@ -10,7 +10,7 @@ import httpx2
 from starlette.types import Receive, Scope, Send
 
 from runfold.log.records import LogError
-from runfold.producers.adapters import MAX_FRAME_BYTES, route
+from runfold.producers.adapters import MAX_FRAME_BYTES, Route, route
 from runfold.producers.decoding import Inflow
 from runfold.producers.entries import OpenEntry
 from runfold.producers.exchanges import Exchange
@@ -72,6 +72,10 @@ class Passage:
         await self._body_read.wait()
         while (await self._receive())["type"] != "http.disconnect":
             pass
+
+    @property
+    def route(self) -> Route:
+        return self._outgoing.route
 
     async def _pass(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
         try:

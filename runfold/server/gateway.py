@@ -6,7 +6,9 @@ from typing import Final
 import anyio
 from starlette.types import Receive, Scope, Send
 
+from runfold.consumers.following.owners import creator_of
 from runfold.ledger import Ledger
+from runfold.producers.adapters import Route
 from runfold.producers.entries import OpenEntry
 from runfold.producers.gateway.proxy import Passage
 from runfold.producers.gateway.refusals import Refusal
@@ -39,16 +41,21 @@ class Gateway:
         except Refusal as refusal:
             await passage.refuse(refusal)
             return
-        await passage.run(self._ledger._core.recorder, self.connections, functools.partial(self._enter, caller))
+        await passage.run(
+            self._ledger._core.recorder, self.connections, functools.partial(self._enter, caller, passage.route)
+        )
 
-    async def _enter(self, caller: Caller, naming: Naming) -> OpenEntry:
+    async def _enter(self, caller: Caller, route: Route, naming: Naming) -> OpenEntry:
         core, tenant = self._ledger._core, caller.tenant_for(naming.tenant)
         if naming.run_id is not None and self._access.has_tenants:
             check = functools.partial(tenant_to_append_as, core, caller, naming.run_id, tenant, may_begin=True)
             tenant = await anyio.to_thread.run_sync(check)
+        run_id, workflow = naming.run_id, naming.workflow or DEFAULT_WORKFLOW
+        if run_id is None and route.target_id is not None:
+            run_id = await anyio.to_thread.run_sync(creator_of, core, route, workflow, tenant)
         run = self._ledger.run(
-            naming.workflow or DEFAULT_WORKFLOW,
-            run_id=naming.run_id,
+            workflow,
+            run_id=run_id,
             tenant=tenant,
             labels=naming.labels,
             consequential=naming.consequential,

@@ -323,6 +323,17 @@ def test_a_job_started_through_the_gateway_completes(ledger, provider, api):
     assert_whole(followed(ledger, provider))
 
 
+@pytest.mark.parametrize("way", ["tap", "gateway"])
+def test_polls_that_name_no_run_join_the_job_s_own(ledger, sdks, provider, way):
+    provider.script(RUNNING, RUNNING, DONE)
+    with serving(ledger, provider.url) as url:
+        sdks = sdks if way == "tap" else through(url)
+        start(sdks)
+        sdks.openai.responses.retrieve("job_1")
+        sdks.openai.responses.retrieve("job_1")
+    assert [(run.state, run.output_tokens) for run in ledger.runs()] == [("completed", 7)]
+
+
 def test_another_follower_takes_over_from_one_that_was_killed(ledger, sdks, provider):
     whole, cut = frames(Api.OPENAI_RESPONSES), cut_at(Api.OPENAI_RESPONSES)
     provider.script(sse(whole[:cut]), sse([whole[cut], Stall()]), DONE)
