@@ -41,12 +41,12 @@ spec:
           readinessProbe:
             httpGet: { path: /healthz, port: metrics }
             timeoutSeconds: 5
-          # Patient, because a worker waits out an outage by itself, and cannot start during one.
+          # Not /healthz, which fails during an outage: a worker waits one out by itself, and cannot start during one.
           livenessProbe:
-            httpGet: { path: /healthz, port: metrics }
+            tcpSocket: { port: metrics }
             periodSeconds: 30
             timeoutSeconds: 5
-            failureThreshold: 20
+            failureThreshold: 4
           resources:
             requests: { cpu: 500m, memory: 512Mi }
             limits: { memory: 1Gi }
