@@ -9,8 +9,9 @@ from typing import Any, Final
 
 from runfold.producers.adapters import JsonError, Route, describe, parse_json
 from runfold.producers.adapters.jsontext import dump
+from runfold.producers.adapters.outputs import wanted_by
 from runfold.producers.credentials import Credentials, kept_headers
-from runfold.schemas import Detail, Draft, Kind
+from runfold.schemas import Detail, Draft, Kind, Request
 
 _TRACEPARENT: Final = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-")
 _MAX_PATH_CHARS: Final = 2048
@@ -42,6 +43,8 @@ class Packet:
             self.json = {}  # To an adapter, no request at all means a saved reply, which may start anywhere.
 
         self.request = request = describe(self.route, self.json)
+        if request.background and self.route.api is not None:
+            request.wants_json = wanted_by(self.route.api, self.json) is not None
         request.method, request.host = outgoing.method[:32], outgoing.host and outgoing.host[:256]
         if outgoing.path is not None:
             request.path = credentials.text(outgoing.path + "?" * bool(query) + query)[:_MAX_PATH_CHARS]
@@ -56,8 +59,14 @@ class Packet:
         self.draft = Draft(Kind.CALL_STARTED, None, Detail(request=request, redacted=redacted), raw)
         credentials.scrub([self.draft])
         if self.route.api is not None and outgoing.path is not None:
-            asked = repr((request.api, request.purpose, request.model, request.target_id)).encode()
-            request.fingerprint = hashlib.sha256(asked + (self.draft.raw or outgoing.body)).hexdigest()
+            request.fingerprint = fingerprint_of(request, self.draft.raw or outgoing.body)
+
+
+def fingerprint_of(request: Request, body: bytes) -> str:
+    """The body is the one without credentials, before the redaction hook has seen it."""
+    return hashlib.sha256(
+        repr((request.api, request.purpose, request.model, request.target_id)).encode() + body
+    ).hexdigest()
 
 
 def _cleaned(body: bytes, credentials: Credentials) -> tuple[dict[str, Any] | None, bytes | None, bool]:

@@ -1,5 +1,6 @@
 """The SQL tables. A test fails when they and the migrations part."""
 
+import secrets
 from typing import Final
 
 import sqlalchemy as sa
@@ -68,6 +69,7 @@ objects: Final = sa.Table(
     sa.Column("created_here", sa.Boolean, nullable=False),
     sa.Column("running", sa.Boolean, nullable=False),
     sa.Column("credential", sa.Text),
+    sa.Column("host", sa.Text),
     sa.Index("runfold_objects_running", "run_id", sqlite_where=sa.text("running"), postgresql_where=sa.text("running")),
 )
 """What providers keep of a run's calls. `objects.StoredObject` describes a row."""
@@ -110,10 +112,13 @@ outbox: Final = sa.Table(
     sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("partition", sa.Integer, nullable=False),
+    sa.Column("token", sa.BigInteger, nullable=False, default=lambda: secrets.randbits(63)),
     sa.Column("messages", sa.LargeBinary, nullable=False),
     sqlite_autoincrement=True,
 )
-"""What one batch has for the runs and quarantine topics, until it is published."""
+"""What one batch has for the runs and quarantine topics, until it is published.
+
+A restored database gives out its ids again, so rows that were sent are named by their random token."""
 
 rebuilds: Final = sa.Table(
     "runfold_rebuilds",

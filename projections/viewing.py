@@ -83,9 +83,10 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
         ],
         other_requests=[_other_request(placed) for placed in evidence.marks(Kind.OTHER_REQUEST)],
         webhooks=[
-            views.WebhookView(
-                **structs.asdict(webhook) | {"received_at": moment(min(max(webhook.received_at, 0), placed.at))},
-                known=placed.mark.kind != Kind.UNKNOWN,
+            views.WebhookView.model_validate(
+                structs.asdict(webhook)
+                | {"received_at": moment(min(max(webhook.received_at, 0), placed.at))}
+                | {"known": placed.mark.kind != Kind.UNKNOWN}
             )
             for placed in evidence.marks(Kind.WEBHOOK_LINKED, Kind.UNKNOWN)
             if (webhook := placed.mark.detail.webhook)
@@ -297,7 +298,7 @@ def _output(call: Call, texts: _Texts) -> _Output:
     output = _Output()
     for exchange in call.exchanges:
         goes_on = exchange.request.purpose == Purpose.RESUME and exchange.request.cursor is not None
-        if not goes_on and exchange.stream.first_output_at is not None:
+        if (exchange.replayed or not goes_on) and exchange.stream.first_output_at is not None:
             output = _Output()
         output.read(exchange, texts)
         if exchange is call.deciding and exchange.has_terminal:
