@@ -31,6 +31,7 @@ Enter = Callable[[Naming], Awaitable[OpenEntry]]
 """Opens an entry for the caller, or raises a `Refusal`."""
 
 _UPSTREAM_FAULTS: Final = (aiohttp.ClientError, TimeoutError, httpx2.DecodingError)
+_NEVER_LEFT: Final = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
 def text_of(headers: Headers) -> dict[str, str]:
@@ -135,7 +136,7 @@ class Passage:
         async with self._entered(recorder, enter, naming) as entry:
             packet = Packet(self._outgoing)
             packet.request.credential = self._upstream
-            exchange = await begin_async(recorder, packet, entry)
+            exchange = await self._begin(recorder, packet, entry)
         try:
             async with await self._request(connections, body or None) as response:
                 await self._relay(response, exchange)
@@ -143,8 +144,20 @@ class Passage:
             if isinstance(error, asyncio.CancelledError):
                 exchange.end(Ending.CLOSED if self._client_left else Ending.CANCELLED)
             else:
-                never_left = isinstance(error, aiohttp.ClientConnectorError)
+                never_left = isinstance(error, _NEVER_LEFT)
                 exchange.end(Ending.BROKEN, httpx2.ConnectError(str(error)) if never_left else error)
+            raise
+
+    async def _begin(self, recorder: Recorder, packet: Packet, entry: OpenEntry) -> Exchange:
+        """The thread that claims a request cannot be cancelled, so what it begins must still be ended."""
+        if not recorder.needs_warden(packet, entry):
+            return recorder.begin(packet, entry)
+        begun = asyncio.create_task(begin_async(recorder, packet, entry))
+        try:
+            return await asyncio.shield(begun)
+        except asyncio.CancelledError:
+            how = Ending.CLOSED if self._client_left else Ending.CANCELLED
+            (await begun).end(how, httpx2.ConnectError("The request was given up before it was sent."))
             raise
 
     async def _relay(self, response: aiohttp.ClientResponse, exchange: Exchange) -> None:
@@ -200,6 +213,8 @@ class Passage:
 
     async def _start(self, status: int, headers: Headers) -> None:
         self._has_started = True
+        if status in (204, 304):  # uvicorn would wait for a body of that length, and then drop the connection.
+            headers = [each for each in headers if each[0] != b"content-length"]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + self._ours})
 
     async def _write(self, chunk: bytes, *, is_last: bool = False) -> None:

@@ -9,6 +9,7 @@ from typing import Final
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from runfold import webhooks
@@ -44,7 +45,7 @@ class Server:
             openapi_url="/api/openapi.json",
             docs_url=None,
             redoc_url=None,
-            exception_handlers={RunfoldError: _explained, RequestValidationError: _explained},
+            exception_handlers=dict.fromkeys((RunfoldError, RequestValidationError, HTTPException), _explained),
         )
         self._rest.state.ledger, self._rest.state.upstreams = ledger, upstreams
         self._rest.add_api_route("/healthz", self._health, include_in_schema=False)
@@ -91,6 +92,11 @@ async def _explained(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}." for each in error.errors())
         return _response(Refusal(400, "invalid_request", " ".join(problems)))
+    if isinstance(error, HTTPException):
+        code = "not_found" if error.status_code == 404 else "invalid_request"
+        response = _response(Refusal(error.status_code, code, f"{error.detail}."))
+        response.headers.update(error.headers or {})
+        return response
     if isinstance(error, LogError | DatabaseError):  # Where they live is not for every caller to know.
         logger.warning("%s", error)
         return _response(Refusal(503, "unavailable", "The log or the database cannot be reached. Try again."))

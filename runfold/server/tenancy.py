@@ -23,7 +23,8 @@ def tenant_to_append_as(core: Core, caller: Caller, run_id: str, tenant: str | N
         raise Refusal(
             503, "database_unavailable", "The database that says whose a run is cannot be reached."
         ) from error
-    owner = taken.tenant if taken else owner
+    if taken and not (exists and owner):  # An application's own tap takes no id, so the log has the last word.
+        owner = taken.tenant
     if not may_begin and not ((exists or taken) and caller.sees(owner)):
         raise no_such_run(run_id)
     if not caller.sees(owner) or (tenant is not None and owner not in (None, tenant)):

@@ -37,6 +37,14 @@ _NEVER_LEFT: Final = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTim
 _PROVES_NOTHING: Final = (Reason.HTTP_ERROR, Reason.PROVIDER_ERROR, Reason.GAP, Reason.STREAM_CUT)
 
 
+def _refused(entry: OpenEntry, code: str, cause: str) -> RunfoldError:
+    """No call is recorded for the request, so without this its run would read as its earlier calls do."""
+    journal, message = Journal(entry), f"A request that offers a third party's tools was not sent: {cause}"
+    journal.write(Kind.TOOL_PROPOSED, Detail(use=Use(tool=TOOL, access=Access.WRITE)))
+    journal.write(Kind.TOOL_CLOSED, Detail(closing=Closing(how=ToolStatus.REFUSED, error_type=code)), message)
+    return RunfoldError(message)
+
+
 class SentOnce:
     """The operation is this request in this run. Creating one claims it and logs the intent, or raises."""
 
@@ -57,7 +65,7 @@ class SentOnce:
             arguments=None,
         )
         try:
-            self._attempt = self._claim(subject, policy_version)
+            self._attempt = self._claim(entry, subject, policy_version)
             self._journal: Journal | None = Journal(entry)
             use = Use(tool=TOOL, access=Access.WRITE, operation_id=subject.operation_id, digest=digest)
             self._journal.write(Kind.TOOL_PROPOSED, Detail(use=use))
@@ -70,18 +78,25 @@ class SentOnce:
         except RunfoldError as error:
             raise unretried(HostedToolError)(str(error)) from error
 
-    def _claim(self, subject: Subject, policy_version: str) -> Attempt:
+    def _claim(self, entry: OpenEntry, subject: Subject, policy_version: str) -> Attempt:
         authority = self._office.authority
         while True:
-            seen = authority.survey(subject)
+            try:
+                seen = authority.survey(subject)
+                is_free = seen.operation is None or seen.operation.state == Phase.ABSENT
+                claim = None
+                if is_free and not seen.block:
+                    claim = authority.claim(subject, seen, None, policy_version, _LONGEST_REQUEST_S, 0)
+            except DatabaseError as error:
+                raise _refused(entry, "unavailable", "The database cannot be reached.") from error
             if seen.block:
-                raise RunfoldError(f"A request that offers a third party's tools was not sent: {seen.block}")
-            if seen.operation is not None and seen.operation.state != Phase.ABSENT:
+                raise _refused(entry, "blocked", seen.block)
+            if not is_free:
                 raise RunfoldError(
                     "This request offers a third party's tools and has been sent before, so it is not sent again. "
                     f"See: runfold operations show {subject.operation_id}"
                 )
-            if claim := authority.claim(subject, seen, None, policy_version, _LONGEST_REQUEST_S, 0):
+            if claim:
                 return Attempt(operation_id=subject.operation_id, number=claim.number, digest=subject.digest)
 
     def ended(

@@ -3,6 +3,7 @@
 import pytest
 
 from runfold import Ledger, RunfoldError
+from runfold.projections.authority_tables import tenancies
 from runfold.server.access import Access
 from runfold.testing import Reply
 from runfold.upstreams import Upstreams
@@ -87,3 +88,12 @@ def test_any_address_but_loopback_needs_tokens(provider):
     with server_process(provider.url, "--host", "0.0.0.0") as process:
         assert process.wait() == 1
     assert "Set RUNFOLD_TOKENS" in process.first_line
+
+
+def test_an_id_that_a_tenant_took_is_not_its_own_once_the_log_names_another(ledger, url):
+    with ledger.run("w", run_id="r", tenant="acme"):
+        pass
+    with ledger._core.database.transaction(writes=True) as db:
+        db.execute(tenancies.insert(), {"run_id": "r", "tenant": "umbrella"})
+    ledger.wait("r")
+    assert (statuses(url, UMBRELLA), statuses(url, ACME)) == ([403, 404, 404], [200, 200, 204])
