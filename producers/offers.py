@@ -31,6 +31,7 @@ _SAME_TOOL: Final = {
 }
 
 _VERSION: Final = re.compile(r"(?:_preview)?(?:_\d{4}_?\d\d_?\d\d)?$")
+_SEARCH_MODEL: Final = re.compile(r"-search-(?:preview|api)")
 _CAPITAL: Final = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
@@ -54,16 +55,28 @@ def common_name(name: str) -> str:
 
 
 def offers_in(api: str | None, body: Mapping[str, Any] | None) -> list[Offer]:
-    tools = objects(dig(body, "tools"))
+    tools = _one_or_more(dig(body, "tools"))
     for item in objects(dig(body, "input")) + objects(dig(body, "messages")):  # A turn can add tools.
         tools += objects(item.get("tools")) if item.get("type") != "mcp_list_tools" else []
+        additions = (block for block in objects(item.get("content")) if block.get("type") == "tool_addition")
+        tools += objects([dig(block, "tool", "definition") for block in additions])
     offers = [offer for tool in tools for offer in _offers(api, tool)]
     offers += map(_mcp, objects(dig(body, "mcp_servers")))
-    if dig(body, "web_search_options") is not None:
+    always_searches = api == Api.OPENAI_CHAT and _SEARCH_MODEL.search(str(dig(body, "model")))
+    if always_searches or dig(body, "web_search_options") is not None:
         offers.append(Offer("web_search"))
     # What these can use is stored at the provider, out of sight.
-    hidden = (("prompt", "id"), "stored_prompt"), (("agent",), "agent"), (("cachedContent",), "cached_content")
-    return offers + [Offer(name) for path, name in hidden if dig(body, *path)]
+    hidden = {
+        "stored_prompt": dig(body, "prompt", "id"),
+        "agent": dig(body, "agent"),
+        "cached_content": dig(body, "cachedContent") or dig(body, "cached_content"),
+    }
+    return offers + [Offer(name) for name, given in hidden.items() if given]
+
+
+def _one_or_more(value: Any) -> list[dict[str, Any]]:
+    """Google's JSON may have one object in place of a list."""
+    return [value] if isinstance(value, dict) else objects(value)
 
 
 def _offers(api: str | None, tool: Mapping[str, Any]) -> Iterator[Offer]:
@@ -72,7 +85,7 @@ def _offers(api: str | None, tool: Mapping[str, Any]) -> Iterator[Offer]:
         name = common_name(str(given))
         is_local = dig(options, "execution") == "client" or dig(options, "environment", "type") == "local"
         if name == "mcp_servers":
-            yield from map(_mcp, objects(options))
+            yield from map(_mcp, _one_or_more(options))
         elif name == "mcp":
             yield _mcp(options)
         elif not (options is None or is_local or name in _IN_THE_APPLICATION or name == "mcp_toolset"):

@@ -23,6 +23,10 @@ class Warden:
         self._names: dict[str | None, tuple[str, bool]] = {}
         self._has_judged_evidence = self._third_party_ran = False
         approved = approvals_in(packet.json)
+        if self._policy is not None and packet.draft.raw is None and getattr(packet.draft.detail, "redacted", False):
+            unread = Breach("tools", "Its body is not plain JSON, so the tools that it offers cannot be seen.")
+            if error := self._decide("request", unread):
+                raise error
         if self._policy is not None and (offers or approved):
             breach = next(filter(None, map(self._policy.breach_in_offer, offers)), None)
             if error := self._decide("request", breach or self._unapproved(office, approved)):

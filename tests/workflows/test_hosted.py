@@ -1,6 +1,7 @@
 """The tools that providers run, judged on the request and on the evidence."""
 
 import contextlib
+import gzip
 import json
 
 import pytest
@@ -22,6 +23,7 @@ SERVER = {
     "server_url": "https://crm.example.com/mcp",
     "require_approval": "never",
 }
+ADDITION = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"type": "web_search_20250305"}}}
 QUICKLY = {"retry-after-ms": "1"}
 
 
@@ -57,6 +59,10 @@ MCP_CALL = {"type": "mcp_call", "id": "mcp_1", "server_label": "crm", "name": "n
             {"tools": [{"type": "web_fetch_20250910", "allowed_domains": ["a.org"]}], "mcp_servers": [{"url": "u"}]},
             [Offer("web_fetch", ("a.org",)), Offer("mcp", server="unknown", address="u")],
         ),
+        (Api.OPENAI_CHAT, {"model": "gpt-4o-search-preview"}, [Offer("web_search")]),
+        (Api.ANTHROPIC_MESSAGES, {"messages": [{"role": "system", "content": [ADDITION]}]}, [Offer("web_search")]),
+        (Api.GEMINI_GENERATE_CONTENT, {"tools": {"google_search": {}}}, [Offer("web_search")]),
+        (Api.GEMINI_GENERATE_CONTENT, {"cached_content": "cachedContents/1"}, [Offer("cached_content")]),
         (Api.GEMINI_INTERACTIONS, {"tools": [{"type": "url_context"}]}, [Offer("web_fetch")]),
         (
             Api.GEMINI_GENERATE_CONTENT,
@@ -92,6 +98,13 @@ def test_a_request_outside_it_does_not_leave(ledger, provider, sdks, offered, ru
         ask(sdks, offered)
     view = ledger.wait("r")
     assert (view.reason, decisions(view), provider.requests) == ("write_denied", [("request", "denied", rule)], [])
+
+
+def test_nor_does_one_that_cannot_be_read(ledger, provider, sdks):
+    body = gzip.compress(json.dumps({"tools": [SERVER]}).encode())
+    with ledger.run("w", hosted=SEARCH), pytest.raises(HostedToolError, match="not plain JSON"):
+        sdks.openai._client.post(f"{provider.url}/v1/responses", content=body, headers={"content-encoding": "gzip"})
+    assert provider.requests == []
 
 
 @pytest.mark.anyio
