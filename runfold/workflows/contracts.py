@@ -10,12 +10,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
 from typing import Any, Final, Literal
 
-from pydantic_core import to_jsonable_python
-
 from runfold.schemas import Api
 from runfold.workflows.errors import Rejected, Retryable, WorkflowError
 from runfold.workflows.policy import Resource
-from runfold.workflows.signatures import Arguments, Misfit, Signature
+from runfold.workflows.signatures import Arguments, Misfit, Signature, key_part
 
 ErrorClass = Literal["rejected", "retryable"]
 
@@ -101,6 +99,7 @@ class ToolContract:
         return [
             self.access not in ("read", "write") and "access is 'read' or 'write'.",
             not _TOOL_NAME.fullmatch(self.name) and "a name has up to 64 letters, digits, _ and -.",
+            self.name in {"read", "write"} - {self.access} and "a policy would take that name for its access.",
             not (self.version.isprintable() and 0 < len(self.version) <= 64) and "a version has 1 to 64 characters.",
             is_generator and "it must return its result, not yield it.",
             not (0 < self.timeout <= 86_400 and 0 <= self.settle <= 31_536_000) and "timeout and settle are seconds.",
@@ -148,7 +147,7 @@ class ToolContract:
             picked = self.key(arguments.named)
         else:
             picked = [arguments.values[name] for name in ([self.key] if isinstance(self.key, str) else self.key)]
-        parts = to_jsonable_python(picked if isinstance(picked, list | tuple) else [picked])
+        parts = list(map(key_part, picked if isinstance(picked, list | tuple) else [picked]))
         if not any(part not in (None, "") for part in parts):
             raise Misfit("invalid_arguments", "The arguments are invalid. The operation's key is empty.")
         texts = [part if isinstance(part, str) else json.dumps(part, sort_keys=True) for part in parts]

@@ -3,8 +3,10 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Set
+from dataclasses import dataclass, is_dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
 
@@ -12,10 +14,12 @@ import jsonschema
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
 from runfold.workflows.errors import WorkflowError
 
 _MAX_PROBLEMS = 5
+_MAX_DIGITS = 100
 
 
 class Misfit(ValueError):
@@ -102,7 +106,7 @@ class Signature:
     def from_program(self, given: Mapping[str, Any]) -> Arguments:
         try:
             model = self._model.model_validate(given)
-            plain = model.model_dump(mode="json", by_alias=True)
+            plain = _with_sets_sorted(model, model.model_dump(mode="json", by_alias=True))
         except ValueError as error:
             raise Misfit("invalid_arguments", f"The arguments are invalid. {_problems(error)}") from None
         values = {name: getattr(model, f"f{n}") for n, name in enumerate(self.names)}
@@ -124,6 +128,38 @@ class Signature:
             return None if text is None else Output(self._returns.validate_json(text), text)
         except ValueError:
             return None
+
+
+def _with_sets_sorted(value: Any, plain: Any) -> Any:
+    """`plain` is the value as JSON. A set's order differs between processes, and a key or a digest must not."""
+    if isinstance(value, pydantic.RootModel):
+        return _with_sets_sorted(value.root, plain)
+    if isinstance(plain, list) and isinstance(value, Set | list | tuple) and len(value) == len(plain):
+        members = list(map(_with_sets_sorted, value, plain))
+        return sorted(members, key=lambda each: json.dumps(each, sort_keys=True)) if isinstance(value, Set) else members
+    if not isinstance(plain, dict):
+        return plain
+    if isinstance(value, Mapping) and len(value) == len(plain):
+        return dict(zip(plain, map(_with_sets_sorted, value.values(), plain.values()), strict=True))
+    if isinstance(value, pydantic.BaseModel) or is_dataclass(value):
+        fields = getattr(type(value), "__pydantic_fields__", {})
+        names: dict[str, str] = {field.serialization_alias or name: name for name, field in fields.items()}
+        return {
+            key: _with_sets_sorted(getattr(value, names.get(key, str(key)), None), each) for key, each in plain.items()
+        }
+    return plain
+
+
+def key_part(value: Any) -> Any:
+    """As JSON, and the same however an equal number or instant was written."""
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        value = value.astimezone(UTC)
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    elif isinstance(value, Decimal) and value.is_finite() and abs(value.adjusted()) < _MAX_DIGITS:
+        text = f"{value:f}"
+        value = text.rstrip("0").removesuffix(".") if "." in text else text
+    return _with_sets_sorted(value, to_jsonable_python(value))
 
 
 def _problem(path: Collection[object], message: str) -> str:
