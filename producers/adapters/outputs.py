@@ -78,7 +78,7 @@ def _lead(body: Body) -> str:
     for last in objects(dig(body, "messages"))[-1:]:
         if last.get("role") == "assistant":
             content = last.get("content")
-            text = content if isinstance(content, str) else dig((objects(content) or [None])[-1], "text")
+            text = content if isinstance(content, str) else dig((objects(content) or [{}])[-1], "text")
             return text if isinstance(text, str) else ""
     return ""
 

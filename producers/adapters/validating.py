@@ -79,7 +79,7 @@ def _validator(text: str, is_google: bool) -> Any:
     if {"patternProperties", "unevaluatedProperties"} <= seen:
         raise Unchecked("it has both patternProperties and unevaluatedProperties")
     draft = Draft7Validator if named is Draft202012Validator and "items[]" in seen else named or Draft202012Validator
-    draft.check_schema(schema, format_checker=None)
+    draft.check_schema(schema, format_checker=None)  # type: ignore[call-arg]
     return _bounded(draft)(schema, registry=Registry())
 
 
