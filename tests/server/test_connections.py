@@ -39,7 +39,7 @@ def test_a_client_that_leaves_while_its_request_is_claimed_leaves_nothing_open(l
         caller.sendall(b"POST %s HTTP/1.1\r\n%s\r\n%s" % (RESPONSES.encode(), headers, request.content))
         assert claiming.wait(60)
     for _ in range(300):
-        if logged(ledger, Kind.CALL_CLOSED):
+        if logged(ledger, Kind.ENTRY_CLOSED):
             break
         time.sleep(0.1)
     assert ledger.wait("r").state in ("incomplete", "failed")
