@@ -287,7 +287,7 @@ def test_an_unknown_event_just_before_a_write(ledger, provider, shop):
             refund("1042", 900)
     with Ledger(ledger.settings) as other, other.run("refunds", run_id="r", principal="agent"):
         other._core.office = type(office := other._core.office)(**vars(office) | {"summary": lambda run_id: None})
-        with pytest.raises(ToolRefusedError, match="blocked: unknown_event"):  # Even while the projections lag.
+        with pytest.raises(ToolRefusedError, match="stopped at the unknown event"):  # Even while the projections lag.
             refund("1042", 900)
     assert (reads(ledger.wait("r")), shop.sends) == (("failed", "unknown_event"), 0)
     assert trail(ledger) == "proposed closed:call_unfinished proposed closed:blocked"
