@@ -64,7 +64,7 @@ class Network(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         if self._pid != os.getpid():
             self._start_afresh()
-        loop = _running_loop()
+        loop = running_loop()
         with self._lock:
             if loop not in self._async:
                 self._async = {each: pool for each, pool in self._async.items() if not (each and each.is_closed())}
@@ -78,11 +78,11 @@ class Network(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             routes.close()
 
     async def aclose(self) -> None:
-        if (routes := self._async.pop(_running_loop(), None)) is not None:
+        if (routes := self._async.pop(running_loop(), None)) is not None:
             await routes.aclose()
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()
     except RuntimeError:  # Trio.

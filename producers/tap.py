@@ -1,8 +1,9 @@
 """The httpx2 transport that records what passes through it."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self
 
 import anyio
@@ -12,9 +13,10 @@ from runfold.producers.adapters import route
 from runfold.producers.decoding import Inflow
 from runfold.producers.entries import OpenEntry
 from runfold.producers.exchanges import Exchange
+from runfold.producers.network import running_loop
 from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.recorder import Recorder
-from runfold.schemas import Ending
+from runfold.schemas import Ending, RunfoldError
 
 Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
 
@@ -109,10 +111,24 @@ def _marked(request: httpx2.Request) -> Iterator[bool]:
             request.extensions.pop("runfold", None)
 
 
-async def begin_async(recorder: Recorder, packet: Packet, entry: OpenEntry | None) -> Exchange:
-    if recorder.needs_warden(packet, entry):
+async def begin_async(
+    recorder: Recorder,
+    packet: Packet,
+    entry: OpenEntry | None,
+    given_up: Callable[[], Ending] = lambda: Ending.CANCELLED,
+) -> Exchange:
+    """The thread that claims a request cannot be cancelled, so what it begins must still be ended."""
+    if not recorder.needs_warden(packet, entry):
+        return recorder.begin(packet, entry)
+    if running_loop() is None:  # Trio waits for a thread before it cancels.
         return await anyio.to_thread.run_sync(recorder.begin, packet, entry)
-    return recorder.begin(packet, entry)
+    begun = asyncio.ensure_future(asyncio.to_thread(recorder.begin, packet, entry))
+    try:
+        return await asyncio.shield(begun)
+    except asyncio.CancelledError:
+        with anyio.CancelScope(shield=True), contextlib.suppress(RunfoldError):
+            (await begun).end(given_up(), httpx2.ConnectError("The request was given up before it was sent."))
+        raise
 
 
 def _ending(error: BaseException) -> Ending:

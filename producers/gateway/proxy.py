@@ -136,29 +136,20 @@ class Passage:
         async with self._entered(recorder, enter, naming) as entry:
             packet = Packet(self._outgoing)
             packet.request.credential = self._upstream
-            exchange = await self._begin(recorder, packet, entry)
+            exchange = await begin_async(recorder, packet, entry, self._why_given_up)
         try:
             async with await self._request(connections, body or None) as response:
                 await self._relay(response, exchange)
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError):
-                exchange.end(Ending.CLOSED if self._client_left else Ending.CANCELLED)
+                exchange.end(self._why_given_up())
             else:
                 never_left = isinstance(error, _NEVER_LEFT)
                 exchange.end(Ending.BROKEN, httpx2.ConnectError(str(error)) if never_left else error)
             raise
 
-    async def _begin(self, recorder: Recorder, packet: Packet, entry: OpenEntry) -> Exchange:
-        """The thread that claims a request cannot be cancelled, so what it begins must still be ended."""
-        if not recorder.needs_warden(packet, entry):
-            return recorder.begin(packet, entry)
-        begun = asyncio.create_task(begin_async(recorder, packet, entry))
-        try:
-            return await asyncio.shield(begun)
-        except asyncio.CancelledError:
-            how = Ending.CLOSED if self._client_left else Ending.CANCELLED
-            (await begun).end(how, httpx2.ConnectError("The request was given up before it was sent."))
-            raise
+    def _why_given_up(self) -> Ending:
+        return Ending.CLOSED if self._client_left else Ending.CANCELLED
 
     async def _relay(self, response: aiohttp.ClientResponse, exchange: Exchange) -> None:
         """An ordinary run gets each chunk as it came. A consequential one gets whole frames, once they are judged."""
