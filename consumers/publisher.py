@@ -5,10 +5,14 @@ Each partition of the events topic has one transactional id, and the order is fi
 1. Start a producer under that id, which fences every earlier one.
 2. Read the oldest rows of the outbox.
 3. Send them in one transaction, and commit it.
-4. Delete them, and go on at 2.
+4. Read one of them back from each partition, as a subscriber would.
+5. Delete them, and go on at 2.
 
 After any failure the rows are dropped from memory and it begins at 1. So a worker that was frozen can only commit
-rows that it read after its successor's last commit. A crash between 3 and 4 repeats messages, in their order.
+rows that it read after its successor's last commit. A crash between 3 and 5 repeats messages, in their order.
+
+Step 4 is there because a commit is acknowledged before its markers reach the partitions, and a broker can drop the
+marker of a partition that has no leader just then (KAFKA-20734). The id's next abort would take those records along.
 """
 
 import asyncio
@@ -17,11 +21,13 @@ from collections.abc import Collection
 from typing import Final
 
 from aiokafka import AIOKafkaProducer
+from aiokafka.structs import RecordMetadata
 
-from runfold.log.kafka.clients import PATIENCE_S, discard, exchange, new_producer
+from runfold.log.kafka.clients import PATIENCE_S, BrokerError, discard, exchange, new_producer
 from runfold.log.kafka.framing import Framer
 from runfold.log.kafka.outage import Outage
-from runfold.log.kafka.settings import ROLES, KafkaSettings
+from runfold.log.kafka.reader import TopicReader, reading
+from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 from runfold.projections.store import Message, Store
 
 _GATHER_S: Final = 0.2
@@ -86,6 +92,8 @@ class Outlet:
         self._source = settings.topic("events")
         self._producer: AIOKafkaProducer | None = None
         self._framers = {role: Framer(settings, role) for role in ROLES}
+        self._readers: dict[Role, TopicReader] = {}
+        self._closing = contextlib.AsyncExitStack()
 
     async def publish(self) -> bool:
         """One transaction. Returns whether there was anything to send."""
@@ -127,10 +135,28 @@ class Outlet:
                 )
                 for each in messages
             ]
-            await asyncio.gather(*sent)  # aiokafka would commit a transaction of which a batch had failed.
+            written = await asyncio.gather(*sent)  # aiokafka would commit a transaction of which a batch had failed.
             await producer.commit_transaction()
+        lasts = {(each.topic, place.partition): place for each, place in zip(messages, written, strict=True)}
+        for (role, _), place in lasts.items():
+            await self._read_back(role, place)
+
+    async def _read_back(self, role: Role, place: RecordMetadata) -> None:
+        if role not in self._readers:
+            self._readers[role] = await self._closing.enter_async_context(reading(self._settings, role))
+        lead = f"Kafka acknowledged a transaction, but offset {place.offset} of {place.topic}:{place.partition}"
+        try:
+            found = await self._readers[role].first(place.partition, place.offset, place.offset + 1)
+        except BrokerError as error:
+            if not isinstance(error.__cause__, TimeoutError):
+                raise
+            raise BrokerError(f"{lead} cannot be read: a transaction is open there, or the broker is down.") from error
+        if found is None:
+            raise BrokerError(f"{lead} was not committed.")
 
     async def close(self) -> None:
         producer, self._producer = self._producer, None
-        if producer is not None:
-            await discard(producer)
+        self._readers = {}
+        async with self._closing:
+            if producer is not None:
+                await discard(producer)

@@ -13,9 +13,9 @@ from runfold.consumers.follower import Follower
 from runfold.consumers.inline import folding
 from runfold.consumers.pipeline import Pipeline
 from runfold.consumers.publisher import Outlet
-from runfold.log.kafka.clients import BrokerError
+from runfold.log.kafka.clients import BrokerError, exchange
 from runfold.log.kafka.loop import log_stray_error
-from runfold.log.kafka.reader import reading
+from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.topics import ensure_topics
 from runfold.projections.database import Database
 from runfold.projections.store import Store
@@ -188,6 +188,42 @@ def test_a_stale_publisher_cannot_leave_an_older_snapshot_last(settings, store):
 
     eventually(lambda: snapshots(settings, "r-1"))
     assert [each.state for each in snapshots(settings, "r-1")] == ["in_progress", "completed"]
+
+
+@pytest.mark.parametrize(("fate", "cause"), [("open", "cannot be read"), ("aborted", "was not committed")])
+def test_snapshots_stay_in_the_outbox_if_an_acknowledged_commit_has_no_effect(settings, store, fate, cause):
+    """As when the broker drops a commit marker: the transaction stays open, until an abort takes it along."""
+    Pipeline(store, settings.topic("events"), publishes=True).fold(0, records_of(finished().events), start=0)
+
+    async def publish_twice():
+        asyncio.get_running_loop().set_exception_handler(log_stray_error)
+        await ensure_topics(settings, ["runs"])
+        outlet = Outlet(settings, store, 0)
+        with pytest.MonkeyPatch.context() as patch:
+
+            async def only_acknowledge(producer):
+                if fate == "aborted":
+                    await producer.abort_transaction()
+                else:
+                    patch.setattr("runfold.log.kafka.reader.exchange", lambda settings: exchange(settings, patience))
+
+            async def first(reader, *place, read=TopicReader.first):
+                nonlocal patience
+                patience = 0.5
+                return await read(reader, *place)
+
+            patience = None
+            patch.setattr(AIOKafkaProducer, "commit_transaction", only_acknowledge)
+            patch.setattr(TopicReader, "first", first)
+            with pytest.raises(BrokerError, match=cause):
+                await outlet.publish()
+        assert await outlet.publish()
+        assert not await outlet.publish()
+        await outlet.close()
+
+    asyncio.run(publish_twice())
+
+    assert [each.state for each in snapshots(settings, "r-1")] == ["completed"]
 
 
 def test_inline_folding_needs_no_faust(settings):

@@ -61,7 +61,7 @@ def test_each_kind_of_bad_record_reaches_quarantine_with_its_cause_and_the_parti
     reaches(ledger, behind, "completed")
     assert reaches(ledger, whole, "completed") == finished(whole).view()
     assert reaches(ledger, split, "failed") == story.view()
-    eventually(lambda: snapshots(served, split)[-1].state == "failed")
+    eventually(lambda: [each.state for each in snapshots(served, split)][-1:] == ["failed"])
     causes = {(each.run_id, each.unknown.type): each.cause for each in copies(served, 8)}
     expected = {
         (spoilt, "not_avro"): "no Avro header",

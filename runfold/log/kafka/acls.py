@@ -26,9 +26,9 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     "application": {"Read": ("control", "schemas"), "Write": ("events", "schemas")},
     # A tool loop resumes from its run's events.
     "resuming-application": {"Read": ("events", "control", "schemas"), "Write": ("events", "schemas")},
-    # A worker writes to the events topic when it expires a run or links a webhook.
+    # A worker writes to the events topic when it expires a run or links a webhook, and reads back what it publishes.
     "worker": {
-        "Read": ("events", "webhooks", "control", "schemas"),
+        "Read": ("events", "webhooks", "quarantine", "runs", "control", "schemas"),
         "Write": ("events", "quarantine", "runs", "schemas"),
     },
     # It receives webhooks, joins them to runs, and quarantines those of unknown types.
