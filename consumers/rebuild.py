@@ -14,7 +14,7 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
@@ -82,12 +82,7 @@ def rebuild(settings: Settings, *, dry_run: bool = False, progress: Progress = l
             raise RebuildError(f"Another rebuild of {live} is running. Wait for it to end, or stop it.")
         log, decoder = stack.enter_context(rereading(settings))
         scratch = stack.enter_context(_scratch(settings.dir, live))
-        return _Rebuild(live, scratch, log, decoder, excluded_runs(settings), progress).run(dry_run)
-
-
-def excluded_runs(settings: Settings) -> Container[str]:
-    """Runs that the switch leaves no row of, whatever the log or the live tables hold. No run can be forgotten yet."""
-    return frozenset()
+        return _Rebuild(live, scratch, log, decoder, progress).run(dry_run)
 
 
 @contextlib.contextmanager
@@ -108,10 +103,8 @@ def _scratch(folder: Path, live: Database) -> Iterator[Database]:
 
 
 class _Rebuild:
-    def __init__(
-        self, live: Database, fresh: Database, log: Log, decoder: Decoder, excluded: Container[str], progress: Progress
-    ) -> None:
-        self._live, self._fresh, self._log, self._excluded, self._progress = live, fresh, log, excluded, progress
+    def __init__(self, live: Database, fresh: Database, log: Log, decoder: Decoder, progress: Progress) -> None:
+        self._live, self._fresh, self._log, self._progress = live, fresh, log, progress
         self._pipeline = Pipeline(Store(fresh), log.source, decoder)
         self._extents = log.extents()
         self._records = 0
@@ -217,12 +210,9 @@ class _Rebuild:
         for run_id, rows in live.items():
             if not any(rows.values()) and not any(fresh[run_id].values()):
                 continue  # A record's key that is no run id.
-            if run_id in self._excluded:
-                outcome = Outcome(run_id, next(iter(rows[tables.runs.name]), None), differs=any(rows.values()))
-            else:
-                is_damaged = self._drop_damaged(rows[tables.increments.name])
-                outcome = reconciled(run_id, rows, fresh[run_id], reread)
-                outcome.differs |= is_damaged
+            is_damaged = self._drop_damaged(rows[tables.increments.name])
+            outcome = reconciled(run_id, rows, fresh[run_id], reread)
+            outcome.differs |= is_damaged
             self._note(outcome)
             outcomes.append(outcome)
         return outcomes

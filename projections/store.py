@@ -1,5 +1,6 @@
 """The projections as consumers use them: load facts, and commit a batch with its position and outbox."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, NamedTuple
@@ -15,6 +16,9 @@ from runfold.projections.objects import StoredObject, save_objects
 from runfold.projections.viewing import summary_fields
 from runfold.projections.views import moment
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
+
+OUTBOX_READ_BYTES: Final = 8 << 20
+"""The most that is read for one Kafka transaction, unless a single batch has more."""
 
 _IDS_PER_QUERY: Final = 5000
 _GENERATION: Final = sa.select(sa.func.max(tables.rebuilds.c.generation))
@@ -144,9 +148,11 @@ class Store:
     def unpublished(self, source: str, partition: int, limit: int = 20) -> tuple[int, list[Message]] | None:
         """The messages of the oldest batches in the outbox, in order, after the token to give `published`."""
         table = tables.outbox
-        query = sa.select(table.c.token, table.c.messages).where(_at(table, source, partition))
+        oldest = sa.select(table.c.token, table.c.messages).where(_at(table, source, partition)).order_by(table.c.id)
         with self.database.transaction() as connection:
-            rows = connection.execute(query.order_by(table.c.id).limit(limit)).all()
+            sizes = connection.scalars(oldest.with_only_columns(sa.func.length(table.c.messages)).limit(limit))
+            fitting = sum(total <= OUTBOX_READ_BYTES for total in itertools.accumulate(sizes))
+            rows = connection.execute(oldest.limit(max(fitting, 1))).all()
         messages = [each for row in rows for each in msgspec.msgpack.decode(row.messages, type=list[Message])]
         return (rows[-1].token, messages) if rows else None
 

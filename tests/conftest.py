@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import uuid
 
 import pytest
@@ -13,6 +14,10 @@ from tests.sdks import Sdks
 
 # Many tests start processes. Where this is set, each of them would compile the SDKs afresh, for seconds.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 AMBIENT_PREFIXES = ("RUNFOLD_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")

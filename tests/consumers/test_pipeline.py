@@ -226,3 +226,25 @@ def test_runs_are_listed_by_their_fields_and_labels(queries, deliver):
 
     assert (listed(workflow="refunds"), listed(limit=1)) == (["b", "a"], ["b"])
     assert listed(state="completed") == listed(tenant="acme") == listed(labels={odd: "1"}) == ["a"]
+
+
+def test_a_delete_that_outlives_a_restore_spares_rows_that_were_never_sent(store, deliver, outbox):
+    deliver(finished("sent").events)
+    token, _ = store.unpublished("events", 0)
+    with store.database.transaction(writes=True) as connection:  # A restored database reuses the row's id.
+        row = dict(connection.execute(tables.outbox.select()).mappings().one())
+        connection.execute(tables.outbox.delete())
+        connection.execute(tables.outbox.insert(), {name: row[name] for name in row.keys() - {"token"}})
+    store.published("events", 0, token)
+    assert len(outbox("runs")) == 1
+
+
+def test_the_outbox_is_read_a_bounded_piece_at_a_time(store, deliver, outbox, monkeypatch):
+    for run_id in "abc":
+        deliver(finished(run_id).events)
+    monkeypatch.setattr("runfold.projections.store.OUTBOX_READ_BYTES", 1)
+    keys = []
+    while rows := store.unpublished("events", 0):
+        keys.append([message.key for message in rows[1]])
+        store.published("events", 0, rows[0])
+    assert keys == [[b"a"], [b"b"], [b"c"]]

@@ -272,9 +272,9 @@ def test_views_grants_and_authority_survive(site):
         assert is_sqlite or connection.scalar(sa.text("SELECT has_table_privilege('public', 'runfold_runs', 'SELECT')"))
 
 
-def test_any_table_with_a_run_id_is_rebuilt_and_an_excluded_run_leaves_no_row(site, monkeypatch):
+def test_any_table_with_a_run_id_is_rebuilt(site, monkeypatch):
     columns = sa.Column("run_id", sa.Text, primary_key=True), sa.Column("number", sa.Integer, primary_key=True)
-    for run_id in ("old", "forgotten", "whole"):
+    for run_id in ("old", "whole"):
         site.write(finished(run_id).events)
     site.cut("run_id = 'old'")
     extra = sa.Table("runfold_extra", tables.metadata, *columns)
@@ -289,10 +289,9 @@ def test_any_table_with_a_run_id_is_rebuilt_and_an_excluded_run_leaves_no_row(si
             yield database
 
     monkeypatch.setattr(rebuilding, "_scratch", scratch_with_extra)
-    monkeypatch.setattr(rebuilding, "excluded_runs", lambda settings: {"forgotten"})
     try:
         site.sql(sa.schema.CreateTable(extra))
-        site.sql(extra.insert().values([(run_id, 1) for run_id in ("old", "forgotten", "whole")]))
+        site.sql(extra.insert().values([(run_id, 1) for run_id in ("old", "whole")]))
         site.rebuild()
         after = site.dump()
     finally:
