@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import os
 import select
+import signal
 import stat
 import sys
 import threading
@@ -15,6 +16,7 @@ def until_hangup(*, watch: bool) -> Iterator[None]:
     """Ctrl-C or a closed pipe leaves the block. With `watch`, the pipe is noticed even while nothing is written."""
     is_over = threading.Event()
     if watch and hasattr(select, "poll") and _stdout_is_pipe():
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)  # A shell's background job ignores SIGINT.
         threading.Thread(target=_interrupt_on_hangup, args=(is_over,), name="runfold-hangup", daemon=True).start()
     try:
         yield
@@ -38,4 +40,4 @@ def _interrupt_on_hangup(is_over: threading.Event) -> None:
     poller.register(sys.stdout, select.POLLERR | select.POLLHUP)
     poller.poll()
     if not is_over.wait(1):  # A busy writer finds out by itself, and is not interrupted while it tidies up.
-        _thread.interrupt_main()
+        _thread.interrupt_main(signal.SIGUSR1)
