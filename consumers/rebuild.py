@@ -205,7 +205,9 @@ class _Rebuild:
             fresh = runs_in(connection, live.keys())
         table = tables.quarantine.name
         again = {copy["id"] for rows in fresh.values() for copy in rows[table]}
-        reread = self._still_held(copy for rows in live.values() for copy in rows[table] if copy["id"] not in again)
+        # Only a worker can tell that a record was misplaced, so such a copy is kept.
+        copies = (copy for rows in live.values() for copy in rows[table] if copy["type"] != "wrong_partition")
+        reread = self._still_held(copy for copy in copies if copy["id"] not in again)
         outcomes = []
         for run_id, rows in live.items():
             if not any(rows.values()) and not any(fresh[run_id].values()):

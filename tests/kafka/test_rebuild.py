@@ -12,6 +12,7 @@ from aiokafka.admin import RecordsToDelete
 from runfold import Ledger
 from runfold.consumers.rebuild import rebuild
 from runfold.log.kafka.clients import BrokerError
+from runfold.log.kafka.sender import partition_of
 from runfold.projections import tables
 from runfold.projections.database import Database
 from runfold.projections.queries import Queries
@@ -69,7 +70,9 @@ def test_switches_beside_a_worker_and_a_writer_after_retention(settings, databas
             finding = first.findings[story.run_id]
             assert (finding.before.state, finding.after.state) == ("failed", "completed")
             assert queries.view(story.run_id) == story.view()
-        assert len(queries.quarantined()) == 3
+        misplaced = {story.run_id for story in stories if partition_of(story.run_id.encode(), 2) != 0}
+        assert {each.run_id for each in queries.quarantined() if each.type == "wrong_partition"} == misplaced
+        assert len(queries.quarantined()) == 3 + len(misplaced)
 
         expected = {story.run_id: len(story.events) for story in stories} | {"long": 3 * count}
         expected |= {f"w-{number}": 3 for number in range(1, count + 1)}
