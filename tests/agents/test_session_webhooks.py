@@ -10,6 +10,7 @@ from openai.types.webhooks import UnwrapWebhookEvent
 from standardwebhooks import Webhook
 
 from runfold import webhooks
+from runfold.log.deliveries import LocalDeliveryLog
 from runfold.producers.webhooks.settings import WebhookSettings
 from tests.agents.wire import CLAUDE, GPT, valid
 
@@ -28,7 +29,7 @@ async def deliver_and_join(ledger, name, payload):
     app = webhooks.receiver(ledger._core, WebhookSettings(**{f"{name}_webhook_secret": SECRET}))
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://receiver") as client:
         assert (await client.post(f"/{name}", content=content, headers=headers)).status_code == 200
-    joiner = webhooks._new_joiner(ledger._core, webhooks.delivery_log(ledger._core))
+    joiner = webhooks._new_joiner(ledger._core, LocalDeliveryLog(ledger.settings.dir))
     await joiner.join()
     await joiner.close()
 

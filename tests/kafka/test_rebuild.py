@@ -89,7 +89,7 @@ def test_switches_beside_a_worker_and_a_writer_after_retention(settings, databas
     }
     assert all(revisions == sorted(revisions) for revisions in published.values())
     copies = [record.value for record in consume(settings, "quarantine")]
-    assert (len(copies), len(set(copies))) == (4, 3)
+    assert (len(copies), len(set(copies))) == (4 + len(misplaced), 3 + len(misplaced))
     assert worker.process.poll() is None
 
 
