@@ -1,10 +1,12 @@
 """Keeps credentials out of the log: headers by allow-list, and keys out of URLs, bodies and error text."""
 
+import base64
 import re
 from collections.abc import Iterable
 from typing import Any, Final
 from urllib.parse import unquote_plus
 
+from runfold.producers.adapters import eventstream
 from runfold.producers.redaction import amend
 from runfold.schemas import Draft, Kind
 
@@ -14,7 +16,7 @@ _KEPT_HEADERS: Final = re.compile(
     r"""content-type | content-encoding | user-agent | traceparent | retry-after(-ms)? | x-should-retry
       | (x-|apim-|x-amzn-)?request-?id | x-client-request-id | x-stainless-(retry-count|package-version)
       | anthropic-(version|beta|ratelimit-[a-z0-9-]+) | openai-(version|beta|processing-ms) | x-ratelimit-[a-z-]+
-      | api-revision | x-ms-region""",
+      | api-revision | x-ms-region | x-amzn-errortype""",
     re.VERBOSE,
 )
 _MAX_HEADERS: Final = 64
@@ -46,6 +48,7 @@ _URL_SECRET: Final = re.compile(
     r"|(?P<name>[?&][\w.-]{0,30}(?:key|token|secret|password|credential|sig|signature)=)(?P<value>[^&\s\"'\\#]+)",
     re.IGNORECASE,
 )
+_SIGV4: Final = re.compile(r"AWS4-\S+ Credential=([^/,\s]+).*Signature=(\w+)")
 _KEY_SHAPES: Final = re.compile(r"\bsk-[\w-]{20,}|\bAIza[\w-]{30,}|\bya29\.[\w.-]{20,}|(?<=Bearer )[\w.~+/=-]{16,}")
 
 
@@ -71,19 +74,24 @@ def without_keys(text: str) -> str:
 class Credentials:
     """Those of one request. It learns them as it removes them, and so can also remove an echo from the reply."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("_is_encoded", "_values", "keeps_encoded_frames")
 
     def __init__(self, headers: Iterable[tuple[str, str]]) -> None:
         self._values: dict[bytes, str] = {}
+        self._is_encoded = False
+        self.keeps_encoded_frames = True
+        """Bedrock's frames hold base64, in which a redaction hook would find nothing."""
         for name, value in headers:
             if _names_credential(name):
-                self._learn(value)
+                signed = _SIGV4.match(value)  # The rest of it is the names of headers.
+                self._learn(" ".join(signed.groups()) if signed else value)
 
     def _learn(self, value: str) -> None:
         # Local servers take placeholders such as "not-needed", which may well occur in a reply's text.
         for word in re.split(r"[\s;,]+|=(?=[^=])", value):
             if word.isascii() and len(word) >= (8 if re.search(r"\d", word) else 20):
-                self._values[word.encode()] = word
+                for form in (word, word.replace("/", "\\/")):  # JSON may escape a slash.
+                    self._values[form.encode()] = form
 
     def query(self, query: str) -> str:
         """Every parameter keeps its name. Only those known to be harmless keep their value."""
@@ -163,6 +171,9 @@ class Credentials:
             text, raw = draft.text, draft.raw
             if raw is not None:
                 frame = draft
+                if raw and (self._is_encoded or raw[0] <= eventstream.HIGHEST_FIRST_BYTE) and self._must_drop(raw):
+                    raw = None
+                    amend(draft, text, raw)
             for data, value in self._values.items():
                 if (raw is not None and data in raw) or (text is not None and value in text):
                     text, raw = text and text.replace(value, MASK), raw and raw.replace(data, MASK.encode())
@@ -170,4 +181,14 @@ class Credentials:
             if draft.detail is not None and draft.kind in (Kind.ERROR, Kind.CALL_CLOSED):
                 amend(draft, text and without_keys(text), raw)
                 if draft.kind == Kind.ERROR and frame is not None and frame.raw:
-                    amend(frame, frame.text, without_keys(frame.raw.decode("latin-1")).encode("latin-1"))
+                    cleaned = without_keys(frame.raw.decode("latin-1")).encode("latin-1")
+                    amend(frame, frame.text, None if self._is_encoded and draft.text != text else cleaned)
+
+    def _must_drop(self, frame: bytes) -> bool:
+        """Nothing can be masked inside base64, so such a frame is kept whole or not at all."""
+        self._is_encoded = True
+        if not self.keeps_encoded_frames:
+            return True
+        # Three bytes make four characters, so a value has three spellings, by where it starts.
+        starts = (value[skipped:] for value in self._values for skipped in range(3))
+        return any(base64.b64encode(start[: len(start) // 3 * 3]) in frame for start in starts)

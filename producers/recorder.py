@@ -12,13 +12,14 @@ from typing import Final
 
 from msgspec import structs
 
+from runfold.producers.embeddings import EmbeddingsExchange
 from runfold.producers.entries import Desk, OpenEntry
 from runfold.producers.exchanges import Exchange, Warden, reply_of
 from runfold.producers.offers import offers_in
 from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.stopping import stop_error
 from runfold.producers.streams import now
-from runfold.schemas import Detail, Draft, Ending, Entry, Kind, RunfoldError, Unknown
+from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Purpose, RunfoldError, Unknown
 
 logger: Final = logging.getLogger("runfold")
 
@@ -95,13 +96,13 @@ class Recorder:
 
     def needs_warden(self, packet: Packet, entry: OpenEntry | None) -> bool:
         """If so, `begin` may wait for the database and the log, and may refuse the request."""
-        if entry is None or packet.request.path is None:
+        if entry is None or packet.request.path is None or packet.route.purpose is Purpose.EMBED:
             return False
         offers = offers_in(packet.request.api, packet.json) if entry.entry.consequential else ()
         return entry.hosted is not None or any(offer.tool == "mcp" for offer in offers)
 
     def begin(self, packet: Packet, entry: OpenEntry | None) -> Exchange:
-        """For a model call that is about to be sent. Without an entry, it gets a run of its own."""
+        """For a model call, or embeddings, about to be sent. Without an entry, it gets a run of its own."""
         warden: Warden | None = None
         if entry is not None and self.needs_warden(packet, entry):
             warden = self.desk.office().warden(entry, packet, offers_in(packet.request.api, packet.json))
@@ -116,7 +117,11 @@ class Recorder:
         entry = entry or self._jobs.get((packet.request.api, packet.request.target_id))
         own_run = entry is None
         entry = entry or self.open(uuid.uuid4().hex, self.template, {})
-        exchange = Exchange(entry, packet, self._ended, warden)
+        packet.credentials.keeps_encoded_frames = self.desk.redactor is None
+        if packet.route.purpose is Purpose.EMBED:
+            exchange: Exchange = EmbeddingsExchange(entry, packet, self._ended)
+        else:
+            exchange = Exchange(entry, packet, self._ended, warden)
         if own_run:
             entry.close(None)
         self._watch(entry)

@@ -11,6 +11,7 @@ import httpx2
 
 from runfold.producers.adapters import route
 from runfold.producers.decoding import Inflow
+from runfold.producers.embeddings import packet_of
 from runfold.producers.entries import OpenEntry
 from runfold.producers.exchanges import Exchange
 from runfold.producers.network import running_loop
@@ -46,7 +47,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if not isinstance(self._inner, httpx2.BaseTransport):
             raise TypeError(f"A sync client cannot use the async transport {type(self._inner).__name__}.")
         outgoing, entry = self._admitted(request)
-        if outgoing.route.api is None:
+        if not outgoing.route.is_read:
             if entry is None:
                 return self._inner.handle_request(request)
             with self._recorder.other(outgoing, entry) as answered:
@@ -54,7 +55,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 answered(response.status_code, response.headers)
                 return response
         outgoing.body = request.read()
-        exchange = self._recorder.begin(Packet(outgoing), entry)
+        exchange = self._recorder.begin(packet_of(outgoing), entry)
         try:
             response = self._inner.handle_request(request)
         except BaseException as error:
@@ -66,7 +67,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if not isinstance(self._inner, httpx2.AsyncBaseTransport):
             raise TypeError(f"An async client cannot use the sync transport {type(self._inner).__name__}.")
         outgoing, entry = self._admitted(request)
-        if outgoing.route.api is None:
+        if not outgoing.route.is_read:
             if entry is None:
                 return await self._inner.handle_async_request(request)
             with self._recorder.other(outgoing, entry) as answered:
@@ -74,7 +75,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 answered(response.status_code, response.headers)
                 return response
         outgoing.body = await request.aread()
-        exchange = await begin_async(self._recorder, Packet(outgoing), entry)
+        exchange = await begin_async(self._recorder, packet_of(outgoing), entry)
         try:
             response = await self._inner.handle_async_request(request)
         except BaseException as error:

@@ -67,6 +67,9 @@ class Evidence:
         self.in_doubt = settle_uses(self.uses, self.marks(*SETTLING_KINDS), accepted_at) if self.uses else []
         """The ids of operations."""
 
+        others = (placed.mark.detail for placed in self.marks(Kind.OTHER_REQUEST))
+        self.embeddings = [detail for detail in others if detail.outcome is not None]
+
         acts = (placed.mark.detail.act for placed in self.marks(Kind.RELEASED))
         self.released = {(act.stream_id, act.seq) for act in acts if act}
         self.unreleased = [each for each in self.marks(Kind.UNKNOWN) if (each.stream_id, each.seq) not in self.released]

@@ -37,6 +37,7 @@ class Judgement:
     def snapshot(self) -> RunSnapshot:
         evidence, entries = self.evidence, self.evidence.entries
         usages = [usage for call in evidence.calls if (usage := call.usage)]
+        usages += [detail.usage for detail in evidence.embeddings if detail.usage]
         return RunSnapshot(
             run_id=self.run.run_id,
             revision=self.run.revision,

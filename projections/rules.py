@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from runfold.projections.evidence import Evidence
-from runfold.schemas import Access, Kind, Reason, State, ToolStatus
+from runfold.schemas import Access, Kind, Outcome, Reason, State, ToolStatus
 from runfold.schemas.vocabulary import SEVERITY
 
 UNENDED_STATES: Final = frozenset({State.IN_PROGRESS, State.CREATED})
@@ -40,6 +40,17 @@ def _has_expired(evidence: Evidence) -> bool:
 
 
 def _has_nothing(evidence: Evidence) -> bool:
+    return _rests_on_embeddings(evidence) and not evidence.embeddings
+
+
+def _embeddings_not_made_good(evidence: Evidence) -> list[Outcome]:
+    """The same request, answered at any time, makes a bad one good."""
+    ends = [(each.request.fingerprint, each.outcome) for each in evidence.embeddings if each.request and each.outcome]
+    answered = {fingerprint for fingerprint, outcome in ends if outcome.state == State.COMPLETED}
+    return [outcome for fingerprint, outcome in ends if fingerprint not in answered]
+
+
+def _rests_on_embeddings(evidence: Evidence) -> bool:
     has_write = any(use.proposal.access != Access.READ for use in evidence.uses)
     return not (evidence.calls or has_write or evidence.verdict)
 
@@ -92,7 +103,7 @@ _UNLESS_EXPIRED: Final = (
         Reason.WRITE_FAILED,
         _a_use_is(ToolStatus.FAILED),
     ),
-    Rule("It has no call, no write and no verdict", State.INCOMPLETE, Reason.NO_EVIDENCE, _has_nothing),
+    Rule("It has no call, no embeddings, no write and no verdict", State.INCOMPLETE, Reason.NO_EVIDENCE, _has_nothing),
 )
 
 RULES: Final = (
@@ -124,7 +135,10 @@ RULES: Final = (
     *_UNLESS_EXPIRED,
 )
 
-OTHERWISE: Final = "The worst state among the calls that still stand; completed if a verdict replaced them all"
+OTHERWISE: Final = (
+    "The worst state among the calls that still stand, or the embeddings of a run that has nothing else; "
+    "completed if a verdict replaced them all"
+)
 
 
 def _first_that_fits(rules: tuple[Rule, ...], evidence: Evidence) -> tuple[str, str | None]:
@@ -132,6 +146,8 @@ def _first_that_fits(rules: tuple[Rule, ...], evidence: Evidence) -> tuple[str, 
         if rule.fits(evidence):
             return rule.state, rule.reason
     outcomes = [call.outcome for call in evidence.calls if call.standing]
+    if _rests_on_embeddings(evidence):
+        outcomes = _embeddings_not_made_good(evidence)
     worst = max(outcomes, key=lambda outcome: SEVERITY[outcome.state], default=None)
     return (worst.state, worst.reason) if worst else (State.COMPLETED, None)
 

@@ -130,7 +130,12 @@ def _tool(use: ToolUse, texts: _Texts) -> views.ToolUseView:
 
 def _other_request(placed: Placed) -> views.OtherRequestView:
     request, reply = placed.mark.detail.request, placed.mark.detail.reply
+    outcome, usage = placed.mark.detail.outcome, placed.mark.detail.usage
     return views.OtherRequestView(
+        purpose=request.purpose if request else Purpose.OTHER,
+        state=str(outcome.state) if outcome else None,
+        model=(outcome.model if outcome else None) or (request.model if request else None),
+        usage=views.UsageView.model_validate(structs.asdict(usage) if usage else {}) if outcome else None,
         at=moment(placed.at),
         method=request.method if request else "",
         host=request.host if request else None,

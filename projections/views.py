@@ -196,6 +196,11 @@ class OtherRequestView(View):
     host: str | None
     path: str | None
     http_status: int | None
+    purpose: str = "other"
+    """embed or other. Only embeddings have the fields below."""
+    state: str | None = None
+    model: str | None = None
+    usage: UsageView | None = None
 
 
 class WebhookView(View):

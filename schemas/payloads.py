@@ -36,7 +36,7 @@ class Request(Payload, kw_only=True):
     """The input packet of one HTTP exchange."""
 
     api: A[str | None, doc("The wire protocol, such as openai.responses; null if it is no model call.")] = None
-    purpose: A[str, doc("create, poll, resume, cancel or other.")] = "create"
+    purpose: A[str, doc("create, poll, resume, cancel, embed or other.")] = "create"
     method: str = "POST"
     host: str | None = None
     path: A[str | None, doc("With its query, less any credential.")] = None

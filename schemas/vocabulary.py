@@ -78,7 +78,10 @@ RUN_KINDS: Final[dict[str, str]] = {
     Kind.HEARTBEAT: "The entry's writer is still alive.",
     Kind.LABELLED: "`detail.labels` are added to the run's.",
     Kind.CHILD_STARTED: "The run `detail.child_run_id` was entered inside this one.",
-    Kind.OTHER_REQUEST: "A request that is no model call, without bodies. `detail.request` and `detail.reply`.",
+    Kind.OTHER_REQUEST: (
+        "A request that is no model call, without bodies. `detail.request` and `detail.reply`; "
+        "for embeddings also `detail.outcome` and `detail.usage`."
+    ),
     Kind.ENTRY_CLOSED: "The program left the run. `detail.closing`; `text` is the exception's message, if any.",
     Kind.VERDICT: "The domain's judgement of the run. `detail.act`; `text` is the reason given.",
     Kind.RUN_CANCELLED: "The run's owner cancelled it. `detail.act`; `text` is the reason given.",
@@ -192,7 +195,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.ENTRY_OPEN: "A program is still inside the run.",
     Reason.CALL_OPEN: "An HTTP exchange is still open.",
     Reason.EVENTS_MISSING: "Events that the run is known to have have not arrived.",
-    Reason.NO_EVIDENCE: "The run holds no call, no write and no verdict.",
+    Reason.NO_EVIDENCE: "The run holds no call, no embeddings, no write and no verdict.",
     Reason.HOSTED_POLICY: "What a hosted tool did or returned broke the run's policy, so the reply was withheld.",
     Reason.WRITER_DIED: "The call was still open when another entry took the run over.",
     Reason.APPROVAL_OPEN: "A tool waits for a person to grant or deny it.",
@@ -257,6 +260,7 @@ class Purpose(StrEnum):
     POLL = "poll"
     RESUME = "resume"
     CANCEL = "cancel"
+    EMBED = "embed"
     OTHER = "other"
 
 

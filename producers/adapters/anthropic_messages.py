@@ -66,6 +66,7 @@ STOP_REASONS: Final = {
     "schema_enforcement_failed": stops.INVALID_OUTPUT,
 }
 
+_BEDROCK_METRICS: Final = {"amazon-bedrock-invocationMetrics"}
 _GOOD_STOPS: Final = (stops.DONE, stops.WANTS_TOOL, stops.PAUSED)
 
 
@@ -127,7 +128,7 @@ class MessagesAdapter(Adapter):
                 self._end()
             case kind if kind == "error" or event.get("error"):
                 self.out.fail(event.get("error") or event)
-            case kind if kind not in HEARTBEATS:
+            case kind if kind not in HEARTBEATS and event.keys() != _BEDROCK_METRICS:
                 self.out.unknown("event", kind)
 
     def body(self, body: Json) -> None:

@@ -1,6 +1,7 @@
 """Cuts a reply's bytes into frames, in the same places under any chunking.
 
-The first bytes tell the layout: server-sent events, a JSON array whose elements are the frames, or one body.
+The first bytes tell the layout: server-sent events, Amazon's binary event stream, a JSON array whose elements are the
+frames, or one body.
 Every byte goes into exactly one frame, and no byte is searched twice.
 """
 
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Final
 
+from runfold.producers.adapters import eventstream
 from runfold.producers.adapters.jsontext import MAX_FRAME_BYTES, MAX_NESTING
 
 
@@ -22,6 +24,8 @@ class Form(Enum):
     """No data: blank lines, comments, an array's closing bracket, or a later slice of an oversized frame."""
     OVERSIZED = auto()
     """The first slice of a frame that is over the limit."""
+    DAMAGED = auto()
+    """A binary message that cannot be read. Its name says why."""
     UNENDED_EVENT = auto()
     """What the reply ended in, without the blank line or bracket that would close it."""
 
@@ -55,7 +59,7 @@ class Framer:
         self._buffer = bytearray()
         self._searched = 0
         self._find_end: Callable[[], int | None] = self._no_end if one_body else self._detect_layout
-        self._is_sse = self._is_array = self._is_oversized = False
+        self._is_sse = self._is_array = self._is_binary = self._is_oversized = False
         self._depth, self._in_string = 0, False
         self._heads = {b"": ""}
 
@@ -116,9 +120,22 @@ class Framer:
             return Form.FILLER, raw, "", b""
         if self._is_array:
             return Form.EVENT, raw, "", _element(raw)
+        if self._is_binary:
+            return self._message(raw)
         if self._is_sse:
             return _event(raw)
         return Form.BODY if raw.removeprefix(codecs.BOM_UTF8).strip() else Form.FILLER, raw, "", raw
+
+    def _message(self, raw: bytes) -> Frame:
+        length = eventstream.length_of(raw)
+        if len(raw) < (length or eventstream.PRELUDE_BYTES):
+            return Form.UNENDED_EVENT, raw, "", b""
+        if length is None:  # Nothing tells where the next message starts, so the rest is only kept.
+            self._is_oversized, self._find_end = True, self._no_end
+        try:
+            return Form.EVENT, raw, *eventstream.unwrap(raw)
+        except eventstream.Damaged as error:
+            return Form.DAMAGED, raw, str(error), b""
 
     def _shed(self, size: int, frames: list[Frame]) -> int:
         """Hands on, in slices, a frame that is known to have `size` bytes or more. Returns how many remain."""
@@ -142,6 +159,12 @@ class Framer:
         buffer = self._buffer
         if codecs.BOM_UTF8.startswith(buffer[:4]):
             return None
+        if buffer[0] <= eventstream.HIGHEST_FIRST_BYTE:
+            if len(buffer) < eventstream.PRELUDE_BYTES:
+                return None
+            if eventstream.length_of(buffer):
+                self._is_binary, self._find_end = True, self._end_of_message
+                return self._find_end()
         start = self._searched or (len(codecs.BOM_UTF8) if buffer.startswith(codecs.BOM_UTF8) else 0)
         self._searched = _skip(_SPACE, buffer, start)
         first = bytes(buffer[self._searched : self._searched + 6])
@@ -165,6 +188,10 @@ class Framer:
             self._searched = max(0, len(buffer) - _LOOKBACK)
             return None
         return blank.end()
+
+    def _end_of_message(self) -> int | None:
+        length = eventstream.length_of(self._buffer) or eventstream.PRELUDE_BYTES
+        return length if length <= len(self._buffer) else None
 
     def _end_of_element(self) -> int | None:
         buffer = self._buffer

@@ -118,6 +118,8 @@ class ReplyReader:
             pass  # Its bytes are only kept.
         elif form is Form.OVERSIZED:
             self._out.lose_frame("too_large", f"A frame is larger than the limit of {MAX_FRAME_BYTES:,} bytes.")
+        elif form is Form.DAMAGED:
+            self._out.lose_frame("damaged", f"A message of the binary event stream is damaged: {name}.")
         elif form is Form.UNENDED_EVENT and not clean:
             self._is_cut = True
         elif form is not Form.FILLER:
@@ -175,7 +177,7 @@ class ReplyReader:
             value = value[0]
         error = dig(value, "error") or value
         if not isinstance(error, str) and not isinstance(dig(error, "message"), str):
-            detail = dig(value, "detail")
+            detail = dig(value, "detail") or dig(value, "Message")
             message = detail if isinstance(detail, str) else _excerpt(data) or f"HTTP status {self._status}"
             error = {**(error if isinstance(error, dict) else {}), "message": message}
         self._out.fail(error, stops.HTTP_ERROR, self._status)

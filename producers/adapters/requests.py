@@ -12,7 +12,7 @@ Body = Mapping[str, Any] | None
 REVISIONS: Final[dict[str, str]] = {
     Api.OPENAI_RESPONSES: "3",
     Api.OPENAI_CHAT: "3",
-    Api.ANTHROPIC_MESSAGES: "3",
+    Api.ANTHROPIC_MESSAGES: "4",
     Api.GEMINI_INTERACTIONS: "3",
     Api.GEMINI_GENERATE_CONTENT: "3",
     AgentApi.OPENAI_SESSIONS: "1",

@@ -25,15 +25,29 @@ class Route:
     session: SessionPath | None = None
     """It holds the id, because a request with a `target_id` may leave a run that was stopped."""
 
+    @property
+    def is_read(self) -> bool:
+        """Whether the reply's body is looked at."""
+        return self.api is not None or self.purpose is Purpose.EMBED
+
 
 _HARMLESS: Final = re.compile(
     r"""(?:
-        /(?:embeddings|moderations|tokenize|detokenize|responses/input_tokens|messages/count_tokens)
+        /(?:moderations|tokenize|detokenize|responses/input_tokens|messages/count_tokens)
       | /(?:files|uploads|uploads/[^/]+/(?:parts|complete|cancel))
-      | :(?:countTokens|computeTokens|embedContent|batchEmbedContents|asyncBatchEmbedContent)
+      | :(?:countTokens|computeTokens|asyncBatchEmbedContent)
       | :(?:uploadToFileSearchStore|fetchPredictOperation)
-      | /models/[^/]*embedding[^/]*:predict
+      | /model/.+/count-tokens
       | /models/count-tokens:rawPredict
+    )$""",
+    re.VERBOSE,
+)
+
+_EMBEDS: Final = re.compile(
+    r"""(?:
+        (?:/deployments/(?P<deployment>[^/]+))?/embeddings
+      | /(?P<model>[^/]+):(?:embedContent|batchEmbedContents)
+      | /models/(?P<predictor>[^/]*embedding[^/]*):predict
     )$""",
     re.VERBOSE,
 )
@@ -52,6 +66,15 @@ _CREATES: Final = (
         re.compile(r"/anthropic/models/(?P<model>[^/]+):(?:rawPredict|(?P<streamed>streamRawPredict))$"),
         Api.ANTHROPIC_MESSAGES,
     ),
+    # Bedrock serves every maker's format at this path. A profile's or a provisioned model's ARN names no maker.
+    (
+        re.compile(
+            r"/model/(?P<model>(?:arn:[^/]+/)?(?:[\w-]+\.)?anthropic\.[^/]+"
+            r"|arn:[^/]+:(?:application-inference-profile|provisioned-model)/[^/]+)"
+            r"/invoke(?P<streamed>-with-response-stream)?$"
+        ),
+        Api.ANTHROPIC_MESSAGES,
+    ),
     (
         re.compile(r"/mistralai/models/(?P<model>[^/]+):(?:rawPredict|(?P<streamed>streamRawPredict))$"),
         Api.OPENAI_CHAT,
@@ -68,7 +91,7 @@ _COLLECTIONS: Final = {
 
 
 def route(method: str, path: str, query: str = "") -> Route:
-    """The route of a request. Whatever is no model call has no `api`, and the purpose `other`."""
+    """The route of a request. Whatever is no model call has no `api`, and the purpose `embed` or `other`."""
     method, path = method.upper(), "/" + unquote(path).strip("/")
     if session := session_path(method, path, query):
         streamed, harmless = session.action == "stream", method == "GET"
@@ -78,6 +101,9 @@ def route(method: str, path: str, query: str = "") -> Route:
     if method == "POST":
         if _HARMLESS.search(path):
             return Route(harmless=True)
+        if match := _EMBEDS.search(path):
+            model = match["deployment"] or match["model"] or match["predictor"]
+            return Route(purpose=Purpose.EMBED, model=label(model), harmless=True)
         for pattern, api in _CREATES:
             if match := pattern.search(path):
                 found = match.groupdict()

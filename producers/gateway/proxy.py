@@ -10,14 +10,15 @@ import httpx2
 from starlette.types import Receive, Scope, Send
 
 from runfold.log.records import LogError
-from runfold.producers.adapters import MAX_FRAME_BYTES, Route, route
+from runfold.producers.adapters import MAX_FRAME_BYTES, Route, eventstream, route
 from runfold.producers.decoding import Inflow
+from runfold.producers.embeddings import packet_of
 from runfold.producers.entries import OpenEntry
 from runfold.producers.exchanges import Exchange
 from runfold.producers.gateway.refusals import Refusal
 from runfold.producers.gateway.wire import Connections, Headers, end_to_end, next_chunk
 from runfold.producers.naming import Naming, encoded
-from runfold.producers.packet import Outgoing, Packet
+from runfold.producers.packet import Outgoing
 from runfold.producers.recorder import Recorder
 from runfold.producers.stopping import HostedToolError, UnknownEventError
 from runfold.producers.tap import begin_async
@@ -25,7 +26,7 @@ from runfold.schemas import Api, Ending
 from runfold.schemas.names import InvalidNameError
 
 MAX_REQUEST_BYTES: Final = MAX_FRAME_BYTES
-"""Of a model call, which is read whole in order to be recorded. Other bodies are streamed, whatever their size."""
+"""Of a model call or embeddings, which is read whole to be recorded. Other bodies are streamed, whatever their size."""
 
 Enter = Callable[[Naming], Awaitable[OpenEntry]]
 """Opens an entry for the caller, or raises a `Refusal`."""
@@ -53,7 +54,7 @@ class Passage:
         method, host = scope["method"], origin.partition("://")[2]
         self._outgoing = Outgoing(route(method, path, query), method, host, path, query, text_of(self._forwarded))
         self._ours: Headers = []
-        self._has_started = self._is_sse = self._client_left = False
+        self._has_started = self._is_sse = self._is_binary = self._client_left = False
         self._body_read = asyncio.Event()
 
     async def run(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
@@ -81,7 +82,7 @@ class Passage:
     async def _pass(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
         try:
             naming = Naming.of(self.headers)
-            if self._outgoing.route.api is None:
+            if not self._outgoing.route.is_read:
                 await self._pass_other(recorder, connections, enter, naming)
             else:
                 await self._pass_call(recorder, connections, enter, naming)
@@ -134,7 +135,7 @@ class Passage:
     async def _pass_call(self, recorder: Recorder, connections: Connections, enter: Enter, naming: Naming) -> None:
         self._outgoing.body = body = await self._whole_body()
         async with self._entered(recorder, enter, naming) as entry:
-            packet = Packet(self._outgoing)
+            packet = packet_of(self._outgoing)
             packet.request.credential = self._upstream
             exchange = await begin_async(recorder, packet, entry, self._why_given_up)
         try:
@@ -158,10 +159,11 @@ class Passage:
         exchange.answered(response.status, named)
         exchange.idle_since = None  # A slow client has not abandoned its reply: the connection would tell.
         self._is_sse = "event-stream" in named.get("content-type", "")
+        self._is_binary = eventstream.CONTENT_TYPE in named.get("content-type", "")
         inflow = Inflow(exchange, named)
         if not exchange.guards:
             await self._start(response.status, headers)
-        elif inflow.hands_on_decoded or self._is_sse:
+        elif inflow.hands_on_decoded or self._is_sse or self._is_binary:
             headers = [each for each in headers if each[0] not in (b"content-encoding", b"content-length")]
 
         is_over = False
@@ -218,6 +220,8 @@ class Passage:
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
             await self._start(refusal.status, headers + [(b"x-should-retry", b"false")] * (refusal.status < 500))
             await self._write(body, is_last=True)
+        elif self._is_binary:
+            await self._write(eventstream.exception("validationException", f"runfold: {refusal}"), is_last=True)
         elif api is not None and self._is_sse:
             # The Interactions SDK yields an error event like any other, so there the connection is broken off too.
             await self._write(refusal.frame(api), is_last=api != Api.GEMINI_INTERACTIONS)

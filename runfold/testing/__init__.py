@@ -3,11 +3,24 @@
 from runfold.testing.provider import ScriptedProvider
 from runfold.testing.rendering import render
 from runfold.testing.request import Request
-from runfold.testing.script import UNKNOWN_TYPE, Answer, HttpError, Raw, Reply, Stall, Stop, ToolCall, Usage, WebSearch
+from runfold.testing.script import (
+    UNKNOWN_TYPE,
+    Answer,
+    Embeddings,
+    HttpError,
+    Raw,
+    Reply,
+    Stall,
+    Stop,
+    ToolCall,
+    Usage,
+    WebSearch,
+)
 
 __all__ = [
     "UNKNOWN_TYPE",
     "Answer",
+    "Embeddings",
     "HttpError",
     "Raw",
     "Reply",

@@ -60,5 +60,5 @@ class ScriptedProvider:
 
 def _checked(answer: object) -> Answer:
     if not isinstance(answer, Answer):
-        raise TypeError(f"An answer is a Reply, an HttpError or a Raw, not {answer!r}.")
+        raise TypeError(f"An answer is a Reply, Embeddings, an HttpError or a Raw, not {answer!r}.")
     return answer

@@ -6,8 +6,10 @@ from typing import assert_never
 from runfold.schemas import Api
 from runfold.testing.dialects import DIALECTS
 from runfold.testing.dialects.base import Delta, Dialect, Json, encode
+from runfold.testing.dialects.bedrock import BedrockMessages
+from runfold.testing.dialects.embeddings import embeddings_body
 from runfold.testing.request import Request
-from runfold.testing.script import Answer, HttpError, Raw, Reply, Stall
+from runfold.testing.script import Answer, Embeddings, HttpError, Raw, Reply, Stall
 
 _Chunks = list[bytes | Stall | float]
 
@@ -20,7 +22,7 @@ def render(reply: Reply, api: Api | str, streamed: bool = True) -> list[bytes]:
 
 def to_raw(answer: Answer, request: Request, serial: int) -> Raw:
     """The answer in the API of `request`. `serial` keeps made-up ids apart."""
-    dialect = DIALECTS[request.api or Api.OPENAI_RESPONSES]
+    dialect = _dialect(request)
     headers = {dialect.request_id_header: f"req_{serial}"} if dialect.request_id_header else {}
     match answer:
         case Raw():
@@ -32,14 +34,24 @@ def to_raw(answer: Answer, request: Request, serial: int) -> Raw:
                 headers["retry-after-ms"] = str(max(1, round(answer.retry_after * 1000)))
             body = encode(dialect.error_body(answer.status, answer.message))
             return Raw(body, answer.status, {**headers, **answer.headers})
+        case Embeddings():
+            return Raw(encode(embeddings_body(answer, request)), 200, headers, gzip=answer.gzip)
         case Reply():
             if request.api is None:
                 raise ValueError("A Reply needs the path of a model API. Script a Raw for any other.")
-            headers["content-type"] = "text/event-stream" if request.streamed else "application/json"
+            headers["content-type"] = dialect.stream_type if request.streamed else "application/json"
             chunks = _chunks(dialect, answer, request.streamed, request, serial)
             return Raw(chunks, 200, {**headers, **answer.headers}, drop=answer.drop, gzip=answer.gzip)
         case _:
             assert_never(answer)
+
+
+def _dialect(request: Request) -> type[Dialect]:
+    if request.path.endswith(("/invoke", "/invoke-with-response-stream")):
+        return BedrockMessages
+    if request.path.endswith((":embedContent", ":batchEmbedContents", ":predict")):
+        return DIALECTS[Api.GEMINI_GENERATE_CONTENT]
+    return DIALECTS[request.api or Api.OPENAI_RESPONSES]
 
 
 def _chunks(

@@ -6,13 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final
+from urllib.parse import unquote
 
 from runfold.schemas import Api
 
 _ROUTES: Final = {
     Api.OPENAI_RESPONSES: re.compile(r"/responses(?:/(?P<id>[^/]+)(?:/cancel)?)?$"),
     Api.OPENAI_CHAT: re.compile(r"/chat/completions$"),
-    Api.ANTHROPIC_MESSAGES: re.compile(r"/messages$"),
+    Api.ANTHROPIC_MESSAGES: re.compile(
+        r"/messages$|/(?:anthropic/models|model)/(?!count-tokens:)(?P<model>[^/]+)"
+        r"(?::rawPredict|:streamRawPredict|/invoke|/invoke-with-response-stream)$"
+    ),
     Api.GEMINI_INTERACTIONS: re.compile(r"/interactions(?:/(?P<id>[^/]+)(?:/cancel)?)?$"),
     Api.GEMINI_GENERATE_CONTENT: re.compile(r"/(?P<model>[^/]+):(?:generateContent|streamGenerateContent)$"),
 }
@@ -46,12 +50,12 @@ class Request:
         return (
             self._field("stream") is True
             or self.query.get("stream") == "true"
-            or self.path.endswith(":streamGenerateContent")
+            or self.path.endswith((":streamGenerateContent", ":streamRawPredict", "/invoke-with-response-stream"))
         )
 
     @property
     def model(self) -> str | None:
-        return self._from_path("model") or self._field("model")
+        return unquote(self._from_path("model") or "") or self._field("model")
 
     @property
     def object_id(self) -> str | None:

@@ -145,4 +145,14 @@ class Raw:
     gzip: bool = False
 
 
-Answer: TypeAlias = Reply | HttpError | Raw
+@dataclass(frozen=True)
+class Embeddings:
+    """Vectors, in the format of the embeddings API that was called. `tokens` is of all the inputs together."""
+
+    vectors: Sequence[Sequence[float]] = ((0.25, -0.5),)
+    _: KW_ONLY
+    tokens: int | None = 10
+    gzip: bool = False
+
+
+Answer: TypeAlias = Reply | Embeddings | HttpError | Raw

@@ -24,6 +24,7 @@ class Dialect(ABC):
     id_prefix: ClassVar[str]
     call_prefix: ClassVar[str] = "call_"
     request_id_header: ClassVar[str | None] = None
+    stream_type: ClassVar[str] = "text/event-stream"
     trailer: ClassVar[bytes | None] = None
     """A last frame that is not JSON."""
 
