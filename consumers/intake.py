@@ -51,7 +51,7 @@ class Intake:
     def sort(self, partition: int, records: Iterable[Record]) -> tuple[list[Arrivals], list[Quarantined]]:
         """The events by run, and copies of the records that belong to none."""
         by_key: dict[bytes | None, Arrivals] = {}
-        strays = []
+        strays, checked_id = [], None
         for record in records:
             if (arrivals := by_key.get(record.key)) is None:
                 try:
@@ -65,9 +65,11 @@ class Intake:
                     raise UndecodableError("wrong_key", f"Its key is not the id of its run, {event.run_id!r:.300}.")
                 if not (0 <= event.at <= LATEST_TIME and 0 <= event.seq < _MAX_SEQ):
                     raise UndecodableError("out_of_range", f"Its seq, {event.seq}, or time, {event.at}, is impossible.")
-                if len(event.stream_id.encode()) > MAX_STREAM_ID_BYTES:
+                if event.stream_id is not checked_id and len(event.stream_id.encode()) > MAX_STREAM_ID_BYTES:
                     raise UndecodableError("out_of_range", f"Its stream id has more than {MAX_STREAM_ID_BYTES} bytes.")
-                event = understood(event)
+                checked_id = event.stream_id
+                if event.detail is not None or event.kind != "text_delta":
+                    event = understood(event)
             except UndecodableError as error:
                 event = _stand_in(arrivals.run_id, record, error)
             if event.detail is not None and event.kind == Kind.UNKNOWN:

@@ -11,7 +11,7 @@ from runfold.producers.adapters import JsonError, Route, describe, parse_json
 from runfold.producers.adapters.jsontext import dump
 from runfold.producers.adapters.outputs import wanted_by
 from runfold.producers.credentials import Credentials, kept_headers
-from runfold.schemas import Detail, Draft, Kind, Request
+from runfold.schemas import Api, Detail, Draft, Kind, Request
 
 _TRACEPARENT: Final = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-")
 _MAX_PATH_CHARS: Final = 2048
@@ -43,7 +43,7 @@ class Packet:
             self.json = {}  # To an adapter, no request at all means a saved reply, which may start anywhere.
 
         self.request = request = describe(self.route, self.json)
-        if request.background and self.route.api is not None:
+        if request.background and isinstance(self.route.api, Api):
             request.wants_json = wanted_by(self.route.api, self.json) is not None
         request.method, request.host = outgoing.method[:32], outgoing.host and outgoing.host[:256]
         if outgoing.path is not None:

@@ -147,6 +147,9 @@ class StreamEncoder:
 
 def _read_long(data: bytes, at: int) -> tuple[int, int]:
     """A number that is not negative, and where the next field starts."""
+    low = data[at]
+    if low & 129 == 128 and (high := data[at + 1]) < 128:  # Two bytes, as most seqs and frames' lengths take.
+        return high << 6 | (low & 127) >> 1, at + 2
     number = shift = 0
     while (byte := data[at]) > 127:
         number |= (byte & 127) << shift
@@ -167,6 +170,7 @@ class Decoder:
         self._lookup = lookup
         self._schemas = {header: _parsed(text) for header, text in own_schemas().items()}
         self._header = _current(Event)[0]
+        self._times: dict[bytes, int] = {}
         self._heads: dict[bytes, tuple[str, str]] = {}
         self._aliases: set[bytes] = set()
         """Registry headers that stand for the current event schema."""
@@ -176,7 +180,7 @@ class Decoder:
             value = self._header + value[REGISTRY_HEADER_BYTES:]
         if value and value[:HEADER_BYTES] == self._header:
             try:
-                return _quick_event(value, self._heads)
+                return _quick_event(value, self._heads, self._times)
             except Exception:
                 pass  # An unusual or a broken record: fastavro reads it, or says what is wrong.
         fields = self._fields(value)
@@ -241,7 +245,7 @@ def _ids(head: bytes) -> tuple[str, str]:
     return run_id, head[at:].decode()
 
 
-def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]]) -> Event:
+def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]], times: dict[bytes, int]) -> Event:
     """An event in the current schema. It raises on anything out of the ordinary.
 
     A length or a seq is read in place if it takes one byte and is not negative, as bits 7 and 0 show.
@@ -260,15 +264,13 @@ def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]]) -> Event:
     end = at + 1 + (value[at] >> 1)
     cls, kind = _KINDS[value[at:end]]
 
-    # A time between 1979 and 3111 takes eight bytes of seven bits, which three steps push together.
     at = end + 8
-    time = int.from_bytes(value[end:at], "little")
-    if time & 0x8080808080808081 == 0x0080808080808080:
-        time = time & 0x007F007F007F007F | (time & 0x7F007F007F007F00) >> 1
-        time = time & 0x00003FFF00003FFF | (time & 0x3FFF00003FFF0000) >> 2
-        time = (time & 0x0FFFFFFF | time >> 32 << 28) >> 1
-    else:
+    if (time := times.get(value[end:at])) is None:  # Deltas that came together share a time, of eight bytes.
         time, at = _read_long(value, end)
+        if len(times) >= _TABLE_SIZE:
+            times.clear()
+        if at == end + 8:
+            times[value[end:at]] = time
 
     text = raw = detail = None
     if (branch := value[at]) == 2:

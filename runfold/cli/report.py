@@ -38,6 +38,8 @@ def print_run(run: "RunView") -> None:
         field("raised", _error(entry.error))
     for other in run.other_requests:
         field("request", f"{other.method} {other.host or ''}{other.path or ''}, {_http(other.http_status)}")
+        if other.usage and other.usage.input_tokens is not None:
+            field("embedded", listed(other.model, f"{other.usage.input_tokens:,} tokens"))
     for delivery in run.webhooks:
         field("webhook", listed(delivery.type, delivery.id))
     _print_calls_and_uses(run)

@@ -110,7 +110,7 @@ def test_the_fast_encoder_writes_the_bytes_that_fastavro_does():
 
 def test_the_fast_reader_and_fastavro_read_the_same_values(monkeypatch):
     events, decoder = [random_event(seed) for seed in range(300)], Decoder()
-    assert [codec._quick_event(encode(event), {}) for event in events] == events
+    assert [codec._quick_event(encode(event), {}, {}) for event in events] == events
     monkeypatch.setattr(codec, "_quick_event", None)
     assert [decoder.event(encode(event)) for event in events] == events
 
