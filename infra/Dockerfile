@@ -5,9 +5,9 @@ RUN pip install --no-cache-dir uv
 ENV UV_PROJECT_ENVIRONMENT=/opt/runfold UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_PYTHON_DOWNLOADS=never
 WORKDIR /source
 COPY pyproject.toml uv.lock ./
-RUN uv sync --frozen --no-dev --extra server --no-install-project
+RUN uv sync --frozen --no-default-groups --extra server --no-install-project
 COPY . .
-RUN uv sync --frozen --no-dev --extra server --no-editable
+RUN uv sync --frozen --no-default-groups --extra server --no-editable
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/runfold runfold

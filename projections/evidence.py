@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Final
 
-from runfold.projections.calls import Exchange, settle_standing
+from runfold.projections.calls import Call, Exchange, settle_standing
 from runfold.projections.effects import SETTLING_KINDS, ToolUse, settle_uses
 from runfold.projections.facts import Mark, Placed, Run, Stream
 from runfold.projections.sessions import calls_with_sessions
-from runfold.schemas import Ending, Entry, Kind
+from runfold.schemas import Ending, Entry, Kind, Reason
 from runfold.schemas.vocabulary import MODEL_KINDS
 
 _CALL_KINDS: Final = frozenset(MODEL_KINDS) - {Kind.UNKNOWN}
@@ -32,6 +32,14 @@ class Stay:
     def raised(self) -> bool:
         closing = self.closed.detail.closing if self.closed else None
         return closing is not None and closing.how != Ending.RETURNED
+
+
+def _answers(call: Call, outputs: set[str], taken_up: set[str | None]) -> bool:
+    """It asks for an output tool, and for nothing else that has not reached a guard."""
+    stream = call.deciding.stream
+    asked = [mark.detail.tool for mark in stream.marks if mark.kind in (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST)]
+    others = {f"{stream.id}/{number}" for number, tool in enumerate(asked) if not (tool and tool.name in outputs)}
+    return call.outcome.reason == Reason.TOOL_REQUESTED and len(others) < len(asked) and others <= taken_up
 
 
 class Evidence:
@@ -66,6 +74,7 @@ class Evidence:
         ]
         self.in_doubt = settle_uses(self.uses, self.marks(*SETTLING_KINDS), accepted_at) if self.uses else []
         """The ids of operations."""
+        self._retire_calls()
 
         others = (placed.mark.detail for placed in self.marks(Kind.OTHER_REQUEST))
         self.embeddings = [detail for detail in others if detail.outcome is not None]
@@ -97,6 +106,18 @@ class Evidence:
             self.stays.append(Stay(stream, entry, closed))
         if acts != (count := stream.count):
             self.progress += count
+
+    def _retire_calls(self) -> None:
+        """Those that an entry has started over from, and those that gave their answer through an output tool."""
+        restarts = [stay.stream.first_at for stay in self.stays if stay.entry and stay.entry.starts_over]
+        outputs = {name for entry in self.entries for name in entry.output_tools}
+        if not self.calls or not (restarts or outputs):
+            return
+        restart = max((at for at in restarts if at <= self.calls[-1].started_at), default=0)
+        taken_up = {use.proposal.request for use in self.uses}
+        for call in self.calls:
+            if call.standing and (ended_at := call.ended_at) is not None:
+                call.standing = ended_at >= restart and not _answers(call, outputs, taken_up)
 
     def _dead_streams(self) -> set[str]:
         """Of the entries that have been silent, in all their streams, since one that takes over began."""

@@ -77,6 +77,8 @@ class Ledger:
         tools: Iterable[Callable[..., Any]] = (),
         hosted: "HostedPolicy | None" = None,
         takes_over: bool = False,
+        starts_over: bool = False,
+        output_tools: str | Iterable[str] = (),
         credential: str | None = None,
         job_timeout: float | None = None,
         may_cancel: Iterable[str] = (),
@@ -88,6 +90,8 @@ class Ledger:
 
         Tools run on the authority of `principal`, and `run.execute` chooses among `tools`. `hosted` limits the
         tools that providers run. With `takes_over`, earlier entries that are still open are dead, as after a crash.
+        `starts_over` says that too, and that this entry does their work again, as a queue's retry does.
+        `output_tools` names the tools that nobody runs, because a request for one is the model's structured answer.
 
         Its background jobs are followed with the key of the upstream named `credential`, for `job_timeout` seconds.
         If `may_cancel` names actors, no other may cancel those jobs.
@@ -104,6 +108,8 @@ class Ledger:
             tools=tools,
             hosted=hosted,
             takes_over=takes_over,
+            starts_over=starts_over,
+            output_tools=output_tools,
             credential=credential,
             job_timeout=job_timeout,
             may_cancel=may_cancel,

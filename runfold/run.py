@@ -45,9 +45,10 @@ def checked_verdict(value: str) -> str:
 
 
 def _only_suspends(error: BaseException | None) -> bool:
+    """Frameworks raise an error of their own `from` a tool's."""
     if isinstance(error, BaseExceptionGroup):
-        return error.split(Suspension)[1] is None
-    return isinstance(error, Suspension)
+        return all(map(_only_suspends, error.exceptions))
+    return error is not None and (isinstance(error, Suspension) or isinstance(error.__cause__, Suspension))
 
 
 class Run:
@@ -67,6 +68,8 @@ class Run:
         tools: Iterable[Callable[..., Any]],
         hosted: "HostedPolicy | None",
         takes_over: bool,
+        starts_over: bool,
+        output_tools: str | Iterable[str],
         credential: str | None = None,
         job_timeout: float | None = None,
         may_cancel: Iterable[str] = (),
@@ -80,7 +83,10 @@ class Run:
         self._labels = checked_labels(labels or {})
         self._consequential, self._capture = bool(consequential), capture
         self._principal = None if principal is None else checked_name("principal", principal)
-        self._hosted, self._takes_over = hosted, bool(takes_over)
+        self._hosted, self._takes_over = hosted, bool(takes_over or starts_over)
+        self._starts_over = bool(starts_over)
+        names = [output_tools] if isinstance(output_tools, str) else output_tools
+        self._output_tools = [checked_name("output tool", name) for name in names]
         if job_timeout is not None and not 0.001 <= job_timeout <= 366 * 86400:
             raise UsageError(f"job_timeout is in seconds, above 0 and up to a year, not {job_timeout!r:.50}.")
         if credential is not None and not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,30}", credential):
@@ -159,6 +165,8 @@ class Run:
             capture=self._capture or around.capture,
             principal=self._principal or around.principal,
             takes_over=self._takes_over,
+            starts_over=self._starts_over,
+            output_tools=self._output_tools,
             credential=self._credential or around.credential,
             job_timeout_ms=int(self._job_timeout_ms or around.job_timeout_ms),
             may_cancel=self._may_cancel or around.may_cancel,

@@ -30,6 +30,8 @@ class Entry(Payload, kw_only=True):
     credential: A[str | None, doc("For its calls that name none: see `Request.credential`.")] = None
     job_timeout_ms: A[int, doc("How long its background jobs are followed, from their start.")] = 86_400_000
     may_cancel: A[list[str], doc("If any are named, only these actors may cancel the run's jobs.")] = []
+    starts_over: A[bool, doc("It does the run's work again, so its calls replace those that ended before it.")] = False
+    output_tools: A[list[str], doc("Tools that nobody runs: a request for one is the model's answer.")] = []
 
 
 class Request(Payload, kw_only=True):
