@@ -82,8 +82,9 @@ with runfold.Ledger() as ledger:
 
     seen = {}
     for record in consume(settings, "events"):
-        seen.setdefault(record.key, []).append(Decoder().event(record.value).kind)
-    assert list(seen.values()) == [ACCEPTED] * 90
+        seen.setdefault(record.key, {})[record.value] = Decoder().event(record.value).kind
+    # A process that exits while it sends the others' events leaves those to be sent again, so repeats are allowed.
+    assert [list(kinds.values()) for kinds in seen.values()] == [ACCEPTED] * 90
 
 
 def test_parent_and_children_all_deliver_after_a_fork(settings):
