@@ -15,7 +15,7 @@ import httpx2
 from runfold.producers.adapters import route
 from runfold.producers.recorder import Recorder
 from runfold.producers.tap import Tap
-from runfold.schemas import RunfoldError
+from runfold.schemas import AgentApi, RunfoldError
 
 logger: Final = logging.getLogger("runfold")
 
@@ -33,7 +33,11 @@ def _is_from_an_sdk(request: httpx2.Request) -> bool:
     if _SDK_AGENT.match(headers.get("user-agent", "")):
         return True
     # Frameworks replace the user agent, and other vendors' SDKs send this header too.
-    return "x-stainless-lang" in headers and route(request.method, request.url.path).api is not None
+    path = request.url.path.rstrip("/")
+    if "x-stainless-lang" not in headers or (path.endswith("/messages") and "/anthropic/" not in path):
+        return False
+    # Those vendors have sessions and messages too. At these paths Anthropic's SDK names its version.
+    return route(request.method, path).api not in (None, AgentApi.ANTHROPIC_SESSIONS)
 
 
 class _Sorter(httpx2.BaseTransport, httpx2.AsyncBaseTransport):

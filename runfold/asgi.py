@@ -87,11 +87,11 @@ class RunMiddleware:
 
 
 def _fault(run: Run, status: int, *, is_whole: bool) -> Exception | None:
-    """A call that was cut says so itself. But a client may also leave between two calls."""
+    """A call that was cut says so itself. But a client may also leave between two calls, or after an output tool."""
     if status >= 500:
         return ResponseUnfinishedError(f"The response had the status {status}.")
     turns = run._entered.latest_turns()
-    if not is_whole and (not turns or turns[-1].state == State.COMPLETED):
+    if not is_whole and (not turns or turns[-1].state in (State.COMPLETED, State.WAITING_FOR_TOOL)):
         return ResponseUnfinishedError("The response did not end. Most likely its client left.")
     return None
 

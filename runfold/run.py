@@ -44,11 +44,17 @@ def checked_verdict(value: str) -> str:
     return value
 
 
-def _only_suspends(error: BaseException | None) -> bool:
-    """Frameworks raise an error of their own `from` a tool's."""
+def _only_suspends(error: BaseException | None, run_id: str) -> bool:
+    """Frameworks raise an error of their own `from` a tool's. A child's wait is not in its parent's log, so the parent
+    would read completed."""
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_only_suspends, error.exceptions))
-    return error is not None and (isinstance(error, Suspension) or isinstance(error.__cause__, Suspension))
+        verdicts = [_only_suspends(each, run_id) for each in error.exceptions]  # Each must be marked.
+        return all(verdicts)
+    suspension = error if error is None or isinstance(error, Suspension) else error.__cause__
+    if not isinstance(suspension, Suspension):
+        return False
+    suspension._waiting_run_id = suspension._waiting_run_id or run_id
+    return suspension._waiting_run_id == run_id
 
 
 class Run:
@@ -137,7 +143,7 @@ class Run:
                 await anyio.to_thread.run_sync(self._core.commit)
 
     def _leave(self, error: BaseException | None) -> None:
-        self._core.recorder.leave(self._entered, None if _only_suspends(error) else error)
+        self._core.recorder.leave(self._entered, None if _only_suspends(error, self.run_id) else error)
 
     def _make_durable(self) -> None:
         self._core.make_durable(f"Entering the consequential run {self.run_id!r}")

@@ -7,3 +7,6 @@ class RunfoldError(Exception):
 
 class Suspension(RunfoldError):
     """The run must wait. If this leaves a run, the entry counts as returned."""
+
+    _waiting_run_id: str | None = None
+    """The first run that it left."""

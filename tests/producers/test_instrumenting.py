@@ -82,9 +82,10 @@ def test_no_call_is_recorded_twice(ledger, provider, sdks):
 def test_other_traffic_is_neither_recorded_nor_refused(ledger, provider):
     with ledger.instrument(), ledger.run("w", run_id="r", consequential=True):
         httpx2.post(provider.url + "/crm/interactions", json={})
-        httpx2.post(provider.url + "/payments", json={}, headers={"x-stainless-lang": "python"})
+        for path in ("/payments", "/v1/sessions", "/v2/messages"):
+            httpx2.post(provider.url + path, json={}, headers={"x-stainless-lang": "python"})
     view = ledger.wait("r")
-    assert (view.calls, view.other_requests, len(provider.requests)) == ([], [], 2)
+    assert (view.calls, view.other_requests, len(provider.requests)) == ([], [], 4)
 
 
 def test_one_ledger_instruments_at_a_time_and_closing_it_ends_that(ledger):

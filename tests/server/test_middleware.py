@@ -9,7 +9,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import StreamingResponse
 
 from runfold.asgi import RunMiddleware
-from runfold.testing import Reply, Stall
+from runfold.testing import Reply, Stall, ToolCall
 from tests.server.serving import hosting
 
 
@@ -99,3 +99,14 @@ def test_the_run_passes_to_a_service_that_trusts_its_callers(ledger, provider, s
         malformed = httpx2.get(f"{url}/chat/none", headers={"runfold-run": "%00"})
     assert (passed == run.headers() | {"Runfold-Workflow": "support"}) is is_trusted
     assert (len(ledger.wait("r é").calls), malformed.status_code) == ((1, 400) if is_trusted else (0, 404))
+
+
+def test_an_answer_through_an_output_tool_does_not_hide_an_unfinished_response(ledger, provider, sdks):
+    provider.script(Reply(tool_calls=[ToolCall("Answer")]))
+
+    async def never_responds(scope, receive, send):
+        sdks.call()
+
+    app = RunMiddleware(never_responds, ledger, lambda _: {"workflow": "w", "run_id": "r", "output_tools": "Answer"})
+    asyncio.run(app({"type": "http"}, None, None))
+    assert ledger.wait("r").state == "failed"
