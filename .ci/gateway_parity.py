@@ -35,9 +35,9 @@ def differs(folder, ledger, provider, tapped, gateway):
     provider.script(reply, reply)
     with ledger.run("parity", run_id=name):
         tapped.request(meta["method"], provider.url + target, content=content)
-    response = gateway.request(meta["method"], "/openai" + target, content=content)
+    response = gateway.request(meta["method"], "/openai" + target, content=content, headers={"runfold-run": f"{name}+"})
     is_unchanged = (response.status_code, response.content) == (meta["status"], body)
-    return not is_unchanged or facts(ledger.wait(name)) != facts(ledger.wait(response.headers["runfold-run"]))
+    return not is_unchanged or facts(ledger.wait(name)) != facts(ledger.wait(f"{name}+"))
 
 
 def main():

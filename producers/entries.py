@@ -61,7 +61,7 @@ class OpenEntry:
         self.desk, self.entry = desk, entry
         self.owner = Owner(run_id, entry.workflow, entry.tenant, entry.consequential)
         self.id = new_id()
-        self.closed = False
+        self.closed = self.is_suspended = False
         self.stopped_by: Unknown | None = None
         self.hosted: Any = None
         """Its policy for hosted tools, which only runfold.workflows reads."""
@@ -129,7 +129,8 @@ class OpenEntry:
             if self.closed:
                 return
             self.closed = True
-            how, error_type = (Ending.RETURNED, None) if error is None else (Ending.RAISED, type(error).__name__[:256])
+            left = Ending.SUSPENDED if self.is_suspended else Ending.RETURNED
+            how, error_type = (left, None) if error is None else (Ending.RAISED, type(error).__name__[:256])
             closing = Closing(how=how, error_type=error_type, streams=self._streams)
         self.note(Kind.ENTRY_CLOSED, Detail(closing=closing), message_of(error))
 

@@ -31,7 +31,7 @@ class Stay:
     @property
     def raised(self) -> bool:
         closing = self.closed.detail.closing if self.closed else None
-        return closing is not None and closing.how != Ending.RETURNED
+        return closing is not None and closing.how not in (Ending.RETURNED, Ending.SUSPENDED)
 
 
 def _answers(call: Call, outputs: set[str], taken_up: set[str | None]) -> bool:
@@ -65,7 +65,7 @@ class Evidence:
         last = self.marks(Kind.VERDICT)[-1:]
         self.verdict = last[0].mark.detail.act.value if last and last[0].mark.detail.act else None
         self.calls = calls_with_sessions(self.exchanges)
-        accepted_at = last[0].at if self.verdict == "accepted" else None
+        self._accepted_at = accepted_at = last[0].at if self.verdict == "accepted" else None
         settle_standing(self.calls, consequential=self.consequential, accepted_at=accepted_at)
         self.uses = [
             ToolUse(run.streams[placed.stream_id], use, is_dead=placed.stream_id in dead)
@@ -134,6 +134,13 @@ class Evidence:
                 stay.is_dead = stay.closed is None
                 dead.update(stream.id for stream in family)
         return dead
+
+    def awaits_resuming(self) -> bool:
+        """What the program would have done after the tool has not been done, however the tool was settled."""
+        closed = self.stays[-1].closed if self.stays else None
+        if closed is None or closed.detail.closing is None or closed.detail.closing.how != Ending.SUSPENDED:
+            return False
+        return self._accepted_at is None or self._accepted_at < closed.at
 
     def has_use(self, status: str) -> bool:
         """Among those that count towards the run's state."""

@@ -103,6 +103,12 @@ _UNLESS_EXPIRED: Final = (
         Reason.WRITE_FAILED,
         _a_use_is(ToolStatus.FAILED),
     ),
+    Rule(
+        "Its latest entry left in order to wait, and no later verdict accepts that",
+        State.WAITING_FOR_TOOL,
+        Reason.NOT_RESUMED,
+        Evidence.awaits_resuming,
+    ),
     Rule("It has no call, no embeddings, no write and no verdict", State.INCOMPLETE, Reason.NO_EVIDENCE, _has_nothing),
 )
 

@@ -143,7 +143,9 @@ class Run:
                 await anyio.to_thread.run_sync(self._core.commit)
 
     def _leave(self, error: BaseException | None) -> None:
-        self._core.recorder.leave(self._entered, None if _only_suspends(error, self.run_id) else error)
+        entry = self._entered
+        entry.is_suspended = _only_suspends(error, self.run_id)
+        self._core.recorder.leave(entry, None if entry.is_suspended else error)
 
     def _make_durable(self) -> None:
         self._core.make_durable(f"Entering the consequential run {self.run_id!r}")

@@ -6,7 +6,7 @@ class RunfoldError(Exception):
 
 
 class Suspension(RunfoldError):
-    """The run must wait. If this leaves a run, the entry counts as returned."""
+    """The run must wait. If this leaves a run, the entry is suspended, and has not raised."""
 
     _waiting_run_id: str | None = None
     """The first run that it left."""

@@ -164,7 +164,8 @@ class Closing(Payload, kw_only=True):
     how: A[
         str,
         doc(
-            "Exchange: eof, closed, abandoned, cancelled, broken, stopped or withheld. Entry: returned or raised. "
+            "Exchange: eof, closed, abandoned, cancelled, broken, stopped or withheld. "
+            "Entry: returned, suspended or raised. "
             "Tool: succeeded, refused, failed, waiting_for_approval, in_doubt or unconfirmed."
         ),
     ]

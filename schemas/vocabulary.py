@@ -161,6 +161,7 @@ class Reason(StrEnum):
     EFFECT_IN_DOUBT = "effect_in_doubt"
     EFFECT_UNCONFIRMED = "effect_unconfirmed"
     TOOL_RUNNING = "tool_running"
+    NOT_RESUMED = "not_resumed"
     WRITE_DENIED = "write_denied"
     WRITE_FAILED = "write_failed"
 
@@ -203,6 +204,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.EFFECT_IN_DOUBT: "A write may or may not have happened. Its reconcile, or an operator, must say which.",
     Reason.EFFECT_UNCONFIRMED: "A write was sent, and the system of record has not confirmed it.",
     Reason.TOOL_RUNNING: "A tool is running.",
+    Reason.NOT_RESUMED: "The program left the run to wait for a tool, and has not come back to do the rest.",
     Reason.WRITE_DENIED: "A write, or a tool that is unknown, was refused, and no verdict accepts that.",
     Reason.WRITE_FAILED: "A write did not happen, and no verdict accepts that.",
 }
@@ -275,6 +277,7 @@ class Ending(StrEnum):
     STOPPED = "stopped"
     WITHHELD = "withheld"
     RETURNED = "returned"
+    SUSPENDED = "suspended"
     RAISED = "raised"
 
 

@@ -80,6 +80,7 @@ class _Trial:
 
     def restart_the_broker(self) -> None:
         """One producer dies meanwhile, and leaves its spool to `runfold relay`."""
+        self._await_workers()
         self._stage.until("all producers are at work", lambda: all(each.acknowledged for each in self._stage.producers))
         self._stage.kafka.kill()
         time.sleep(0.5)
@@ -88,12 +89,18 @@ class _Trial:
         self._stage.kafka.start()
         self._stage.start("relay", lambda name: ["runfold", "relay", "--timeout=120"], dead.env["RUNFOLD_DIR"])
 
+    def _await_workers(self) -> None:
+        """A worker needs both servers in order to start, and exits without them."""
+        self._stage.until("all workers have started", lambda: all(each.assignments for each in self._stage.workers))
+
     def restart_the_database(self) -> None:
+        self._await_workers()
         self._stage.postgres.kill()
         self._stage.postgres.start()
 
     def restore_the_database(self) -> None:
         """From a copy of its files, under workers that keep running."""
+        self._await_workers()
         postgres = self._stage.postgres
         data, copy = postgres.directory / "data", postgres.directory / "copy"
         postgres.stop()

@@ -41,7 +41,7 @@ class ToolRefusedError(ToolError):
 
 
 class RunSuspendedError(ToolError, Suspension):
-    """The run must wait. If this leaves the run, the entry counts as returned, and the run reads as waiting."""
+    """The run must wait. If this leaves the run, the run reads as waiting until it is entered again."""
 
 
 class ApprovalRequiredError(RunSuspendedError):

@@ -120,7 +120,7 @@ def test_an_operator_settles_what_is_in_doubt(cli, refund, shop):
     assert "failed (retryable), by executor" in shown.partition("Attempt 2")[0]
     assert "succeeded as re_1, by operator ann" in shown.partition("Attempt 2")[2]
     assert "run        other" in shown
-    assert ([run["state"] for run in cli.json("runs")], cli.json("operations")) == (["completed"] * 2, [])
+    assert ([run["reason"] for run in cli.json("runs")], cli.json("operations")) == (["not_resumed"] * 2, [])
     assert len(cli.json("operations", "--all", "--tenant", "acme")) == len(shop.refunds) == 1
 
 

@@ -166,8 +166,11 @@ def test_without_a_reconcile_only_an_operator_leads_out_of_doubt(any_ledger, sho
 
     any_ledger.operations.settle(doubt.id, outcome, actor="ann", reason="I looked.")
 
-    states = {any_ledger.wait(run_id).state for run_id in ("r", "again")}
-    assert (states, any_ledger.operations.list()) == ({"completed" if outcome == "done" else "incomplete"}, [])
+    reasons = {any_ledger.wait(run_id).reason for run_id in ("r", "again")}
+    assert reasons == {"not_resumed" if outcome == "done" else "write_failed"}  # What followed the write never ran.
+    any_ledger.verdict("again", "accepted")
+    states = {any_ledger.wait("again").state}
+    assert (states, any_ledger.operations.list()) == ({"completed"}, [])
     with enter(any_ledger, "third"), contextlib.suppress(ToolError):
         refund("1042", 900)
     attempts = [(each.run_id, each.receipt, each.source) for each in any_ledger.operations.get(doubt.id).attempts]
@@ -191,7 +194,7 @@ def test_a_slow_attempt_that_lands_late_is_recorded(ledger, shop):
     with pytest.raises(InDoubtError), enter(ledger):
         shop.refund_tool(timeout=1)("1042", 900)
     shop.released.set()
-    while ledger.view("r").state != "completed":
+    while ledger.view("r").reason != "not_resumed":
         time.sleep(0.02)
     assert (ledger.view("r").tools[0].external_id, shop.sends) == ("re_1", 1)
 
