@@ -6,7 +6,7 @@ from runfold.schemas.errors import Suspension
 from runfold.testing import Reply
 
 
-@pytest.mark.parametrize(("inner", "reads"), [("child", "failed"), ("parent", "completed")])
+@pytest.mark.parametrize(("inner", "reads"), [("child", "failed"), ("parent", "waiting_for_tool")])
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_a_childs_wait_that_leaves_the_parent_fails_it(ledger, provider, sdks, inner, reads, is_wrapped):
     provider.script(Reply("ok"))
