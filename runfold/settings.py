@@ -37,6 +37,12 @@ class Settings(KafkaSettings):
     """A Cedar file that says which tools may run. Without a policy none does."""
     policy_entities: Path | None = None
     """A JSON file of Cedar entities for that policy, such as principals and their scopes."""
+    prices: Path | None = None
+    """A TOML file of prices that outrank the bundled ones, for the process that folds."""
+    retention_days: float | None = Field(None, gt=0, le=36500)
+    """Days after its last event that an ended run leaves the projections and the embedded log. By default, never."""
+    replay: str | None = None
+    """The address of `runfold replay --serve`. Calls are then answered from a recorded run, and no tool runs."""
     service: str | None = Field(None, max_length=256)
     """The application's name, for every entry and call."""
     release: str | None = Field(None, max_length=256)
