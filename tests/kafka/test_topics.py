@@ -30,7 +30,7 @@ def described(settings, role):
 
 
 def test_missing_topics_are_created_and_existing_ones_are_left_alone(settings):
-    settings = changed(settings, retention_days=2, topic_names=f"runs={settings.topic_prefix}-snapshots")
+    settings = changed(settings, topic_retention_days=2, topic_names=f"runs={settings.topic_prefix}-snapshots")
     theirs = NewTopic(settings.topic("webhooks"), 3, 1, None, {"retention.ms": "777000"})
     admin(settings, lambda client: client.create_topics([theirs]))
 

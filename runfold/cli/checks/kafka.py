@@ -119,7 +119,7 @@ def _problems(settings: KafkaSettings, role: Role, topic: Topic, brokers: int) -
     if wanted == "delete":
         if 0 <= int(configs["retention.ms"]) < int(plan.topic_configs["retention.ms"]):
             kept = _kept({"retention.ms": configs["retention.ms"]})
-            detail = f"Records are {kept}, and RUNFOLD_RETENTION_DAYS is {settings.retention_days:g}."
+            detail = f"Records are {kept}, and RUNFOLD_TOPIC_RETENTION_DAYS is {settings.topic_retention_days:g}."
             yield Finding("fault", name, detail, alter("retention.ms"))
         if int(configs["retention.bytes"]) >= 0:
             detail = f"Past {configs['retention.bytes']} bytes in a partition, records are deleted before their time."

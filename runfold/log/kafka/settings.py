@@ -64,7 +64,7 @@ class KafkaSettings(BaseSettings):
     """Of the events, webhooks and runs topics, when runfold creates them. At most this many workers have work."""
     replication: int | None = Field(None, ge=1, le=32_767)
     """Of the topics that runfold creates. The default is 3, or the number of brokers if that is less."""
-    retention_days: float = Field(30, gt=0, le=365_000)
+    topic_retention_days: float = Field(30, gt=0, le=365_000)
     """Of the events, webhooks and quarantine topics, when runfold creates them."""
     group: str | None = Field(None, pattern=_NAME)
     """The consumer group of the workers that share a database. The default is PREFIX.workers."""

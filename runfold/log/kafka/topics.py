@@ -22,7 +22,7 @@ def planned(settings: KafkaSettings, role: Role, brokers: int) -> NewTopic:
     is_compacted = role in _COMPACTED
     configs = {
         "cleanup.policy": "compact" if is_compacted else "delete",
-        "retention.ms": -1 if is_compacted else max(round(settings.retention_days * _DAY_MS), 1),
+        "retention.ms": -1 if is_compacted else max(round(settings.topic_retention_days * _DAY_MS), 1),
         "retention.bytes": -1,
         "min.insync.replicas": 2 if replication >= 3 else 1,
         "max.message.bytes": MAX_RECORD_BYTES,
