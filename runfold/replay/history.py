@@ -1,0 +1,117 @@
+"""A run's records, fetched by the offsets that its projection keeps, so that no log is scanned."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from runfold.consumers.intake import Intake, Record
+from runfold.core import Core, UnknownRunError
+from runfold.projections import tables
+from runfold.projections.content import Piece, pieces_of
+from runfold.projections.database import storable
+from runfold.projections.facts import Run, facts_of
+from runfold.projections.increments import add_stored, content_in, offsets_in
+from runfold.projections.queries import rows_of
+from runfold.projections.viewing import view_of
+from runfold.projections.views import RunView
+from runfold.schemas import Event
+
+
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    record: Record
+    partition: int
+    event: Event
+    """As the fold reads it: a record that cannot be read is an unknown event."""
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What one batch added to the run: as the projection stores it, and as the log has it now."""
+
+    base_revision: int
+    facts: bytes
+    content: bytes
+    fetched: list[Fetched]
+    missing: int
+
+
+@dataclass(frozen=True)
+class History:
+    run_id: str
+    shares: list[Share]
+    """In the order they were folded."""
+    row: dict[str, Any] | None
+    """Of `runfold_runs`, from the same instant as the shares."""
+
+    @property
+    def missing(self) -> int:
+        """Records that were folded, and that the log no longer holds."""
+        return sum(share.missing for share in self.shares)
+
+    @property
+    def fetched(self) -> list[Fetched]:
+        return [each for share in self.shares for each in share.fetched]
+
+    def split(self) -> tuple[list[Share], list[Share]]:
+        """The shares up to the last that lacks a record, and the rest."""
+        cut = max((at + 1 for at, share in enumerate(self.shares) if share.missing), default=0)
+        return self.shares[:cut], self.shares[cut:]
+
+
+def history(core: Core, run_id: str) -> History:
+    """Of what has been folded. It raises UnknownRunError if that is nothing."""
+    rows, summary = _stored(core, run_id) if storable(run_id) == run_id else ([], None)
+    if not rows:
+        raise UnknownRunError(f"There is no run {run_id!r} in {core.database}.")
+    offsets = [offsets_in(row["content"], row["first_offset"]) for row in rows]
+    wanted: dict[tuple[str, int], set[int]] = {}
+    for row, some in zip(rows, offsets, strict=True):
+        wanted.setdefault((row["source"], row["partition"]), set()).update(some)
+
+    intake, key = Intake(core.backend.decoder(), ""), run_id.encode()
+    found: dict[tuple[str, int], dict[int, Fetched]] = {}
+    for (source, partition), all_wanted in wanted.items():
+        records = [each for each in core.backend.fetch(source, partition, sorted(all_wanted)) if each.key == key]
+        events = [event for run in intake.sort(partition, records)[0] for event in run.events]
+        pairs = zip(records, events, strict=True)
+        found[source, partition] = {record.offset: Fetched(record, partition, event) for record, event in pairs}
+
+    shares = []
+    for row, some in zip(rows, offsets, strict=True):
+        there = found[row["source"], row["partition"]]
+        fetched = [there[offset] for offset in some if offset in there]
+        shares.append(Share(row["base_revision"], row["facts"], row["content"], fetched, len(some) - len(fetched)))
+    return History(run_id, shares, summary)
+
+
+def _stored(core: Core, run_id: str) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    increments, runs = tables.increments, tables.runs
+    with core.database.transaction() as connection:
+        if not core.database.is_sqlite:  # A worker may commit between the two queries.
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        query = sa.select(increments).where(increments.c.run_id == run_id).order_by(increments.c.base_revision)
+        rows, summaries = rows_of(connection, query), rows_of(connection, runs.select().where(runs.c.run_id == run_id))
+    return rows, summaries[0] if summaries else None
+
+
+class Refold:
+    """A fold that starts from what the projection stores of some shares, and goes on with events."""
+
+    def __init__(self, run_id: str, stored: Iterable[Share] = ()) -> None:
+        self.run = Run(run_id)
+        self.content: dict[str, list[Piece]] = {}
+        for share in stored:
+            add_stored(self.run, share.facts)
+            for stream_id, pieces in content_in(share.content).items():
+                self.content.setdefault(stream_id, []).extend(pieces)
+
+    def add(self, events: Iterable[Event]) -> None:
+        for fresh in list(self.run.unseen(events)):
+            self.run.add(facts_of(fresh))
+            self.content.setdefault(fresh[0].stream_id, []).extend(pieces_of(fresh))
+
+    def view(self) -> RunView:
+        return view_of(self.run, self.content)
