@@ -1,5 +1,6 @@
 """The projections as readers use them."""
 
+import operator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from runfold.projections.content import Piece
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import add_stored, content_in, offsets_in
+from runfold.projections.paging import Page, cursor_at, place_of
 from runfold.projections.viewing import view_of
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 
@@ -57,14 +59,36 @@ class Queries:
         labels: dict[str, str] | None = None,
         limit: int = 50,
     ) -> list[RunSummary]:
-        """The latest to start first."""
+        """The first page."""
+        return self.page(state=state, workflow=workflow, tenant=tenant, labels=labels, limit=limit).items
+
+    def page(
+        self,
+        *,
+        state: str | None = None,
+        workflow: str | None = None,
+        tenant: str | None = None,
+        labels: dict[str, str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> Page[RunSummary]:
+        """Runs that started from `since` and before `until`, the latest first. New runs shift no later page."""
         table = tables.runs
-        equal = storable({"state": state, "workflow": workflow, "tenant": tenant})
-        query = sa.select(table).filter_by(**{name: value for name, value in equal.items() if value is not None})
-        for name, value in storable(labels or {}).items():
-            query = query.where(self._has_label(name, value))
-        query = query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit)
-        return [RunSummary.model_validate(row) for row in self._rows(query)]
+        query = sa.select(table).where(
+            *equal(table, state=state, workflow=workflow, tenant=tenant),
+            *within(table.c.started_at, since, until),
+            *(self._has_label(name, value) for name, value in storable(labels or {}).items()),
+        )
+        if cursor is not None:
+            query = query.where(sa.tuple_(table.c.started_at, table.c.run_id) < place_of(cursor))
+        rows = self._rows(query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit + 1))
+        items = [RunSummary.model_validate(row) for row in rows[:limit]]
+        has_more = items and len(rows) > limit
+        return Page[RunSummary](
+            items=items, next=cursor_at(items[-1].started_at, items[-1].run_id) if has_more else None
+        )
 
     def _has_label(self, name: str, value: str) -> sa.ColumnElement[bool]:
         if not self.database.is_sqlite:
@@ -88,7 +112,23 @@ class Queries:
 
 def rows_of(connection: sa.Connection, query: sa.Select[Any]) -> list[dict[str, Any]]:
     """The same values from either database."""
-    return [{name: _in_utc(value) for name, value in row.items()} for row in connection.execute(query).mappings()]
+    return [
+        {name: in_utc(value) if isinstance(value, datetime) else value for name, value in row.items()}
+        for row in connection.execute(query).mappings()
+    ]
+
+
+def equal(table: sa.Table, **values: str | None) -> list[sa.ColumnElement[bool]]:
+    """A condition for each value that is given."""
+    return [table.c[name] == storable(value) for name, value in values.items() if value is not None]
+
+
+def within(
+    column: sa.ColumnElement[datetime], since: datetime | None, until: datetime | None
+) -> list[sa.ColumnElement[bool]]:
+    """SQLite would drop a time's zone. A time without one is in UTC, as all of the ledger's are."""
+    bounds = ((operator.ge, since), (operator.lt, until))
+    return [compare(column, in_utc(bound)) for compare, bound in bounds if bound is not None]
 
 
 def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:
@@ -96,7 +136,5 @@ def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:
     return table.c.run_id == run_id if storable(run_id) == run_id else sa.false()
 
 
-def _in_utc(value: object) -> object:
-    if not isinstance(value, datetime):
-        return value
-    return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+def in_utc(at: datetime) -> datetime:
+    return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)

@@ -11,6 +11,7 @@ from runfold.schemas import RunfoldError
 if TYPE_CHECKING:
     from runfold.backends import Backend
     from runfold.core import Core
+    from runfold.lag import Lag
     from runfold.projections.queries import Queries
     from runfold.workflows.office import Office
     from runfold.workflows.operating import Approvals, Operations
@@ -25,6 +26,14 @@ class NoLedgerError(RunfoldError):
 class Reader:
     def __init__(self, core: "Core") -> None:
         self._core = core
+        self._lag: Lag | None = None
+
+    def core(self, *, needs_log: bool = False) -> "Core":
+        """For a command that needs more than the queries, after the same checks."""
+        if needs_log:
+            self.log()
+        self.queries()
+        return self._core
 
     def log(self) -> "Backend":
         if not self._has_log():
@@ -41,7 +50,17 @@ class Reader:
             core.backend.refresh()
         elif is_absent:
             raise self._no_ledger()
+        if self._lag is None:  # Before anything is read, so that what is shown is at least as new as is said.
+            from runfold.lag import lag
+
+            self._lag = lag(core)
         return core.queries
+
+    def say_lag(self, *, only_if_behind: bool = False) -> None:
+        """Once, and only if the projections were read."""
+        measured, self._lag = self._lag, None
+        if measured is not None and not (only_if_behind and measured.is_current):
+            terminal.note(str(measured))
 
     def approvals(self, *, acts: bool = False) -> "Approvals":
         from runfold.workflows.operating import Approvals
@@ -89,7 +108,13 @@ def reading() -> Iterator[Reader]:
     from runfold.settings import Settings
 
     core = Core(Settings.load(), None)
+    reader = Reader(core)
     try:
-        yield Reader(core)
+        yield reader
+    except RunfoldError:
+        reader.say_lag(only_if_behind=True)  # It may be why something was not found.
+        raise
+    else:
+        reader.say_lag()
     finally:
         core.shut()

@@ -8,6 +8,8 @@ from runfold import Ledger
 from runfold.schemas.vocabulary import REASONS
 from runfold.testing import Reply, ToolCall, Usage, WebSearch
 
+CURRENT = "Consumer lag: none.\n"
+
 
 @pytest.fixture
 def three_runs(record):
@@ -36,8 +38,8 @@ def test_filters(cli, filters, expected):
 @pytest.mark.usefixtures("three_runs")
 def test_a_list_says_when_it_is_cut_short_or_empty(cli):
     assert "--limit" in cli("runs", "--limit", 2).stderr
-    assert cli("runs", "--limit", 3).stderr == ""
-    assert cli("runs", "--tenant", "nobody").stderr == "No run matches.\n"
+    assert cli("runs", "--limit", 3).stderr == CURRENT
+    assert cli("runs", "--tenant", "nobody").stderr == "No run matches.\n" + CURRENT
     assert "incomplete" in cli("runs", "--state", "complete", exits=2).stderr
 
 

@@ -1,0 +1,4 @@
+from tests.cli.conftest import cli, on_kafka, record
+from tests.consumers.conftest import deliver, pipeline, queries, store
+
+__all__ = ["cli", "deliver", "on_kafka", "pipeline", "queries", "record", "store"]
