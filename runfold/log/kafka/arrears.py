@@ -26,7 +26,8 @@ async def arrears(settings: KafkaSettings, positions: Mapping[int, int], patienc
         async with exchange(settings, patience):
             await consumer.start()
             # Asking for the topic by name could have the broker create it.
-            if not (partitions := sorted(consumer.partitions_for_topic(topic) or ())):
+            cluster = await consumer._client.fetch_all_metadata()
+            if not (partitions := sorted(cluster.partitions_for_topic(topic) or ())):
                 raise BrokerError(f"Kafka at {settings.kafka} has no topic {topic} that this user may see.")
             reader = TopicReader(settings, topic, consumer, partitions)
             starts, ends = await reader.starts(partitions), await reader.ends(partitions)
