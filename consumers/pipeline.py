@@ -15,6 +15,8 @@ from typing import Final
 from msgspec import structs
 
 from runfold.consumers.intake import Arrivals, Intake, Record
+from runfold.projections.analytics.pricing import BUNDLED, Prices
+from runfold.projections.analytics.tabulating import Tabulation
 from runfold.projections.content import pieces_of
 from runfold.projections.facts import Run, facts_of
 from runfold.projections.increments import Increment
@@ -56,10 +58,11 @@ class Pipeline:
         *,
         publishes: bool = False,
         misplaced: Misplaced | None = None,
+        prices: Prices = BUNDLED,
     ) -> None:
         self.store, self.source = store, source
         self._intake = Intake(decoder or Decoder(), source)
-        self._publishes, self._misplaced = publishes, misplaced
+        self._publishes, self._misplaced, self._prices = publishes, misplaced, prices
         self.records = self.quarantined = 0
         """How many it has folded, and how many it has copied to quarantine."""
         self._positions: dict[int, int] | None = None
@@ -68,6 +71,9 @@ class Pipeline:
         self._cached_streams = 0
         self._objects: dict[str, frozenset[StoredObject]] = {}
         """Of cached runs, the rows that are known to be saved."""
+        self._tabulations: dict[str, Tabulation] = {}
+        """Likewise, of the tables for analysts."""
+        self._met_conflict = False
 
     def position(self, partition: int) -> int:
         """Where to read from, as far as this consumer knows."""
@@ -78,6 +84,7 @@ class Pipeline:
         self._positions = None
         self._cache.clear()
         self._objects.clear()
+        self._tabulations.clear()
         self._cached_streams = 0
 
     def fold(self, partition: int, records: Sequence[Record], *, start: int) -> int:
@@ -85,7 +92,8 @@ class Pipeline:
 
         If it raises, nothing was saved that a second try would repeat.
         """
-        for _ in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS):
+            self._met_conflict = attempt > 0
             try:
                 return self._fold(partition, records, start)
             except ConflictError:
@@ -128,7 +136,7 @@ class Pipeline:
             self._cached_streams += len(run.streams)
         batch.quarantined += self._copies_of_misplaced(batch, records)
         if self._publishes:
-            batch.messages = [*map(copy_message, batch.quarantined), *(run_message(s) for s, _ in batch.snapshots)]
+            batch.messages = [*map(copy_message, batch.quarantined), *(run_message(s) for s, *_ in batch.snapshots)]
         batch.generation = self._generation
         self.store.commit(batch)
 
@@ -139,6 +147,7 @@ class Pipeline:
             run_id, (run, _) = self._cache.popitem(last=False)
             self._cached_streams -= len(run.streams)
             self._objects.pop(run_id, None)
+            self._tabulations.pop(run_id, None)
         return batch.after
 
     def _copies_of_misplaced(self, batch: Batch, records: Sequence[Record]) -> list[Quarantined]:
@@ -155,23 +164,33 @@ class Pipeline:
 
     def _fold_run(self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals) -> RunSnapshot:
         increment = Increment(run.run_id, run.revision, arrivals.offsets, [], {})
+        tabulation = self._tabulations.get(run.run_id) if before else None
+        if tabulation is None:  # A conflict may have come from rows that were left when a run's facts were deleted.
+            tabulation = Tabulation(self._prices, may_have_rows=run.revision > 0 or self._met_conflict)
+            self._tabulations[run.run_id] = tabulation
+        only_deltas = True
         for events in list(run.unseen(arrivals.events)):
             facts = facts_of(events)
+            only_deltas = only_deltas and tabulation.is_unmoved_by(facts, run)
             run.add(facts)
             increment.facts.append(facts)
             increment.content[facts.id] = pieces_of(events)
             batch.quarantined += [
                 copy for mark in facts.marks if (copy := arrivals.suspects.get((facts.id, mark.seq))) is not None
             ]
+        if increment.facts:
+            batch.increments.append(increment)
+        if only_deltas and before is not None and before.state == State.IN_PROGRESS:
+            return before
         judgement = Judgement(run)
         snapshot = judgement.snapshot()
         if increment.facts:
-            batch.increments.append(increment)
             objects, saved = objects_of(run.run_id, judgement.evidence.calls), self._objects.get(run.run_id, ())
             batch.objects += (changed := [each for each in objects if each not in saved])
             self._objects[run.run_id] = frozenset(objects)
-            if before is None or changed or _is_news(snapshot, before):
-                batch.snapshots.append((snapshot, judgement.expires_at()))
+            earlier, totals = tabulation.totals, tabulation.update(judgement, snapshot, batch.analytics)
+            if before is None or changed or totals != earlier or _is_news(snapshot, before):
+                batch.snapshots.append((snapshot, totals, judgement.expires_at()))
         return snapshot
 
 

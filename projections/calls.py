@@ -177,6 +177,23 @@ class Call:
         return self.exchanges[0].stream.first_at
 
     @property
+    def first_output_at(self) -> int | None:
+        return min((at for each in self.exchanges if (at := each.stream.first_output_at) is not None), default=None)
+
+    @property
+    def telling(self) -> list[Exchange]:
+        """Those that hold its output. A resume from a cursor goes on with it; any other tells it from the start."""
+        telling: list[Exchange] = []
+        for exchange in self.exchanges:
+            goes_on = exchange.request.purpose == Purpose.RESUME and exchange.request.cursor is not None
+            if (exchange.replayed or not goes_on) and exchange.stream.first_output_at is not None:
+                telling = []
+            telling.append(exchange)
+            if exchange is self.deciding and exchange.has_terminal:
+                break
+        return telling
+
+    @property
     def judgeable_at(self) -> int:
         """A verdict from this time on can accept it."""
         return self.started_at

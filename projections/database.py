@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from runfold.schemas import RunfoldError
 from runfold.schemas.text import well_formed
 
-HEAD: Final = "4"
+HEAD: Final = "5"
 """The newest migration. It is named here so that Alembic, which is slow to import, is only needed to upgrade."""
 
 VERSION_TABLE: Final = "runfold_version"
@@ -220,4 +220,7 @@ _POSTGRESQL_TYPES: Final[Mapping[type, str]] = {
     sa.BigInteger: "int8",
     sa.Integer: "int4",
     sa.LargeBinary: "bytea",
+    sa.Boolean: "bool",
+    sa.Double: "float8",
+    sa.DateTime: "timestamptz",
 }

@@ -7,6 +7,8 @@ from typing import Any, Final
 from msgspec import structs
 
 from runfold.projections import tables
+from runfold.projections.analytics.pricing import BUNDLED, Prices
+from runfold.projections.analytics.tabulating import tabulated
 from runfold.projections.content import Piece
 from runfold.projections.facts import Run, Stream
 from runfold.projections.increments import Increment, add_stored, content_in, facts_in, offsets_in
@@ -46,7 +48,7 @@ class Outcome:
         return next(iter(self.rows.get(_RUNS, ())), None)
 
 
-def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str]) -> Outcome:
+def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str], prices: Prices = BUNDLED) -> Outcome:
     """`reread` has the ids of live quarantine copies whose record the log still holds, so that `fresh` decides."""
     outcome = Outcome(run_id, next(iter(live[_RUNS]), None), is_in_log=bool(fresh[_INCREMENTS]))
     old, new = _run_in(run_id, live), _run_in(run_id, fresh)
@@ -72,14 +74,16 @@ def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str]) ->
     outcome.snapshot = judgement.snapshot()
     outcome.lacks_start = not judgement.evidence.entries or any(each.spans[0][0] for each in new.streams.values())
     home = (fresh[_RUNS] or live[_RUNS] or increments)[0]
-    row = run_row(outcome.snapshot, judgement.expires_at()) | {name: home[name] for name in ("source", "partition")}
+    totals, analytics = tabulated(judgement, outcome.snapshot, prices)
+    row = run_row(outcome.snapshot, totals, judgement.expires_at())
+    row |= {name: home[name] for name in ("source", "partition")}
     own = {_RUNS: [row], _INCREMENTS: increments, _QUARANTINE: _united(_QUARANTINE, kept_copies, fresh[_QUARANTINE])}
     # In any other table, rows that were folded from a part of the run would say less than the live ones.
     others = {
         name: _united(name, live[name], rows) if outcome.has_kept_events else rows
         for name, rows in fresh.items()
         if name not in own
-    }
+    } | analytics
     outcome.rows = own | others
     known = {copy["id"] for copy in live[_QUARANTINE]}
     outcome.new_copies = [copy for copy in fresh[_QUARANTINE] if copy["id"] not in known]

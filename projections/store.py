@@ -9,6 +9,8 @@ import msgspec
 import sqlalchemy as sa
 
 from runfold.projections import tables
+from runfold.projections.analytics.saving import Changes
+from runfold.projections.analytics.totals import Totals
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import Increment, add_stored
@@ -55,8 +57,9 @@ class Batch:
     after: int
     last_checksum: int
     increments: list[Increment] = field(default_factory=list)
-    snapshots: list[tuple[RunSnapshot, int | None]] = field(default_factory=list)
+    snapshots: list[tuple[RunSnapshot, Totals, int | None]] = field(default_factory=list)
     """Each with the time at which its run would expire."""
+    analytics: Changes = field(default_factory=Changes)
     objects: list[StoredObject] = field(default_factory=list)
     quarantined: list[Quarantined] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -115,7 +118,7 @@ class Store:
             (each.run_id, each.base_revision, *place.values(), each.offsets[0], each.offsets[-1], *each.packed())
             for each in batch.increments
         ]
-        runs = [run_row(snapshot, expires) | place for snapshot, expires in batch.snapshots]
+        runs = [run_row(*each) | place for each in batch.snapshots]
         try:
             with self.database.transaction(writes=True) as connection:
                 self._move(connection, batch)
@@ -125,6 +128,7 @@ class Store:
                     self.database.append(connection, tables.increments, increments)
                 if runs:
                     connection.execute(self._save_runs, runs)
+                batch.analytics.save(self.database, connection)
                 if batch.objects:
                     save_objects(self.database, connection, batch.objects)
                 if batch.quarantined:
@@ -195,10 +199,10 @@ def generation_in(connection: sa.Connection) -> int:
     return connection.scalar(_GENERATION) or 0
 
 
-def run_row(snapshot: RunSnapshot, expires_at: int | None) -> dict[str, Any]:
+def run_row(snapshot: RunSnapshot, totals: Totals, expires_at: int | None) -> dict[str, Any]:
     """Without its source and partition."""
     row: dict[str, Any] = storable(summary_fields(snapshot))
-    return row | {"sweep_at": None if expires_at is None else moment(expires_at)}
+    return row | totals._asdict() | {"sweep_at": None if expires_at is None else moment(expires_at)}
 
 
 def _at(table: sa.Table, source: str, partition: int) -> sa.ColumnElement[bool]:

@@ -10,6 +10,11 @@ from typing import Any, Final
 from msgspec import structs
 
 from runfold.projections import views
+from runfold.projections.analytics.costs import Charge, summed
+from runfold.projections.analytics.hosted import session_hosted
+from runfold.projections.analytics.pricing import BUNDLED, Prices
+from runfold.projections.analytics.spending import bill_of_call, bill_of_embeddings, embeddings_id, embeddings_in
+from runfold.projections.analytics.totals import totals_of
 from runfold.projections.calls import Call, Exchange
 from runfold.projections.content import Piece, Said, pieces_of, said_in
 from runfold.projections.effects import ToolUse
@@ -24,16 +29,17 @@ from runfold.schemas import Event, HostedTool, Kind, Purpose, Role, RunSnapshot,
 from runfold.schemas.text import joined, well_formed
 
 _MAX_DEPTH: Final = 200
+_SUMMARY: Final = frozenset(views.RunSummary.model_fields)
 _ASKING: Final = (Kind.TOOL_REQUEST, Kind.APPROVAL_REQUEST)
 
 
-def view_of_events(run_id: str, events: Iterable[Event]) -> views.RunView:
+def view_of_events(run_id: str, events: Iterable[Event], prices: Prices = BUNDLED) -> views.RunView:
     """Folds a run from nothing. There must be at least one event."""
     run, content = Run(run_id), {}
     for fresh in list(run.unseen(map(understood, events))):
         run.add(facts_of(fresh))
         content[fresh[0].stream_id] = pieces_of(fresh)
-    return view_of(run, content)
+    return view_of(run, content, prices=prices)
 
 
 def summary_fields(snapshot: RunSnapshot) -> dict[str, Any]:
@@ -54,19 +60,26 @@ class _Texts:
         return self._by_seq.get((stream_id, seq))
 
 
-def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
+def view_of(
+    run: Run, content: Mapping[str, list[Piece]], saved: Mapping[str, Charge] | None = None, *, prices: Prices = BUNDLED
+) -> views.RunView:
+    """`saved` has, by call id, what the fold made of each call's cost. Any other call is priced by `prices`."""
     judgement, texts = Judgement(run), _Texts(content)
     evidence = judgement.evidence
     verdicts = evidence.marks(Kind.VERDICT)
     children = (placed.mark.detail.child_run_id for placed in evidence.marks(Kind.CHILD_STARTED))
     summary = summary_fields(judgement.snapshot())
     summary["labels"] = evidence.labels()  # A snapshot may lack room for them all.
+    charges = _charges(judgement, saved or {}, prices)
+    costs = [charge.cost for charge in charges.values()]
     return views.RunView(
         **summary,
+        **{name: value for name, value in totals_of(judgement, costs)._asdict().items() if name in _SUMMARY},
+        cost=views.CostView(**summed(costs)._asdict()),
         verdict_reason=texts.at(verdicts[-1].stream_id, verdicts[-1].seq) if verdicts else None,
         child_run_ids=list(dict.fromkeys(filter(None, children))),
         entries=[_entry(stay, texts) for stay in evidence.stays],
-        calls=[_call(call, judgement, texts) for call in evidence.calls],
+        calls=[_call(call, judgement, texts, charges[call.exchanges[0].stream.id]) for call in evidence.calls],
         tools=[_tool(use, texts) for use in evidence.uses],
         operations_in_doubt=evidence.in_doubt,
         unknown_events=[
@@ -81,7 +94,9 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
             for placed in evidence.marks(Kind.UNKNOWN)
             if (unknown := placed.mark.detail.unknown)
         ],
-        other_requests=[_other_request(placed) for placed in evidence.marks(Kind.OTHER_REQUEST)],
+        other_requests=[
+            _other_request(placed, charges.get(embeddings_id(placed))) for placed in evidence.marks(Kind.OTHER_REQUEST)
+        ],
         webhooks=[
             views.WebhookView.model_validate(
                 structs.asdict(webhook)
@@ -92,6 +107,17 @@ def view_of(run: Run, content: Mapping[str, list[Piece]]) -> views.RunView:
             if (webhook := placed.mark.detail.webhook)
         ],
     )
+
+
+def _charges(judgement: Judgement, saved: Mapping[str, Charge], prices: Prices) -> dict[str, Charge]:
+    charges = {}
+    for call in judgement.evidence.calls:
+        call_id = call.exchanges[0].stream.id
+        charges[call_id] = saved.get(call_id) or bill_of_call(call, prices).charge
+    for placed in embeddings_in(judgement.evidence):
+        call_id = embeddings_id(placed)
+        charges[call_id] = saved.get(call_id) or bill_of_embeddings(placed, prices).charge
+    return charges
 
 
 def _tool(use: ToolUse, texts: _Texts) -> views.ToolUseView:
@@ -128,7 +154,7 @@ def _tool(use: ToolUse, texts: _Texts) -> views.ToolUseView:
     )
 
 
-def _other_request(placed: Placed) -> views.OtherRequestView:
+def _other_request(placed: Placed, charge: Charge | None) -> views.OtherRequestView:
     request, reply = placed.mark.detail.request, placed.mark.detail.reply
     outcome, usage = placed.mark.detail.outcome, placed.mark.detail.usage
     return views.OtherRequestView(
@@ -136,6 +162,7 @@ def _other_request(placed: Placed) -> views.OtherRequestView:
         state=str(outcome.state) if outcome else None,
         model=(outcome.model if outcome else None) or (request.model if request else None),
         usage=views.UsageView.model_validate(structs.asdict(usage) if usage else {}) if outcome else None,
+        cost=views.CostView(**charge.cost._asdict()) if charge else None,
         at=moment(placed.at),
         method=request.method if request else "",
         host=request.host if request else None,
@@ -283,31 +310,17 @@ def _session_output(session: Session, texts: _Texts) -> _Output:
             )
     results = {first.item.id: first for first, *_ in session.items(Role.RESULT)}
     output.results = [(each.mark.detail.tool or Tool(), parsed(said(each))) for each in results.values()]
-    run_by_us = {each.item.id for each in session.seen.of(Role.TOOL_ANSWER)}
-    for group in session.items(Role.HOSTED):
-        ended = [each for each in group if (call := each.mark.detail.hosted) and call.status != "in_progress"]
-        if hosted := (last := (ended or group)[-1]).mark.detail.hosted:
-            if hosted.call_id in run_by_us:
-                hosted = structs.replace(hosted, executor="application", authority="self_hosted", status="answered")
-            elif (result := results.get(hosted.call_id)) and hosted.status != "denied":
-                failed = (result.mark.detail.tool or Tool()).is_error
-                hosted = structs.replace(hosted, status="failed" if failed else "completed")
-            output.hosted[hosted.call_id] = hosted, parsed(said(last))
+    for hosted, _, last in session_hosted(session):
+        output.hosted[hosted.call_id] = hosted, parsed(said(last))
     return output
 
 
 def _output(call: Call, texts: _Texts) -> _Output:
-    """A resume from a cursor goes on with the output. Any other exchange that has some tells it from the start."""
     if isinstance(call, Session):
         return _session_output(call, texts)
     output = _Output()
-    for exchange in call.exchanges:
-        goes_on = exchange.request.purpose == Purpose.RESUME and exchange.request.cursor is not None
-        if (exchange.replayed or not goes_on) and exchange.stream.first_output_at is not None:
-            output = _Output()
+    for exchange in call.telling:
         output.read(exchange, texts)
-        if exchange is call.deciding and exchange.has_terminal:
-            break
     return output
 
 
@@ -320,11 +333,10 @@ def _error(exchange: Exchange, texts: _Texts) -> views.ErrorView | None:
     return None
 
 
-def _call(call: Call, judgement: Judgement, texts: _Texts) -> views.CallView:
+def _call(call: Call, judgement: Judgement, texts: _Texts, charge: Charge) -> views.CallView:
     first, request, output = call.exchanges[0], call.request, _output(call, texts)
     state, reason = judgement.state_of_call(call)
-    usage, ended_at = call.usage, call.ended_at
-    output_times = [at for each in call.exchanges if (at := each.stream.first_output_at) is not None]
+    usage, output_at, ended_at = call.usage, call.first_output_at, call.ended_at
     return views.CallView(
         id=first.stream.id,
         state=str(state),
@@ -332,6 +344,7 @@ def _call(call: Call, judgement: Judgement, texts: _Texts) -> views.CallView:
         provider_status=call.outcome.provider_status,
         refused=call.outcome.refused,
         standing=call.standing,
+        provider=charge.provider,
         api=request.api,
         host=request.host,
         requested_model=request.model,
@@ -344,7 +357,7 @@ def _call(call: Call, judgement: Judgement, texts: _Texts) -> views.CallView:
         attempt=request.attempt,
         exchanges=len(call.exchanges),
         started_at=moment(call.started_at),
-        first_output_at=moment(min(output_times)) if output_times else None,
+        first_output_at=None if output_at is None else moment(output_at),
         ended_at=None if ended_at is None else moment(ended_at),
         text=output.text(Kind.TEXT_DELTA),
         reasoning=output.text(Kind.REASONING),
@@ -355,5 +368,6 @@ def _call(call: Call, judgement: Judgement, texts: _Texts) -> views.CallView:
         hosted_tool_calls=output.hosted_calls(),
         citations=output.citations,
         usage=views.UsageView.model_validate(structs.asdict(usage) if usage else {}),
+        cost=views.CostView(**charge.cost._asdict()),
         error=_error(call.deciding, texts),
     )

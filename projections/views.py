@@ -38,6 +38,16 @@ class UsageView(View):
     """Other billable counts, such as web_search_requests."""
 
 
+class CostView(View):
+    usd: float | None
+    """Of what could be priced. Null if nothing could."""
+    status: str
+    """priced; partly, when the true cost is higher than `usd`; or unpriced."""
+    note: str | None
+    """What is unpriced, or why a call is no spend."""
+    price_version: str | None
+
+
 class ToolRequestView(View):
     id: str
     """Ours, and unique in the run."""
@@ -88,6 +98,7 @@ class CallView(View):
     refused: bool
     standing: bool
     """Whether it counts towards the run's state, or a later call or a verdict has replaced it."""
+    provider: str | None
     api: str | None
     host: str | None
     requested_model: str | None
@@ -113,6 +124,7 @@ class CallView(View):
     hosted_tool_calls: list[HostedToolView]
     citations: list[CitationView]
     usage: UsageView
+    cost: CostView
     error: ErrorView | None
 
 
@@ -201,6 +213,7 @@ class OtherRequestView(View):
     state: str | None = None
     model: str | None = None
     usage: UsageView | None = None
+    cost: CostView | None = None
 
 
 class WebhookView(View):
@@ -240,9 +253,19 @@ class RunSummary(View):
     call_count: int
     input_tokens: int | None
     output_tokens: int | None
+    service: str | None = None
+    release: str | None = None
+    ended_at: datetime | None = None
+    verified_at: datetime | None = None
+    """Of its verdict, or else of the last confirmation of a completed run's writes."""
+    cost_usd: float | None = None
+    """Of what could be priced. Null if nothing could."""
+    unpriced_calls: int = 0
+    """Calls that `cost_usd` lacks, wholly or in part."""
 
 
 class RunView(RunSummary):
+    cost: CostView
     verdict_reason: str | None
     child_run_ids: list[str]
     entries: list[EntryView]

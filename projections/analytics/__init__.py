@@ -1,0 +1,1 @@
+"""The tables for analysts, and what calls cost. docs/analytics.md describes both."""

@@ -1,0 +1,95 @@
+"""The prices that genai-prices bundles. It is slow to import, so that waits for the first call. Nothing is fetched."""
+
+import functools
+import re
+from datetime import datetime
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+STANDARD: Final = "standard"
+
+_MAKERS: Final = {"openai": "openai", "anthropic": "anthropic", "gemini": "google"}
+"""By the first word of an API's name."""
+_TIER_NAMES: Final = dict.fromkeys(("", "auto", "default", "on_demand", "traffic_type_unspecified"), STANDARD)
+
+TOKEN_PRICES: Final = {
+    "input_mtok": "input_tokens",
+    "output_mtok": "output_tokens",
+    "cache_read_mtok": "cached_input_tokens",
+    "cache_write_mtok": "cache_write_tokens",
+    "cache_write_1h_mtok": "cache_write_1h_tokens",
+    "cache_write_12h_mtok": "cache_write_12h_tokens",
+    "input_audio_mtok": "audio_input_tokens",
+    "output_audio_mtok": "audio_output_tokens",
+}
+"""From the name of a price per million tokens to what it is the price of."""
+
+_UNITS: Final = {key: (unit, 1e6) for key, unit in TOKEN_PRICES.items()} | {
+    "web_searches_kcount": ("web_searches", 1e3),
+    "storage_searches_kcount": ("file_searches", 1e3),
+    "code_executions_kcount": ("code_executions", 1e3),
+    "requests_kcount": ("requests", 1e3),
+}
+
+
+class Listing(NamedTuple):
+    """A model in the bundled list."""
+
+    model: "ModelInfo"
+    has_tiers: bool
+    """Not if the price is borrowed from the model's maker, whose tiers a reseller need not share."""
+
+    def rates(self, at: datetime, tier: str, input_tokens: int) -> dict[str, float] | None:
+        """Dollars for one of each unit. None if the tier had no price at that time."""
+        context = None
+        if tier != STANDARD:
+            context = {"processing" if tier == "batch" else "service_tier": tier}
+            variants = self.model.price_variants if self.has_tiers else None
+            if not any(v.when == context and (not v.constraint or v.constraint.active(at)) for v in variants or ()):
+                return None
+        rates = {}
+        for key, price in vars(self.model.get_prices(at, context)).items():
+            if price is not None and key in _UNITS:
+                if steps := getattr(price, "tiers", None):  # A long prompt makes every token dearer.
+                    price = next((step.price for step in reversed(steps) if input_tokens > step.start), price.base)
+                unit, per = _UNITS[key]
+                rates[unit] = float(getattr(price, "base", price)) / per
+        return rates
+
+
+def tier_named(name: str | None) -> str:
+    name = (name or "").lower().removeprefix("on_demand_")
+    return _TIER_NAMES.get(name, name)
+
+
+@functools.cache
+def version() -> str:
+    import genai_prices
+
+    return f"genai-prices {genai_prices.__version__}"
+
+
+@functools.cache
+def _providers() -> dict[str, "Provider"]:
+    """Not the library's snapshot, which the application may have replaced with one that it fetched."""
+    from genai_prices.data import providers
+
+    return {provider.id: provider for provider in providers}
+
+
+@functools.lru_cache(maxsize=1024)
+def provider_at(host: str | None, path: str | None, api: str | None) -> str | None:
+    """By its address. An unknown host, such as a proxy, is taken to stand for the maker of the API that it speaks."""
+    url = f"https://{host}{path or ''}"
+    known = (provider.id for provider in _providers().values() if re.match(provider.api_pattern, url))
+    return next(known, None) or _MAKERS.get((api or "").partition(".")[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def listing(provider_id: str | None, model: str) -> Listing | None:
+    if (provider := _providers().get(provider_id or "")) is None:
+        return None
+    found = provider.find_model(model.lower().removeprefix("models/"), all_providers=list(_providers().values()))
+    return Listing(found, any(found is each for each in provider.models)) if found else None

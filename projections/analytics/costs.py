@@ -1,0 +1,41 @@
+"""An amount that says how much of it is known."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
+
+PRICED: Final = "priced"
+PARTLY: Final = "partly"
+UNPRICED: Final = "unpriced"
+
+_PLACES: Final = 12
+_MAX_NOTES: Final = 8
+
+
+class Cost(NamedTuple):
+    usd: float | None
+    """Of what could be priced. None if nothing could."""
+    status: str
+    note: str | None
+    """What is unpriced, or why a call is no spend."""
+    price_version: str | None
+
+
+class Charge(NamedTuple):
+    """What one call cost, and who is paid."""
+
+    provider: str | None
+    cost: Cost
+
+
+def cost_of(amounts: Sequence[float], lacking: Iterable[str], version: str | None) -> Cost:
+    """From what could be priced and notes on what could not. A zero beside an unknown is no lower bound to show."""
+    usd = round(math.fsum(amounts), _PLACES)
+    if not (notes := sorted(set(lacking))):
+        return Cost(usd, PRICED, None, version)
+    return Cost(usd or None, PARTLY if usd else UNPRICED, ",".join(notes[:_MAX_NOTES]), version)
+
+
+def summed(costs: Sequence[Cost]) -> Cost:
+    lacking = (note for cost in costs if cost.status != PRICED for note in (cost.note or UNPRICED).split(","))
+    return cost_of([cost.usd for cost in costs if cost.usd], lacking, costs[-1].price_version if costs else None)

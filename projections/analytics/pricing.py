@@ -1,0 +1,169 @@
+"""What usage costs. Whatever has no price is named, and never counted as free."""
+
+import fnmatch
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Final, NamedTuple
+
+from msgspec import structs
+
+from runfold.projections.analytics import catalog
+from runfold.projections.analytics.costs import Cost, cost_of, summed
+from runfold.schemas import Usage
+
+_COUNTS: Final = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens")
+_TOKENS: Final = frozenset(catalog.TOKEN_PRICES.values())
+_INSIDE: Final = (
+    ("cache_write_1h_tokens", "cache_write_tokens"),
+    ("cache_write_12h_tokens", "cache_write_tokens"),
+    ("audio_input_tokens", "input_tokens"),
+    ("audio_output_tokens", "output_tokens"),
+)
+_UNIT_NAMES: Final = {"web_search_requests": "web_searches", "google_search_requests": "web_searches"}
+_PAID_IN_TOKENS: Final = frozenset({"web_fetch_requests"})
+
+
+class Override(NamedTuple):
+    """A `[[price]]` of a prices file."""
+
+    model: str
+    provider: str | None
+    host: str | None
+    tier: str | None
+    since: date
+    tokens: Mapping[str, float]
+    units: Mapping[str, float]
+    """Both in dollars for one."""
+
+
+class Sale(NamedTuple):
+    """All but the usage that decides a price."""
+
+    provider: str | None
+    model: str | None
+    at: datetime
+    host: str | None = None
+    requested_model: str | None = None
+    is_embedding: bool = False
+
+
+class Part(NamedTuple):
+    """The usage of a call that one model accounts for. A call's parts add up to its usage."""
+
+    kind: str
+    model: str | None
+    usage: Usage
+    cost: Cost
+    units_usd: float | None = None
+    """The share of the cost that is not for tokens."""
+
+
+@dataclass(frozen=True)
+class Prices:
+    overrides: tuple[Override, ...] = ()
+    """A later one outranks an earlier."""
+    digest: str | None = None
+
+    @property
+    def version(self) -> str:
+        return f"{catalog.version()} + overrides {self.digest}" if self.digest else catalog.version()
+
+    def parts(self, usage: Usage, sale: Sale) -> list[Part]:
+        """The call's own first, then each step that it ran on the side, such as an advisor's turn."""
+        own = structs.replace(usage, shares=[], units=units_in(usage.units))
+        others = []
+        for share in usage.shares:
+            counts = {name: getattr(share, name) for name in _COUNTS}
+            for name, count in counts.items():
+                if count and (whole := getattr(own, name)) is not None:
+                    setattr(own, name, max(whole - max(count, 0), 0))
+            step = Usage(certainty=usage.certainty, service_tier=usage.service_tier, **counts)
+            its_sale = sale._replace(model=share.model, requested_model=None) if share.model else sale
+            others.append(self._part(share.kind, step, its_sale))
+        return [self._part("embeddings" if sale.is_embedding else "call", own, sale), *others]
+
+    def _part(self, kind: str, usage: Usage, sale: Sale) -> Part:
+        model, tier = sale.model or sale.requested_model, catalog.tier_named(usage.service_tier)
+        if usage.input_tokens is None and usage.output_tokens is None:
+            return Part(kind, model, usage, cost_of((), ["no_usage"], self.version))
+        rates, lacking = self._rates(sale, tier, usage.input_tokens or 0)
+        has_token_prices = not lacking
+        if usage.certainty != "final" or usage.input_tokens is None:
+            lacking.append("partial_usage")
+        if usage.output_tokens is None and not sale.is_embedding:
+            lacking.append("partial_usage")
+        counts = _disjoint(usage) | ({"requests": 1} if "requests" in rates else {})
+        if min(counts.values()) < 0:
+            return Part(kind, model, usage, cost_of((), ["inconsistent_usage"], self.version))
+        amounts = {}
+        for unit, count in counts.items():
+            if count and unit in rates:
+                amounts[unit] = count * rates[unit]
+            elif count and has_token_prices:
+                lacking.append(f"unit:{unit[:64].replace(',', ' ')}")
+        for_units = [amount for unit, amount in amounts.items() if unit not in _TOKENS]
+        units_usd = cost_of(for_units, (), None).usd if for_units else None
+        return Part(kind, model, usage, cost_of(list(amounts.values()), lacking, self.version), units_usd)
+
+    def _rates(self, sale: Sale, tier: str, input_tokens: int) -> tuple[dict[str, float], list[str]]:
+        """With the reason, if no token has a price."""
+        # Bedrock prices by the region in the requested id, which its replies leave out.
+        name = (sale.requested_model if sale.provider == "aws" else None) or sale.model or sale.requested_model
+        listed = catalog.listing(sale.provider, name) if name else None
+        rates = (listed.rates(sale.at, tier, input_tokens) if listed else None) or {}
+        for override in self.overrides:
+            if _applies(override, sale) and override.tier in (None, tier):
+                if override.tokens and (override.tier or catalog.STANDARD) == tier:
+                    rates = {unit: rate for unit, rate in rates.items() if unit not in _TOKENS} | dict(override.tokens)
+                rates.update(override.units)
+        if _TOKENS.isdisjoint(rates):
+            is_known = listed or any(each.tokens and _applies(each, sale) for each in self.overrides)
+            return rates, ["unknown_tier" if is_known and tier != catalog.STANDARD else "unknown_model"]
+        if "input_tokens" in rates:  # A list that names no price for the cache has none apart from the input's.
+            rates.setdefault("cached_input_tokens", rates["input_tokens"])
+            rates.setdefault("cache_write_tokens", rates["input_tokens"])
+        return rates, []
+
+
+BUNDLED: Final = Prices()
+
+
+def price(
+    usage: Usage,
+    model: str,
+    *,
+    provider: str,
+    at: datetime,
+    host: str | None = None,
+    is_embedding: bool = False,
+    prices: Prices = BUNDLED,
+) -> Cost:
+    """Of one call, by the prices in force `at` that time. `provider` is as in the tables: openai, google and so on."""
+    at = at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
+    return summed([part.cost for part in prices.parts(usage, Sale(provider, model, at, host, None, is_embedding))])
+
+
+def units_in(reported: Mapping[str, int]) -> dict[str, int]:
+    """Under the names that prices have, which are the same for every provider."""
+    return {_UNIT_NAMES.get(name, name): count for name, count in reported.items() if name not in _PAID_IN_TOKENS}
+
+
+def _disjoint(usage: Usage) -> dict[str, int]:
+    """With each token in exactly one count."""
+    counts = usage.units | {name: getattr(usage, name) or 0 for name in _COUNTS}
+    counts["input_tokens"] -= counts["cached_input_tokens"] + counts["cache_write_tokens"]
+    for inner, outer in _INSIDE:
+        counts[outer] -= counts.get(inner, 0)
+    return counts
+
+
+def _applies(override: Override, sale: Sale) -> bool:
+    return (
+        override.since <= sale.at.date()
+        and override.provider in (None, sale.provider)
+        and (override.host is None or fnmatch.fnmatchcase((sale.host or "").lower(), override.host))
+        and any(
+            name and fnmatch.fnmatchcase(name.lower(), override.model) for name in (sale.model, sale.requested_model)
+        )
+    )

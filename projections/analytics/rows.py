@@ -1,0 +1,174 @@
+"""The rows that a call, a request for embeddings or a tool use comes to. None of them reads content."""
+
+import json
+import operator
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import sqlalchemy as sa
+
+from runfold.projections import tables
+from runfold.projections.analytics.costs import Cost
+from runfold.projections.analytics.spending import Bill, embeddings_id
+from runfold.projections.analytics.totals import ms_between, text, time
+from runfold.projections.calls import Call
+from runfold.projections.effects import ToolUse
+from runfold.projections.facts import Placed
+from runfold.schemas import Fault, Outcome, Purpose, Reply, Request, ToolStatus, Usage
+
+Row = tuple[Any, ...]
+"""In the order of its table's columns, which begin with its key."""
+
+Rows = dict[tuple[sa.Table, Row], Row]
+"""By table and key."""
+
+TABLES: Final = (tables.calls, tables.usage, tables.hosted_tool_uses, tables.tool_uses, tables.labels)
+
+_IN_ORDER: Final[dict[sa.Table, tuple[Callable[[dict[str, Any]], Row], int]]] = {
+    table: (operator.itemgetter(*table.columns.keys()), len(table.primary_key)) for table in TABLES
+}
+
+
+class Owner(NamedTuple):
+    """What every row repeats of its run."""
+
+    run_id: str
+    tenant: str | None
+    workflow: str | None
+
+
+def _add(rows: Rows, table: sa.Table, values: dict[str, Any]) -> None:
+    pick, key_size = _IN_ORDER[table]
+    row = pick(values)
+    rows[table, row[:key_size]] = row
+
+
+def of_call(owner: Owner, call: Call, state: str, reason: str | None, bill: Bill) -> Rows:
+    first, deciding = call.exchanges[0], call.deciding
+    fault = deciding.error.detail.error if deciding.error else None
+    if fault is None and deciding.closing and not deciding.has_terminal:
+        fault = Fault(type=deciding.closing.error_type)
+    outcome = Outcome(
+        state=state, reason=reason, refused=call.outcome.refused, object_id=call.object_id, model=call.model
+    )
+    times = call.started_at, call.first_output_at, call.ended_at
+    return _of_request(owner, first.stream.id, call.request, first.reply, outcome, fault, call.usage, times, bill)
+
+
+def of_embeddings(owner: Owner, placed: Placed, bill: Bill) -> Rows:
+    detail = placed.mark.detail
+    request, outcome = detail.request or Request(purpose=Purpose.EMBED), detail.outcome or Outcome(state="")
+    times = placed.at, None, None
+    return _of_request(owner, embeddings_id(placed), request, detail.reply, outcome, None, detail.usage, times, bill)
+
+
+def _of_request(
+    owner: Owner,
+    call_id: str,
+    request: Request,
+    reply: Reply | None,
+    outcome: Outcome,
+    fault: Fault | None,
+    usage: Usage | None,
+    times: tuple[int, int | None, int | None],
+    bill: Bill,
+) -> Rows:
+    rows: Rows = {}
+    started_at, first_output_at, ended_at = times
+    shared = owner._asdict() | {
+        "call_id": text(call_id),
+        "provider": bill.charge.provider,
+        "started_at": time(started_at),
+    }
+    call = {
+        "purpose": text(request.purpose),
+        "api": text(request.api),
+        "host": text(request.host),
+        "requested_model": text(request.model),
+        "model": text(outcome.model),
+        "state": text(outcome.state),
+        "reason": text(outcome.reason),
+        "refused": outcome.refused,
+        "streamed": request.streamed,
+        "attempt": request.attempt,
+        "http_status": reply.status if reply else None,
+        "error_code": text(fault.code) if fault else None,
+        "error_type": text(fault.type) if fault else None,
+        "request_id": text(reply.request_id) if reply else None,
+        "provider_object_id": text(outcome.object_id),
+        "trace_id": text(request.trace_id),
+        "service": text(request.service),
+        "release": text(request.release),
+        "first_output_at": time(first_output_at),
+        "ended_at": time(ended_at),
+        "ms_to_first_output": ms_between(started_at, first_output_at),
+        "ms_to_end": ms_between(started_at, ended_at),
+        "input_tokens": usage.input_tokens if usage else None,
+        "output_tokens": usage.output_tokens if usage else None,
+    }
+    _add(rows, tables.calls, shared | call | _of_cost(bill.charge.cost))
+    for number, (kind, model, used, cost, units_usd) in enumerate(bill.parts):
+        part = {
+            "part": number,
+            "kind": text(kind),
+            "model": text(model),
+            "certainty": text(used.certainty),
+            "service_tier": text(used.service_tier),
+            "input_tokens": used.input_tokens,
+            "output_tokens": used.output_tokens,
+            "cached_input_tokens": used.cached_input_tokens,
+            "cache_write_tokens": used.cache_write_tokens,
+            "reasoning_tokens": used.reasoning_tokens,
+            "units": json.dumps({text(k): n for k, n in sorted(used.units.items())}) if used.units else None,
+            "units_cost_usd": units_usd,
+        }
+        _add(rows, tables.usage, shared | part | _of_cost(cost))
+    for number, (tool, at, is_error) in enumerate(bill.hosted):
+        use = {
+            "number": number,
+            "tool": text(tool.name),
+            "provider_call_id": text(tool.call_id),
+            "executor": text(tool.executor),
+            "authority": text(tool.authority),
+            "billable_unit": text(tool.billable_unit),
+            "status": text(tool.status),
+            "is_error": is_error,
+            "started_at": time(at),
+        }
+        _add(rows, tables.hosted_tool_uses, shared | use)
+    return rows
+
+
+def _of_cost(cost: Cost) -> dict[str, Any]:
+    usd, status, note, version = cost
+    return {"cost_usd": usd, "cost_status": status, "cost_note": text(note), "price_version": version}
+
+
+def of_use(owner: Owner, use: ToolUse) -> Rows:
+    stream, proposal, approval = use.stream, use.proposal, use.approval
+    attempt = use.receipt.mark.detail.attempt if use.receipt else None
+    answers = [decision.answer for mark in stream.marks if (decision := mark.detail.decision)]
+    error = (use.closing.error_type if use.closing else None) or (attempt.error if attempt else None)
+    ended_at = stream.last_at if use.closing else None
+    values = {
+        "use_id": text(stream.id),
+        "tool": text(proposal.tool),
+        "version": text(proposal.version),
+        "access": text(proposal.access),
+        "status": text(use.status),
+        "operation_id": text(proposal.operation_id),
+        "external_id": text(attempt.external_id) if attempt else None,
+        "attempts": len(use.attempts),
+        "amount": proposal.amount,
+        "compensates": text(proposal.compensates),
+        "policy_answer": text(answers[-1]) if answers else None,
+        "approval_state": text(approval.state) if approval else None,
+        "decided_by": text(approval.actor) if approval else None,
+        "error_code": None if use.status == ToolStatus.SUCCEEDED else text(error),
+        "started_at": time(stream.first_at),
+        "ended_at": time(ended_at),
+        "ms_to_end": ms_between(stream.first_at, ended_at),
+    }
+    rows: Rows = {}
+    _add(rows, tables.tool_uses, owner._asdict() | values)
+    return rows

@@ -1,0 +1,114 @@
+"""Which calls are spend, and on what."""
+
+from collections import Counter
+from typing import Final, NamedTuple
+
+from msgspec import structs
+
+from runfold.projections.analytics import catalog
+from runfold.projections.analytics.costs import PRICED, Charge, Cost, cost_of, summed
+from runfold.projections.analytics.hosted import HostedUse, hosted_uses
+from runfold.projections.analytics.pricing import Part, Prices, Sale, units_in
+from runfold.projections.calls import Call, Exchange
+from runfold.projections.evidence import Evidence
+from runfold.projections.facts import Placed
+from runfold.projections.views import moment
+from runfold.schemas import Kind, Purpose, Reply, Request, Usage
+
+_MAY_HAVE_RUN: Final = frozenset({408, 499, 502, 504, 524})
+"""Something on the way gave up waiting, which does not stop the model."""
+_NEVER_SENT: Final = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout"})
+_UNITS_BY_AUTHORITY: Final = {
+    "public_web": "web_searches",
+    "provider_files": "file_searches",
+    "provider_sandbox": "code_executions",
+}
+
+
+class Bill(NamedTuple):
+    charge: Charge
+    parts: list[Part]
+    hosted: list[HostedUse]
+
+
+def embeddings_in(evidence: Evidence) -> list[Placed]:
+    if not evidence.embeddings:
+        return []
+    return [placed for placed in evidence.marks(Kind.OTHER_REQUEST) if placed.mark.detail.outcome]
+
+
+def embeddings_id(placed: Placed) -> str:
+    return f"{placed.stream_id}/{placed.seq}"
+
+
+def bill_of_call(call: Call, prices: Prices) -> Bill:
+    request, usage, hosted = call.request, call.usage or Usage(), hosted_uses(call)
+    sale = _sale(request, request.api, call.model, call.started_at)
+    counted, is_short = _hosted_units(hosted, units_in(usage.units))
+    parts = prices.parts(structs.replace(usage, units=counted | usage.units) if counted else usage, sale)
+    if is_short:
+        own = parts[0].cost
+        parts[0] = parts[0]._replace(cost=summed([own, cost_of((), ["uncounted_queries"], own.price_version)]))
+    return _bill(sale, parts, hosted, _why_no_spend(call))
+
+
+def bill_of_embeddings(placed: Placed, prices: Prices) -> Bill:
+    detail = placed.mark.detail
+    request = detail.request or Request()
+    api = request.api or ("openai" if "/embeddings" in (request.path or "") else "gemini")
+    sale = _sale(request, api, detail.outcome.model if detail.outcome else None, placed.at)._replace(is_embedding=True)
+    excuse = "rejected" if detail.usage is None and _rejects(detail.reply) else None
+    return _bill(sale, prices.parts(detail.usage or Usage(), sale), [], excuse)
+
+
+def _sale(request: Request, api: str | None, model: str | None, at: int) -> Sale:
+    return Sale(catalog.provider_at(request.host, request.path, api), model, moment(at), request.host, request.model)
+
+
+def _bill(sale: Sale, parts: list[Part], hosted: list[HostedUse], excuse: str | None) -> Bill:
+    if excuse:
+        nothing = Cost(0.0, PRICED, excuse, parts[0].cost.price_version)
+        parts = [part._replace(cost=nothing, units_usd=None) for part in parts]
+    cost = parts[0].cost if excuse or len(parts) == 1 else summed([part.cost for part in parts])
+    return Bill(Charge(sale.provider, cost), parts, hosted)
+
+
+def _why_no_spend(call: Call) -> str | None:
+    sends = [each for each in call.exchanges if each.request.purpose == Purpose.CREATE]
+    if not sends:
+        return "fetched"  # The run that made it pays, however many others look at it.
+    if (usage := call.usage) and (usage.input_tokens or usage.output_tokens):
+        return None
+    if all(_rejects(each.reply) for each in sends):
+        return "rejected"
+    return "not_sent" if all(map(_was_never_sent, sends)) else None
+
+
+def _rejects(reply: Reply | None) -> bool:
+    return reply is not None and reply.status >= 300 and reply.status not in _MAY_HAVE_RUN
+
+
+def _was_never_sent(exchange: Exchange) -> bool:
+    return exchange.reply is None and exchange.closing is not None and exchange.closing.error_type in _NEVER_SENT
+
+
+def _hosted_units(uses: list[HostedUse], reported: dict[str, int]) -> tuple[dict[str, int], bool]:
+    """What the provider charges for and has not counted, and whether that is only a lower bound."""
+    counts: Counter[str] = Counter()
+    is_short = False
+    for tool, _, is_error in uses:
+        if tool.executor == "application" or tool.status == "denied":
+            continue
+        if tool.name.startswith("image_generation"):  # Another model makes the image, with tokens of its own.
+            unit, is_counted = "image_generations", "image_output_tokens" in reported
+        elif tool.billable_unit == "tokens":
+            continue
+        else:
+            is_own = tool.executor == "provider"
+            unit = (_UNITS_BY_AUTHORITY.get(tool.authority) if is_own else None) or f"{tool.name}_requests"
+            is_counted = unit in reported or f"{tool.name}_requests" in reported
+        has_failed = (is_error or tool.status == "failed") and tool.billable_unit != "container"
+        if not (is_counted or has_failed):
+            counts[unit] += 1
+            is_short |= tool.billable_unit == "query"  # One use may run several, which only its content shows.
+    return dict(counts), is_short

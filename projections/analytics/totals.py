@@ -1,0 +1,81 @@
+"""The columns of a run's row that its snapshot lacks."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Final, NamedTuple
+
+from runfold.projections.analytics.costs import PRICED, Cost, summed
+from runfold.projections.database import storable
+from runfold.projections.judgement import Judgement
+from runfold.projections.views import moment
+from runfold.schemas import Kind, State
+from runfold.schemas.vocabulary import BAD_STATES
+
+MAX_TEXT_CHARS: Final = 512
+"""As many as an entry of a PostgreSQL index has room for."""
+
+
+class Totals(NamedTuple):
+    service: str | None
+    release: str | None
+    ended_at: datetime | None
+    ms_to_end: float | None
+    verified_at: datetime | None
+    ms_to_verified_outcome: float | None
+    cost_usd: float | None
+    cost_status: str
+    unpriced_calls: int
+    price_version: str | None
+
+
+def totals_of(judgement: Judgement, costs: Sequence[Cost]) -> Totals:
+    entries, cost = judgement.evidence.entries, summed(costs)
+    started_at = min(stream.first_at for stream in judgement.run.streams.values())
+    ended_at, verified_at = _ended_at(judgement), _verified_at(judgement)
+    return Totals(
+        text(next((entry.service for entry in entries if entry.service), None)),
+        text(next((entry.release for entry in entries if entry.release), None)),
+        time(ended_at),
+        ms_between(started_at, ended_at),
+        time(verified_at),
+        ms_between(started_at, verified_at),
+        cost.usd,
+        cost.status,
+        sum(each.status != PRICED for each in costs),
+        cost.price_version,
+    )
+
+
+def _ended_at(judgement: Judgement) -> int | None:
+    """Of its own work, so that neither a late verdict nor the wait for an expiry makes a run look slow."""
+    if judgement.state != State.COMPLETED and judgement.state not in BAD_STATES:
+        return None
+    evidence = judgement.evidence
+    times = [stay.stream.last_at for stay in evidence.stays] + [use.stream.last_at for use in evidence.uses]
+    times += [call.ended_at or call.exchanges[0].stream.last_at for call in evidence.calls]
+    return max(times, default=judgement.updated_at)
+
+
+def _verified_at(judgement: Judgement) -> int | None:
+    evidence = judgement.evidence
+    if evidence.verdict:
+        return evidence.marks(Kind.VERDICT)[-1].at
+    confirmations = evidence.marks(Kind.TOOL_CONFIRMED) if judgement.state == State.COMPLETED else []
+    return confirmations[-1].at if confirmations else None
+
+
+def text(value: str | None) -> str | None:
+    """As both databases can store and index it."""
+    if value is None:
+        return None
+    value = str.__str__(value)[:MAX_TEXT_CHARS]
+    return value if value.isascii() and "\0" not in value else str(storable(value))
+
+
+def time(micros: int | None) -> datetime | None:
+    return None if micros is None else moment(micros)
+
+
+def ms_between(start: int, end: int | None) -> float | None:
+    """Never negative, though a clock can be set back."""
+    return None if end is None else max(end - start, 0) / 1000
