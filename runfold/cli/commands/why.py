@@ -1,0 +1,34 @@
+"""`runfold why`."""
+
+from typing import Annotated
+
+import typer
+
+from runfold.cli import options, terminal
+from runfold.cli.reading import reading
+from runfold.schemas import RunfoldError
+
+
+def why(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", callback=options.name, help="The run's whole id.")],
+    as_json: options.Json = False,
+) -> None:
+    """Explain a run's state in plain words, and name the next step."""
+    from runfold.explaining import explain
+
+    with reading() as reader:
+        if (run := reader.queries().view(run_id)) is None:
+            raise RunfoldError(reader.hinted(f"There is no run {run_id!r}. `runfold find` looks a value up."))
+        explanation = explain(run)
+        if as_json:
+            terminal.print_json(explanation.model_dump(mode="json"))
+            return
+        terminal.paragraph((explanation.headline, "bold"))
+        for detail in explanation.details:
+            terminal.paragraph(detail, indent=2)
+        terminal.say()
+        terminal.say(("Next", "bold") if explanation.steps else "Nothing needs to be done.")
+        for step in explanation.steps:
+            terminal.hang(terminal.styled("  - "), terminal.styled(step.text))
+            if step.command:
+                terminal.say("      ", (step.command, "cyan"))

@@ -1,0 +1,137 @@
+"""Releases the unknown events of runs, and lifts their blocks where the log proves that nothing else stops them.
+
+A block does not say which event set it, and the next unknown event in the run leaves it as it is. That event may still
+be on its way to the log. So:
+
+1. The block gives way to a hold of our own. An unknown event from now on sets a block that we never touch.
+2. The releases are appended and folded. Whoever met an unknown event before step 1 had entered the run in the log
+   before it, so the projections now show either that event or a program that is still inside.
+3. If they show neither, the hold goes. Otherwise the block comes back.
+
+A crash leaves the hold, which blocks as well, and which the next release takes over.
+"""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Final
+
+import sqlalchemy as sa
+
+from runfold.core import Core
+from runfold.log.records import Owner
+from runfold.producers.entries import new_id
+from runfold.producers.streams import StreamWriter, now
+from runfold.projections.authority_tables import blocks
+from runfold.projections.database import storable
+from runfold.projections.evidence import Evidence
+from runfold.projections.judgement import Judgement
+from runfold.projections.store import Store
+from runfold.quarantine.shelf import in_lots
+from runfold.quarantine.views import Record, ReleasedRun
+from runfold.schemas import Act, Detail, Draft, Entry, Kind, Reason, State
+
+_HOLD: Final = f"{Reason.UNKNOWN_EVENT}, until the end of the release "
+_IS_OURS_TO_LIFT: Final = (blocks.c.cause == Reason.UNKNOWN_EVENT.value) | blocks.c.cause.startswith(_HOLD)
+
+
+def release_events(core: Core, records: Sequence[Record], actor: str, reason: str | None) -> list[ReleasedRun]:
+    """A run whose records were all released before is taken up again only if it still has its block."""
+    by_run: dict[str, list[Record]] = {}
+    for record in records:
+        by_run.setdefault(record.run_id or "", []).append(record)
+    release = _Release(core, actor, reason)
+    return [run for lot in in_lots(by_run) for run in release.of({run_id: by_run[run_id] for run_id in lot})]
+
+
+class _Release:
+    def __init__(self, core: Core, actor: str, reason: str | None) -> None:
+        self._core, self._store, self._actor, self._reason = core, Store(core.database), actor, reason
+        self._hold = _HOLD + new_id()
+        self._lag: str | None = None
+
+    def of(self, records: Mapping[str, list[Record]]) -> list[ReleasedRun]:
+        held = self._hold_blocks(records)
+        freed: set[str] = set()
+        try:
+            due = [run_id for run_id in records if run_id in held or not all(each.released for each in records[run_id])]
+            for run_id, run in self._store.load(due).items():
+                self._append(Judgement(run), records[run_id])
+            self._core.make_durable("A release")
+            folded = [run_id for run_id in due if self._is_folded(run_id)]
+            judged = {run_id: Judgement(run) for run_id, run in self._store.load(folded).items()}
+            obstacles = {run_id: self._obstacle(judged.get(run_id), is_held=run_id in held) for run_id in due}
+            freed = {run_id for run_id in held if obstacles[run_id] is None}
+        finally:
+            self._end_holds(held, freed)
+        return [self._report(run_id, judged.get(run_id), obstacles[run_id]) for run_id in due]
+
+    def _hold_blocks(self, run_ids: Collection[str]) -> set[str]:
+        """Returns the runs that had one."""
+        theirs = blocks.delete().where(blocks.c.scope.in_(map(_scope, run_ids)), _IS_OURS_TO_LIFT)
+        with self._core.office.authority.transaction(writes=True) as (db, at):
+            scopes = set(db.scalars(theirs.returning(blocks.c.scope)))
+            if scopes:
+                db.execute(blocks.insert(), [{"scope": each, "cause": self._hold, "blocked_at": at} for each in scopes])
+        return {run_id for run_id in run_ids if _scope(run_id) in scopes}
+
+    def _end_holds(self, held: set[str], freed: set[str]) -> None:
+        with self._core.office.authority.transaction(writes=True) as (db, at):
+            cause = Reason.UNKNOWN_EVENT.value
+            if rows := [{"scope": _scope(run_id), "cause": cause, "blocked_at": at} for run_id in sorted(held - freed)]:
+                db.execute(self._core.database.insert(blocks).on_conflict_do_nothing(), rows)
+            db.execute(blocks.delete().where(blocks.c.scope.in_(map(_scope, held)), blocks.c.cause == self._hold))
+
+    def _append(self, judgement: Judgement, records: list[Record]) -> None:
+        wanted = {(each.stream_id, each.seq) for each in [each for each in records if not each.released] or records[:1]}
+        drafts = [
+            Draft(Kind.RELEASED, self._reason, Detail(act=Act(actor=self._actor, stream_id=stream_id, seq=seq)))
+            for _, stream_id, seq, _ in judgement.evidence.marks(Kind.UNKNOWN)
+            if (storable(stream_id), seq) in wanted
+        ]
+        run, core = judgement.snapshot(), self._core
+        owner = Owner(run.run_id, run.workflow, run.tenant, run.consequential)
+        stream = StreamWriter(core.recorder.desk.put, owner, new_id(), keeps_content=core.settings.capture == "full")
+        if drafts:
+            stream.write(drafts, now())
+
+    def _is_folded(self, run_id: str) -> bool:
+        """Once the consumer has been too slow, no further run waits for it."""
+        patience = 0 if self._lag else self._core.settings.log_timeout
+        try:
+            self._core.backend.await_folded(run_id, time.monotonic() + patience)
+        except TimeoutError:
+            self._lag = "The release is in the log, but no worker has folded it. Release again once one has caught up."
+            return False
+        return True
+
+    def _obstacle(self, judgement: Judgement | None, *, is_held: bool) -> str | None:
+        if judgement is None:
+            return self._lag
+        if (judgement.state, judgement.reason) == (State.FAILED, Reason.UNKNOWN_EVENT):
+            return "It holds another unknown event, which is not released."
+        if is_held and _has_live_writer(judgement.evidence):
+            return "A program is still inside it, and may have met another unknown event. Release again once it left."
+        return None
+
+    def _report(self, run_id: str, judgement: Judgement | None, obstacle: str | None) -> ReleasedRun:
+        if obstacle is None:
+            with self._core.database.transaction() as db:
+                cause = db.scalar(sa.select(sa.func.min(blocks.c.cause)).where(blocks.c.scope == _scope(run_id)))
+            obstacle = cause and f"It has another block: {cause}."
+        state, reason = (
+            (str(judgement.state), judgement.reason and str(judgement.reason)) if judgement else (None, None)
+        )
+        return ReleasedRun(run_id=run_id, state=state, reason=reason, still_blocked=obstacle)
+
+
+def _scope(run_id: str) -> str:
+    return f"run:{run_id}"
+
+
+def _has_live_writer(evidence: Evidence) -> bool:
+    """A stream is open, and its writer has been silent for less than it takes a run to expire."""
+    streams = evidence.unfinished() + [each.stream for each in evidence.exchanges if each.closing is None]
+    writers = {stream.id.partition(".")[0] for stream in streams}
+    heard = [stream.last_at for stream in evidence.run.streams.values() if stream.id.partition(".")[0] in writers]
+    patience_ms = max(entry.expire_after_ms for entry in evidence.entries or [Entry(workflow="")])
+    return bool(heard) and max(heard) + patience_ms * 1000 > now()
