@@ -13,7 +13,7 @@ class UnknownEventError(RunfoldError):
         self.run_id, self.unknown = run_id, unknown
         super().__init__(
             f"The consequential run {run_id!r} was stopped at the unknown {unknown.category} {unknown.type!r}. "
-            "`runfold quarantine list` shows it. If it is harmless, allow its type with ledger.allow or RUNFOLD_ALLOW."
+            "`runfold quarantine list` shows it. If it is harmless, allow its type and release the run."
         )
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from runfold.projections.effects import SETTLING_KINDS, ToolUse, settle_uses
 from runfold.projections.facts import Mark, Placed, Run, Stream
 from runfold.projections.sessions import calls_with_sessions
 from runfold.schemas import Ending, Entry, Kind, Reason
+from runfold.schemas.names import clipped
 from runfold.schemas.vocabulary import MODEL_KINDS
 
 _CALL_KINDS: Final = frozenset(MODEL_KINDS) - {Kind.UNKNOWN}
@@ -141,6 +142,31 @@ class Evidence:
         if closed is None or closed.detail.closing is None or closed.detail.closing.how != Ending.SUSPENDED:
             return False
         return self._accepted_at is None or self._accepted_at < closed.at
+
+    def owes_request(self) -> bool:
+        """One to an unknown endpoint was held back. A release lets it be sent, and does not send it."""
+        for placed in self.marks(Kind.UNKNOWN):
+            unknown = placed.mark.detail.unknown
+            is_accepted = self._accepted_at is not None and placed.at <= self._accepted_at
+            if (
+                unknown
+                and unknown.category == "endpoint"
+                and not is_accepted
+                and not self._sent(unknown.type, placed.at)
+            ):
+                return True
+        return False
+
+    def _sent(self, path: str, since: int) -> bool:
+        """Whether a later POST to that path was answered well."""
+        details = (each.mark.detail for each in self.marks(Kind.OTHER_REQUEST) if each.at > since)
+        tries = [(each.request, each.reply) for each in details]
+        tries += [(each.request, each.reply) for each in self.exchanges if each.stream.first_at > since]
+        return any(
+            request.method == "POST" and reply.status < 300 and clipped((request.path or "").partition("?")[0]) == path
+            for request, reply in tries
+            if request and reply
+        )
 
     def has_use(self, status: str) -> bool:
         """Among those that count towards the run's state."""

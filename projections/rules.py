@@ -104,6 +104,12 @@ _UNLESS_EXPIRED: Final = (
         _a_use_is(ToolStatus.FAILED),
     ),
     Rule(
+        "A request to an unknown endpoint was held back and not sent since, and no later verdict accepts that",
+        State.INCOMPLETE,
+        Reason.UNKNOWN_EVENT,
+        Evidence.owes_request,
+    ),
+    Rule(
         "Its latest entry left in order to wait, and no later verdict accepts that",
         State.WAITING_FOR_TOOL,
         Reason.NOT_RESUMED,
