@@ -22,7 +22,7 @@ EMBEDDED, ON_KAFKA = (pytest.mark.parametrize("scene", [name], indirect=True) fo
 
 def body_with(type):
     body = render(Reply(["a", "b"], unknown="event", after=1), Api.OPENAI_RESPONSES, streamed=True)
-    return body.replace(UNKNOWN_TYPE.encode(), type.encode())
+    return b"".join(body).replace(UNKNOWN_TYPE.encode(), type.encode())
 
 
 def reply_with(type):
@@ -70,7 +70,9 @@ class Scene:
             produce(self.ledger.settings, [(run_id.encode() or None, value)])
         else:
             self.core.backend.log.append([Bundle(Owner(run_id), ["junk"], [value])])
-        [copy] = eventually(lambda: [each for each in self.quarantine.records(limit=1000).items if each.id not in before])
+        [copy] = eventually(
+            lambda: [each for each in self.quarantine.records(limit=1000).items if each.id not in before]
+        )
         return copy
 
     def blocks(self):

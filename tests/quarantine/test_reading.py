@@ -11,6 +11,9 @@ from tests.quarantine.scene import EMBEDDED, FLAGS, body_with
 from tests.sdks import stored_bytes
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:a_new_reason is not a valid")
+
+
 def test_groups_count_records_runs_and_what_is_unreleased(scene, cli):
     often, once = scene.type, f"other-{scene.type}"
     first = scene.flag(f"a-{scene.run_id}", often, often, once)
@@ -33,7 +36,9 @@ def test_groups_count_records_runs_and_what_is_unreleased(scene, cli):
 
 def test_pages_hold_each_record_once_even_if_they_share_a_time(scene):
     with scene.enter(consequential=False) as run:
-        run.ingest(b"".join(b'data: {"type": "%s"}\n\n' % scene.type.encode() for _ in range(5)), api="openai.responses")
+        run.ingest(
+            b"".join(b'data: {"type": "%s"}\n\n' % scene.type.encode() for _ in range(5)), api="openai.responses"
+        )
     scene.reads()
 
     pages = [scene.quarantine.records(scene.type, limit=2)]

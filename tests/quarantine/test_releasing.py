@@ -15,6 +15,9 @@ from tests.kafka.support import eventually
 from tests.quarantine.scene import EMBEDDED, FLAGS, ON_KAFKA, SIGNED, reply_with
 from tests.sdks import Sdks, logged
 
+pytestmark = pytest.mark.filterwarnings("ignore:a_new_reason is not a valid")
+
+
 STOPPED, CUT_SHORT = ("failed", "unknown_event"), ("incomplete", "unknown_event")
 
 
@@ -190,7 +193,9 @@ def test_a_repeat_appends_nothing_and_a_release_is_an_event(scene):
 
 def test_releases_survive_a_rebuild_with_or_without_a_run(scene):
     scene.stop()
-    kept, *released = (scene.junk(run_id, f"{n} {scene.type}".encode()) for n, run_id in enumerate(["", "", scene.run_id]))
+    kept, *released = (
+        scene.junk(run_id, f"{n} {scene.type}".encode()) for n, run_id in enumerate(["", "", scene.run_id])
+    )
     scene.release(released[0].id)
     scene.release()
     with scene.core.database.transaction(writes=True) as db:
@@ -213,7 +218,11 @@ def test_a_tenant_sees_and_touches_only_its_own(scene):
     others = [*quarantine.records(scene.type, tenant="another").items, scene.junk("", scene.type.encode())]
 
     for record in others:
-        for attempt in (quarantine.show, quarantine.recheck, lambda id, **more: quarantine.release(id, **more, **SIGNED)):
+        for attempt in (
+            quarantine.show,
+            quarantine.recheck,
+            lambda id, **more: quarantine.release(id, **more, **SIGNED),
+        ):
             with pytest.raises(NoSuchRecordError):
                 attempt(record.id, **mine)
     for change in (quarantine.allow, quarantine.disallow):
