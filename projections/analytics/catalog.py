@@ -1,7 +1,9 @@
 """The prices that genai-prices bundles. It is slow to import, so that waits for the first call. Nothing is fetched."""
 
 import functools
+import os
 import re
+import threading
 from datetime import datetime
 from typing import TYPE_CHECKING, Final, NamedTuple
 
@@ -64,9 +66,18 @@ def tier_named(name: str | None) -> str:
     return _TIER_NAMES.get(name, name)
 
 
+# A child that was forked in the middle of another thread's import would wait for that import for ever.
+_importing: Final = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+    )
+
+
 @functools.cache
 def version() -> str:
-    import genai_prices
+    with _importing:
+        import genai_prices
 
     return f"genai-prices {genai_prices.__version__}"
 
@@ -74,9 +85,14 @@ def version() -> str:
 @functools.cache
 def _providers() -> dict[str, "Provider"]:
     """Not the library's snapshot, which the application may have replaced with one that it fetched."""
-    from genai_prices.data import providers
+    with _importing:
+        from genai_prices.data import providers
 
     return {provider.id: provider for provider in providers}
+
+
+def provider_ids() -> list[str]:
+    return list(_providers())
 
 
 @functools.lru_cache(maxsize=1024)
