@@ -59,9 +59,16 @@ class Judgement:
             output_tokens=total(usage.output_tokens for usage in usages),
         )
 
+    @property
+    def is_imported(self) -> bool:
+        """It is a copy, and its writers report to another ledger."""
+        stamps = [entry.imported for entry in self.evidence.entries]
+        stamps += [each.request.imported for each in self.evidence.exchanges if each.request.api]
+        return bool(stamps) and all(stamps)
+
     def expires_at(self) -> int | None:
-        """None for a run that has ended, or that its writers have left waiting for a tool or a person."""
-        if not is_unended(self.state, self.evidence):
+        """None for a run that has ended, is imported, or that its writers have left waiting for a tool or a person."""
+        if not is_unended(self.state, self.evidence) or self.is_imported:
             return None
         evidence = self.evidence
         deadlines = [call.expires_at for call in evidence.calls if call.may_be_running]

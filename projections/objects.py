@@ -44,11 +44,11 @@ def provider_of(call: Call) -> str | None:
 
 
 def calls_by_object(calls: Iterable[Call]) -> dict[tuple[str, str], Call]:
-    """By provider and object id. Where an id was reused, the latest call has it."""
+    """By provider and object id. Where an id was reused, the latest call has it. Imported calls have none."""
     return {
         (provider, object_id): call
         for call in calls
-        if call.request.stored or call.request.background
+        if (call.request.stored or call.request.background) and not call.request.imported
         if (object_id := call.object_id) and "\0" not in object_id and (provider := provider_of(call))
     }
 

@@ -32,6 +32,7 @@ class Entry(Payload, kw_only=True):
     may_cancel: A[list[str], doc("If any are named, only these actors may cancel the run's jobs.")] = []
     starts_over: A[bool, doc("It does the run's work again, so its calls replace those that ended before it.")] = False
     output_tools: A[list[str], doc("Tools that nobody runs: a request for one is the model's answer.")] = []
+    imported: A[bool, doc("A copy from another ledger, by `runfold import`. Nothing may act on it.")] = False
 
 
 class Request(Payload, kw_only=True):
@@ -64,6 +65,7 @@ class Request(Payload, kw_only=True):
     redacting: A[bool, doc("Its writer has a redaction hook.")] = False
     errand: A[bool, doc("runfold sent it, to follow or cancel a job. It belongs to no entry.")] = False
     actor: A[str | None, doc("Of an errand: who asked for it.")] = None
+    imported: A[bool, doc("A copy from another ledger. What it made at the provider is not this ledger's.")] = False
 
 
 class Reply(Payload, kw_only=True):

@@ -9,14 +9,16 @@ import sqlalchemy as sa
 from runfold.consumers.intake import Intake, Record
 from runfold.core import Core, UnknownRunError
 from runfold.projections import tables
+from runfold.projections.analytics.costs import Charge
+from runfold.projections.analytics.saving import charges_in
 from runfold.projections.content import Piece, pieces_of
 from runfold.projections.database import storable
 from runfold.projections.facts import Run, facts_of
-from runfold.projections.increments import add_stored, content_in, offsets_in
+from runfold.projections.increments import add_stored, content_in, is_readable, offsets_in
 from runfold.projections.queries import rows_of
 from runfold.projections.viewing import view_of
 from runfold.projections.views import RunView
-from runfold.schemas import Event
+from runfold.schemas import Event, RunfoldError
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class History:
     """In the order they were folded."""
     row: dict[str, Any] | None
     """Of `runfold_runs`, from the same instant as the shares."""
+    charges: dict[str, Charge]
+    """Likewise, by call id. Prices are not in the log, so a call keeps the cost that it got when it was folded."""
 
     @property
     def missing(self) -> int:
@@ -63,9 +67,11 @@ class History:
 
 def history(core: Core, run_id: str) -> History:
     """Of what has been folded. It raises UnknownRunError if that is nothing."""
-    rows, summary = _stored(core, run_id) if storable(run_id) == run_id else ([], None)
+    rows, summary, charges = _stored(core, run_id) if storable(run_id) == run_id else ([], None, {})
     if not rows:
         raise UnknownRunError(f"There is no run {run_id!r} in {core.database}.")
+    if not all(is_readable(row["facts"], row["content"]) for row in rows):
+        raise RunfoldError(f"The projection of the run {run_id!r} is damaged. `runfold rebuild` makes it anew.")
     offsets = [offsets_in(row["content"], row["first_offset"]) for row in rows]
     wanted: dict[tuple[str, int], set[int]] = {}
     for row, some in zip(rows, offsets, strict=True):
@@ -84,17 +90,17 @@ def history(core: Core, run_id: str) -> History:
         there = found[row["source"], row["partition"]]
         fetched = [there[offset] for offset in some if offset in there]
         shares.append(Share(row["base_revision"], row["facts"], row["content"], fetched, len(some) - len(fetched)))
-    return History(run_id, shares, summary)
+    return History(run_id, shares, summary, charges)
 
 
-def _stored(core: Core, run_id: str) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+def _stored(core: Core, run_id: str) -> tuple[list[dict[str, Any]], dict[str, Any] | None, dict[str, Charge]]:
     increments, runs = tables.increments, tables.runs
     with core.database.transaction() as connection:
-        if not core.database.is_sqlite:  # A worker may commit between the two queries.
+        if not core.database.is_sqlite:  # A worker may commit between the queries.
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         query = sa.select(increments).where(increments.c.run_id == run_id).order_by(increments.c.base_revision)
         rows, summaries = rows_of(connection, query), rows_of(connection, runs.select().where(runs.c.run_id == run_id))
-    return rows, summaries[0] if summaries else None
+        return rows, summaries[0] if summaries else None, charges_in(connection, run_id)
 
 
 class Refold:
@@ -113,5 +119,5 @@ class Refold:
             self.run.add(facts_of(fresh))
             self.content.setdefault(fresh[0].stream_id, []).extend(pieces_of(fresh))
 
-    def view(self) -> RunView:
-        return view_of(self.run, self.content)
+    def view(self, charges: dict[str, Charge]) -> RunView:
+        return view_of(self.run, self.content, charges)

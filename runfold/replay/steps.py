@@ -99,7 +99,11 @@ class Replay:
             )
         refold = Refold(self.run_id, self._history.split()[0])
         refold.add(step.event for step in self.steps[: index + 1])
-        return refold.view()
+        charges = self._history.charges
+        if index < len(self.steps) - 1:  # What a call cost in the end is not what it had cost before its end.
+            ended = {call.exchanges[0].stream.id for call in Judgement(refold.run).evidence.calls if call.ended_at}
+            charges = {call_id: charge for call_id, charge in charges.items() if call_id in ended}
+        return refold.view(charges)
 
     def judge(self, stop: int) -> None:
         """Gives the steps before `stop` their states."""

@@ -1,6 +1,8 @@
-"""Puts hand-made records in an embedded log, and takes them out as retention would."""
+"""Puts runs and hand-made records in a log, and takes them out as retention would."""
 
 from runfold.log.records import Bundle, Owner
+from runfold.schemas import Api
+from runfold.testing import render
 from tests.events import records_of
 
 
@@ -15,3 +17,11 @@ def append(ledger, *runs):
 def forget_first(ledger, count):
     with ledger._core.backend.log.file.transaction(writes=True) as db:
         db.execute("DELETE FROM bundles WHERE last_offset < ?", (count,))
+
+
+def record(ledger, run_id, *replies, **options):
+    """Scripted replies as the calls of one run. Returns its view."""
+    with ledger.run("support", run_id=run_id, **options) as run:
+        for reply in replies:
+            run.ingest(render(reply, Api.OPENAI_RESPONSES), api=Api.OPENAI_RESPONSES)
+    return ledger.wait(run_id)

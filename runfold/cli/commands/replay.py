@@ -1,0 +1,87 @@
+"""`runfold replay`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runfold.cli import options, phrases, terminal
+from runfold.cli.reading import reading
+
+if TYPE_CHECKING:
+    from runfold.core import Core
+
+
+def replay(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", callback=options.name, help="The run's whole id.")],
+    until: Annotated[
+        str | None, typer.Option(metavar="POINT", help="Stop after a step's number, a STREAM:SEQ, or a time in UTC.")
+    ] = None,
+    deltas: Annotated[bool, typer.Option("--deltas", help="Give each delta and marker a line of its own.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Fold it again, and exit with 1 unless the projection agrees.")
+    ] = False,
+    serve: Annotated[bool, typer.Option("--serve", help="Play its recorded replies to your application.")] = False,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="Of --serve. By default, a free one.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Step through a run's events, with its state after each."""
+    if verify + serve + (until is not None or deltas) > 1:
+        raise typer.BadParameter("--verify and --serve each take the whole run, and go with no other way to replay.")
+    if port is not None and not serve:
+        raise typer.BadParameter("It goes with --serve.", param_hint="'--port'")
+    with reading() as reader:
+        core = reader.core(needs_log=True)
+        if serve:
+            from runfold.replay import playing
+
+            status = playing.serve(core, run_id, port=port or 0, as_json=as_json)
+        elif verify:
+            status = _verify(core, run_id, as_json)
+        else:
+            status = _step_through(core, run_id, until, deltas, as_json)
+    raise typer.Exit(status)
+
+
+def _step_through(core: "Core", run_id: str, until: str | None, deltas: bool, as_json: bool) -> int:
+    from runfold.cli import replaying, report
+    from runfold.replay.points import step_named
+    from runfold.replay.steps import unjudged_steps
+
+    found = unjudged_steps(core, run_id)
+    stop = len(found.steps) if until is None else step_named(found.steps, until) + 1
+    found.judge(stop)
+    shown = found.steps[:stop]
+    view = found.view_at(stop - 1) if stop > found.first_known and (as_json or until is not None) else None
+    if as_json:
+        counts = {"total_steps": len(found.steps), "missing": found.missing, "repeats": found.repeats}
+        steps = {"steps": [step.as_json() for step in shown], "view": view and view.model_dump(mode="json")}
+        terminal.print_json({"run_id": run_id, **counts, "notes": found.notes(shown), **steps})
+    elif shown:
+        replaying.print_steps(shown, collapsed=not deltas)
+        if view is not None:
+            terminal.say()
+            terminal.say((f"After step {stop - 1:,} of {len(found.steps) - 1:,}:", "bold"))
+            report.print_run(view)
+    for note in found.notes(shown):
+        terminal.note(note)
+    return 0 if shown else 1
+
+
+def _verify(core: "Core", run_id: str, as_json: bool) -> int:
+    from runfold.cli.replaying import print_differences
+    from runfold.replay.verifying import verify
+
+    found = verify(core, run_id)
+    if as_json:
+        terminal.print_json(found.model_dump(mode="json"))
+    elif found.missing:
+        terminal.say(f"{run_id} cannot be verified: the log no longer holds {found.missing:,} of its records.")
+    elif found.verified:
+        events = phrases.count(found.events, "event")
+        terminal.say(f"{run_id} is verified: its {events}, folded again, give its view and its row.")
+    else:
+        terminal.say(f"The projection of {run_id} differs from the log. `runfold rebuild` makes it anew.")
+        print_differences(found.differences, "log", "projection")
+    return 0 if found.verified else 1

@@ -1,0 +1,94 @@
+import sqlalchemy as sa
+from msgspec import structs
+
+from runfold.projections import tables
+from runfold.projections.viewing import view_of_events
+from runfold.replay.verifying import verify
+from runfold.schemas import Api
+from runfold.testing import Reply, render
+from tests.events import finished, random_story
+from tests.replay.logs import append, forget_first, record
+
+
+def test_replay_reads_by_offset_collapses_deltas_and_keeps_escapes_as_text(either_ledger, cli, monkeypatch):
+    record(either_ledger, "other", Reply("No."))
+    view = record(either_ledger, "r", Reply(["One ", "\x1b[2Jtwo ", "[bold]three\n"]))
+    monkeypatch.delattr(type(either_ledger._core.backend), "read")
+
+    lines = cli("replay", "r").stdout.splitlines()
+    (said,) = [line for line in lines if "text_delta" in line]
+    assert "text_delta x3" in said
+    assert said.endswith(r"| One \x1b[2Jtwo [bold]three\n")
+    assert "in_progress (entry_open)" in lines[1]
+    assert lines[-1].split()[3:5] == ["entry_closed", "completed"]
+    assert len(cli("replay", "r", "--deltas").stdout.splitlines()) == view.revision + 1
+
+    found = cli.json("replay", "r")
+    assert found["view"] == view.model_dump(mode="json")
+    assert [step["index"] for step in found["steps"]] == list(range(view.revision))
+    assert "is verified" in cli("replay", "r", "--verify").stdout
+    assert "There is no run 'nope'" in cli("replay", "nope", exits=1).stderr
+
+
+def test_until_takes_a_step_an_identity_or_a_time(ledger, cli):
+    append(ledger, finished().events)
+    for point in ("3", "s1.1:2", "22:13:20.004", "23:13:20.004+01:00", "2023-11-14T22:13:20.004Z"):
+        found = cli.json("replay", "r-1", "--until", point)
+        assert (len(found["steps"]), found["view"]["state"], found["total_steps"]) == (4, "in_progress", 8), point
+    assert len(cli.json("replay", "r-1", "--until", "00:10")["steps"]) == 8
+    assert "After step 3 of 7" in cli("replay", "r-1", "--until", "3").stdout
+    for point, cause in (("8", "steps 0 to 7"), ("22:00", "first event is at"), ("s9:1", "no STREAM:SEQ of this run")):
+        assert cause in cli("replay", "r-1", "--until", point, exits=1).stderr
+    cli("replay", "r-1", "--until", "3", "--verify", exits=2)
+
+
+def test_what_retention_removed_is_said_and_never_verified_or_exported(ledger, cli, tmp_path):
+    append(ledger, finished().events)
+    forget_first(ledger, 3)
+    result = cli("replay", "r-1")
+    assert "no longer holds 3 of the run's 8 records" in result.stderr
+    assert [line.split()[4] for line in result.stdout.splitlines()[1:]] == ["?", "?", "?", "?", "completed"]
+    assert "cannot be verified" in cli("replay", "r-1", "--verify", exits=1).stdout
+    assert "no longer holds 3" in cli("export", "r-1", "-o", tmp_path / "r.avro", exits=1).stderr
+    assert not (tmp_path / "r.avro").exists()
+
+
+def test_verify_is_quiet_while_a_reply_streams_and_names_a_wrong_row(either_ledger, cli):
+    core, frames = either_ledger._core, render(Reply(["a", "b", "c", "d"]), Api.OPENAI_RESPONSES)
+    lagged = []
+
+    def trickle():
+        for frame in frames:
+            yield frame
+            if b"output_text.delta" in frame:
+                view = core.wait("r", 30)
+                lagged.append(core.queries.summary("r").revision < view.revision)
+                assert verify(core, "r").differences == []
+
+    with either_ledger.run("support", run_id="r", consequential=True) as run:
+        run.ingest(trickle(), api=Api.OPENAI_RESPONSES)
+    either_ledger.wait("r")
+    assert any(lagged)
+
+    with core.database.transaction(writes=True) as connection:
+        connection.execute(tables.runs.update().values(state="failed", output_tokens=999))
+    found = cli.json("replay", "r", "--verify", exits=1)["differences"]
+    assert [(each["path"], each["right"]) for each in found] == [("row.state", "failed"), ("row.output_tokens", 999)]
+
+
+def test_verify_passes_any_sound_run(ledger):
+    stories = [random_story(seed) for seed in range(30)]
+    for part in (slice(5), slice(5, 6), slice(6, None)):
+        append(ledger, *(story.events[part] for story in stories))
+        assert [each for story in stories for each in verify(ledger._core, story.run_id).differences] == []
+
+
+def test_verify_names_a_wrong_view_and_a_damaged_one(ledger, cli):
+    story, table = finished(text="Yes"), tables.increments
+    append(ledger, story.events, [structs.replace(each, run_id="r-2") for each in finished(text="No").events])
+    assert ledger.view("r-1") == view_of_events("r-1", story.events)
+    theirs = sa.select(table.alias().c.content).filter_by(run_id="r-2").scalar_subquery()
+    for content, said in ((theirs, 'view.calls[0].text log "Yes" projection "No"'), (b"\0?", "is damaged")):
+        with ledger._core.database.transaction(writes=True) as connection:
+            connection.execute(table.update().filter_by(run_id="r-1").values(content=content))
+        assert said in " ".join(cli("replay", "r-1", "--verify", exits=1).output.split())
