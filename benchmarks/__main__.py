@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 import infra
-from benchmarks import tap, worker
+from benchmarks import scale, tap, worker
 from benchmarks.report import Comparison, WrongResultError
 
-BENCHMARKS: Final[dict[str, tuple[Callable[[int], Iterator[Comparison]], int]]] = {
+BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = {
     "tap": (tap.embedded, 9),
     "tap-kafka": (tap.on_kafka, 9),
     "worker": (worker.measure, 3),
+    "scale": (scale.measure, 9),
 }
 """Each with its usual number of rounds."""
 
@@ -33,7 +34,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("name", nargs="?", choices=[*BENCHMARKS, *TRIALS])
     parser.add_argument("--rounds", type=int, help="how often each side is measured")
+    parser.add_argument("--runs", type=int, help=f"of scale: how many the larger ledger holds ({scale.RUNS:,})")
     arguments = parser.parse_args()
+    if arguments.runs is not None and (arguments.name != "scale" or arguments.runs < scale.FEWEST_RUNS):
+        parser.error(f"--runs goes with scale, and is at least {scale.FEWEST_RUNS:,}")
+    sizes = {} if arguments.runs is None else {"runs": arguments.runs}
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds is at least 1")
 
@@ -42,7 +47,7 @@ def main() -> int:
         measure, rounds = BENCHMARKS[name]
         print(f"\n{name}: {measure.__doc__}", flush=True)
         try:
-            for comparison in measure(arguments.rounds or rounds):
+            for comparison in measure(arguments.rounds or rounds, **sizes):
                 print(comparison, flush=True)
         except (infra.ServerUnavailable, infra.ServerFailed, WrongResultError) as error:
             print(error, file=sys.stderr)

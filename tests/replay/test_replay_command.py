@@ -1,12 +1,15 @@
+import time
+
 import sqlalchemy as sa
 from msgspec import structs
 
+from runfold.log.records import Bundle, Owner
 from runfold.projections import tables
 from runfold.projections.viewing import view_of_events
 from runfold.replay.verifying import verify
-from runfold.schemas import Api
-from runfold.testing import Reply, render
-from tests.events import finished, random_story
+from runfold.schemas.codec import encode
+from runfold.testing import Reply
+from tests.events import Story, finished, random_story
 from tests.replay.logs import append, forget_first, record
 
 
@@ -54,20 +57,16 @@ def test_what_retention_removed_is_said_and_never_verified_or_exported(ledger, c
 
 
 def test_verify_is_quiet_while_a_reply_streams_and_names_a_wrong_row(either_ledger, cli):
-    core, frames = either_ledger._core, render(Reply(["a", "b", "c", "d"]), Api.OPENAI_RESPONSES)
-    lagged = []
-
-    def trickle():
-        for frame in frames:
-            yield frame
-            if b"output_text.delta" in frame:
-                view = core.wait("r", 30)
-                lagged.append(core.queries.summary("r").revision < view.revision)
-                assert verify(core, "r").differences == []
-
-    with either_ledger.run("support", run_id="r", consequential=True) as run:
-        run.ingest(trickle(), api=Api.OPENAI_RESPONSES)
-    either_ledger.wait("r")
+    core, story, lagged = either_ledger._core, Story("r"), []
+    story.now = time.time_ns() // 1000
+    entry = story.enter()
+    entry.call().say("a").say("b").say("c").use(3).end()
+    entry.close()
+    for event in story.events:
+        core.writer.put(Bundle(Owner("r"), [event.kind], [encode(event)]))
+        revision = either_ledger.wait("r").revision
+        lagged.append(core.queries.summary("r").revision < revision)
+        assert verify(core, "r").differences == []
     assert any(lagged)
 
     with core.database.transaction(writes=True) as connection:
