@@ -17,6 +17,7 @@ from runfold.producers.entries import Desk, OpenEntry
 from runfold.producers.exchanges import Exchange, Warden, reply_of
 from runfold.producers.offers import offers_in
 from runfold.producers.packet import Outgoing, Packet
+from runfold.producers.replaying import Link
 from runfold.producers.stopping import stop_error
 from runfold.producers.streams import now
 from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Purpose, RunfoldError, Unknown
@@ -46,8 +47,10 @@ def current_entry() -> OpenEntry | None:
 class Recorder:
     """`template` is the entry of a call that is made outside any run. `commit` waits briefly for the local log."""
 
-    def __init__(self, desk: Desk, template: Entry, commit: Callable[[], None]) -> None:
+    def __init__(self, desk: Desk, template: Entry, commit: Callable[[], None], playback: Link | None = None) -> None:
         self.desk, self.template, self.commit = desk, template, commit
+        self.playback = playback
+        """If there is one, every tap sends its requests there."""
         self._warns_again_at = 0.0
         self._escapes = 0
         """How many calls were made outside any run."""

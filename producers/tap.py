@@ -17,6 +17,7 @@ from runfold.producers.exchanges import Exchange
 from runfold.producers.network import running_loop
 from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.recorder import Recorder
+from runfold.producers.replaying import MARK, PREFIX, misdirected
 from runfold.schemas import Ending, RunfoldError
 
 Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
@@ -26,7 +27,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     """The run is that of the context in which a request is sent, wherever its reply is read."""
 
     def __init__(self, recorder: Recorder, inner: Transport) -> None:
-        self._recorder, self._inner = recorder, inner
+        self._recorder, self._inner = recorder, recorder.playback or inner
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Google's SDK copies its options, and a transport in them.
@@ -58,6 +59,9 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         exchange = self._recorder.begin(packet_of(outgoing), entry)
         try:
             response = self._inner.handle_request(request)
+            if self._is_misdirected(MARK in response.headers, entry):
+                response.close()
+                raise misdirected(request.url)
         except BaseException as error:
             exchange.end(_ending(error), error)
             raise
@@ -78,6 +82,9 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         exchange = await begin_async(self._recorder, packet_of(outgoing), entry)
         try:
             response = await self._inner.handle_async_request(request)
+            if self._is_misdirected(MARK in response.headers, entry):
+                await response.aclose()
+                raise misdirected(request.url)
         except BaseException as error:
             exchange.end(_ending(error), error)
             raise
@@ -88,8 +95,18 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         found, host = route(request.method, path, query), request.url.netloc.decode("ascii")
         outgoing = Outgoing(found, request.method, host, path, query, dict(request.headers.items()))
         entry = self._recorder.current()
+        if self._is_misdirected(path.startswith(PREFIX), entry):
+            raise misdirected(request.url)
         self._recorder.admit(outgoing, entry)
         return outgoing, entry
+
+    def _is_misdirected(self, is_playback: bool, entry: OpenEntry | None) -> bool:
+        """A recorded reply would have a real ledger run its tools a second time."""
+        if not is_playback or self._recorder.playback is not None:
+            return False
+        if entry is not None:
+            entry.met_playback = True
+        return True
 
     def close(self) -> None:
         if isinstance(self._inner, httpx2.BaseTransport):

@@ -18,6 +18,7 @@ from runfold.log.writer import Writer
 from runfold.producers.entries import Desk
 from runfold.producers.recorder import Recorder
 from runfold.producers.redaction import Redactor
+from runfold.producers.replaying import Link
 from runfold.projections.database import Database, DatabaseError
 from runfold.projections.queries import Queries
 from runfold.projections.store import Store
@@ -76,7 +77,13 @@ class Subscriber(Protocol):
 
 
 class Core:
-    def __init__(self, settings: Settings, redactor: Redactor | None, policy: "Policy | None" = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        redactor: Redactor | None,
+        policy: "Policy | None" = None,
+        playback: Link | None = None,
+    ) -> None:
         self.settings, self._policy = settings, policy or _policy_in(settings)
         self.database = Database(settings.projections_url)
         self.queries = Queries(self.database)
@@ -92,7 +99,7 @@ class Core:
             release=settings.release,
         )
         desk = Desk(self._put, self._defer, self._allowed_by, redactor, self._on_stop, lambda: self.office)
-        self.recorder = Recorder(desk, template, self.commit)
+        self.recorder = Recorder(desk, template, self.commit, playback)
         self._remaining: Remaining | None = None
         self._is_shutting = self._warned_of_late_events = False
         self._lookups_resume_at = 0.0
@@ -115,6 +122,8 @@ class Core:
     def _allowed_by(self, unknown: Unknown) -> str | None:
         if unknown.type in self.settings.allow:
             return "RUNFOLD_ALLOW"
+        if (playback := self.recorder.playback) and unknown.type in playback.allowed:
+            return playback.allowed[unknown.type]
         allowance = self.controls.get(ALLOWANCE, unknown.type)
         return None if allowance is None else clipped(allowance.actor) or ALLOWANCE
 
@@ -136,6 +145,7 @@ class Core:
             summary=self._summary,
             events=self.events,
             view=lambda run_id: self.wait(run_id, self.settings.log_timeout),
+            playback=self.recorder.playback,
         )
 
     def block(self, run_id: str, cause: str) -> None:
@@ -268,6 +278,8 @@ class Core:
                 subscription.close()
             self.backend.close()
             self.database.close()
+            if self.recorder.playback:
+                self.recorder.playback.disconnect()
             lifetime.unregister(self)
         return remaining
 

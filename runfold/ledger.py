@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import httpx2
 
-from runfold.core import Core, Remaining
+from runfold.core import Core, Remaining, logger
 from runfold.log.control import ALLOWANCE, MAX_REASON_CHARS
 from runfold.log.feeds import Topic, Wanted
 from runfold.producers.entries import new_id
 from runfold.producers.instrumenting import Instrumentation
 from runfold.producers.network import NETWORK_OPTIONS, SDK_CLIENT_OPTIONS, Network
 from runfold.producers.redaction import Redactor, redact
+from runfold.producers.replaying import Link, address_in_base_urls
 from runfold.producers.streams import StreamWriter, now
 from runfold.producers.tap import Tap, Transport
 from runfold.projections.views import QuarantineView, RunSummary, RunView
@@ -53,9 +54,18 @@ class Ledger:
             overrides["policy"], policy = policy, None
         if settings is None or overrides:
             settings = Settings.load(**(dict(settings or {}) | overrides))
+        address = settings.replay or address_in_base_urls()
+        playback = Link(address, redact) if address else None
+        if playback:
+            # Nothing of the real ledger is opened, so nothing can be written to it.
+            aside = {"replay": playback.url, "dir": playback.dir, "kafka": None, "database_url": None}
+            settings = settings.model_copy(update=aside)
+            logger.warning(
+                "Playing back the run %r: no provider is called, no tool runs, and nothing is kept.", playback.run_id
+            )
         self.settings = settings
         self._instrumentation: Instrumentation | None = None
-        self._core = Core(settings, redact, policy)
+        self._core = Core(settings, redact, policy, playback)
         self._webhooks: Webhooks | None = None
 
     def __enter__(self) -> Self:
@@ -120,6 +130,8 @@ class Ledger:
         from runfold.consumers.following import following, keyed_upstreams
 
         self._core.check_open()
+        if self._core.recorder.playback:
+            return nullcontext()
         return following(self._core, keyed_upstreams())
 
     def transport(self, inner: Transport | None = None) -> Tap:

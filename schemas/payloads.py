@@ -173,6 +173,7 @@ class Closing(Payload, kw_only=True):
     ]
     error_type: A[str | None, doc("The exception's class, or a tool's error code.")] = None
     streams: A[int, doc("An entry E that says n opened the streams E.1 to E.n.")] = 0
+    exception: A[str | None, doc("Of a tool: the class of what it raised, with its module.")] = None
 
 
 class Act(Payload, kw_only=True):

@@ -59,9 +59,34 @@ class _TooLate(Exception):
     """The attempt's deadline passed before it was sent."""
 
 
+def name_of(kind: type[BaseException]) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"[:256]
+
+
 def close(journal: Journal, result: ToolResult) -> ToolResult:
-    journal.write(Kind.TOOL_CLOSED, Detail(closing=Closing(how=result.status, error_type=result.error)), result.message)
+    raised = None if result.exception is None else name_of(type(result.exception))
+    closing = Closing(how=result.status, error_type=result.error, exception=raised)
+    journal.write(Kind.TOOL_CLOSED, Detail(closing=closing), result.message)
     return result
+
+
+def subject_of(office: Office, entry: OpenEntry, proposal: Proposal) -> Subject:
+    contract, arguments = proposal.contract, proposal.arguments
+    stored = office.storable(entry, arguments.json)
+    return Subject(
+        operation_id=proposal.operation_id,
+        tool=contract.name,
+        version=contract.version,
+        digest=arguments.digest,
+        writes=contract.writes,
+        amount=proposal.amount,
+        run_id=entry.owner.run_id,
+        workflow=entry.entry.workflow,
+        tenant=entry.entry.tenant,
+        principal=entry.entry.principal,
+        key=contract.key_of(arguments) if stored == arguments.json else None,
+        arguments=stored,
+    )
 
 
 class Execution:
@@ -70,21 +95,7 @@ class Execution:
         office.check_fit_for(contract)
         self._office, self._entry, self._proposal, self._caller = office, entry, proposal, caller
         self._contract, self._authority = contract, office.authority
-        stored = office.storable(entry, arguments.json)
-        self._subject = Subject(
-            operation_id=proposal.operation_id,
-            tool=contract.name,
-            version=contract.version,
-            digest=arguments.digest,
-            writes=contract.writes,
-            amount=proposal.amount,
-            run_id=entry.owner.run_id,
-            workflow=entry.entry.workflow,
-            tenant=entry.entry.tenant,
-            principal=entry.entry.principal,
-            key=contract.key_of(arguments) if stored == arguments.json else None,
-            arguments=stored,
-        )
+        self._subject = subject_of(office, entry, proposal)
         self._journal = Journal(entry)
         self._authorizer = Authorizer(office.policy, entry, contract, arguments, self._journal)
         self._settler = Settler(office, entry, contract, arguments, caller, self._journal)

@@ -7,6 +7,7 @@ from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 
 from runfold.producers.entries import OpenEntry, message_of
 from runfold.producers.recorder import current_entry
+from runfold.producers.replaying import PlaybackError
 from runfold.projections.views import ToolRequestView
 from runfold.schemas import Access, Detail, Kind, ToolStatus, Use
 from runfold.workflows import requests
@@ -18,6 +19,7 @@ from runfold.workflows.invoking import Caller, off_loop
 from runfold.workflows.office import Journal, Office
 from runfold.workflows.policy import Resource
 from runfold.workflows.provider_approvals import APPROVAL_CONTRACT
+from runfold.workflows.replayed import Replayed
 from runfold.workflows.results import ToolResult
 from runfold.workflows.settling import Settler, drafts_of, receipt_in, stored_arguments
 from runfold.workflows.signatures import Arguments, Misfit
@@ -100,6 +102,9 @@ class Guard:
     def __init__(self, entry: OpenEntry, tools: Iterable[Callable[..., Any]], caller: Caller) -> None:
         self._entry, self._caller, self._contracts = entry, caller, contracts_of(tools)
         self._office: Office = entry.desk.office()
+        if entry.met_playback:
+            raise PlaybackError("A call of this run went to a playback, so no tool runs in it. Set RUNFOLD_REPLAY.")
+        self._replayed = self._office.playback and Replayed(self._office, entry, self._office.playback)
 
     def execute(self, request: ToolRequestView) -> ToolResult:
         """What runs is the request as it was recorded, whatever the object that names it says."""
@@ -137,6 +142,8 @@ class Guard:
         elif request is not None and request.redacted:
             requests.check_unchanged(self._office, self._entry, request, arguments)
         proposal = Proposal(contract, arguments, operation_id, amount, passed or {}, request, compensates)
+        if self._replayed:
+            return self._replayed.use(proposal)
         return Execution(self._office, self._entry, proposal, self._caller).run(refusal)
 
     def _identify(self, contract: ToolContract, arguments: Arguments) -> tuple[str, int]:
@@ -158,6 +165,8 @@ class Guard:
 
     def reconcile(self) -> dict[str, str]:
         """For each operation that the run has met, the state that its tool's `reconcile` leads to."""
+        if self._replayed:
+            return self._replayed.reconcile()
         states, office = {}, self._office
         for row in office.authority.operations_of(self._entry.owner.run_id):
             contract = self._contracts.get(row.tool)
@@ -172,6 +181,9 @@ class Guard:
         return states
 
     def compensate(self, operation_id: str) -> ToolResult:
+        if self._replayed:
+            undoing = {each.compensation.tool for each in self._contracts.values() if each.compensation}
+            return self._replayed.compensate(operation_id, contracts_of(undoing))
         _, row = self._office.authority.operation(operation_id)
         if row is None or row.tenant != self._entry.entry.tenant:
             raise WorkflowError(f"The run's tenant has no operation {operation_id!r}.")

@@ -11,6 +11,7 @@ from runfold.producers.exchanges import Warden
 from runfold.producers.offers import Offer
 from runfold.producers.packet import Packet
 from runfold.producers.redaction import redact
+from runfold.producers.replaying import Link
 from runfold.producers.streams import StreamWriter, now
 from runfold.projections.views import RunSummary, RunView
 from runfold.schemas import Detail, Draft, Event, Kind
@@ -35,6 +36,8 @@ class Office:
     events: Callable[[str], list[Event]]
     view: Callable[[str], RunView]
     """Once all that this ledger appended to the run is folded."""
+    playback: Link | None = None
+    """If there is one, it answers for every tool."""
 
     def check_fit_for(self, contract: ToolContract) -> None:
         if contract.writes and not self.is_shared:

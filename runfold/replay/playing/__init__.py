@@ -1,9 +1,8 @@
 """Plays a recorded run to the application that made it."""
 
-from runfold.core import Core
-from runfold.schemas import RunfoldError
+from runfold.producers.replaying import PlaybackError
+from runfold.replay.playing.playback import Playback
+from runfold.replay.playing.player import Summary
+from runfold.replay.playing.session import serve
 
-
-def serve(core: Core, run_id: str, *, port: int = 0, as_json: bool = False) -> int:
-    """Prints the environment to set, plays until Ctrl-C or SIGTERM, prints the summary, and returns the exit status."""
-    raise RunfoldError("This version cannot serve a run.")
+__all__ = ["Playback", "PlaybackError", "Summary", "serve"]

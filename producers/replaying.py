@@ -1,0 +1,175 @@
+"""The application's end of a playback: a transport that reaches `runfold replay --serve`, and nothing else."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any, Final
+
+import httpx2
+
+from runfold.producers.adapters import route
+from runfold.producers.network import Network
+from runfold.producers.packet import Outgoing, Packet
+from runfold.producers.redaction import Redactor, redact
+from runfold.producers.stopping import unretried
+from runfold.schemas import RunfoldError
+
+PREFIX: Final = "/runfold-playback"
+"""The base URLs that a playback prints begin with this, so that a ledger can tell them from a provider's."""
+
+BASE_URL_VARIABLES: Final = {"OPENAI_BASE_URL": "/v1", "ANTHROPIC_BASE_URL": "", "GOOGLE_GEMINI_BASE_URL": ""}
+
+SESSION_PATH: Final = "/runfold/session"
+TOOL_PATH: Final = "/runfold/tool"
+OPERATIONS_PATH: Final = "/runfold/operations"
+
+MARK: Final = "runfold-playback"
+"""The header of every reply of a playback: `played`, `refused`, or `unanswered` where the provider gave no reply."""
+FINGERPRINT: Final = "runfold-fingerprint"
+"""Of a request that a ledger has sanitized."""
+BREAKS_WITH: Final = "runfold-breaks-with"
+"""The class of the error that broke the recorded connection."""
+ALLOWED: Final = "runfold-allowed"
+"""A JSON object of the reply's unknown types that were allowed, and by whom."""
+
+LOOPBACK: Final = re.compile(r"(?:127\.0\.0\.1|localhost)(?::\d{1,5})?")
+_ADDRESS: Final = re.compile(rf"(?:http://)?({LOOPBACK.pattern})(?:{PREFIX})?(?:/v1)?/?")
+_PATIENCE: Final = httpx2.Timeout(30, connect=5).as_dict()
+
+
+class PlaybackError(RunfoldError):
+    """A playback has no answer, or cannot be reached. No provider was called, and no tool ran."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PlaybackError, self.args
+
+
+def address_in_base_urls() -> str | None:
+    """An application that was given only the SDKs' variables must not run its tools on recorded replies."""
+    return next((url for name in BASE_URL_VARIABLES if PREFIX in (url := os.environ.get(name, ""))), None)
+
+
+def misdirected(url: httpx2.URL) -> PlaybackError:
+    return unretried(PlaybackError)(
+        "The client's base URL is a playback, but its ledger records for real and would run tools again. "
+        f"Set RUNFOLD_REPLAY=http://{url.netloc.decode('ascii')} before the ledger is opened."
+    )
+
+
+class Link(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
+    """All the clients of a ledger share it. It sends a request as it would be recorded, so no key leaves."""
+
+    def __init__(self, address: str, redactor: Redactor | None) -> None:
+        match = _ADDRESS.fullmatch(address.strip())
+        if match is None or int(match[1].partition(":")[2] or 0) > 65535:
+            raise PlaybackError(
+                "RUNFOLD_REPLAY is the address that `runfold replay --serve` prints: http://127.0.0.1:PORT."
+            )
+        self.url, self._redactor = f"http://{match[1]}", redactor
+        self._network = Network(trust_env=False)
+        self.allowed: dict[str, str] = {}
+        session = self.ask(SESSION_PATH, {})
+        self.run_id: str = session["run_id"]
+        self.dir = Path(session["dir"])
+        """For the ledgers of all the processes of this playback, so that one can resume what another began."""
+
+    def ask(self, path: str, question: object) -> Any:
+        content = json.dumps(question).encode()
+        request = httpx2.Request("POST", self.url + path, content=content, extensions={"timeout": _PATIENCE})
+        with self._reaching(), contextlib.closing(self._network.handle_request(request)) as response:
+            response.read()
+        self._raise_unless_played(response)
+        return response.json()
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        with self._reaching():
+            response = self._network.handle_request(self._sanitized(request))
+            if response.headers.get(MARK) != "played":
+                response.read()
+        return self._handed_on(response)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        with self._reaching():
+            response = await self._network.handle_async_request(self._sanitized(request))
+            if response.headers.get(MARK) != "played":
+                await response.aread()
+        return self._handed_on(response)
+
+    def _sanitized(self, request: httpx2.Request) -> httpx2.Request:
+        path, _, query = request.url.raw_path.decode("ascii").partition("?")
+        found = route(request.method, path, query)
+        body = request.content if found.api else b""  # The tap has read it.
+        packet = Packet(Outgoing(found, request.method, None, path, query, dict(request.headers.items()), body))
+        if self._redactor:
+            redact([packet.draft], self._redactor)
+        return httpx2.Request(
+            request.method,
+            self.url + (packet.request.path or "/"),
+            headers={FINGERPRINT: packet.request.fingerprint or "none"},
+            content=packet.draft.raw,
+            extensions={"timeout": request.extensions.get("timeout", _PATIENCE)},
+        )
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx2.TransportError as error:
+            raise unretried(PlaybackError)(
+                f"The playback at {self.url} does not answer ({type(error).__name__}), so nothing was sent or run. "
+                "Start `runfold replay RUN --serve`, or unset the variables that it printed."
+            ) from error
+
+    def _raise_unless_played(self, response: httpx2.Response) -> None:
+        mark = response.headers.get(MARK)
+        if mark == "refused":
+            raise unretried(PlaybackError)(response.json()["error"]["message"])
+        if mark == "unanswered":
+            raise _recorded_error(response)
+        if mark != "played":
+            raise unretried(PlaybackError)(f"What answers at {self.url} is not `runfold replay --serve`.")
+
+    def _handed_on(self, response: httpx2.Response) -> httpx2.Response:
+        self._raise_unless_played(response)
+        self.allowed |= json.loads(response.headers.get(ALLOWED, "{}"))
+        if BREAKS_WITH in response.headers:
+            response.stream = _Breaking(response.stream, _recorded_error(response))
+        return response
+
+    def disconnect(self) -> None:
+        """Not `close`, which each of the clients calls."""
+        self._network.close()
+
+
+def _recorded_error(response: httpx2.Response) -> httpx2.TransportError:
+    kind = getattr(httpx2, response.headers.get(BREAKS_WITH, ""), None)
+    if not (isinstance(kind, type) and issubclass(kind, httpx2.TransportError)):
+        kind = httpx2.ReadError
+    return kind("The connection failed here in the recorded run.")
+
+
+class _Breaking(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """The server can only hang up, and an application may tell a timeout from that."""
+
+    def __init__(self, source: Any, error: Exception) -> None:
+        self._source, self._error = source, error
+
+    def __iter__(self) -> Iterator[bytes]:
+        with contextlib.suppress(httpx2.TransportError):
+            yield from self._source
+        raise self._error
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with contextlib.suppress(httpx2.TransportError):
+            async for chunk in self._source:
+                yield chunk
+        raise self._error
+
+    def close(self) -> None:
+        self._source.close()
+
+    async def aclose(self) -> None:
+        await self._source.aclose()
