@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import httpx2
@@ -130,8 +130,6 @@ class Ledger:
         from runfold.consumers.following import following, keyed_upstreams
 
         self._core.check_open()
-        if self._core.recorder.playback:
-            return nullcontext()
         return following(self._core, keyed_upstreams())
 
     def transport(self, inner: Transport | None = None) -> Tap:

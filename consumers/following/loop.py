@@ -41,7 +41,8 @@ class Pace:
 @contextlib.contextmanager
 def following(core: Core, upstreams: Upstreams, pace: Pace | None = None) -> Iterator[None]:
     """Follows, on a thread of its own, the jobs that these upstreams have a key for. With no key it does nothing."""
-    if not any(serves(upstream, provider) for upstream in upstreams.values() for provider in FOLLOWED_PROVIDERS):
+    has_key = any(serves(upstream, provider) for upstream in upstreams.values() for provider in FOLLOWED_PROVIDERS)
+    if not has_key or core.recorder.playback:  # A playback reaches no provider.
         yield
         return
     stop = threading.Event()

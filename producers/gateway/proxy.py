@@ -81,6 +81,8 @@ class Passage:
 
     async def _pass(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
         try:
+            if recorder.playback:
+                raise Refusal(503, "playing_back", "With RUNFOLD_REPLAY the gateway passes nothing on. Unset it.")
             naming = Naming.of(self.headers)
             if not self._outgoing.route.is_read:
                 await self._pass_other(recorder, connections, enter, naming)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
@@ -53,7 +52,8 @@ def distance(recorded: Any, sent: Any) -> int:
 def difference(at: str, place: Place) -> Difference:
     path, *values = place
     texts = ["" if value is ABSENT else without_keys(json.dumps(value, ensure_ascii=False)) for value in values]
-    start = max(0, len(os.path.commonprefix(texts)) - _LEAD_CHARS) if max(map(len, texts)) > _SHOWN_CHARS else 0
+    shared = next((index for index, (one, other) in enumerate(itertools.zip_longest(*texts)) if one != other), 0)
+    start = max(0, shared - _LEAD_CHARS) if max(map(len, texts)) > _SHOWN_CHARS else 0
     end = start + _SHOWN_CHARS
     shown = [("..." * bool(start) + text[start:end] + "..." * (len(text) > end)) or None for text in texts]
     return Difference(at, path, *shown)
