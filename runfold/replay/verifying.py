@@ -48,7 +48,7 @@ def _refold(run_id: str, shares: list[Share]) -> Refold:
 def _row_differences(past: History, judgement: Judgement, view: RunView) -> list[Difference]:
     if (row := past.row) is None:
         return [Difference(path="row", left="a row in runfold_runs", right=ABSENT)]
-    costs = [each.cost for each in (*view.calls, *view.other_requests)]
+    costs = [*(call.cost for call in view.calls), *(request.cost for request in view.other_requests)]
     totals = totals_of(judgement, [Cost(**cost.model_dump()) for cost in costs if cost])
     expected = run_row(judgement.snapshot(), totals, None)
     del expected["sweep_at"]  # The sweeper moves it.
