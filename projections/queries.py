@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from runfold.projections import tables
+from runfold.projections.analytics.saving import charges_in
 from runfold.projections.content import Piece
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
@@ -35,7 +36,11 @@ class Queries:
             add_stored(run, row["facts"])
             for stream_id, pieces in content_in(row["content"]).items():
                 content.setdefault(stream_id, []).extend(pieces)
-        return view_of(run, content) if run.streams else None
+        if not run.streams:
+            return None
+        with self.database.transaction() as connection:
+            charges = charges_in(connection, run_id)
+        return view_of(run, content, charges)
 
     def places(self, run_id: str) -> list[Place]:
         """Of a run's records, in the order they were folded."""
@@ -79,7 +84,7 @@ class Queries:
         query = sa.select(table).where(
             *equal(table, state=state, workflow=workflow, tenant=tenant),
             *within(table.c.started_at, since, until),
-            *(self._has_label(name, value) for name, value in storable(labels or {}).items()),
+            *(_has_label(name, value) for name, value in storable(labels or {}).items()),
         )
         if cursor is not None:
             query = query.where(sa.tuple_(table.c.started_at, table.c.run_id) < place_of(cursor))
@@ -89,12 +94,6 @@ class Queries:
         return Page[RunSummary](
             items=items, next=cursor_at(items[-1].started_at, items[-1].run_id) if has_more else None
         )
-
-    def _has_label(self, name: str, value: str) -> sa.ColumnElement[bool]:
-        if not self.database.is_sqlite:
-            return sa.type_coerce(tables.runs.c.labels[name].as_string(), sa.Text) == value
-        each = sa.func.json_each(tables.runs.c.labels).table_valued("key", "value")  # A path cannot spell every name.
-        return sa.exists().where(each.c.key == name, each.c.value == value)
 
     def quarantined(self, *, run_id: str | None = None, limit: int = 50) -> list[QuarantineView]:
         """The latest first."""
@@ -129,6 +128,10 @@ def within(
     """SQLite would drop a time's zone. A time without one is in UTC, as all of the ledger's are."""
     bounds = ((operator.ge, since), (operator.lt, until))
     return [compare(column, in_utc(bound)) for compare, bound in bounds if bound is not None]
+
+
+def _has_label(name: str, value: str) -> sa.ColumnElement[bool]:
+    return tables.runs.c.run_id.in_(sa.select(tables.labels.c.run_id).filter_by(name=name, value=value))
 
 
 def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:

@@ -8,7 +8,7 @@ from runfold.cli.terminal import Span
 from runfold.schemas.vocabulary import REASONS, State
 
 if TYPE_CHECKING:
-    from runfold.projections.views import ReceiptView, RunSummary, UsageView
+    from runfold.projections.views import CostView, ReceiptView, RunSummary, UsageView
     from runfold.workflows.operating import AttemptView
 
 _STATE_STYLES: Final[dict[str, str]] = {
@@ -83,6 +83,20 @@ def duration(start: datetime, end: datetime) -> str:
 
 def tokens(used_in: int | None, used_out: int | None) -> str:
     return listed(_amount(used_in, "in"), _amount(used_out, "out"))
+
+
+def dollars(usd: float) -> str:
+    """A call can cost far less than a cent, and must not look free."""
+    if 0 < usd < 0.000001:
+        return "<$0.000001"
+    return f"${usd:,.2f}" if usd >= 1 or not usd else f"${usd:.6f}"
+
+
+def cost(priced: "CostView") -> str:
+    note = priced.note and f"({priced.note})"
+    if priced.usd is None:
+        return listed("unpriced", note, between=" ")
+    return listed(priced.status == "partly" and "at least", dollars(priced.usd), note, between=" ")
 
 
 def usage(used: "UsageView") -> str:

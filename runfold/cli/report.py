@@ -26,6 +26,7 @@ def print_run(run: "RunView") -> None:
     field("started", phrases.moment(run.started_at))
     field("updated", f"{phrases.moment(run.updated_at)}, {phrases.age(run.updated_at)} ago")
     field("tokens", phrases.tokens(run.input_tokens, run.output_tokens))
+    field("cost", listed(phrases.cost(run.cost), run.cost.price_version and f"prices {run.cost.price_version}"))
     field("verdict", listed(run.verdict, run.verdict_reason, between=": "))
     field("parent", run.parent_run_id)
     for child in run.child_run_ids:
@@ -102,6 +103,7 @@ def _print_call(call: "CallView") -> None:
     quotation("reasoning", call.reasoning)
     print_output(call)
     field("usage", phrases.usage(call.usage))
+    field("cost", phrases.cost(call.cost))
     reply = listed(
         _http(call.http_status),
         call.host and f"from {call.host}",

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
 
-from runfold.cli import options, phrases, terminal
+from runfold.cli import options, phrases, terminal, times
 from runfold.cli.layout import Column, table
 from runfold.cli.reading import reading
 from runfold.cli.terminal import Line
@@ -21,6 +21,7 @@ _COLUMNS: Final = (
     Column("TENANT", optional=True),
     Column("CALLS", optional=True, numeric=True),
     Column("TOKENS", optional=True),
+    Column("COST", optional=True, numeric=True),
     Column("NOTE"),
 )
 
@@ -32,21 +33,35 @@ def runs(
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only runs with this label. Repeat it to need more.")
     ] = None,
+    since: times.Since = None,
+    until: times.Until = None,
+    cursor: Annotated[str | None, typer.Option("--cursor", metavar="CURSOR", help="Go on where a list ended.")] = None,
     limit: options.Limit = 50,
     as_json: options.Json = False,
 ) -> None:
     """List runs, the latest first."""
     labels = options.labels(label)
+    start, end = times.window(since, until)
     with reading() as reader:
-        found = reader.queries().runs(state=state, workflow=workflow, tenant=tenant, labels=labels, limit=limit + 1)
+        page = reader.queries().page(
+            state=state,
+            workflow=workflow,
+            tenant=tenant,
+            labels=labels,
+            since=start,
+            until=end,
+            cursor=cursor,
+            limit=limit,
+        )
         if as_json:
-            terminal.print_json([run.model_dump(mode="json") for run in found[:limit]])
-        elif found:
-            table(_COLUMNS, map(_row, found[:limit]))
-        if not found:
-            reader.found_nothing("No run matches." if state or workflow or tenant or labels else "There are no runs.")
-        elif len(found) > limit:
-            terminal.note(f"There are more than these {limit:,}. Raise --limit to see them.")
+            terminal.print_json([run.model_dump(mode="json") for run in page.items])
+        elif page.items:
+            table(_COLUMNS, map(_row, page.items))
+        if not page.items:
+            is_filtered = state or workflow or tenant or labels or start or end or cursor
+            reader.found_nothing("No run matches." if is_filtered else "There are no runs.")
+        elif page.next:
+            terminal.note(f"There are more than these {limit:,}. Raise --limit, or go on with --cursor {page.next}")
 
 
 def _row(run: "RunSummary") -> list[Line]:
@@ -58,5 +73,12 @@ def _row(run: "RunSummary") -> list[Line]:
         run.tenant or "",
         f"{run.call_count:,}",
         phrases.tokens(run.input_tokens, run.output_tokens),
+        _cost(run),
         phrases.troubles(run),
     ]
+
+
+def _cost(run: "RunSummary") -> str:
+    if run.cost_usd is None:
+        return "unpriced"
+    return f"{'>' * bool(run.unpriced_calls)}{phrases.dollars(run.cost_usd)}"

@@ -1,0 +1,64 @@
+"""`runfold find`."""
+
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from runfold.cli import options, phrases, terminal
+from runfold.cli.layout import Column, table
+from runfold.cli.reading import reading
+from runfold.cli.terminal import Line
+
+if TYPE_CHECKING:
+    from runfold.projections.finding import Match
+
+_COLUMNS: Final = (
+    Column("RUN"),
+    Column("STATE"),
+    Column("AGE", numeric=True),
+    Column("REASON", optional=True),
+    Column("WORKFLOW", optional=True),
+    Column("TENANT", optional=True),
+    Column("MATCHED"),
+)
+
+
+def find(
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="The whole of it, in its own case.")],
+    tenant: options.OnlyTenant = None,
+    limit: options.Limit = 50,
+    as_json: options.Json = False,
+) -> None:
+    """Find runs by a label or by any id.
+
+    VALUE is a label's value, NAME=VALUE, a traceparent, or the id of a run, a trace, a request, a provider's object,
+    an operation, or what an operation made in another system.
+    """
+    from runfold.projections import finding
+
+    if not value.strip():
+        raise typer.BadParameter("It is empty.", param_hint="'VALUE'")
+    with reading() as reader:
+        found = finding.find(reader.queries().database, value, tenant=tenant, limit=limit + 1)
+        if as_json:
+            terminal.print_json([match.model_dump(mode="json") for match in found[:limit]])
+        elif found:
+            table(_COLUMNS, map(_row, found[:limit]))
+        if not found:
+            reader.found_nothing(f"No run has the label or id {value!r:.200}. Only a whole value matches.")
+        elif len(found) > limit:
+            terminal.note(f"There are more than these {limit:,}. Raise --limit to see them.")
+
+
+def _row(match: "Match") -> list[Line]:
+    run = match.run
+    what = (each.field.replace("_", " ") if each.name is None else f"label {each.name}" for each in match.matched)
+    return [
+        run.run_id,
+        phrases.state(run.state),
+        phrases.age(run.started_at),
+        run.reason or "",
+        run.workflow or "",
+        run.tenant or "",
+        phrases.listed(*what),
+    ]

@@ -1,0 +1,86 @@
+"""`runfold stats`."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from runfold.cli import options, phrases, terminal, times
+from runfold.cli.layout import Column, table
+from runfold.cli.reading import reading
+from runfold.cli.terminal import Line
+from runfold.schemas.vocabulary import State
+
+if TYPE_CHECKING:
+    from runfold.projections.stats import Group
+
+_BY: Final = (
+    "With commas between. Of the run: state, reason, verdict, workflow, tenant, service, release, label:NAME. "
+    "Of its calls: error, model, requested_model, provider, http_status, call_reason.  [default: state,reason]"
+)
+
+
+def stats(
+    by: Annotated[list[str] | None, typer.Option(metavar="DIMENSIONS", help=_BY)] = None,
+    since: times.Since = None,
+    until: times.Until = None,
+    state: Annotated[State | None, typer.Option("--state", metavar="STATE", help=options.one_of(State))] = None,
+    workflow: options.OnlyWorkflow = None,
+    tenant: options.OnlyTenant = None,
+    limit: options.Limit = 50,
+    as_json: options.Json = False,
+) -> None:
+    """Count runs by what they have in common.
+
+    Each group has its first and last occurrence, and the run of the first. A run counts once in each group that one
+    of its calls is in.
+    """
+    from runfold.projections import stats as counting
+
+    given = (name.strip() for each in by or ["state,reason"] for name in each.split(","))
+    try:
+        names = counting.checked_dimensions([name for name in given if name])
+    except counting.StatsError as error:
+        raise typer.BadParameter(str(error), param_hint="'--by'") from None
+    start, end = times.window(since, until)
+    with reading() as reader:
+        database = reader.queries().database
+        found = counting.stats(
+            database, by=names, since=start, until=end, tenant=tenant, workflow=workflow, state=state, limit=limit + 1
+        )
+        if as_json:
+            terminal.print_json([group.model_dump(mode="json") for group in found[:limit]])
+        elif found:
+            _print(names, found[:limit])
+        if not found:
+            reader.found_nothing(
+                "No run matches." if start or end or state or workflow or tenant else "There are no runs."
+            )
+        elif len(found) > limit:
+            terminal.note(f"There are more groups than these {limit:,}. Raise --limit to see them.")
+
+
+def _print(names: list[str], groups: list["Group"]) -> None:
+    columns = [
+        *(Column(name.upper()) for name in names),
+        Column("RUNS", numeric=True),
+        Column("CALLS", optional=True, numeric=True),
+        Column("BAD", optional=True, numeric=True),
+        Column("FIRST (UTC)"),
+        Column("LAST (UTC)", optional=True),
+        Column("EXAMPLE"),
+    ]
+    days = {at.date() for group in groups for at in (group.first_at, group.last_at)}
+    pattern = "%H:%M:%S" if days == {datetime.now(UTC).date()} else "%Y-%m-%d %H:%M:%S"
+    table(columns, (_row(group, pattern) for group in groups))
+
+
+def _row(group: "Group", pattern: str) -> list[Line]:
+    keys = {name: "" if value is None else str(value) for name, value in group.key.items()}
+    return [
+        *(phrases.state(value) if name == "state" else value for name, value in keys.items()),
+        *(f"{number:,}" for number in (group.runs, group.calls, group.bad_calls)),
+        group.first_at.strftime(pattern),
+        group.last_at.strftime(pattern),
+        group.example_run_id,
+    ]
