@@ -47,7 +47,7 @@ def load_prices(path: Path | None) -> Prices:
             overrides.append(_override(entry))
         except _FieldError as error:
             raise PricesError(f"{path}, price {number}: {error}") from None
-    overrides.sort(key=lambda override: override.since)
+    overrides.sort(key=lambda override: (override.host is not None, override.since))
     digest = hashlib.sha256(repr(overrides).encode()).hexdigest()[:8]
     return Prices(tuple(overrides), digest) if overrides else BUNDLED
 
