@@ -41,6 +41,8 @@ def load_prices(path: Path | None) -> Prices:
         raise PricesError(f"{path}: {stray!r} is not known here. Begin each price with the line [[price]].")
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise PricesError(f"{path}: price is not a list of tables. Begin each price with the line [[price]].")
+    if not entries:
+        raise PricesError(f"{path} holds no price. Add a [[price]], or unset RUNFOLD_PRICES to use the bundled ones.")
     overrides = []
     for number, entry in enumerate(entries, 1):
         try:
@@ -49,7 +51,7 @@ def load_prices(path: Path | None) -> Prices:
             raise PricesError(f"{path}, price {number}: {error}") from None
     overrides.sort(key=lambda override: (override.host is not None, override.since))
     digest = hashlib.sha256(repr(overrides).encode()).hexdigest()[:8]
-    return Prices(tuple(overrides), digest) if overrides else BUNDLED
+    return Prices(tuple(overrides), digest)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -101,14 +101,23 @@ def hosted(call, unit, status="completed", authority="public_web"):
         (lambda call: call.answer(504).end("failed"), (None, "no_usage")),
         (lambda call: call.answer().end("failed"), (None, "no_usage")),
         (lambda call: used(call.answer(400), output_tokens=1000).end("failed"), (0.01, None)),
-        (lambda call: call.add(Kind.CALL_CLOSED, closing=Closing(how="broken", error_type="ConnectError")), (0, "not_sent")),
-        (lambda call: call.add(Kind.CALL_CLOSED, closing=Closing(how="broken", error_type="ReadTimeout")), (None, "no_usage")),
+        (
+            lambda call: call.add(Kind.CALL_CLOSED, closing=Closing(how="broken", error_type="ConnectError")),
+            (0, "not_sent"),
+        ),
+        (
+            lambda call: call.add(Kind.CALL_CLOSED, closing=Closing(how="broken", error_type="ReadTimeout")),
+            (None, "no_usage"),
+        ),
         (lambda call: used(hosted(hosted(call, "request"), "request", "failed")).end(), (0.01, None)),
         (lambda call: used(hosted(call, "request"), units={"web_search_requests": 3}).end(), (0.03, None)),
         (lambda call: used(hosted(call, "query")).end(), (0.01, "uncounted_queries")),
-        (lambda call: used(hosted(call, "container", authority="provider_sandbox")).end(), (None, "unit:code_executions")),
+        (
+            lambda call: used(hosted(call, "container", authority="provider_sandbox")).end(),
+            (None, "unit:code_executions"),
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_is_spend(tell, expected):
     story = Story()
     tell(story.enter().exchange().start(model="gpt-5", host="api.openai.com"))
@@ -173,6 +182,12 @@ def test_the_manuals_prices_however_the_file_is_saved(tmp_path):
 def test_a_mistake_names_the_file_and_the_remedy(text, message, tmp_path):
     (path := tmp_path / "prices.toml").write_text(f"[[price]]\n{text}")
     with pytest.raises(PricesError, match=f"prices.toml.*{re.escape(message)}"):
+        load_prices(path)
+
+
+def test_an_empty_file_is_not_taken_for_list_prices(tmp_path):
+    (path := tmp_path / "prices.toml").touch()
+    with pytest.raises(PricesError, match="holds no price"):
         load_prices(path)
 
 

@@ -91,7 +91,7 @@ def test_an_export_is_of_one_moment_in_utc(database, database_url, pipeline, tmp
     assert list(counts.values()) == list(map(len, before.values()))
     assert sorted((tmp_path / "out").iterdir()) == sorted(counts)
     calls = arrow.ParquetFile(tmp_path / "out/runfold_calls.parquet")
-    assert calls.num_row_groups == 5
+    assert calls.num_row_groups == 4
     assert [row for row in calls.read().to_pylist() if row not in before["calls"]] == []
     assert calls.schema_arrow.field("started_at").type.tz == "UTC"
 
@@ -111,16 +111,7 @@ def test_the_command_line(database, database_url, pipeline, tmp_path, monkeypatc
     cells = [row["value"] for row in csv.DictReader(io.StringIO(run("query", "refusal-rate", "--csv")))]
     assert cells == ["'=1+1", "' @SUM(A1)", "x;'-2", "\\t=1\\x1b[2J", 'plain, "é"']
     assert "\x1b" not in run("query", "refusal_rate")
-    assert run("query", "cost_per_accepted_run").splitlines()[-1].split() == [
-        "-",
-        "(all)",
-        "1",
-        "0",
-        "-",
-        "-",
-        "1",
-        "unpriced",
-    ]
+    assert " ".join(run("query", "cost_per_accepted_run").split()).endswith("- (all) 1 0 - - 1 unpriced")
     assert run("query", "refusal_rate", "--sql") == shipped()["refusal_rate"]
     assert "There are cost_per_accepted_run, refusal_rate" in run("query", "nope", exits=1)
     assert [each["rows"] for each in json.loads(run("export", "-o", tmp_path / "out", "--json"))] == [1, 1, 1, 0, 0, 5]

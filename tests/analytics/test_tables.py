@@ -67,9 +67,8 @@ def test_what_the_tables_say_of_a_run(database, pipeline):
         (1, 200, None, "small", "small-1", 3, "unit:web_searches"),
         (0, 200, None, "small", None, 0.5, None),
     ]
-    assert columns(found["calls"], "tenant provider request_id trace_id started_at ms_to_first_output ms_to_end")[1] == (
-        "acme", "openai", "req_1", "t1", moment(START + 7000), 2, 7,
-    )  # fmt: skip
+    assert columns(found["calls"], "tenant provider request_id trace_id")[1] == ("acme", "openai", "req_1", "t1")
+    assert columns(found["calls"], "started_at ms_to_first_output ms_to_end")[1] == (moment(START + 7000), 2, 7)
     assert columns(found["usage"], "kind input_tokens units")[1:] == [
         ("call", 1000, '{"web_searches": 1}'),
         ("embeddings", 500, None),
