@@ -11,7 +11,7 @@ from runfold.examples.refunds import workflow
 from runfold.replay.playing import Playback, PlaybackError
 from runfold.schemas import Api
 from runfold.testing import Reply
-from runfold.workflows import ApprovalRequiredError, Compensation, InDoubtError, Rejected, tool
+from runfold.workflows import ApprovalRequiredError, Compensation, InDoubtError, Rejected, converse, tool
 from tests.sdks import KEY, Sdks, logged
 from tests.workflows.shop import DONE, Refund, asks
 
@@ -199,3 +199,61 @@ def test_the_example_waits_and_resumes_with_no_effect(
     assert playback.summary().is_same
     assert not Path("payments.db").exists()
     assert (logged(ledger), ledger.operations.list(only_unsettled=False), len(provider.requests)) == before
+
+
+@pytest.mark.parametrize("api", Api)
+def test_the_ready_loop_runs_again_in_every_api(ledger, provider, again, shop, api):
+    def application(ledger):
+        sdks, messages = Sdks(ledger, provider.url), [{"role": "user", "content": "Refund 1042."}]
+        create, request = {
+            Api.OPENAI_RESPONSES: lambda: (sdks.openai.responses.create, {"input": messages}),
+            Api.OPENAI_CHAT: lambda: (sdks.openai.chat.completions.create, {"messages": messages}),
+            Api.ANTHROPIC_MESSAGES: lambda: (sdks.anthropic.messages.create, {"messages": messages, "max_tokens": 9}),
+            Api.GEMINI_INTERACTIONS: lambda: (sdks.gemini.interactions.create, {"input": "Refund 1042."}),
+            Api.GEMINI_GENERATE_CONTENT: lambda: (sdks.gemini.models.generate_content, {"contents": "Refund 1042."}),
+        }[api]()
+        with ledger.run("refunds", tools=[shop.refund_tool()], **AGENT) as run:
+            outcome = converse(run, create, model="m", **request)
+        return outcome.text, list(map(told, outcome.results)), ledger.wait("r").state
+
+    provider.script(asks(), DONE)
+    first = application(ledger)
+    disarm(shop)
+    playback, replaying = again()
+    assert (application(replaying), first[2], shop.sends) == (first, "completed", 1)
+    assert playback.summary().is_same
+    with pytest.raises(PlaybackError, match="no further request"):
+        application(replaying)
+    assert len(playback.summary().refused) == 1
+
+
+def test_a_request_that_lets_a_third_party_write_is_played_and_not_sent(ledger, provider, again):
+    def application(ledger):
+        server = {
+            "type": "mcp",
+            "server_label": "crm",
+            "server_url": "https://crm.example",
+            "require_approval": "never",
+        }
+        with ledger.run("w", **AGENT):
+            Sdks(ledger, provider.url).openai.responses.create(model="m", input="hi", tools=[server])
+        return [(use.tool, use.status) for use in ledger.wait("r").tools]
+
+    provider.script(DONE)
+    first = application(ledger)
+    playback, replaying = again()
+    assert application(replaying) == first == [("hosted_request", "succeeded")]
+    assert playback.summary().is_same
+
+
+def test_a_large_result_comes_back_whole(ledger, again):
+    def application(ledger, text):
+        @tool("read", max_output=4_000_000)
+        def fetch() -> str:
+            return text()
+
+        with ledger.run("w", **AGENT):
+            fetched = fetch()
+        return fetched, ledger.wait("r").tools[0].status
+
+    assert application(ledger, lambda: "é" * 600_000) == application(again()[1], untouchable)
