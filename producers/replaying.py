@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, Final
@@ -69,7 +70,8 @@ class Link(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 "RUNFOLD_REPLAY is the address that `runfold replay --serve` prints: http://127.0.0.1:PORT."
             )
         self.url, self._redactor = f"http://{match[1]}", redactor
-        self._network = Network(trust_env=False)
+        # No proxy, and no certificates to load for plain HTTP on loopback.
+        self._network = Network(trust_env=False, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
         self.allowed: dict[str, str] = {}
         session = self.ask(SESSION_PATH, {})
         self.run_id: str = session["run_id"]

@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import json
 import re
 import sqlite3
 
@@ -15,6 +14,8 @@ from runfold.replay.playing import Playback, PlaybackError
 from runfold.replay.playing.differences import difference, places
 from runfold.schemas import Api
 from runfold.testing import UNKNOWN_TYPE, Embeddings, HttpError, Raw, Reply, Stall
+from tests.agents.wire import GPT, body, gpt_session, gpt_turn, stream
+from tests.clouds import clients
 from tests.sdks import KEY, Sdks
 from tests.server.serving import client_of, serving
 
@@ -48,6 +49,22 @@ def test_every_api_gives_its_sdk_the_same_replies_sync_and_async(ledger, provide
     assert record(replaying, provider, application) == first
     assert (playback.summary().is_same, len(playback.summary().played)) == (True, 20)
     assert replaying.wait("r").state == "completed"
+
+
+def test_clouds_and_agent_sessions(ledger, provider, again):
+    def application(sdks):
+        claudes = [client(sdks.ledger, provider.url) for client in (clients.bedrock, clients.claude_on_vertex)]
+        heard = [said(list(clients.ask_claude(client))) for client in claudes]
+        with sdks.openai.beta.agents.sessions.stream(GPT, input="Hi") as live:
+            live.until_done()
+        return heard
+
+    session = body(gpt_session()), stream(*gpt_turn(1, "Done")), Raw(b"", 202)
+    first = record(ledger, provider, application, Reply("a"), Reply("b"), *session)
+    playback, replaying = again()
+    assert record(replaying, provider, application) == first
+    assert [call.text for call in replaying.wait("r").calls] == ["a", "b", "Done"]
+    assert playback.summary().is_same
 
 
 def test_errors_retries_and_headers_are_played_to_a_client_without_runfold(ledger, provider, again):
@@ -105,7 +122,7 @@ def test_polls_come_in_their_order(ledger, provider, again):
 
     states = ["queued", "queued", "in_progress", "completed"]
     bodies = [{"id": "resp_1", "object": "response", "status": state, "output": []} for state in states]
-    record(ledger, provider, application, *(Raw(json.dumps(body).encode()) for body in bodies))
+    record(ledger, provider, application, *(body(each) for each in bodies))
     playback, replaying = again()
     assert record(replaying, provider, application) == states
     assert playback.summary().is_same
@@ -172,8 +189,8 @@ def test_where_values_differ(recorded, sent, expected):
 def test_credentials_are_no_difference_and_are_never_told(ledger, provider):
     def send(client, url, secret, prompt):
         tools = [{"type": "mcp", "server_url": "https://mcp.example", "authorization": secret}]
-        body = {"model": "m", "tools": tools, "input": prompt}
-        client.post(f"{url}/v1/responses?key={secret}", json=body, headers={"authorization": f"Bearer {secret}"})
+        asked = {"model": "m", "tools": tools, "input": prompt}
+        client.post(f"{url}/v1/responses?key={secret}", json=asked, headers={"authorization": f"Bearer {secret}"})
 
     provider.script(Reply("1"), Reply("2"))
     with ledger.run("w", run_id="r"):

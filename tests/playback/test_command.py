@@ -5,7 +5,10 @@ import sys
 
 import httpx2
 import pytest
+from typer.testing import CliRunner
 
+from runfold.cli import app
+from runfold.replay.playing import Playback
 from runfold.testing import Reply
 from tests.sdks import KEY
 
@@ -30,3 +33,12 @@ def test_it_prints_the_environment_and_sums_up(ledger, provider, sdks, prompt, s
     assert ('at        $.input\n  recorded  "hi"\n  sent      "\\x9b2J"' in out) == bool(status)
     assert KEY not in out + err
     assert "\x9b" not in out + err
+
+
+def test_nothing_is_ingested_into_a_playback(ledger, provider, sdks):
+    provider.script(Reply("Hello"))
+    with ledger.run("w", run_id="r"):
+        sdks.call()
+    with Playback(ledger._core, "r") as playback:
+        result = CliRunner().invoke(app, ["ingest"], input="{}", env=playback.environment)
+    assert (result.exit_code, "Nothing is kept during a playback" in result.output) == (1, True)

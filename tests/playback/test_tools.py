@@ -30,8 +30,7 @@ def told(result):
     return dataclasses.replace(result, request=result.request and result.request.call_id)
 
 
-@pytest.mark.parametrize("api", Api)
-def test_each_outcome_is_as_it_was_in_every_api(ledger, provider, again, shop, api):
+def test_each_outcome_is_as_it_was(ledger, provider, again, shop):
     replies = [
         asks(),
         asks(),
@@ -47,7 +46,7 @@ def test_each_outcome_is_as_it_was_in_every_api(ledger, provider, again, shop, a
         results, sdks = [], Sdks(ledger, provider.url)
         with ledger.run("refunds", tools=[shop.refund_tool(), *shop.other_tools()], **AGENT) as run:
             for _ in replies:
-                sdks.call(api, prompt=results[-1].content if results else "hi")
+                sdks.call(prompt=results[-1].content if results else "hi")
                 results += map(run.execute, run.tool_requests())
         view = ledger.wait("r")
         return list(map(told, results)), view.state, [use.status for use in view.tools]

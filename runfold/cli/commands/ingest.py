@@ -70,6 +70,8 @@ def ingest(
 
     labels, results = options.labels(label), [_Result(name) for name in files or [STDIN]]
     with terminal.without_warnings(), Ledger() as ledger:
+        if ledger.settings.replay:
+            raise RunfoldError("Nothing is kept during a playback. Unset the variables that it printed.")
         try:
             for result in results:
                 if result.file == STDIN and sys.stdin.isatty():

@@ -205,7 +205,7 @@ def _call(stream: list[Event], request: Request) -> Call:
     # An event without text can have been changed only by the loss of its frame.
     elif any(each.raw is None and (is_binary or each.text is None or not call.frames) for each in changed):
         call.lack = "its frames held text that was redacted, so they were not kept"
-    elif not call.frames and any(each.kind == Kind.TERMINAL for each in stream) and reply and reply.status < 300:
+    elif request.errand and reply and not call.frames:  # It has no entry to say how it was captured.
         call.lack = _NOT_CAPTURED
     return call
 
