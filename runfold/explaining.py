@@ -68,6 +68,10 @@ class _Story:
 
 def explain(view: RunView) -> Explanation:
     story, reason = _Story(view), view.reason
+    if reason not in (Reason.EFFECT_IN_DOUBT, Reason.TOOL_RUNNING):  # Whatever the state, these come first.
+        for operation in story.some(view.operations_in_doubt):
+            story.say(f"The operation {operation} has no receipt, so its write may or may not have happened.")
+            _settle(story, operation)
     if reason is None:
         _without_reason(story)
     elif reason in EXPLAINERS:
@@ -124,7 +128,7 @@ def _tell_of_call(story: _Story, call: CallView) -> None:
         f" by {call.api}, began at {_time(call.started_at)}{f' in the release {release}' if release else ''}.",
         f"It was retry {call.attempt}." if call.attempt else None,
         f"The HTTP status was {call.http_status}." if (call.http_status or 0) >= 300 else None,
-        f"The provider says {call.provider_status}." if call.provider_status else None,
+        f"The provider says {call.provider_status}." if call.provider_status not in (None, "completed") else None,
         f"{_count(len(call.text), 'character')} of text arrived." if call.text else None,
         f"The refusal is {_quoted(call.refusal)}" if call.refusal else None,
         f"It asks for {', '.join(asked[:_NAMED_AT_MOST])}." if asked else None,
@@ -144,7 +148,9 @@ def _by_calls(advice: str, words: str = "replay") -> Callable[[_Story], None]:
             story.say(f"Its request to {each.path} at {_time(each.at)} got the HTTP status {each.http_status}.")
         story.step(advice, _command(words, run.run_id))
         if run.state in BAD_STATES:
-            story.resume(", and send the same request" if run.consequential else "")
+            if run.consequential and run.calls:
+                story.say("In a consequential run, only a retry, a continuation or a verdict makes up for a bad call.")
+            story.resume()
             story.or_accept()
 
     return tell
@@ -317,10 +323,6 @@ def _write_that(status: str, news: str) -> Callable[[_Story], None]:
 def _besides(story: _Story) -> None:
     """What the state does not show."""
     run = story.run
-    if run.reason not in (Reason.EFFECT_IN_DOUBT, Reason.TOOL_RUNNING):
-        for operation in story.some(run.operations_in_doubt):
-            story.say(f"The operation {operation} has no receipt, so its write may or may not have happened.")
-            _settle(story, operation)
     if replaced := sum(call.state in BAD_STATES and not call.standing for call in run.calls):
         story.say(f"A later call or a verdict made up for {_count(replaced, 'call')} that ended badly.")
     if run.quarantined and run.reason != Reason.UNKNOWN_EVENT:

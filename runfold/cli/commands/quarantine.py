@@ -150,18 +150,18 @@ def release(
     """
     with _opened(acts=True) as (_, quarantine):
         done = quarantine.release(id, type=type, run_id=run_id, tenant=tenant, actor=actor, reason=reason)
-    if as_json:
-        terminal.print_json(done.model_dump(mode="json"))
-    else:
-        terminal.say(f"Released {count(len(done.ids), 'record')}." if done.ids else "All were released before.")
-        rows: list[list[Line]] = [
-            [run.run_id, phrases.state(run.state or "unknown"), run.reason or "", run.still_blocked or "May run."]
-            for run in done.runs
-        ]
-        if rows:
-            table((Column("RUN"), Column("STATE"), Column("REASON", optional=True), Column("TOOLS")), rows)
-    if done.runs:
-        terminal.note("Nothing has run. A run that was stopped goes on when the application enters it again.")
+        if as_json:
+            terminal.print_json(done.model_dump(mode="json"))
+        else:
+            terminal.say(f"Released {count(len(done.ids), 'record')}." if done.ids else "All were released before.")
+            rows: list[list[Line]] = [
+                [run.run_id, phrases.state(run.state or "unknown"), run.reason or "", run.still_blocked or "May run."]
+                for run in done.runs
+            ]
+            if rows:
+                table((Column("RUN"), Column("STATE"), Column("REASON", optional=True), Column("TOOLS")), rows)
+        if done.runs:
+            terminal.note("Nothing has run. A run that was stopped goes on when the application enters it again.")
     if any(run.state is None for run in done.runs):
         raise typer.Exit(1)
 
