@@ -10,7 +10,6 @@ from runfold.testing import Raw, Reply
 from tests.quarantine.scene import EMBEDDED, FLAGS, body_with
 from tests.sdks import stored_bytes
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:a_new_reason is not a valid")
 
 
