@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from runfold import Ledger, UnknownEventError
 from runfold.cli import app
 from runfold.testing import Reply
-from runfold.workflows import InDoubtError, tool
+from runfold.workflows import InDoubtError, ToolError, tool
 from tests.quarantine.scene import reply_with
 from tests.sdks import Sdks
 from tests.workflows.shop import POLICY, Shop
@@ -46,7 +46,11 @@ def a_refund_in_doubt(provider):
             with ledger.run("refunds", labels={"order": "1042"}, **options):
                 provider.script(Reply("It is refundable."))
                 ask(ledger, provider, "Is order 1042 refundable?")
-                refund("1042", 900)
+                try:
+                    refund("1042", 900)
+                except ToolError as error:
+                    if error.result.error != "already_done":
+                        raise
 
         with pytest.raises(InDoubtError):
             work()

@@ -25,13 +25,14 @@ def is_from_a_reply(record: Record) -> bool:
 def inspect(core: Core, record: Record, control: Control | None) -> Inspection:
     events = whole(core.events(record.run_id or "")) if is_event(record) else []
     raw, note = _frame(core, record, events) if is_from_a_reply(record) else _body(core, record)
-    release = control and Release(at=moment(control.at), actor=control.actor, reason=control.reason)
+    release = Release(at=moment(control.at), actor=control.actor, reason=control.reason) if control else None
     for event in reversed(events):
         act = event.detail.act if event.kind == Kind.RELEASED and event.detail else None
         if act and (storable(act.stream_id), act.seq) == (record.stream_id, record.seq):
             release = Release(at=moment(event.at), actor=act.actor, reason=event.text)
     text = None if raw is None else raw[:MAX_RAW_BYTES].decode(errors="backslashreplace")
-    return Inspection(**dict(record), raw=text, raw_bytes=(raw and len(raw)) or None, raw_note=note, release=release)
+    size = None if raw is None else len(raw)
+    return Inspection(**dict(record), raw=text, raw_bytes=size, raw_note=note, release=release)
 
 
 def _frame(core: Core, record: Record, events: list[Event]) -> tuple[bytes | None, str | None]:

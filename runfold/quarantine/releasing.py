@@ -54,16 +54,18 @@ class _Release:
         freed: set[str] = set()
         try:
             due = [run_id for run_id in records if run_id in held or not all(each.released for each in records[run_id])]
-            for run_id, run in self._store.load(due).items():
-                self._append(Judgement(run), records[run_id])
+            for run_id, judgement in self._judged(due).items():
+                self._append(judgement, records[run_id])
             self._core.make_durable("A release")
-            folded = [run_id for run_id in due if self._is_folded(run_id)]
-            judged = {run_id: Judgement(run) for run_id, run in self._store.load(folded).items()}
+            judged = self._judged([run_id for run_id in due if self._is_folded(run_id)])
             obstacles = {run_id: self._obstacle(judged.get(run_id), is_held=run_id in held) for run_id in due}
             freed = {run_id for run_id in held if obstacles[run_id] is None}
         finally:
             self._end_holds(held, freed)
         return [self._report(run_id, judged.get(run_id), obstacles[run_id]) for run_id in due]
+
+    def _judged(self, run_ids: Collection[str]) -> dict[str, Judgement]:
+        return {run_id: Judgement(run) for run_id, run in self._store.load(run_ids).items() if run.streams}
 
     def _hold_blocks(self, run_ids: Collection[str]) -> set[str]:
         """Returns the runs that had one."""
@@ -106,7 +108,7 @@ class _Release:
 
     def _obstacle(self, judgement: Judgement | None, *, is_held: bool) -> str | None:
         if judgement is None:
-            return self._lag
+            return self._lag or "The projections no longer hold it."
         if (judgement.state, judgement.reason) == (State.FAILED, Reason.UNKNOWN_EVENT):
             return "It holds another unknown event, which is not released."
         if is_held and _has_live_writer(judgement.evidence):

@@ -69,7 +69,7 @@ class Shelf:
             runs.label("runs"),
             runs.filter(stops).label("stopped_runs"),
         )
-        groups = {
+        groups: dict[str, dict[str, Any]] = {
             row["type"]: row | {"categories": set(), "apis": set(), "allowed_by": allowed_by.get(row["type"])}
             for row in self._rows(totals.group_by(_copy.type))
         }

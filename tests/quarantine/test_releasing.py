@@ -1,5 +1,6 @@
 """A release lifts what it names, no more, and proves nothing by itself."""
 
+import itertools
 import signal
 
 import pytest
@@ -39,16 +40,15 @@ def test_a_released_run_completes_only_once_its_work_is_done(scene, cli):
 
 
 @EMBEDDED
-@pytest.mark.parametrize("streamed", [True, False])
-@pytest.mark.parametrize("api", Api)
-def test_a_reply_that_was_withheld_never_completes_its_run(scene, api, streamed):
-    scene.provider.script(Reply("Hi", stop="a_new_reason"))
-    with scene.enter(), pytest.raises(UnknownEventError):
-        scene.sdks.call(api, streamed)
+def test_a_reply_that_was_withheld_never_completes_its_run(scene):
+    for api, streamed in itertools.product(Api, (True, False)):
+        scene.provider.script(Reply("Hi", stop="a_new_reason"))
+        with scene.enter(f"{api}-{streamed}"), pytest.raises(UnknownEventError):
+            scene.sdks.call(api, streamed)
 
-    scene.release()
+    done = scene.release(type="a_new_reason")
 
-    assert scene.reads()[0] == "incomplete"
+    assert [(run.state, run.still_blocked) for run in done.runs] == [("incomplete", None)] * 2 * len(Api)
 
 
 @EMBEDDED
@@ -236,20 +236,17 @@ def test_a_tenant_sees_and_touches_only_its_own(scene):
 
 
 @EMBEDDED
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
+def test_a_bad_release_names_its_cause_and_writes_nothing(scene, cli):
+    scene.flag("r", scene.type)
+
+    for arguments, cause in [
         (FLAGS, "Say what to release"),
         (["nothing", *FLAGS], "Nothing in quarantine has the id 'nothing'"),
         (["--run", "r", "--type", "other", *FLAGS], "the type 'other' and the run 'r'"),
         (["--run", "r", "--actor", "ann", "--reason", " "], "Give a reason"),
         (["--run", "r", "--actor", "ann", "--reason", "x" * 5000], "the limit is 4,096"),
-    ],
-)
-def test_a_bad_release_names_its_cause_and_writes_nothing(scene, cli, arguments, cause):
-    scene.flag("r", scene.type)
-
-    assert cause in cli("quarantine", "release", *arguments, exits=1).stderr
+    ]:
+        assert cause in cli("quarantine", "release", *arguments, exits=1).stderr
     assert logged(scene.ledger, Kind.RELEASED) == []
 
 

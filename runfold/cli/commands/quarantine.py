@@ -128,7 +128,7 @@ def show(id: Id, tenant: options.OnlyTenant = None, as_json: options.Json = Fals
         field("allowed by", record.allowed_by)
         act = record.release
         field("released", f"{phrases.moment(act.at)} by {act.actor}" if act else "yes" if record.released else "no")
-        quotation("reason", act and act.reason)
+        quotation("reason", act.reason if act else None)
         field("size", count(record.raw_bytes, "byte") if record.raw_bytes else None)
         quotation("raw", record.raw)
         field("note", record.raw_note)
