@@ -12,8 +12,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Final
 
 from runfold.consumers.intake import Record
+from runfold.consumers.markers import Markers
 from runfold.consumers.pipeline import BehindError, Pipeline, checksum
 from runfold.consumers.placement import Placement
+from runfold.consumers.pruning import Pruner
+from runfold.consumers.removed import Removed
 from runfold.consumers.sweeper import sweep
 from runfold.log import records as log
 from runfold.log.kafka.catalog import Catalog
@@ -41,8 +44,15 @@ class Follower:
     """`seek(partition, offset)` moves the fetcher. `reader` is for looking things up, and nobody else may use it."""
 
     def __init__(
-        self, settings: KafkaSettings, store: Store, reader: TopicReader, seek: Callable[[int, int], None]
+        self,
+        settings: KafkaSettings,
+        store: Store,
+        reader: TopicReader,
+        seek: Callable[[int, int], None],
+        markers: Markers = tuple,
+        pruner: Pruner | None = None,
     ) -> None:
+        self._pruner = pruner
         self._store, self._reader, self._seek, self._topic = store, reader, seek, settings.topic("events")
         self._pipeline = Pipeline(
             store,
@@ -50,6 +60,7 @@ class Follower:
             Decoder(Catalog(settings)),
             publishes=True,
             misplaced=Placement(settings, len(reader.partitions)),
+            removed=Removed(store.database, markers),
         )
         self._sender = Sender(settings, "sweeper")
         self._turn = asyncio.Lock()
@@ -167,10 +178,11 @@ class Follower:
             last = await asyncio.to_thread(self._store.last_folded, self._topic, partition)
             if await self._rewind_if_replaced(partition, start, last):
                 self._move_to(self._expected, partition, 0)
+        await asyncio.to_thread(self._pipeline.removed.carry_out)
         self._verified = time.monotonic()
 
     async def tend(self) -> None:
-        """Until it is cancelled: notices what no batch would reveal, and expires runs."""
+        """Until it is cancelled: notices what no batch would reveal, and expires and prunes runs."""
         outage = self._tending
         evicting = asyncio.create_task(self._evict_frozen())
         try:
@@ -226,6 +238,8 @@ class Follower:
                     for run, event in expiries
                 ]
             )
+        if self._pruner is not None:
+            await asyncio.to_thread(self._pruner.tend, [*caught_up])
 
     async def _check(self, expected: dict[int, int], partition: int, position: int, end: int) -> int | None:
         """Returns an offset below which every record is folded, or None if the fetcher had to be moved."""

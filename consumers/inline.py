@@ -6,6 +6,9 @@ import contextlib
 from collections.abc import Iterator
 
 from runfold.consumers.follower import Follower
+from runfold.consumers.markers import Markers, markers_of
+from runfold.log.control import Controls
+from runfold.log.kafka.control import ControlTopic
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import reading
@@ -24,22 +27,26 @@ def folding(settings: Settings) -> Iterator[None]:
     """
     if not settings.kafka:
         raise SettingsError("There is no topic to fold: set RUNFOLD_KAFKA. The embedded log folds itself.")
-    with contextlib.closing(Database(settings.projections_url)) as database, LoopThread("runfold-fold") as loop:
+    with (
+        contextlib.closing(Database(settings.projections_url)) as database,
+        contextlib.closing(Controls(lambda: ControlTopic(settings), settings.log_timeout)) as controls,
+        LoopThread("runfold-fold") as loop,
+    ):
         store = Store(database)
         store.positions(settings.topic("events"))
         started: concurrent.futures.Future[None] = concurrent.futures.Future()
-        following = loop.submit(_follow(settings, store, started))
+        following = loop.submit(_follow(settings, store, markers_of(controls), started))
         concurrent.futures.wait([started, following], return_when=concurrent.futures.FIRST_COMPLETED)
         if following.done():
             following.result()
         yield
 
 
-async def _follow(settings: Settings, store: Store, started: concurrent.futures.Future[None]) -> None:
+async def _follow(settings: Settings, store: Store, markers: Markers, started: concurrent.futures.Future[None]) -> None:
     await ensure_topics(settings, ["events", "schemas"])
     async with reading(settings, "events") as reader, reading(settings, "events", follows=True) as fetcher:
         fetcher.assign(await reader.ends(reader.partitions))  # The follower sends it back to the SQL positions.
-        follower = Follower(settings, store, reader, fetcher.seek)
+        follower = Follower(settings, store, reader, fetcher.seek, markers)
         follower.assign(fetcher.partitions)
         outage = Outage("Trying again.", "Reading again.")
         async with asyncio.TaskGroup() as tasks:

@@ -7,21 +7,25 @@ Delivery is at least once. What makes that safe:
 3. If it is not, another consumer has been at work: all that is cached is dropped, and the batch is tried again.
 """
 
+import contextlib
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from msgspec import structs
 
 from runfold.consumers.intake import Arrivals, Intake, Record
+from runfold.consumers.removed import Removed, drop_pruned
 from runfold.projections.analytics.pricing import BUNDLED, Prices
 from runfold.projections.analytics.tabulating import Tabulation
 from runfold.projections.content import pieces_of
-from runfold.projections.facts import Run, facts_of
+from runfold.projections.facts import Run, Stream, facts_of
 from runfold.projections.increments import Increment
 from runfold.projections.judgement import Judgement
 from runfold.projections.objects import StoredObject, objects_of
+from runfold.projections.outbox import tombstone
+from runfold.projections.removing import PRUNED_STREAM
 from runfold.projections.store import Batch, ConflictError, Message, Store
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot, State
 from runfold.schemas.codec import Decoder, encode
@@ -59,8 +63,10 @@ class Pipeline:
         publishes: bool = False,
         misplaced: Misplaced | None = None,
         prices: Prices = BUNDLED,
+        removed: Removed | None = None,
     ) -> None:
         self.store, self.source = store, source
+        self.removed = removed or Removed(store.database)
         self._intake = Intake(decoder or Decoder(), source)
         self._publishes, self._misplaced, self._prices = publishes, misplaced, prices
         self.records = self.quarantined = 0
@@ -95,7 +101,7 @@ class Pipeline:
         for attempt in range(_ATTEMPTS):
             self._met_conflict = attempt > 0
             try:
-                return self._fold(partition, records, start)
+                return self._fold(partition, records, start, {})
             except ConflictError:
                 self.forget()
             except BaseException:
@@ -103,13 +109,24 @@ class Pipeline:
                 raise
         raise ConflictError(f"Other consumers keep folding {self.source}:{partition} first.")
 
+    def skip(self, partition: int, *, start: int, end: int) -> None:
+        """Moves the position over offsets whose records have all been erased, unless another consumer is at work."""
+        if self.position(partition) == start:
+            batch = Batch(self.source, partition, self._known_positions().get(partition), end, 0)
+            batch.generation, batch.removals = self._generation, self.removed.counts
+            self.forget()
+            with contextlib.suppress(ConflictError):
+                self.store.commit(batch)
+
     def _known_positions(self) -> dict[int, int]:
         if self._positions is None:
+            self.removed.load()
             self._generation = self.store.generation()
             self._positions = self.store.positions(self.source)
         return self._positions
 
-    def _fold(self, partition: int, records: Sequence[Record], start: int) -> int:
+    def _fold(self, partition: int, records: Sequence[Record], start: int, found: Mapping[str, str | None]) -> int:
+        """`found` has the runs that an earlier try showed to be forgotten, though no marker names them."""
         if start > self.position(partition):
             self.forget()
         position = self.position(partition)
@@ -128,19 +145,41 @@ class Pipeline:
             checksum(records[-1]),
         )
         runs, batch.quarantined = self._intake.sort(partition, records)
+        forgotten = self.removed.forgotten
+        if found:
+            forgotten, batch.forgets_more = forgotten._replace(runs=forgotten.runs | dict(found)), True
+        if gone := forgotten.runs:
+            batch.forgotten = {each.run_id: gone[each.run_id] for each in runs if each.run_id in gone}
+            runs = [each for each in runs if each.run_id not in gone]
         loaded = self.store.load([each.run_id for each in runs if each.run_id not in self._cache])
+        gaps, more = self.removed.gaps(loaded), {}
         for arrivals in runs:
             run, before = self._cache.pop(arrivals.run_id, None) or (loaded[arrivals.run_id], None)
             self._cached_streams -= len(run.streams) if before else 0
-            self._cache[run.run_id] = run, self._fold_run(batch, run, before, arrivals)
+            if gap := run.streams.get(PRUNED_STREAM) or gaps.get(run.run_id):
+                drop_pruned(arrivals, gap)
+                if not (arrivals.events or run.streams):
+                    continue
+            snapshot = self._fold_run(batch, run, before, arrivals, gaps.get(run.run_id))
+            self._cache[run.run_id] = run, snapshot
             self._cached_streams += len(run.streams)
+            if forgotten.covers(snapshot.tenant, snapshot.started_at, snapshot.parent_run_id):
+                more[run.run_id] = snapshot.tenant
+        if more:  # Again without them, so that nothing of theirs is ever written.
+            self.forget()
+            return self._fold(partition, records, start, {**found, **more})
         batch.quarantined += self._copies_of_misplaced(batch, records)
         if self._publishes:
             batch.messages = [*map(copy_message, batch.quarantined), *(run_message(s) for s, *_ in batch.snapshots)]
-        batch.generation = self._generation
-        self.store.commit(batch)
+            batch.messages += map(tombstone, batch.forgotten)
+        batch.generation, batch.removals = self._generation, self.removed.counts
+        if self.store.commit(batch):
+            self._known_positions()[partition] = batch.after
+        else:
+            self.forget()
 
-        self._known_positions()[partition] = batch.after
+        if not self._publishes:
+            self.removed.run_ids.update(batch.forgotten)
         self.records += len(records)
         self.quarantined += len(batch.quarantined)
         while self._cached_streams > CACHED_STREAMS:
@@ -162,13 +201,18 @@ class Pipeline:
             for run_id, cause in causes.items()
         ]
 
-    def _fold_run(self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals) -> RunSnapshot:
+    def _fold_run(
+        self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals, gap: Stream | None
+    ) -> RunSnapshot:
         increment = Increment(run.run_id, run.revision, arrivals.offsets, [], {})
         tabulation = self._tabulations.get(run.run_id) if before else None
         if tabulation is None:  # A conflict may have come from rows that were left when a run's facts were deleted.
             tabulation = Tabulation(self._prices, may_have_rows=run.revision > 0 or self._met_conflict)
             self._tabulations[run.run_id] = tabulation
-        only_deltas = True
+        only_deltas = gap is None
+        if gap is not None:
+            run.add(gap)
+            increment.facts.append(gap)
         for events in list(run.unseen(arrivals.events)):
             facts = facts_of(events)
             only_deltas = only_deltas and tabulation.is_unmoved_by(facts, run)

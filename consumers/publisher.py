@@ -123,13 +123,13 @@ class Outlet:
 
     async def _send(self, producer: AIOKafkaProducer, messages: list[Message]) -> None:
         for role in {each.topic for each in messages}:
-            await self._framers[role].prepare(each.value for each in messages if each.topic == role)
+            await self._framers[role].prepare(each.value for each in messages if each.topic == role and each.value)
         async with exchange(self._settings, 3 * PATIENCE_S):
             await producer.begin_transaction()
             sent = [
                 await producer.send(
                     self._settings.topic(each.topic),
-                    self._framers[each.topic].framed(each.value),
+                    each.value and self._framers[each.topic].framed(each.value),
                     each.key,
                     headers=each.headers,
                 )

@@ -22,14 +22,26 @@ from typing import Final, Literal, NamedTuple
 import sqlalchemy as sa
 
 from runfold.consumers.intake import MAX_COPY_BYTES
+from runfold.consumers.markers import carry_out
 from runfold.consumers.pipeline import Pipeline, copy_message, run_message
+from runfold.consumers.removed import Removed
 from runfold.consumers.rereading import Log, rereading
 from runfold.projections import tables
 from runfold.projections.database import Database, storable
 from runfold.projections.increments import is_readable
+from runfold.projections.queries import rows_of
 from runfold.projections.reconciling import Outcome, Row, Rows, reconciled
 from runfold.projections.store import Message, Store
-from runfold.projections.switching import Switch, copy_in, ids_in, missing_strays, positions_in, runs_in, switching
+from runfold.projections.switching import (
+    Switch,
+    copy_in,
+    ids_in,
+    missing_strays,
+    positions_in,
+    removed_among,
+    runs_in,
+    switching,
+)
 from runfold.schemas import RunfoldError
 from runfold.schemas.codec import Decoder
 from runfold.settings import Settings
@@ -105,13 +117,18 @@ def _scratch(folder: Path, live: Database) -> Iterator[Database]:
 class _Rebuild:
     def __init__(self, live: Database, fresh: Database, log: Log, decoder: Decoder, progress: Progress) -> None:
         self._live, self._fresh, self._log, self._progress = live, fresh, log, progress
-        self._pipeline = Pipeline(Store(fresh), log.source, decoder)
+        self._markers = log.markers()
+        self._pipeline = Pipeline(
+            Store(fresh), log.source, decoder, removed=Removed(fresh, lambda: self._markers, live)
+        )
         self._extents = log.extents()
         self._records = 0
         self._seen: set[str] = set()
         self._findings: dict[str, Finding] = {}
 
     def run(self, dry_run: bool) -> Report:
+        if not dry_run:
+            carry_out(self._live, self._markers)
         self._fold({partition: extent.stop for partition, extent in self._extents.items()}, self._progress)
         everything = {
             run_id
@@ -160,7 +177,7 @@ class _Rebuild:
     def _survey(self, run_ids: Collection[str]) -> None:
         for done, some in _in_chunks(run_ids):
             with self._live.transaction() as connection:
-                live = runs_in(connection, some)
+                live = self._unless_removed(connection, some)
             self._compare(live)
             self._progress("comparing", done, len(run_ids))
 
@@ -172,7 +189,7 @@ class _Rebuild:
         if not dry_run:
             due |= {run_id for run_id, finding in self._findings.items() if finding.rewritten}
         for done, some in _in_chunks(due):
-            differing = [each for each in self._compare(runs_in(switch.connection, some)) if each.differs]
+            differing = [each for each in self._compare(self._unless_removed(switch.connection, some)) if each.differs]
             if differing and not dry_run:
                 switch.replace(differing)
                 self._announce(switch, differing)
@@ -185,6 +202,7 @@ class _Rebuild:
                 if self._log.publishes:
                     switch.enqueue(copy["partition"], [copy_message(copy_in(copy))])
             positions = positions_in(fresh, source)
+            switch.forget_as(fresh)
         for partition, row in list(positions.items()):
             if row["next_offset"] < reached.get(partition, 0) <= self._extents[partition].start:
                 del positions[partition]  # Retention overtook the new fold, and what it missed has been kept.
@@ -199,6 +217,18 @@ class _Rebuild:
                 messages[row["partition"]].append(run_message(outcome.snapshot))
         for partition, some in messages.items():
             switch.enqueue(partition, some)
+
+    def _unless_removed(self, connection: sa.Connection, run_ids: Collection[str]) -> dict[str, Rows]:
+        """The live rows of those that have not been forgotten or pruned since the new fold read them."""
+        live = runs_in(connection, run_ids)
+        gone, pruned = removed_among(connection, live)
+        if pruned:
+            with self._fresh.transaction() as fresh:
+                rows = rows_of(fresh, sa.select(tables.runs).where(tables.runs.c.run_id.in_(pruned)))
+            gone |= {row["run_id"] for row in rows if row["updated_at"] <= pruned[row["run_id"]]}
+        for run_id in gone:
+            self._findings.pop(run_id, None)
+        return {run_id: rows for run_id, rows in live.items() if run_id not in gone}
 
     def _compare(self, live: dict[str, Rows]) -> list[Outcome]:
         with self._fresh.transaction() as connection:

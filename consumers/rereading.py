@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from runfold.consumers.intake import Record
+from runfold.consumers.markers import FORGET, markers_of
+from runfold.log.control import Controls, local_controls
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.local import LocalLog
+from runfold.schemas import Control
 from runfold.schemas.codec import Decoder
 from runfold.settings import Settings
 
@@ -27,6 +30,9 @@ class Log(Protocol):
 
     def fetch(self, partition: int, offsets: Sequence[int]) -> Sequence[Record]: ...
 
+    def markers(self) -> list[Control]:
+        """The forget markers that the control log holds now."""
+
 
 class EmbeddedLog:
     publishes = False
@@ -43,7 +49,10 @@ class EmbeddedLog:
         return [record for record in self._log.read(start) if record.offset < end]
 
     def fetch(self, partition: int, offsets: Sequence[int]) -> Sequence[Record]:
-        return [record for offset in offsets for record in self._log.read(offset, limit=1)[:1]]
+        return [each for offset in offsets for each in self._log.read(offset, limit=1)[:1] if each.offset == offset]
+
+    def markers(self) -> list[Control]:
+        return local_controls(self._log, FORGET)
 
 
 class KafkaLog:
@@ -70,6 +79,12 @@ class KafkaLog:
 
         found: list[Record] = self._loop.submit(records_at(self._settings, "events", partition, offsets)).result()
         return found
+
+    def markers(self) -> list[Control]:
+        from runfold.log.kafka.control import ControlTopic
+
+        with contextlib.closing(Controls(lambda: ControlTopic(self._settings), self._settings.log_timeout)) as controls:
+            return list(markers_of(controls)())
 
 
 @contextlib.contextmanager

@@ -12,8 +12,10 @@ from aiokafka import ConsumerRecord
 
 from runfold.consumers.follower import Follower
 from runfold.consumers.joining.kafka import kafka_joiner
+from runfold.consumers.markers import Markers, markers_of
 from runfold.consumers.monitor import serving
 from runfold.consumers.placement import OrderedOutbox
+from runfold.consumers.pruning import Pruner
 from runfold.consumers.publisher import Publisher
 from runfold.consumers.service import start_logging, until_signal
 from runfold.consumers.vitals import Vitals
@@ -73,21 +75,21 @@ async def _serve(settings: Settings, store: Store, vitals: Vitals, controls: Con
     counting = [asyncio.create_task(vitals.keep_counting())] if settings.metrics_address else []
     joining = asyncio.create_task(kafka_joiner(settings, store.database, controls).run())
     try:
-        await _keep_working(settings, store, vitals)
+        await _keep_working(settings, store, vitals, markers_of(controls))
     finally:
         for task in (*counting, joining):
             task.cancel()
         await asyncio.wait([joining])
 
 
-async def _keep_working(settings: Settings, store: Store, vitals: Vitals) -> None:
+async def _keep_working(settings: Settings, store: Store, vitals: Vitals, markers: Markers) -> None:
     """With a new set of Kafka clients whenever the old ones fail or stop making progress."""
     outage, has_worked = Outage("Trying again.", "Kafka answers again."), False
     while True:
         try:
             async with reading(settings, "events") as reader:
                 outage.end()
-                cause = await _Worker(settings, store, reader).run(vitals, has_worked=has_worked)
+                cause = await _Worker(settings, store, reader, markers).run(vitals, has_worked=has_worked)
         except BrokerError as error:
             await outage.pause_after(error)
             continue
@@ -98,12 +100,14 @@ async def _keep_working(settings: Settings, store: Store, vitals: Vitals) -> Non
 
 
 class _Worker:
-    def __init__(self, settings: Settings, store: Store, reader: TopicReader) -> None:
+    def __init__(self, settings: Settings, store: Store, reader: TopicReader, markers: Markers) -> None:
         from runfold.consumers.faust_app import BatchApp
 
         self._settings, self._store = settings, store
         self._app = BatchApp(settings, self._assign, self._fold)
-        self._follower = Follower(settings, store, reader, self._app.seek)
+        days = settings.retention_days
+        pruner = None if days is None else Pruner(store, settings.topic("events"), days)
+        self._follower = Follower(settings, store, reader, self._app.seek, markers, pruner)
         self._publisher = Publisher(settings, OrderedOutbox(store.database))
         self._committed: dict[int, int] = {}
 

@@ -1,20 +1,24 @@
 """The projections as consumers use them: load facts, and commit a batch with its position and outbox."""
 
 import itertools
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final
 
 import msgspec
 import sqlalchemy as sa
 
-from runfold.projections import tables
+from runfold.projections import removal_tables, tables
 from runfold.projections.analytics.saving import Changes
 from runfold.projections.analytics.totals import Totals
 from runfold.projections.database import Database, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import Increment, add_stored
 from runfold.projections.objects import StoredObject, save_objects
+from runfold.projections.outbox import Message as Message
+from runfold.projections.outbox import enqueue
+from runfold.projections.removing import Removals, count_removal, forget_runs, pruned_among
 from runfold.projections.viewing import summary_fields
 from runfold.projections.views import moment
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot
@@ -24,6 +28,9 @@ OUTBOX_READ_BYTES: Final = 8 << 20
 
 _IDS_PER_QUERY: Final = 5000
 _GENERATION: Final = sa.select(sa.func.max(tables.rebuilds.c.generation))
+_FENCES: Final = sa.select(
+    _GENERATION.scalar_subquery(), removal_tables.removals.c.forgets, removal_tables.removals.c.prunes
+)
 _EVICT_FROZEN: Final = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
     " WHERE datname = current_database() AND usename = current_user AND wait_event_type = 'Client'"
@@ -35,15 +42,6 @@ _EVICT_FROZEN: Final = sa.text(
 
 class ConflictError(RunfoldError):
     """Another consumer got there first. Nothing was saved; what was loaded before is stale."""
-
-
-class Message(NamedTuple):
-    """A record for one of the topics that consumers write."""
-
-    topic: Literal["runs", "quarantine"]
-    key: bytes
-    value: bytes
-    headers: list[tuple[str, bytes]]
 
 
 @dataclass(slots=True)
@@ -65,6 +63,12 @@ class Batch:
     messages: list[Message] = field(default_factory=list)
     generation: int = 0
     """`Store.generation`, from before anything that the batch rests on was loaded."""
+    removals: Removals = field(default_factory=Removals)
+    """Likewise."""
+    forgotten: dict[str, str | None] = field(default_factory=dict)
+    """Runs whose records were passed over, each with its tenant."""
+    forgets_more: bool = False
+    """Some of those are not yet known to the database."""
 
 
 class Store:
@@ -111,8 +115,11 @@ class Store:
                         add_stored(runs[run_id], facts)
         return runs
 
-    def commit(self, batch: Batch) -> None:
-        """All of it or none. The position moves first, so that a rival waits on its row and then finds it changed."""
+    def commit(self, batch: Batch) -> bool:
+        """All of it or none. The position moves first, so that a rival waits on its row and then finds it changed.
+
+        Returns False if runs have been removed meanwhile, though none of these: then what is cached may be stale.
+        """
         place = {"source": batch.source, "partition": batch.partition}
         increments = [
             (each.run_id, each.base_revision, *place.values(), each.offsets[0], each.offsets[-1], *each.packed())
@@ -122,8 +129,7 @@ class Store:
         try:
             with self.database.transaction(writes=True) as connection:
                 self._move(connection, batch)
-                if generation_in(connection) != batch.generation:  # After the move, which waits out a switch.
-                    raise ConflictError("The projections have been rebuilt.")
+                is_current = _pass_fences(connection, batch)  # After the move, which waits out a switch or a removal.
                 if increments:
                     self.database.append(connection, tables.increments, increments)
                 if runs:
@@ -135,10 +141,14 @@ class Store:
                     keep_first = self.database.insert(tables.quarantine).on_conflict_do_nothing()
                     connection.execute(keep_first, [_quarantine_row(each) for each in batch.quarantined])
                 if batch.messages:
-                    row = place | {"messages": msgspec.msgpack.encode(batch.messages)}
-                    connection.execute(tables.outbox.insert(), row)
+                    enqueue(connection, batch.source, batch.partition, batch.messages)
+                if batch.forgotten:
+                    forget_runs(self.database, connection, batch.forgotten, time.time_ns() // 1000)
+                if batch.forgets_more:
+                    count_removal(connection, "forgets")
         except sa.exc.IntegrityError as error:
             raise ConflictError(f"Another consumer has folded a run of {batch.source}:{batch.partition}.") from error
+        return is_current and not batch.forgets_more
 
     def _move(self, connection: sa.Connection, batch: Batch) -> None:
         table, moved = tables.positions, {"next_offset": batch.after, "last_checksum": batch.last_checksum}
@@ -178,9 +188,9 @@ class Store:
         """Sets when the sweeper next looks at each run. Of rival sweepers, one gets each id back."""
         table, won = tables.runs, set()
         with self.database.transaction(writes=True) as connection:
-            for run_id, time in sorted(until.items()):
+            for run_id, at in sorted(until.items()):
                 still_due = table.update().where(table.c.run_id == run_id, table.c.sweep_at <= moment(now))
-                if connection.execute(still_due.values(sweep_at=None if time is None else moment(time))).rowcount:
+                if connection.execute(still_due.values(sweep_at=None if at is None else moment(at))).rowcount:
                     won.add(run_id)
         return won
 
@@ -193,6 +203,20 @@ class Store:
             return 0
         with self.database.transaction() as connection:
             return sum(connection.scalars(_EVICT_FROZEN, {"seconds": after_s}))
+
+
+def _pass_fences(connection: sa.Connection, batch: Batch) -> bool:
+    """Pruning goes on all the time, so it refuses only a batch that holds one of its runs."""
+    generation, forgets, prunes = connection.execute(_FENCES).one()
+    if (generation or 0) != batch.generation:
+        raise ConflictError("The projections have been rebuilt.")
+    if forgets != batch.removals.forgets:
+        raise ConflictError("Runs have been forgotten.")
+    if prunes == batch.removals.prunes:
+        return True
+    if pruned_among(connection, [each.run_id for each in batch.increments], after=batch.removals.prunes):
+        raise ConflictError("A run has been pruned.")
+    return False
 
 
 def generation_in(connection: sa.Connection) -> int:

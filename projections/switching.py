@@ -5,7 +5,8 @@ Rows are replaced and tables never are, so grants, views and indexes that others
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Final
 
@@ -16,7 +17,10 @@ from runfold.projections import tables
 from runfold.projections.database import Database
 from runfold.projections.queries import rows_of
 from runfold.projections.reconciling import Outcome, Row, Rows
+from runfold.projections.removal_tables import forgotten
+from runfold.projections.removing import count_removal, forget_runs, forgotten_in, pruned_among
 from runfold.projections.store import Message, generation_in
+from runfold.projections.views import moment
 from runfold.schemas import Quarantined, Unknown
 
 _IDS_PER_PAGE: Final = 5000
@@ -44,6 +48,13 @@ def runs_in(connection: sa.Connection, run_ids: Collection[str]) -> dict[str, Ro
         for row in rows_of(connection, sa.select(table).where(table.c.run_id.in_(run_ids))):
             found[row["run_id"]][table.name].append(row)
     return found
+
+
+def removed_among(connection: sa.Connection, live: Mapping[str, Rows]) -> tuple[set[str], dict[str, datetime]]:
+    """Those that are forgotten, and of those that are absent because they were pruned, the time of the last event."""
+    gone = set(connection.scalars(sa.select(forgotten.c.run_id).where(forgotten.c.run_id.in_(live))))
+    absent = [run_id for run_id, rows in live.items() if not rows[tables.increments.name]]
+    return gone, {run_id: moment(gap.last_at) for run_id, gap in pruned_among(connection, absent).items()}
 
 
 def positions_in(connection: sa.Connection, source: str) -> dict[int, Row]:
@@ -76,6 +87,13 @@ class Switch:
         for table in projected:
             if rows := [row for outcome in outcomes for row in outcome.rows.get(table.name, ())]:
                 self.connection.execute(table.insert(), rows)
+
+    def forget_as(self, fresh: sa.Connection) -> None:
+        """The new fold may have found forgotten runs that no marker names."""
+        known = forgotten_in(self.connection).runs
+        if more := {run_id: tenant for run_id, tenant in forgotten_in(fresh).runs.items() if run_id not in known}:
+            forget_runs(self._database, self.connection, more, time.time_ns() // 1000)
+            count_removal(self.connection, "forgets")
 
     def add_copy(self, row: Row) -> None:
         self.connection.execute(self._database.insert(tables.quarantine).on_conflict_do_nothing(), row)

@@ -1,5 +1,6 @@
 """The local log is the log of record, and whichever process uses the ledger folds it."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -7,12 +8,16 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from runfold.backends.snapshots import SnapshotFeed
+from runfold.consumers.markers import FORGET
 from runfold.consumers.pipeline import BehindError, Pipeline, checksum
+from runfold.consumers.pruning import Pruner
+from runfold.consumers.removed import Removed
 from runfold.consumers.sweeper import sweep
-from runfold.log.control import ControlLog, LocalControlLog
+from runfold.log.control import ControlLog, LocalControlLog, local_controls
+from runfold.log.erasing import EmbeddedFiles, scrub
 from runfold.log.feeds import Feed, LocalFeed, Wanted
 from runfold.log.local import LocalLog
-from runfold.log.records import Bundle, Owner, Record
+from runfold.log.records import Bundle, LogError, Owner, Record
 from runfold.projections.store import Store
 from runfold.schemas import RunfoldError
 from runfold.schemas.codec import Decoder, encode
@@ -30,11 +35,12 @@ _POLL_S: Final = 0.1
 class Embedded:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.log = LocalLog(settings.dir / "log.db")
-        self._store = store
+        self._store, self._files, self._retention_days = store, EmbeddedFiles(self.log), settings.retention_days
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._pipeline: Pipeline | None = None
+        self._pruner: Pruner | None = None
         self._folding = threading.RLock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -52,18 +58,43 @@ class Embedded:
     def _keep_up(self) -> None:
         swept, failing = time.monotonic(), False
         while not self._closed.wait(FOLD_EVERY_S):
-            if self._grown or time.monotonic() - swept > _SWEEP_EVERY_S:
+            if self._grown or time.monotonic() - swept > _SWEEP_EVERY_S or (self._pruner and self._pruner.is_due):
                 swept, failing = time.monotonic(), not self._try_refresh(quietly=failing)
 
     def _try_refresh(self, *, quietly: bool = False) -> bool:
         try:
             self.refresh()
+            self._remove_what_is_due()
         except Exception as error:
             if not quietly:
                 trace = not isinstance(error, RunfoldError)
                 logger.warning("Events are in the log, but could not be folded yet. %s", error, exc_info=trace)
             return False
         return True
+
+    def _remove_what_is_due(self) -> None:
+        """Only a ledger that writes comes here, so a command that reads never prunes."""
+        with self._folding:
+            if (pipeline := self._pipeline) is None:
+                return
+            pipeline.removed.carry_out()
+            self._erase_forgotten(pipeline)
+            if self._retention_days is not None:
+                self._pruner = self._pruner or Pruner(self._store, pipeline.source, self._retention_days, self._files)
+                try:
+                    self._pruner.tend([0])
+                except RunfoldError as error:
+                    logger.warning("Old runs could not be pruned yet. %s", error)
+
+    def _erase_forgotten(self, pipeline: Pipeline) -> None:
+        removed = pipeline.removed
+        if removed.run_ids:
+            erased = self._files.erase(removed.run_ids, before=self._store.positions(pipeline.source).get(0, 0))
+            self._files.erase_deliveries(removed.webhook_keys)
+            removed.run_ids, removed.webhook_keys = set(), set()
+            if erased:
+                with contextlib.suppress(LogError):  # Then later commits overwrite the WAL.
+                    scrub(self.log.file.path, rewrite=False, patience_s=_POLL_S)
 
     def undelivered(self, end: int, deadline: float) -> tuple[int, str | None]:
         return 0, None
@@ -89,12 +120,15 @@ class Embedded:
     def _new_pipeline(self) -> Pipeline:
         source = self.log.source()
         self._rewind_if_cut_back(source)
-        return Pipeline(self._store, source)
+        removed = Removed(self._store.database, lambda: local_controls(self.log, FORGET))
+        return Pipeline(self._store, source, removed=removed)
 
     def _rewind_if_cut_back(self, source: str) -> bool:
         if last := self._store.last_folded(source, 0):
             # A power cut can take the log's last commits and spare the database's; so can restoring a copy.
             found = self.log.read(last[0], limit=1)[:1]
+            if last[0] < self.log.end() and not (found and found[0].offset == last[0]):
+                return False  # The record has been erased.
             if [(record.offset, checksum(record)) for record in found] != [last]:
                 logger.warning("The log %s is not as it was when last folded. Folding it again.", self.log.file.path)
                 self._store.rewind(source, 0)
@@ -113,6 +147,9 @@ class Embedded:
                 position = pipeline.fold(0, records, start=position)
             except BehindError as error:
                 position = error.position
+        if position < end:
+            pipeline.skip(0, start=position, end=end)
+        self._erase_forgotten(pipeline)
 
     def decoder(self) -> Decoder:
         return Decoder()

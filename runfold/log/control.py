@@ -68,6 +68,14 @@ def decoded(decoder: Decoder, key: bytes | None, value: bytes | None) -> list[Co
     return [control] if key_of(control) == key else []
 
 
+def local_controls(log: LocalLog, kind: str) -> list[Control]:
+    """Those of one kind that are set in the embedded log now."""
+    with log.file.transaction() as db:
+        keys = (f"{kind}/".encode(), f"{kind}0".encode())  # 0 follows the slash.
+        rows = db.execute("SELECT key, value FROM control WHERE key >= ? AND key < ?", keys).fetchall()
+    return [each for key, value in rows for each in decoded(Decoder(), key, value) if each.value is not None]
+
+
 class LocalControlLog:
     """A table of the embedded log."""
 

@@ -218,8 +218,6 @@ def test_the_doctor_knows_who_has_which_role(cluster):
         "This user lacks Read on the group runfold.workers."
     ]
     assert faults(cluster.user("operator"), "--role", "worker") == [
-        "This user lacks Read on the topic runfold.quarantine.",
-        "This user lacks Read on the topic runfold.runs.",
         "This user lacks Write on the topic runfold.quarantine.",
         "This user lacks Write on the topic runfold.runs.",
         "This user lacks Read on the group runfold.workers.",

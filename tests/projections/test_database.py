@@ -11,7 +11,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from runfold.projections import authority_tables, deliveries, following_tables, migrations, tables
+from runfold.projections import authority_tables, deliveries, following_tables, migrations, removal_tables, tables
 from runfold.projections.database import HEAD, VERSION_TABLE, Database, DatabaseError
 from runfold.projections.queries import Queries
 
@@ -36,6 +36,7 @@ def test_the_migrations_build_the_tables(database_url):
     with connected(database_url) as connection:
         options = {"version_table": VERSION_TABLE, "compare_type": True}
         both = [tables.metadata, authority_tables.metadata, following_tables.metadata, deliveries.metadata]
+        both.append(removal_tables.metadata)
         assert compare_metadata(MigrationContext.configure(connection, opts=options), both) == []
         # Alembic compares neither, and bulk inserts go by the order.
         for table in (table for metadata in both for table in metadata.sorted_tables):

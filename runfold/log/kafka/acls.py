@@ -38,9 +38,8 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     },
     "subscriber": {"Read": ("events", "runs", "control", "schemas")},
     "operator": {
-        "Read": ("events", "webhooks", "control", "schemas"),
+        "Read": ROLES,  # `forget` counts what each topic still holds.
         "Write": ("events", "control", "schemas"),
-        "Describe": ("quarantine", "runs"),
         "DescribeConfigs": ROLES,
     },
 }

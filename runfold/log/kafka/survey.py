@@ -108,7 +108,7 @@ async def survey(settings: KafkaSettings, wanted: list[Right]) -> Survey:
             return Survey(sorted(brokers.values()), unreachable, {}, {}, [])
         described = (await admin._send_request(_Metadata([*roles]))).to_object()["topics"]
         present = [each for each in described if each["partitions"]]
-        configs = await _configs(admin, [each["name"] for each in present])
+        configs = await configs_of(admin, [each["name"] for each in present])
         topics = {roles[each["name"]]: _topic(each, configs.get(each["name"])) for each in present}
         absent = [
             roles[each["name"]] for each in described if each["error"] == errors.UnknownTopicOrPartitionError.errno
@@ -134,7 +134,7 @@ async def _answers(admin: AIOKafkaAdminClient, node: int) -> bool:
         return False
 
 
-async def _configs(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, dict[str, str]]:
+async def configs_of(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, dict[str, str]]:
     replies = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, name) for name in names])
     return {
         name: {entry[0]: entry[1] for entry in entries if entry[1] is not None}

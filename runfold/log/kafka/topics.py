@@ -13,6 +13,7 @@ from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 _COMPACTED: Final = frozenset({"runs", "control", "schemas"})
 _PARTITIONED: Final = frozenset({"events", "webhooks", "runs"})
 _DAY_MS: Final = 86_400_000
+_LONGEST_UNCOMPACTED_MS: Final = 7 * _DAY_MS
 _PRINTED: Final = "`runfold topics` prints the topics and ACLs to ask for."
 
 
@@ -27,6 +28,8 @@ def planned(settings: KafkaSettings, role: Role, brokers: int) -> NewTopic:
         "min.insync.replicas": 2 if replication >= 3 else 1,
         "max.message.bytes": MAX_RECORD_BYTES,
     }
+    if role == "runs":  # Or a tombstone might never take the snapshots before it along.
+        configs["max.compaction.lag.ms"] = _LONGEST_UNCOMPACTED_MS
     partitions = settings.partitions if role in _PARTITIONED else 1
     return NewTopic(settings.topic(role), partitions, replication, None, {k: str(v) for k, v in configs.items()})
 

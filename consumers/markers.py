@@ -1,0 +1,84 @@
+"""Forget markers. The control log keeps them for ever, and every database that is folded into carries them out."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Final
+
+import msgspec
+import sqlalchemy as sa
+
+from runfold.log.control import Controls
+from runfold.projections import removal_tables, tables
+from runfold.projections.database import Database, storable
+from runfold.projections.removing import count_removal, delivery_keys, forget_runs, removing
+from runfold.projections.views import moment
+from runfold.schemas import Control
+from runfold.schemas.events import LATEST_TIME
+
+logger: Final = logging.getLogger("runfold")
+
+FORGET: Final = "forget"
+"""The kind of control. Its name is random, and its value a `Marker` as JSON."""
+
+_OLDEST_S: Final = 60.0
+
+Markers = Callable[[], Iterable[Control]]
+
+
+class Marker(msgspec.Struct, omit_defaults=True):
+    runs: list[str] = []
+    tenant: str | None = None
+    """Whose those runs are."""
+    until: int | None = None
+    """If it is set, every run that the tenant began up to this time is forgotten too."""
+    root: str | None = None
+    """The run that was named, if the others are its descendants."""
+
+
+def markers_of(controls: Controls) -> Markers:
+    """They raise LogError while the control log cannot be read, because to fold without them would undo them."""
+
+    def current() -> list[Control]:
+        controls.sync(within=_OLDEST_S)
+        return controls.list(FORGET)
+
+    return current
+
+
+def marker_in(control: Control) -> Marker | None:
+    try:
+        marker = msgspec.json.decode(control.value or "", type=Marker)
+    except msgspec.DecodeError:
+        return None
+    names = [control.name, marker.tenant, *marker.runs]
+    is_sound = all(storable(name) == name for name in names) and 0 <= (marker.until or 0) <= LATEST_TIME
+    return marker if is_sound and (marker.until is None or marker.tenant is not None) else None
+
+
+def carry_out(database: Database, controls: Iterable[Control]) -> tuple[set[str], set[str]]:
+    """Those that this database has not yet. Returns the runs that they forgot, and the keys of their webhooks."""
+    run_ids: set[str] = set()
+    keys: set[str] = set()
+    if not (controls := list(controls)):
+        return run_ids, keys
+    with database.transaction() as connection:
+        done = set(connection.scalars(sa.select(removal_tables.markers.c.name)))
+    for control in controls:
+        if control.name in done:
+            continue
+        if (marker := marker_in(control)) is None:
+            logger.warning("The forget marker %r cannot be read, and is passed over.", control.name)
+            continue
+        runs, column = dict.fromkeys(marker.runs, marker.tenant), tables.runs.c
+        with removing(database) as connection:
+            if marker.until is not None:
+                begun = (column.tenant == marker.tenant) & (column.started_at <= moment(marker.until))
+                runs |= dict.fromkeys(connection.scalars(sa.select(column.run_id).where(begun)), marker.tenant)
+            keys |= delivery_keys(connection, runs)
+            forget_runs(database, connection, runs, time.time_ns() // 1000)
+            row = {"name": control.name, "tenant": marker.tenant, "until": marker.until}
+            connection.execute(database.insert(removal_tables.markers).on_conflict_do_nothing(), row)
+            count_removal(connection, "forgets")
+        run_ids.update(runs)
+    return run_ids, keys

@@ -1,0 +1,53 @@
+"""What has been forgotten or pruned, and what is yet to be deleted at a provider. A rebuild drops none of it."""
+
+from typing import Final
+
+import sqlalchemy as sa
+
+metadata: Final = sa.MetaData()
+
+removals: Final = sa.Table(
+    "runfold_removals",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("forgets", sa.BigInteger, nullable=False),
+    sa.Column("prunes", sa.BigInteger, nullable=False),
+)
+"""One row, which counts the transactions that removed runs. By it a consumer knows that its cache may be stale."""
+
+markers: Final = sa.Table(
+    "runfold_forget_markers",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("tenant", sa.Text),
+    sa.Column("until", sa.BigInteger),
+)
+"""Those of the control log that this database has carried out."""
+
+forgotten: Final = sa.Table(
+    "runfold_forgotten",
+    metadata,
+    sa.Column("run_id", sa.Text, primary_key=True),
+    sa.Column("tenant", sa.Text),
+)
+
+pruned: Final = sa.Table(
+    "runfold_pruned",
+    metadata,
+    sa.Column("digest", sa.LargeBinary, primary_key=True),
+    sa.Column("revision", sa.BigInteger, nullable=False),
+    sa.Column("through", sa.BigInteger, nullable=False),
+    sa.Column("number", sa.BigInteger, nullable=False),
+)
+"""Of each pruned run: a digest of its id, its revision, the time of its last event, and which prune took it."""
+
+deletions: Final = sa.Table(
+    "runfold_deletions",
+    metadata,
+    sa.Column("run_id", sa.Text, primary_key=True),
+    sa.Column("provider", sa.Text, primary_key=True),
+    sa.Column("object_id", sa.Text, primary_key=True),
+    sa.Column("subject", sa.Text, nullable=False),
+    sa.Column("object", sa.Text, nullable=False),
+)
+"""Objects of forgotten runs that no provider has yet said are deleted. `object` is JSON, and holds no content."""

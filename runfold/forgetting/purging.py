@@ -1,0 +1,222 @@
+"""Forgetting a run or a tenant. Every step is safe to repeat, and their order is what makes a crash harmless:
+
+1. What must be deleted at providers is noted, while the runs still say what that is.
+2. Markers go to the control log. From here on every consumer forgets the runs, whatever becomes of this process.
+3. The markers are carried out in the database, and the files on this machine are rewritten.
+4. The providers are asked, and Kafka is read for what it still holds.
+"""
+
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+import msgspec
+import sqlalchemy as sa
+
+from runfold.consumers.markers import FORGET, Marker, carry_out, marker_in
+from runfold.core import Core, UnknownRunError
+from runfold.forgetting import deleting
+from runfold.forgetting.selecting import catch_up, objects_of, with_children
+from runfold.forgetting.views import Forgetting, HeldObject, Holding
+from runfold.log.control import MAX_REASON_CHARS, MAX_VALUE_CHARS
+from runfold.log.erasing import EmbeddedFiles, erase_from_spool, scrub
+from runfold.log.kafka.loop import LoopThread
+from runfold.log.records import LogError
+from runfold.log.spool import Spool
+from runfold.producers.redaction import redact
+from runfold.projections import tables
+from runfold.projections.removing import delivery_keys, forget_runs, forgotten_in, in_chunks, pruned_among
+from runfold.projections.store import Store
+from runfold.schemas import Draft, Kind, State
+from runfold.schemas.names import InvalidNameError, checked_name
+from runfold.upstreams import Upstreams
+
+_ENDED: Final = (State.COMPLETED, State.FAILED, State.CANCELLED, State.INCOMPLETE)
+_MARKER_CHARS: Final = MAX_VALUE_CHARS // 2
+
+
+@dataclass(frozen=True)
+class _Plan:
+    subject: str
+    tenant: str | None
+    """Only if a whole tenant is forgotten."""
+    until: int
+    runs: dict[str, str | None]
+    unmarked: dict[str, str | None]
+    """Those that no marker on this log names yet."""
+    unended: list[str]
+    webhook_keys: set[str]
+    objects: list[HeldObject]
+
+
+def forget(
+    core: Core,
+    run_id: str | None = None,
+    *,
+    tenant: str | None = None,
+    actor: str,
+    reason: str,
+    dry_run: bool = False,
+    counts_kafka: bool = True,
+    upstreams: Upstreams | None = None,
+) -> Forgetting:
+    """Forgets a run with its children, or all the runs that a tenant has begun. It blocks, and cannot be undone.
+
+    With both, the run must be that tenant's. To repeat it tries again whatever failed.
+    """
+    core.check_open()
+    actor, reason = checked_name("actor", actor), checked_name("reason", reason, limit=MAX_REASON_CHARS)
+    drafts = [Draft(Kind.VERDICT, reason)]
+    if redactor := core.recorder.desk.redactor:
+        redact(drafts, redactor)
+    if run_id is None and tenant is None:
+        raise InvalidNameError("Name the run or the tenant to forget.")
+    run_id = None if run_id is None else checked_name("run id", run_id)
+    tenant = None if tenant is None else checked_name("tenant", tenant)
+    upstreams = Upstreams.from_environment() if upstreams is None else upstreams
+    core.controls.sync()
+    catch_up(core)
+    plan = _plan(core, run_id, tenant)
+
+    scrubbed: list[str] = []
+    problems: list[str] = []
+    kept = [each for each in plan.objects if each.path is None]
+    if dry_run:
+        asked = [each for each in plan.objects if each.path] + deleting.owed(core.database, plan.subject, plan.runs)
+        keyless = (each for each in asked if deleting.upstream_of(each, upstreams) is None)
+        problems += sorted({deleting.lack_of_key(each) for each in keyless})
+    else:
+        deleting.owe(core.database, plan.subject, plan.objects)
+        for marker in _markers(plan):
+            value = msgspec.json.encode(marker).decode()
+            core.controls.set(FORGET, secrets.token_hex(8), value, actor=actor, reason=drafts[0].text or None)
+        scrubbed, problems = _purge(core, plan)
+        asked = deleting.delete_all(core.database, upstreams, deleting.owed(core.database, plan.subject, plan.runs))
+        if failed := sum(each.outcome == "failed" for each in asked):
+            problems.append(f"Not deleted at the provider: {failed} of {len(asked)} objects.")
+    kafka, uncounted = _in_kafka(core, plan, counts_kafka) if core.settings.kafka else ([], [])
+    return Forgetting(
+        dry_run=dry_run,
+        run_ids=sorted(plan.runs),
+        unended=plan.unended,
+        objects=asked + kept,
+        scrubbed=scrubbed,
+        kafka=kafka,
+        problems=problems,
+        out_of_reach=[*uncounted, *_out_of_reach(core)],
+    )
+
+
+def retry_deletions(core: Core, upstreams: Upstreams | None = None) -> list[HeldObject]:
+    """Asks again for every object of a forgotten run that is not known to be deleted."""
+    upstreams = Upstreams.from_environment() if upstreams is None else upstreams
+    return deleting.delete_all(core.database, upstreams, deleting.owed(core.database))
+
+
+def _plan(core: Core, run_id: str | None, tenant: str | None) -> _Plan:
+    column, until = tables.runs.c, time.time_ns() // 1000
+    with core.database.transaction() as connection:
+        gone = forgotten_in(connection).runs
+        named = column.tenant == tenant if run_id is None else column.run_id == run_id
+        runs = {
+            row.run_id: row.tenant for row in connection.execute(sa.select(column.run_id, column.tenant).where(named))
+        }
+        if run_id is None:
+            runs |= {each: owner for each, owner in gone.items() if owner == tenant}
+        elif not runs and (run_id in gone or pruned_among(connection, [run_id])):
+            runs[run_id] = gone.get(run_id)
+    if run_id is not None and (not runs or tenant not in (None, runs[run_id])):
+        whose = f" of the tenant {tenant!r}" if tenant else ""
+        raise UnknownRunError(f"There is no run {run_id!r}{whose} in {core.database}, so nothing was forgotten.")
+    runs = with_children(core.database, runs)
+    subject = f"tenant:{tenant}" if run_id is None else f"run:{run_id}"
+    marked: set[str] = set()
+    for marker in filter(None, map(marker_in, core.controls.list(FORGET))):
+        marked.update(marker.runs)
+        if run_id is not None and marker.root == run_id:  # The children that went with it before.
+            runs |= dict.fromkeys(marker.runs, marker.tenant)
+    unmarked = {each: owner for each, owner in runs.items() if each not in marked}
+    with core.database.transaction() as connection:
+        keys, is_unended = delivery_keys(connection, runs), column.state.not_in(_ENDED)
+        unended = [
+            each
+            for some in in_chunks(sorted(runs))
+            for each in connection.scalars(sa.select(column.run_id).where(column.run_id.in_(some), is_unended))
+        ]
+    objects = list(objects_of(core, sorted(runs), reads_all=run_id is not None))
+    return _Plan(subject, None if run_id else tenant, until, runs, unmarked, sorted(unended), keys, objects)
+
+
+def _markers(plan: _Plan) -> Iterator[Marker]:
+    """The tenant's own comes last, so that those before it have cut its work into bounded transactions."""
+    root = None if plan.tenant else plan.subject.removeprefix("run:")
+    for tenant in set(plan.unmarked.values()):
+        marker, size = Marker([], tenant, root=root), 0
+        for run_id in sorted(each for each, owner in plan.unmarked.items() if owner == tenant):
+            marker.runs.append(run_id)
+            if (size := size + len(msgspec.json.encode(run_id)) + 1) > _MARKER_CHARS:
+                yield marker
+                marker, size = Marker([], tenant, root=root), 0
+        if marker.runs:
+            yield marker
+    if plan.tenant is not None:
+        yield Marker([], plan.tenant, plan.until)
+
+
+def _purge(core: Core, plan: _Plan) -> tuple[list[str], list[str]]:
+    """Returns the files that were rewritten, and why any was not."""
+    database, log = core.database, core.backend.log
+    run_ids, keys = carry_out(database, core.controls.list(FORGET))
+    for some in in_chunks(plan.runs.keys() - plan.unmarked.keys()):  # A tool that was running may have ended since.
+        with database.transaction(writes=True) as connection:
+            forget_runs(database, connection, {each: plan.runs[each] for each in some}, plan.until)
+    paths = [log.file.path]
+    if isinstance(log, Spool):
+        if log.file.path.exists():
+            erase_from_spool(log, run_ids | plan.runs.keys())
+    else:
+        core.refresh()
+        files = EmbeddedFiles(log)
+        files.erase(run_ids | plan.runs.keys(), before=Store(database).positions(log.source()).get(0, 0))
+        files.erase_deliveries(keys | plan.webhook_keys)
+        paths.append(files.webhooks)
+    if database.is_sqlite:
+        paths.append(Path(database.url.database or ""))
+    scrubbed, problems = [], []
+    for path in filter(Path.exists, paths):
+        try:
+            scrub(path)
+            scrubbed.append(str(path))
+        except LogError as error:
+            problems.append(f"{error} Deleted rows may linger in it.")
+    return scrubbed, problems
+
+
+def _in_kafka(core: Core, plan: _Plan, counts: bool) -> tuple[list[Holding], list[str]]:
+    from runfold.forgetting.remains import remains
+
+    if not counts:
+        return [], ["Kafka keeps their records for the retention of its topics. They were not counted."]
+    with LoopThread("runfold-forget") as loop:
+        try:
+            return loop.submit(remains(core.settings, plan.runs, plan.webhook_keys, plan.tenant, plan.until)).result()
+        except LogError as error:
+            return [], [f"What Kafka holds was not counted. {error}"]
+
+
+def _out_of_reach(core: Core) -> Iterator[str]:
+    yield "Exports, archives, traces, backups, and whatever subscribers have copied."
+    yield "What a provider keeps apart from its API, such as logs for abuse monitoring."
+    if core.settings.kafka:
+        yield "The spools of other machines. Events that arrive from them reach Kafka, and are not folded."
+        yield "Mirrors of the topics, and tiered storage with settings of its own."
+    elif core.settings.database_url:
+        yield "The embedded logs of other machines that share this database. Run this on each."
+    if not core.database.is_sqlite:
+        yield "PostgreSQL's dead rows until it vacuums, its WAL, and its replicas' and archives' copies of that."
+    for folder in sorted(core.settings.dir.glob("rebuild-*")):
+        yield f"{folder}, the scratch database of a rebuild that is running or was killed."
+    yield "Kept on purpose: the ids of the runs and their tenant, who forgot them and why, and the claims on effects."
