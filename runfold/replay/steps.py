@@ -19,10 +19,10 @@ from runfold.schemas import Event, Kind, Reason, RunfoldError
 from runfold.schemas.text import exact
 from runfold.schemas.vocabulary import MODEL_KINDS
 
-ALLOWANCE: Final = 1_000_000
+ALLOWANCE: Final = 400_000
 """How many marks and streams all judgements together may visit, before what each event adds."""
 
-_ALLOWANCE_PER_EVENT: Final = 50
+_ALLOWANCE_PER_EVENT: Final = 20
 _ALWAYS_JUDGED: Final = 25
 """The last steps are those that a responder came for."""
 
