@@ -9,11 +9,12 @@ from runfold import Ledger
 from runfold.consumers.following.jobs import judgement_of, running_jobs
 from runfold.projections import tables
 from runfold.replay import container
+from runfold.replay.playing import Playback
 from runfold.schemas import Event, Kind, RunfoldError
 from runfold.testing import Reply
 from tests.events import Story, finished
 from tests.replay.logs import append, record
-from tests.workflows.shop import asks, converse
+from tests.workflows.shop import DONE, asks, converse
 
 
 @pytest.fixture
@@ -158,3 +159,15 @@ def test_a_failed_export_leaves_the_old_file(ledger, cli, file, monkeypatch):
     assert "No space left" in cli("export", "r-1", "-o", file, exits=1).stderr
     assert file.read_text() == "old"
     assert not list(file.parent.glob(".runfold-export-*"))
+
+
+def test_a_copy_plays_back_with_its_tool_results_and_no_effect(ledger, provider, shop, cli, file, to_laptop):
+    _, recorded = converse(ledger, provider, [shop.refund_tool()], [asks(), DONE])
+    cli("export", "r", "-o", file)
+    to_laptop()
+    cli("import", file)
+    with Ledger() as laptop, Playback(laptop._core, "r") as playback, Ledger(replay=playback.url) as again:
+        view, played = converse(again, provider, [shop.refund_tool()], [asks(), DONE])
+        assert (view.state, playback.summary().is_same) == ("completed", True)
+    assert [each.status for each in played] == [each.status for each in recorded] == ["succeeded"]
+    assert (shop.sends, len(provider.requests)) == (1, 2)
