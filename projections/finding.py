@@ -59,7 +59,7 @@ def find(database: Database, value: str, *, tenant: str | None = None, limit: in
     return list(found.values())
 
 
-def _lookups(spellings: set[str]) -> Iterator[sa.Select[Any]]:
+def _lookups(spellings: set[str]) -> Iterator[sa.Select[*tuple[Any, ...]]]:
     labels = tables.labels.c
     for value in sorted(spellings):
         yield _lookup(tables.runs.c.run_id, value)
@@ -72,7 +72,7 @@ def _lookups(spellings: set[str]) -> Iterator[sa.Select[Any]]:
             yield _lookup(tables.calls.c.trace_id, trace[1] or trace[2])
 
 
-def _lookup(column: sa.Column[Any], value: str) -> sa.Select[Any]:
+def _lookup(column: sa.Column[Any], value: str) -> sa.Select[*tuple[Any, ...]]:
     table, is_label = column.table, column.table is tables.labels
     return sa.select(
         table.c.run_id,

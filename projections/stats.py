@@ -211,7 +211,7 @@ def _bucket_among(edges: list[datetime], low: int, high: int) -> sa.ColumnElemen
     return sa.case(earlier, else_=_bucket_among(edges, middle, high))
 
 
-def _percentiles(runs: sa.Subquery) -> sa.Select[Any]:
+def _percentiles(runs: sa.Subquery) -> sa.Select[*tuple[Any, ...]]:
     share = sa.func.cume_dist().over(partition_by=runs.c.bucket, order_by=runs.c.ms_to_end).label("share")
     ranked = sa.select(runs.c.bucket, runs.c.ms_to_end, share).where(runs.c.ms_to_end.is_not(None)).subquery()
     least = (sa.func.min(sa.case((ranked.c.share >= part, ranked.c.ms_to_end))) for part in (0.5, 0.95))
