@@ -40,7 +40,7 @@ def find(database: Database, value: str, *, tenant: str | None = None, limit: in
     hits = sa.union(*_lookups(spellings)).subquery()
     chosen = (
         sa.select(runs.c.run_id)
-        .where(runs.c.run_id.in_(sa.select(hits.c.run_id)), *equal(runs, tenant=tenant))
+        .where(runs.c.run_id.in_(sa.select(hits.c.run_id)), *equal(runs, by_index=False, tenant=tenant))
         .order_by(*(order := (runs.c.run_id.not_in(spellings), runs.c.started_at.desc(), runs.c.run_id.desc())))
         .limit(limit)
         .correlate(None)

@@ -2,7 +2,7 @@
 
 import operator
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
@@ -15,6 +15,8 @@ from runfold.projections.increments import add_stored, content_in, offsets_in
 from runfold.projections.paging import Page, cursor_at, place_of
 from runfold.projections.viewing import view_of
 from runfold.projections.views import QuarantineView, RunSummary, RunView
+
+_RARE_RUNS: Final = 1000
 
 
 class Place(NamedTuple):
@@ -81,11 +83,19 @@ class Queries:
     ) -> Page[RunSummary]:
         """Runs that started from `since` and before `until`, the latest first. New runs shift no later page."""
         table = tables.runs
+        holders = [
+            sa.select(tables.labels.c.run_id).filter_by(name=name, value=value)
+            for name, value in storable(labels or {}).items()
+        ]
         query = sa.select(table).where(
-            *equal(table, state=state, workflow=workflow, tenant=tenant),
             *within(table.c.started_at, since, until),
-            *(_has_label(name, value) for name, value in storable(labels or {}).items()),
+            *(each.where(tables.labels.c.run_id == table.c.run_id).exists() for each in holders),
         )
+        # A rare label leads straight to its runs. Those of a common one are met soon in the order of the list.
+        few = next(filter(self._is_rare, holders), None)
+        query = query.where(*equal(table, by_index=few is None, state=state, workflow=workflow, tenant=tenant))
+        if few is not None:
+            query = query.where(table.c.run_id.in_(few))
         if cursor is not None:
             query = query.where(sa.tuple_(table.c.started_at, table.c.run_id) < place_of(cursor))
         rows = self._rows(query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit + 1))
@@ -104,6 +114,9 @@ class Queries:
         query = query.order_by(table.c.at.desc(), table.c.id).limit(limit)
         return [QuarantineView.model_validate(row) for row in self._rows(query)]
 
+    def _is_rare(self, holders: sa.Select[Any]) -> bool:
+        return not self._rows(holders.offset(_RARE_RUNS).limit(1))
+
     def _rows(self, query: sa.Select[Any]) -> list[dict[str, Any]]:
         with self.database.transaction() as connection:
             return rows_of(connection, query)
@@ -117,9 +130,13 @@ def rows_of(connection: sa.Connection, query: sa.Select[Any]) -> list[dict[str, 
     ]
 
 
-def equal(table: sa.Table, **values: str | None) -> list[sa.ColumnElement[bool]]:
-    """A condition for each value that is given."""
-    return [table.c[name] == storable(value) for name, value in values.items() if value is not None]
+def equal(table: sa.Table, *, by_index: bool = True, **values: str | None) -> list[sa.ColumnElement[bool]]:
+    """A condition for each value that is given. SQLite would choose a tenant's index even over a far narrower one."""
+    return [
+        (table.c[name] if by_index else table.c[name] + "") == storable(value)
+        for name, value in values.items()
+        if value is not None
+    ]
 
 
 def within(
@@ -128,10 +145,6 @@ def within(
     """SQLite would drop a time's zone. A time without one is in UTC, as all of the ledger's are."""
     bounds = ((operator.ge, since), (operator.lt, until))
     return [compare(column, in_utc(bound)) for compare, bound in bounds if bound is not None]
-
-
-def _has_label(name: str, value: str) -> sa.ColumnElement[bool]:
-    return tables.runs.c.run_id.in_(sa.select(tables.labels.c.run_id).filter_by(name=name, value=value))
 
 
 def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:

@@ -74,7 +74,7 @@ def stats(
 ) -> list[Group]:
     """The groups with most runs first. docs/finding.md says what is counted."""
     by = checked_dimensions(by)
-    wanted = equal(_runs, tenant=tenant, workflow=workflow, state=state)
+    wanted = equal(_runs, by_index=since is None, tenant=tenant, workflow=workflow, state=state)
     occurrences = _by_call if _OF_CALLS.keys() & by else _by_run
     each = occurrences(by, wanted, since, until).subquery()
     names = [f"key_{number}" for number in range(len(by))]

@@ -39,3 +39,17 @@ def test_a_window_has_its_start_and_not_its_end_in_any_zone(deliver, queries):
 def test_a_made_up_cursor_is_refused(queries, cursor):
     with pytest.raises(CursorError, match="not a cursor"):
         queries.page(cursor=cursor)
+
+
+@pytest.mark.parametrize("rare_runs", [0, 2, 1000])
+def test_labels_give_the_same_runs_whether_rare_or_common(deliver, queries, monkeypatch, rare_runs):
+    monkeypatch.setattr("runfold.projections.queries._RARE_RUNS", rare_runs)
+    runs = [started(f"r{n}", n, tenant=f"t{n % 2}", labels={"env": "prod", "order": str(n // 2)}) for n in range(6)]
+    deliver([event for each in runs for event in each])
+
+    def listed(**filters):
+        return [run.run_id for run in queries.runs(**filters)]
+
+    assert listed(labels={"env": "prod", "order": "1"}) == ["r3", "r2"]
+    assert listed(labels={"env": "prod", "order": "1"}, tenant="t0") == ["r2"]
+    assert listed(labels={"env": "1"}) == []

@@ -90,12 +90,14 @@ def _deliveries() -> Iterator[tuple["Core", "Deliveries"]]:
     from runfold.webhooks import join_now
 
     core = Core(Settings.load(), None)
+    reader = Reader(core)
     try:
         if not core.settings.kafka and (core.settings.dir / FILE_NAME).exists():
             join_now(core)
         else:
-            Reader(core).queries()
+            reader.queries()
         yield core, Deliveries(core.database)
+        reader.say_lag()
     finally:
         core.shut()
 
