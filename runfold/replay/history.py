@@ -90,7 +90,20 @@ def history(core: Core, run_id: str) -> History:
         there = found[row["source"], row["partition"]]
         fetched = [there[offset] for offset in some if offset in there]
         shares.append(Share(row["base_revision"], row["facts"], row["content"], fetched, len(some) - len(fetched)))
+    _check_schemas(run_id, shares)
     return History(run_id, shares, summary, charges)
+
+
+def _check_schemas(run_id: str, shares: list[Share]) -> None:
+    """If the fold could read a record and we cannot, the fault is ours, and must not pass for the run's."""
+    events = (each.event for share in shares for each in share.fetched)
+    unread = [e for e in events if e.detail and e.detail.unknown and e.detail.unknown.type == "unknown_schema"]
+    folded = Refold(run_id, shares).run.streams if unread else {}
+    if any(event.stream_id not in folded for event in unread):
+        raise RunfoldError(
+            f"The run {run_id!r} was written with a schema that this runfold does not know. Use the version that "
+            "folded it, or a later one."
+        )
 
 
 def _stored(core: Core, run_id: str) -> tuple[list[dict[str, Any]], dict[str, Any] | None, dict[str, Charge]]:

@@ -7,7 +7,7 @@ from runfold.log.records import Bundle, Owner
 from runfold.projections import tables
 from runfold.projections.viewing import view_of_events
 from runfold.replay.verifying import verify
-from runfold.schemas.codec import encode
+from runfold.schemas.codec import MARKER, Decoder, encode
 from runfold.testing import Reply
 from tests.events import Story, finished, random_story
 from tests.replay.logs import append, forget_first, record
@@ -73,6 +73,16 @@ def test_verify_is_quiet_while_a_reply_streams_and_names_a_wrong_row(either_ledg
         connection.execute(tables.runs.update().values(state="failed", output_tokens=999))
     found = cli.json("replay", "r", "--verify", exits=1)["differences"]
     assert [(each["path"], each["right"]) for each in found] == [("row.state", "failed"), ("row.output_tokens", 999)]
+
+
+def test_a_reader_that_lacks_the_schema_blames_neither_the_run_nor_the_projection(ledger, cli, monkeypatch, tmp_path):
+    append(ledger, finished().events, [(b"r-2", MARKER + b"unheard of")])
+    cli("replay", "r-2", "--verify")
+    older = Decoder()
+    older._schemas, older._header = {}, b""
+    monkeypatch.setattr(type(ledger._core.backend), "decoder", lambda self: older)
+    for command in (["replay", "r-1", "--verify"], ["export", "r-1", "-o", tmp_path / "r.avro"]):
+        assert "a schema that this runfold does not know" in cli(*command, exits=1).stderr
 
 
 def test_verify_passes_any_sound_run(ledger):
