@@ -1,0 +1,71 @@
+// The queue of writes that wait for a person.
+
+import { changed } from "../address.js";
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { moment } from "../format.js";
+import { live } from "../live.js";
+import { action } from "../parts/actions.js";
+import { ago, badge, choices, empty, facts, heading, json, runLink } from "../parts/basics.js";
+import { pager } from "../parts/table.js";
+
+const LIFETIMES = [[3600, "1 hour"], [900, "15 minutes"], [28_800, "8 hours"], [86_400, "1 day"]];
+
+export function approvals({ all, cursor }, signal) {
+  const none = () => empty("check", "good", all ? "No approvals yet" : "Nothing waits for approval", "A write that the policy leaves to a person appears here.");
+  return [
+    heading("Approvals", "A grant allows one effect, with exactly these arguments. It runs nothing by itself."),
+    h("div", choices("Which", [["Open", changed({ all: null }), !all], ["All", changed({ all: true }), Boolean(all)]])),
+    live(signal, () => get("approvals", { all, cursor }), (page) => [page.items.length ? page.items.map(card) : none(), pager(page)]),
+  ];
+}
+
+function argumentsOf(approval) {
+  return [
+    approval.arguments === null ? h("p.notice.warn", "The arguments were not recorded.") : json(approval.arguments),
+    approval.redacted && h("p.notice.warn", "These are redacted: the arguments that would run differ from them."),
+  ];
+}
+
+function card(approval) {
+  const { id, state, tool } = approval;
+  const deny = action({
+    label: "Deny",
+    title: `Deny this ${tool}?`,
+    effect: "The tool will not run with these arguments.",
+    fields: () => argumentsOf(approval),
+    path: "approvals/deny",
+    values: { id },
+    done: () => `Denied ${tool}.`,
+  });
+  const grant = action({
+    label: "Grant",
+    primary: true,
+    title: `Grant this ${tool}?`,
+    effect: "It runs once, when the application resumes the run.",
+    fields: () => [
+      argumentsOf(approval),
+      h("label", "Good for", h("select", { name: "expires_in" }, LIFETIMES.map(([value, text]) => h("option", { value }, text)))),
+    ],
+    path: "approvals/grant",
+    values: { id },
+    done: (granted) => `Granted ${tool}. Have the application resume the run before ${moment(granted.expires_at)}.`,
+  });
+  return h(
+    "article.card.padded.stack",
+    h(
+      "div.row.apart",
+      h("div.row", h("h2", tool), badge(state), h("small", "asked ", ago(approval.opened_at))),
+      h("div.row", ["open", "granted"].includes(state) && deny, state === "open" && grant),
+    ),
+    argumentsOf(approval),
+    facts({
+      Run: runLink(approval.run_id),
+      Tenant: approval.tenant,
+      "Asked by": approval.principal,
+      "Decided by": approval.actor,
+      Expires: state === "granted" && moment(approval.expires_at),
+      Approval: h("code", id),
+    }),
+  );
+}
