@@ -1,1 +1,1 @@
-"""What `runfold serve` serves: the gateway, webhooks and the HTTP API. It needs runfold[server]."""
+"""What `runfold serve` serves: the console, the gateway, webhooks and the HTTP API. It needs runfold[server]."""

@@ -10,17 +10,19 @@ from typing import Final
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from runfold import webhooks
+from runfold.core import UnknownRunError
 from runfold.ledger import Ledger
 from runfold.log.records import LogError
 from runfold.producers.gateway.proxy import text_of
 from runfold.producers.gateway.refusals import Refusal
 from runfold.projections.database import DatabaseError
 from runfold.schemas import RunfoldError
-from runfold.server import api
+from runfold.server import api, pages
 from runfold.server.access import Access
+from runfold.server.api.status import LagGauge
 from runfold.server.gateway import Gateway
 from runfold.settings import SettingsError
 from runfold.upstreams import Upstreams
@@ -48,8 +50,10 @@ class Server:
             exception_handlers=dict.fromkeys((RunfoldError, RequestValidationError, HTTPException), _explained),
         )
         self._rest.state.ledger, self._rest.state.upstreams = ledger, upstreams
+        self._rest.state.lag_gauge = LagGauge(ledger._core)
         self._rest.add_api_route("/healthz", self._health, include_in_schema=False)
         self._rest.include_router(api.router)
+        self._rest.router.routes.extend(pages.routes(has_tokens=access.has_tokens))
         self._rest.mount("/webhooks", webhooks.receiver(ledger._core))  # Signatures stand in for tokens there.
 
     @contextlib.asynccontextmanager
@@ -66,8 +70,9 @@ class Server:
         if (upstream := self._gateway.upstream_of(scope)) is not None:
             await self._gateway.serve(upstream, scope, receive, send)
             return
+        send = _guarded(send)
         try:
-            if scope["type"] == "http" and scope["path"].startswith("/api/"):
+            if scope["type"] == "http" and scope["path"].startswith("/api/") and scope["path"] != "/api/docs":
                 self._admit(scope)
         except Refusal as refusal:
             await _response(refusal)(scope, receive, send)
@@ -81,6 +86,16 @@ class Server:
         size = headers.get("content-length", "0")
         if "transfer-encoding" in headers or not size.isdecimal() or int(size) > MAX_API_BODY_BYTES:
             raise Refusal(413, "request_too_large", f"A body needs a Content-Length of at most {MAX_API_BODY_BYTES:,}.")
+
+
+def _guarded(send: Send) -> Send:
+    async def send_guarded(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            guards = [(name.encode(), value.encode()) for name, value in pages.GUARDS.items()]
+            message = {**message, "headers": [*message.get("headers", ()), *guards]}
+        await send(message)
+
+    return send_guarded
 
 
 def _response(refusal: Refusal) -> Response:
@@ -100,4 +115,8 @@ async def _explained(request: Request, error: Exception) -> Response:
     if isinstance(error, LogError | DatabaseError):  # Where they live is not for every caller to know.
         logger.warning("%s", error)
         return _response(Refusal(503, "unavailable", "The log or the database cannot be reached. Try again."))
+    if isinstance(error, UnknownRunError):  # Its own words name the database.
+        return _response(Refusal(404, "not_found", "There is no such run, or it has not been folded yet."))
+    if isinstance(error, LookupError):
+        return _response(Refusal(404, "not_found", str(error)))
     return _response(error if isinstance(error, Refusal) else Refusal(400, "invalid_request", str(error)))

@@ -1,5 +1,6 @@
 """`runfold demo`."""
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from runfold.cli import options, phrases, report, terminal
@@ -8,6 +9,7 @@ from runfold.schemas import RunfoldError
 
 if TYPE_CHECKING:
     from runfold.cli.demo.stage import Performance
+    from runfold.projections.views import RunView
     from runfold.settings import Settings
 
 
@@ -19,8 +21,9 @@ def demo(as_json: options.Json = False) -> None:
     """Record a few runs, with no key or server.
 
     The real OpenAI, Anthropic and Gemini SDKs talk to a scripted provider on this machine. The runs go into your
-    ledger, under the workflow "demo".
+    ledger, under workflows whose names begin with "demo".
     """
+    from runfold.cli.demo.backdrop import play_backdrop
     from runfold.cli.demo.scenarios import SCENARIOS
     from runfold.cli.demo.stage import open_stage
 
@@ -38,11 +41,13 @@ def demo(as_json: options.Json = False) -> None:
             played.append(stage.play(scenario))
             if not as_json:
                 _print_performance(number, played[-1])
+        backdrop = play_backdrop(stage)
     if as_json:
         terminal.print_json([each.run.model_dump(mode="json") for each in played])
     if faults := [each.fault for each in played if each.fault]:
         raise DemoError(" ".join(faults))
     if not as_json:
+        _print_backdrop(backdrop)
         _print_next_steps(played[-1].run.run_id, has_written=played[-1].scenario.writes)
 
 
@@ -69,6 +74,16 @@ def _print_performance(number: int, performance: "Performance") -> None:
         field(label, note)
     report.print_unknown_events(run)
     field("state", phrases.outcome(run.state, run.reason))
+
+
+def _print_backdrop(runs: "list[RunView]") -> None:
+    states = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).most_common())
+    tenants = phrases.count(len({run.tenant for run in runs}), "tenant")
+    terminal.say()
+    terminal.say(("See it in the console", "bold"))
+    terminal.paragraph(f"For its charts and queues there are {len(runs)} more runs, of {tenants}: {states}.", indent=2)
+    terminal.say()
+    terminal.say("  Start `runfold serve`, and open http://127.0.0.1:8400/console/")
 
 
 def _print_next_steps(run_id: str, *, has_written: bool) -> None:

@@ -16,7 +16,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8400,
     grace: Annotated[int, typer.Option(min=0, help="Seconds that open streams get after SIGTERM.")] = 20,
 ) -> None:
-    """Serve the gateway, webhooks and the API, and follow background jobs.
+    """Serve the console, the gateway, webhooks and the API, and follow background jobs.
 
     Point an SDK's base URL at /openai/v1, /anthropic or /gemini. It needs runfold[server].
     """
@@ -30,5 +30,6 @@ def serve(
 
 def _announce(url: str, upstreams: "Upstreams") -> None:
     terminal.note(f"Serving on {url}")
+    terminal.note(f"  {url}/console/ is the console")
     for upstream in upstreams.values():
         terminal.note(f"  {url}/{upstream.name} -> {upstream.url}")

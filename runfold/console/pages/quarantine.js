@@ -1,0 +1,84 @@
+// Unknown events: first their types, then the records of one type or run.
+
+import { to } from "../address.js";
+import { get } from "../api.js";
+import { fill, h } from "../dom.js";
+import { count, listed, moment, number, words } from "../format.js";
+import { live } from "../live.js";
+import { action } from "../parts/actions.js";
+import { ago, badge, empty, facts, heading, runLink, source } from "../parts/basics.js";
+import { pager } from "../parts/table.js";
+
+export function quarantine({ type, run, cursor }, signal) {
+  const list = (card, none) => (page) => [page.items.length ? page.items.map(card) : none(), pager(page)];
+  if (type || run) {
+    const none = () => empty("search", "plain", "No record matches", "Nothing of this kind is in quarantine.");
+    return [
+      heading(`Quarantine: ${listed(type, run)}`, h("a", { href: "quarantine" }, "Show all types")),
+      live(signal, () => get("quarantine/records", { type, run_id: run, cursor }), list(record, none)),
+    ];
+  }
+  const none = () => empty("quarantine", "good", "The quarantine is empty", "An event that runfold does not know appears here.");
+  return [
+    heading("Quarantine", "Events that runfold does not know. Each stops a consequential run until someone releases it."),
+    live(signal, () => get("quarantine/groups", { cursor }), list(group, none), 3),
+  ];
+}
+
+function release(label, title, values) {
+  const effect = "It will no longer stop its run. No tool runs: the application must enter the run and make the call again.";
+  const done = ({ ids, runs }) => [`Released ${count(ids.length, "record")}.`, runs.find((each) => each.still_blocked)?.still_blocked].join(" ");
+  return action({ label, title, effect, values, done, primary: true, path: "quarantine/release" });
+}
+
+function allowance({ type, allowed_by }) {
+  if (allowed_by === "RUNFOLD_ALLOW") return null;
+  const [label, path, effect, done] = allowed_by
+    ? ["Revoke", "disallow", "From now on this type stops consequential runs again.", "stops runs again"]
+    : ["Allow", "allow", "Within seconds this type stops no run, in any application. Runs that it has stopped still need a release.", "is allowed"];
+  const title = allowed_by ? `Revoke the allowance for ${type}?` : `Allow ${type}?`;
+  return action({ label, title, effect, forAllTenants: true, path: `quarantine/${path}`, values: { type }, done: () => `${type} ${done}.` });
+}
+
+function group(each) {
+  const { type, unreleased } = each;
+  const releaseAll = unreleased > 0 && release("Release all", `Release every ${type}? There ${unreleased === 1 ? "is" : "are"} ${number(unreleased)} now.`, { type });
+  return h(
+    "article.card.padded.stack",
+    h("div.row.apart", h("div.row", h("h2", type), badge(unreleased ? "held" : "released"), each.allowed_by && badge("allowed")), h("div.row", allowance(each), releaseAll)),
+    facts({
+      Held: `${number(unreleased)} of ${number(each.count)}`,
+      "Runs hit": number(each.runs),
+      "Runs stopped": number(each.stopped_runs),
+      "First seen": moment(each.first_seen),
+      "Last seen": ago(each.last_seen),
+      Where: listed(...each.apis, ...each.categories.map(words)),
+      "Allowed by": each.allowed_by,
+    }),
+    h("p", h("a", { href: to("quarantine", { type }), "data-key": `records ${type}` }, "See the records and their raw frames →")),
+  );
+}
+
+/** It is read from the log, so only once it is opened. */
+function frame(id, open) {
+  const content = h("div.stack.tight");
+  const show = ({ raw, raw_note, release }) => [
+    raw && source(raw),
+    raw_note && h("small", raw_note),
+    release && h("p.notice.good", listed(`Released by ${release.actor}`, moment(release.at), release.reason)),
+  ];
+  const ontoggle = async ({ target }) =>
+    target.open && fill(content, await get("quarantine/record", { id }).then(show, (error) => h("p.notice.bad", error.message)));
+  return h("details", { open, ontoggle }, h("summary", { "data-key": id }, "Raw frame"), content);
+}
+
+function record(each, index) {
+  const { id, type, released } = each;
+  return h(
+    "article.card.padded.stack",
+    h("div.row.apart", h("div.row", h("h2", type), badge(released ? "released" : "held"), h("small", ago(each.at))), !released && release("Release", `Release this ${type}?`, { id })),
+    h("p", each.cause),
+    facts({ Run: each.run_id && runLink(each.run_id), Tenant: each.tenant, API: each.api, "Allowed by": each.allowed_by, Record: h("code", id) }),
+    frame(id, index === 0),
+  );
+}

@@ -1,0 +1,27 @@
+// Fields that narrow a page. Each keeps its value in the URL.
+
+import { asked, changed, go } from "../address.js";
+import { session } from "../api.js";
+import { h } from "../dom.js";
+
+const SPAN_NAMES = { "15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days", "30d": "30 days" };
+
+export function textFilter(name, label, placeholder = label) {
+  const apply = ({ target }) => target.value.trim() !== (asked()[name] ?? "") && go(changed({ [name]: target.value.trim() }));
+  const options = { type: "search", value: asked()[name], placeholder, "aria-label": label, "data-key": `filter ${name}` };
+  // After the event, so that Tab has moved the focus by the time the page is drawn again.
+  const later = (event) => setTimeout(() => event.target.isConnected && apply(event));
+  return h("input", { ...options, spellcheck: "false", onchange: later, oninput: (event) => event.target.value || later(event) });
+}
+
+/** `options` are [value, text]. */
+export function choiceFilter(name, label, options) {
+  const option = ([value, text]) => h("option", { value, selected: value === (asked()[name] ?? "") }, text);
+  const onchange = ({ target }) => go(changed({ [name]: target.value }));
+  return h("select", { "aria-label": label, "data-key": `filter ${name}`, onchange }, options.map(option));
+}
+
+export const spanFilter = (otherwise) =>
+  choiceFilter("span", "Started", [["", otherwise], ...Object.entries(SPAN_NAMES).map(([span, name]) => [span, `Last ${name}`])]);
+
+export const ownerFilters = () => [textFilter("workflow", "Workflow"), !session.tenant && textFilter("tenant", "Tenant")];

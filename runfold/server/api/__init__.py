@@ -1,0 +1,12 @@
+"""The JSON API. Every route says which right it needs, and reads only as the caller's tenant."""
+
+from typing import Final
+
+from fastapi import APIRouter
+
+from runfold.server.api import figures, quarantine, queues, replay, runs, status
+from runfold.server.api.asking import Problem
+
+router: Final = APIRouter(prefix="/api", responses={"default": {"model": Problem, "description": "An error"}})
+for _part in (runs, replay, figures, quarantine, queues, status):
+    router.include_router(_part.router)

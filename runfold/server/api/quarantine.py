@@ -1,0 +1,81 @@
+"""The quarantine: what it holds, releases and allowances."""
+
+from typing import Annotated, Final
+
+from fastapi import APIRouter, Query, Response
+
+from runfold.producers.gateway.refusals import Refusal
+from runfold.projections.paging import Page
+from runfold.quarantine import Allowance, Group, Inspection, Quarantine, Record, Released
+from runfold.server.access import Caller
+from runfold.server.api.asking import Cursor, Limit, Name, Operating, Reading, Reasoned, Tenant, TheLedger, json_of
+
+router: Final = APIRouter(prefix="/quarantine", tags=["Quarantine"])
+
+Position = Annotated[int, Query(alias="cursor", ge=0, description="The `next` of the page before.")]
+
+
+class Releasing(Reasoned):
+    """The records that match all that is given."""
+
+    id: Name | None = None
+    type: Name | None = None
+    run_id: Name | None = None
+
+
+class Allowing(Reasoned):
+    type: Name
+
+
+@router.get("/groups", response_model=Page[Group])
+def list_groups(tenant: Tenant, ledger: TheLedger, start: Position = 0, limit: Limit = 50) -> Response:
+    """By type: those with unreleased records first, and then the latest first."""
+    groups, end = Quarantine(ledger._core).groups(tenant), start + limit
+    return json_of(Page[Group](items=groups[start:end], next=str(end) if end < len(groups) else None))
+
+
+@router.get("/records", response_model=Page[Record])
+def list_records(
+    tenant: Tenant,
+    ledger: TheLedger,
+    type: Name | None = None,
+    run_id: Name | None = None,
+    cursor: Cursor = None,
+    limit: Limit = 50,
+) -> Response:
+    """Unknown events and unreadable records, the latest first."""
+    return json_of(Quarantine(ledger._core).records(type, run_id, tenant, cursor, limit))
+
+
+@router.get("/record", response_model=Inspection)
+def show_record(id: Name, caller: Reading, ledger: TheLedger) -> Response:
+    """One record with its raw frame, and who released it."""
+    return json_of(Quarantine(ledger._core).show(id, tenant=caller.tenant))
+
+
+@router.post("/release", response_model=Released)
+def release(given: Releasing, caller: Operating, ledger: TheLedger) -> Response:
+    """These records no longer stop their runs. It runs no tool, and is safe to repeat."""
+    released = Quarantine(ledger._core).release(
+        given.id, type=given.type, run_id=given.run_id, tenant=caller.tenant, actor=caller.name, reason=given.reason
+    )
+    return json_of(released)
+
+
+@router.post("/allow", response_model=Allowance)
+def allow(given: Allowing, caller: Operating, ledger: TheLedger) -> Response:
+    """From now on this type stops no run, of any tenant. Runs that it has stopped need a release."""
+    _need_every_tenant(caller)
+    return json_of(Quarantine(ledger._core).allow(given.type, actor=caller.name, reason=given.reason))
+
+
+@router.post("/disallow", response_model=Allowance)
+def disallow(given: Allowing, caller: Operating, ledger: TheLedger) -> Response:
+    """Revokes an allowance. Events that were written under it stay allowed."""
+    _need_every_tenant(caller)
+    return json_of(Quarantine(ledger._core).disallow(given.type, actor=caller.name, reason=given.reason))
+
+
+def _need_every_tenant(caller: Caller) -> None:
+    if caller.tenant is not None:
+        raise Refusal(403, "forbidden", "An allowance holds for every tenant, so it needs a token without one.")

@@ -1,0 +1,48 @@
+"""Serves the console's files. They hold no data, so they need no token."""
+
+from pathlib import Path
+from typing import Final
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import BaseRoute, Route
+
+FOLDER: Final = Path(__file__).parent.parent / "console"
+
+_PAGES: Final = ("", "runs", "run", "charts", "quarantine", "approvals", "operations", "api")
+_REDIRECTS: Final = {"/": "console/", "/console": "console/", "/api/docs": "../console/api"}
+_TYPES: Final = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml", ".html": "text/html"}
+
+GUARDS: Final = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "x-frame-options": "DENY",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-store",
+}
+"""On the console's files and on every answer of the API."""
+
+
+def routes(*, has_tokens: bool) -> list[BaseRoute]:
+    """Each file has a route of its own, so no request names a path on disk. Addresses are relative, for proxies."""
+
+    def of(file: Path) -> Response:
+        return Response(file.read_bytes(), media_type=_TYPES[file.suffix])
+
+    files = [file for file in FOLDER.rglob("*") if file.suffix in _TYPES.keys() - {".html"}]
+    answers = {f"/console/static/{file.relative_to(FOLDER).as_posix()}": of(file) for file in files}
+    answers |= dict.fromkeys((f"/console/{page}" for page in _PAGES), of(FOLDER / "index.html"))
+    answers |= {path: RedirectResponse(target) for path, target in _REDIRECTS.items()}
+    answers["/console/access.json"] = JSONResponse({"tokens": has_tokens})
+    return [_route(path, answer) for path, answer in answers.items()]
+
+
+def _route(path: str, answer: Response) -> Route:
+    async def serve(request: Request) -> Response:
+        return answer
+
+    return Route(path, serve, include_in_schema=False)
