@@ -1,8 +1,8 @@
 // Values as people read them. Times are in UTC, as on the command line.
 
 const TONES = {
-  good: ["completed", "confirmed", "succeeded", "granted", "spent", "accepted", "allow", "released"],
-  bad: ["failed", "denied", "rejected", "deny", "held"],
+  good: ["completed", "confirmed", "succeeded", "granted", "spent", "accepted", "approved", "allow", "released"],
+  bad: ["failed", "denied", "refused", "rejected", "deny", "held"],
   warn: ["incomplete", "in_doubt", "unconfirmed", "expired", "allowed"],
   wait: ["waiting_for_approval", "open", "approval"],
   held: ["waiting_for_tool"],

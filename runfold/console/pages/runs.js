@@ -56,7 +56,7 @@ export function runs({ find, state, workflow, tenant, label, span, cursor }, sig
 }
 
 function found(value, signal) {
-  const row = (match) => ({ ...match.run, found: match.matched.map((what) => h("span.chip", "matches ", h("b", words(what)))) });
+  const row = (match) => ({ ...match.run, found: match.matched.map(({ field, name, value }) => chip(name ?? words(field), value)) });
   const render = ({ items, has_more }) => [
     items.length
       ? table("Runs", COLUMNS, items.map(row))

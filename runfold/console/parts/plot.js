@@ -1,7 +1,7 @@
 // Plots over time, in SVG. Each has the same numbers in a table beneath it.
 
 import { h, svg } from "../dom.js";
-import { listed, moment } from "../format.js";
+import { between, listed, moment } from "../format.js";
 import { folded } from "./basics.js";
 import { table } from "./table.js";
 
@@ -36,9 +36,10 @@ function lines(buckets, series, x, y) {
 }
 
 function timeAxis(buckets, x) {
-  const isLong = new Date(buckets.at(-1).start) - new Date(buckets[0].start) > 86_400_000;
-  const label = (start) => (isLong ? moment(start).slice(5, 10) : moment(start).slice(11, 16));
-  const every = Math.ceil(buckets.length / 5);
+  const every = Math.ceil(buckets.length / 4);
+  const apart = every * between(buckets[0].start, buckets[0].end);
+  const [, ...part] = [[86_400_000, 5, 10], [60_000, 11, 16], [1000, 11, 19], [0, 11, 21]].find(([least]) => apart >= least);
+  const label = (start) => new Date(start).toISOString().slice(...part);
   return buckets.map(({ start }, index) => index % every === 0 && svg("text", { x: percent(x(index)), y: "100%", dy: 18 }, label(start)));
 }
 
