@@ -36,6 +36,8 @@ def test_it_tells_the_story_and_its_suggestions_work(cli):
     assert "Port notices https://example.com/port" in story
     assert "the run reads waiting_for_approval, and the payments system holds 0 refunds" in story
     assert "the tool is called 2 times, and the payments system holds 1 refund" in story
+    assert "20 more runs, of 3 tenants: 16 completed, 1 failed, 1 incomplete" in " ".join(story.split())
+    assert "runfold serve`, and open http://127.0.0.1:8400/console/" in story
     assert len(suggestions.splitlines()) == 6
     for line in suggestions.splitlines():
         assert "demo-" in cli(*shlex.split(line)[1:]).stdout
@@ -45,7 +47,8 @@ def test_it_can_run_twice(cli):
     cli("demo")
 
     assert outcomes(cli.json("demo")) == OUTCOMES
-    assert len(cli.json("runs")) == 2 * len(OUTCOMES)
+    assert len(cli.json("runs", "--workflow", "demo")) == 2 * len(OUTCOMES)
+    assert len(cli.json("approvals", "list")) == len(cli.json("operations")) == 2
 
 
 def test_the_users_environment_does_not_upset_it(cli, provider):
@@ -99,4 +102,4 @@ def test_through_kafka_with_a_shared_database_it_refunds(cli, monkeypatch, postg
     monkeypatch.setenv("RUNFOLD_DATABASE_URL", postgres_url)
 
     assert outcomes(cli.json("demo")) == OUTCOMES
-    assert [each["state"] for each in cli.json("operations", "--all")] == ["confirmed"]
+    assert [each["state"] for each in cli.json("operations", "--all")] == ["in_doubt", "confirmed"]

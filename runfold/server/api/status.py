@@ -67,7 +67,9 @@ class LagGauge:
 @router.get("/session")
 def read_session(caller: Reading) -> Session:
     """Whose the token is."""
-    return Session(name=caller.name, role=caller.role, tenant=caller.tenant, may_operate="operate" in ROLES[caller.role])
+    return Session(
+        name=caller.name, role=caller.role, tenant=caller.tenant, may_operate="operate" in ROLES[caller.role]
+    )
 
 
 @router.get("/status")

@@ -1,0 +1,236 @@
+"""The console, as a responder uses it."""
+
+import json
+import re
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect
+from starlette.responses import HTMLResponse
+
+from runfold.schemas import Api
+from runfold.testing import Reply, WebSearch, render
+from tests.server.serving import hosting
+
+OPERATOR, READER = "o" * 20, "r" * 20
+TOKENS = f"{OPERATOR}:operator::bea,{READER}:reader:demo-acme"
+MARKUP = '<img src=x onerror="document.title=1"><b id="injected">bold</b>'
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def rows(page):
+    return page.get_by_role("table", name="Runs").locator("tbody tr")
+
+
+def confirm(page, name, reason):
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Reason").fill(reason)
+    button(dialog, name).click()
+    expect(dialog).to_have_count(0)
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    button(page, "Sign in").click()
+
+
+def record(ledger, run_id, reply, **options):
+    with ledger.run("support", run_id=run_id, **options) as run:
+        run.ingest(render(reply, Api.OPENAI_RESPONSES, streamed=True), api=Api.OPENAI_RESPONSES)
+    ledger.wait(run_id)
+
+
+def test_find_a_failed_run_step_through_it_and_release_its_event(console, ledger):
+    [failed] = ledger.runs(state="failed", workflow="demo")
+    page = console()
+    expect(page.locator("#lag")).to_have_text("Live · up to date")
+
+    link(page, "Failed").click()
+    expect(rows(page)).to_have_count(2)
+    expect(page).to_have_url("runs?state=failed")
+    link(page, failed.run_id).click()
+    expect(page.get_by_role("region", name="Why it has this state")).to_contain_text("not_invented_yet")
+
+    link(page, re.compile("^Replay$")).click()
+    event, slider = page.get_by_role("region", name="Event"), page.get_by_role("slider")
+    expect(event).to_contain_text("Entry opened")
+    for _ in range([each.kind for each in ledger._core.events(failed.run_id)].index("unknown") - 1):
+        slider.press("ArrowRight")
+    expect(event.locator(".badge")).to_have_text("In progress")
+    expect(page.get_by_role("list", name="Timeline")).to_contain_text("Refunding order 1042.")
+    expect(page.get_by_role("list", name="Timeline")).not_to_contain_text("Unknown")
+    slider.press("ArrowRight")
+    expect(page.get_by_role("list", name="Timeline")).to_contain_text("Unknown event")
+    page.reload()
+    expect(event.locator(".badge")).to_have_text("Failed")
+    expect(event.locator("pre").first).to_contain_text("event: not_invented_yet")
+
+    link(page, "Open the quarantine").click()
+    button(page, "Release").click()
+    confirm(page, "Release", "It only reports progress.")
+    expect(page.get_by_text("Released by local")).to_contain_text("It only reports progress.")
+    assert (ledger.wait(failed.run_id).quarantined, failed.quarantined) == (0, 1)
+
+    link(page, "Show all types").click()
+    button(page, "Allow").click()
+    confirm(page, "Allow", "Harmless.")
+    assert [(each.name, each.reason) for each in ledger.allowances()] == [("not_invented_yet", "Harmless.")]
+
+
+def test_sign_in_grant_an_approval_and_settle_an_operation(console, ledger):
+    [approval], [operation] = ledger.approvals.list(), ledger.operations.list()
+    page = console("approvals", TOKENS)
+    sign_in(page, "not a token ☃")
+    expect(page.get_by_role("alert")).to_have_text("The server does not know this token.")
+    assert "401" in page.errors.pop()
+    sign_in(page, OPERATOR)
+
+    button(page, "Grant").click()
+    button(page.get_by_role("dialog"), "Grant").click()
+    expect(page.get_by_role("dialog")).to_contain_text('"cents": 18900')
+    assert ledger.approvals.get(approval.id).state == "open"
+    confirm(page, "Grant", "The parcel is lost.")
+    expect(page.get_by_text("Nothing waits for approval")).to_be_visible()
+    granted = ledger.approvals.get(approval.id)
+    assert (granted.state, granted.actor) == ("granted", "bea")
+
+    link(page, "In doubt").click()
+    button(page, "Settle").click()
+    page.get_by_label("The system of record shows").select_option("done")
+    page.get_by_label("Its id there").fill("re_77")
+    confirm(page, "Settle", "It is on the statement.")
+    settled = ledger.operations.get(operation.id)
+    assert (settled.state, settled.external_id, settled.attempts[0].actor) == ("confirmed", "re_77", "bea")
+
+    page.get_by_label("Find runs").fill("re_77")
+    page.keyboard.press("Enter")
+    link(page, operation.run_ids[0]).click()
+    expect(page.get_by_role("list", name="Timeline")).to_contain_text("Receipt: succeeded")
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert not [url for url in page.asked if OPERATOR in url]
+
+
+def test_a_tenants_reader_sees_its_own_and_can_change_nothing(console, ledger):
+    page = console("runs", TOKENS)
+    sign_in(page, READER)
+    expect(rows(page)).to_have_count(len(ledger.runs(tenant="demo-acme")))
+    link(page, "In doubt").click()
+    expect(button(page, "Settle")).to_be_disabled()
+    link(page, "Approvals").click()
+    expect(page.get_by_text("Nothing waits for approval")).to_be_visible()
+
+
+def test_model_text_and_any_run_id_stay_text(console, ledger):
+    page, run_id = console(), f"../a//b?c=%2F#☃ {MARKUP}"
+    expect(rows(page)).to_have_count(25)
+    search = WebSearch(MARKUP, url="javascript:document.title=1", title=MARKUP)
+    record(ledger, run_id, Reply(MARKUP, search=search, model="unheard-of"), labels={MARKUP: MARKUP})
+
+    expect(rows(page).first).to_contain_text("unpriced")  # It arrives without a reload.
+    link(page, run_id).click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(run_id)
+    expect(page.locator(".said")).to_have_text(MARKUP)
+    expect(page.locator(".inset", has_text="Citation")).to_contain_text("javascript:")
+    expect(page.locator(".tiles dd").first).to_contain_text("unpriced")
+    assert page.locator("#injected, main img, .timeline a").count() == 0
+    link(page, re.compile("^Replay$")).click()
+    page.get_by_role("button", name="text delta").click()
+    expect(page.get_by_role("region", name="Event").locator("pre").first).to_contain_text("<img src=x")
+    assert page.locator("#injected, main img").count() == 0
+
+    page.goto("run?" + urlencode({"id": ledger.runs(workflow="demo-research")[0].run_id}))
+    expect(link(page, "Carrier service alerts")).to_have_attribute("href", "https://example.com/carrier")
+    expect(page.locator(".tiles dd").first).to_contain_text("$0.0")
+
+
+def test_long_lists_and_long_runs_are_paged(console, ledger):
+    record(ledger, "long", Reply([f"word{number} " for number in range(260)]))
+    for number in range(30):
+        with ledger.run("bulk", run_id=f"bulk-{number}"):
+            pass
+    page = console()
+    link(page, "Next page").click()
+    expect(rows(page)).to_have_count(6)
+    page.get_by_label("Workflow").fill("support")
+    page.keyboard.press("Enter")
+    expect(rows(page)).to_have_count(1)
+    page.go_back()
+    expect(rows(page)).to_have_count(6)
+
+    page.goto("run?id=long&step=99999")
+    event = page.get_by_role("region", name="Event")
+    expect(event).to_contain_text("Entry closed")
+    page.get_by_role("slider").press("Home")
+    expect(event).to_contain_text("Entry opened")
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
+def test_every_page_draws_and_fits(console, ledger, scheme, width):
+    page = console(color_scheme=scheme, viewport={"width": width, "height": 800})
+    refund = ledger.runs(state="waiting_for_tool")[0].run_id
+    for address, text in {
+        "runs?state=cancelled": "No run matches",
+        "runs?find=2051": "http error",
+        f"run?id={refund}": "Receipt: in doubt",
+        f"run?id={refund}&step=3": "The run after step 3",
+        "quarantine": "not_invented_yet",
+        "approvals?all=true": "Spent",
+        "operations": "Attempt 1",
+        "api": "/api/approvals/grant",
+        "charts": "calls unpriced",
+    }.items():
+        page.goto(address)
+        expect(page.get_by_role("main")).to_contain_text(text)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, address
+    drawn = page.get_by_role("img", name="Outcomes over time").locator(".band").all_text_contents()
+    assert sum(int(each) for band in drawn for each in re.findall(r"Completed: (\d+)", band)) == 18
+
+    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert (int(re.findall(r"\d+", paper)[0]) > 128) == (scheme == "light")
+    button(page, "Switch between light and dark").click()
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != paper
+
+
+def test_trouble_is_said(console):
+    page = console("run?id=nothing")
+    expect(page.get_by_role("alert")).to_contain_text("There is no run 'nothing'")
+    link(page, "Runs").click()
+    expect(rows(page)).to_have_count(25)
+    page.context.set_offline(True)
+    expect(page.locator("#lag")).to_have_text("Offline · lag unknown")
+    expect(page.get_by_text("This may be out of date")).to_be_visible()
+    page.close()
+    page.errors[:] = [each for each in page.errors if not re.search("404|ERR_INTERNET_DISCONNECTED", each)]
+
+
+@pytest.mark.parametrize("tokens", [None, TOKENS])
+def test_another_site_can_neither_act_nor_frame(console, ledger, tokens):
+    [approval], page = ledger.approvals.list(), console("approvals", tokens)
+    if tokens:
+        sign_in(page, OPERATOR)
+    expect(button(page, "Grant")).to_be_enabled()
+    target, body = f"{page.origin}/api/approvals/grant", json.dumps({"id": approval.id, "reason": "x"})
+    markup = f"""<iframe src="{page.origin}/console/approvals"></iframe>
+        <form method="post" enctype="text/plain" action="{target}">
+        <input name='{body[:-2]}' value='"}}'><button>Send</button></form>"""
+
+    with hosting(HTMLResponse(markup)) as elsewhere, page.context.new_page() as other:
+        other.goto(elsewhere)
+        assert other.frames[1].url.startswith("chrome-error:")
+        send = "([url, options]) => fetch(url, options).then(() => 'sent', () => 'stopped')"
+        options = {"method": "POST", "body": body, "credentials": "include"}
+        assert other.evaluate(send, [target, options | {"headers": {"Content-Type": "application/json"}}]) == "stopped"
+        other.evaluate(send, [target, options | {"mode": "no-cors"}])
+        with other.expect_response(target) as answer:
+            button(other, "Send").click()
+        assert answer.value.status == (401 if tokens else 403)
+
+    assert ledger.approvals.get(approval.id).state == "open"
