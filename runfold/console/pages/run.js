@@ -3,10 +3,10 @@
 import { to } from "../address.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { between, cost, count, duration, moment, number, title, tone } from "../format.js";
+import { between, cost, count, duration, headline, moment, number, title, tone, words } from "../format.js";
 import { live, trouble } from "../live.js";
 import { announce } from "../parts/actions.js";
-import { badge, chip, choices, facts, runLink, tiles } from "../parts/basics.js";
+import { badge, chip, choices, facts, prose, runLink, tiles } from "../parts/basics.js";
 import { icon } from "../parts/icons.js";
 import { replay } from "../parts/replay.js";
 import { timeline } from "../parts/timeline.js";
@@ -51,13 +51,13 @@ function explanation(run, why) {
     run.state === "waiting_for_approval" && h("a", { href: "approvals" }, "Open the approvals →"),
     run.in_doubt > 0 && h("a", { href: "operations" }, "Open the operations in doubt →"),
   ];
-  const step = (each) => h("li.stack.tight", h("p", each.text), each.command && command(each.command));
+  const step = (each) => h("li.stack.tight", h("p", prose(each.text)), each.command && command(each.command));
   const [first, ...later] = why.steps;
   const more = later.length > 0 && h("details", h("summary", { "data-key": "steps" }, count(later.length, "more step")), h("ol.stack.tight", later.map(step)));
   return h(
     `section.card.padded.why.${tone(run.state)}`,
     { "aria-label": "Why it has this state" },
-    h("div.stack.tight", h("h2.toned", why.headline), why.details.map((each) => h("p", each)), queues),
+    h("div.stack.tight", h("h2.toned", headline(why)), why.details.map((each) => h("p", prose(each))), queues),
     first && h("div.stack.tight", h("h3", "Next step"), h("ol", step(first)), more),
   );
 }
@@ -65,7 +65,7 @@ function explanation(run, why) {
 function totals(run) {
   const tokens = run.input_tokens == null && run.output_tokens == null ? null : run.input_tokens + run.output_tokens;
   return tiles(
-    ["Cost", cost(run.cost.usd, run.unpriced_calls), run.cost.note ?? (run.cost.price_version && `prices: ${run.cost.price_version}`)],
+    ["Cost", cost(run.cost.usd, run.unpriced_calls), words(run.cost.note) ?? (run.cost.price_version && `prices: ${run.cost.price_version}`)],
     ["Tokens", number(tokens), tokens === null ? "not reported" : `${number(run.input_tokens)} in, ${number(run.output_tokens)} out`],
     ["Calls", number(run.call_count), run.bad_calls > 0 && `${run.bad_calls} ended badly`],
     ["Took", duration(run.ended_at && between(run.started_at, run.ended_at)), !run.ended_at && "it has not ended"],

@@ -21,7 +21,7 @@ function labelsOf(run) {
 /** What a state alone would hide. */
 function flagsOf(run) {
   const reason = run.reason ? words(run.reason) : run.bad_calls > 0 && `${count(run.bad_calls, "call")} ended badly`;
-  const flags = [reason, run.quarantined > 0 && `${run.quarantined} quarantined`, run.in_doubt > 0 && run.reason !== "in_doubt" && `${run.in_doubt} in doubt`];
+  const flags = [reason, run.quarantined > 0 && run.reason !== "unknown_event" && `${run.quarantined} quarantined`, run.in_doubt > 0 && run.reason !== "effect_in_doubt" && `${run.in_doubt} in doubt`];
   return flags.filter(Boolean).map((flag) => h("div", h("small", flag)));
 }
 
@@ -46,7 +46,7 @@ export function runs({ find, state, workflow, tenant, label, span, cursor }, sig
   return [
     heading("Runs", "A run reads completed only when the log proves it."),
     h("div", choices("State", [["All", changed({ state: null }), !state], ...states])),
-    h("div.row.filters", ownerFilters(), textFilter("label", "Label", "Label, as order=1042"), spanFilter("Any time")),
+    h("div.row.filters", ownerFilters(), textFilter("label", "Label", "Label: name=value"), spanFilter("Any time")),
     live(
       signal,
       () => get("runs", { state, workflow, tenant, label, since: since(span), cursor }),

@@ -33,6 +33,9 @@ export function source(text) {
   return h("pre", { tabindex: 0 }, pieces.map((piece, index) => (index % 2 ? h("span.key", piece) : piece)));
 }
 
+/** A sentence of the server's, in which backticks mark commands. */
+export const prose = (text) => text.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
+
 export const json = (value) => source(JSON.stringify(value, null, 2));
 
 /** A model chose the address, so only http and https become links. */

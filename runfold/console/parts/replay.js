@@ -3,7 +3,7 @@
 import { note } from "../address.js";
 import { get } from "../api.js";
 import { fill, h } from "../dom.js";
-import { listed, number, title, tone, words } from "../format.js";
+import { headline, listed, number, title, tone, words } from "../format.js";
 import { trouble } from "../live.js";
 import { badge, folded, json, source } from "./basics.js";
 import { icon } from "./icons.js";
@@ -97,7 +97,7 @@ export function replay(id, asked, signal) {
       }
       note({ step: index });
       const { run, why } = await get("why", { run: id, step: index });
-      if (isLatest()) fill(then, h("div", h("h2", `The run after step ${number(index)}`), h("p.soft", why.headline)), timeline(run));
+      if (isLatest()) fill(then, h("div", h("h2", `The run after step ${number(index)}`), h("p.soft", headline(why))), timeline(run));
     } catch (error) {
       if (isLatest()) fill(then, trouble(error));
     }

@@ -37,13 +37,13 @@ function call(each) {
     "Cached tokens": usage.cached_input_tokens,
     "Reasoning tokens": usage.reasoning_tokens,
     Prices: each.cost.price_version,
-    "On the cost": each.cost.note,
+    "On the cost": words(each.cost.note),
   });
   return {
     picture: "call",
     name: each.model ?? each.requested_model ?? "A model call",
     state: each.state,
-    note: listed(words(each.reason), each.attempt && `retry ${each.attempt}`, !each.standing && "replaced since"),
+    note: listed(words(each.reason), each.attempt && `retry ${each.attempt}`, !each.standing && each.state !== "completed" && "replaced since"),
     start: each.started_at,
     end: each.ended_at,
     body: [
@@ -66,14 +66,14 @@ function call(each) {
 }
 
 function toolUse(use) {
-  const decision = (each) => inset("quarantine", `Policy: ${words(each.answer)}`, listed(each.rules.join(", "), each.reason));
+  const decision = (each) => inset("quarantine", `Policy: ${words(each.answer)}`, listed(each.rules.join(", "), `at ${words(each.stage)}`, each.reason));
   const receipt = (each) =>
     inset("receipt", `Receipt: ${words(each.receipt) ?? "none"}`, listed(`attempt ${each.number}`, each.source && `from ${each.source}`, each.actor, each.external_id && `id ${each.external_id}`, each.error));
   return {
     picture: "tool",
     name: use.tool,
     state: use.status,
-    note: listed(`${use.access} tool`, !use.standing && "replaced since"),
+    note: listed(`${use.access} tool`, !use.standing && tone(use.status) !== "good" && "replaced since"),
     start: use.started_at,
     end: use.ended_at,
     body: [
@@ -81,7 +81,7 @@ function toolUse(use) {
       use.decisions.map(decision),
       use.approval_id && inset("check", `Approval: ${use.approval_state}`, listed(use.decided_by && `by ${use.decided_by}`, use.approval_id)),
       use.receipts.map(receipt),
-      failure(use.error),
+      !["waiting_for_approval", "approved"].includes(use.status) && failure(use.error),
       use.result !== null && folded(`${use.id} result`, "Result", json(use.result)),
       use.operation_id && h("small", `Operation ${use.operation_id}`),
     ],
