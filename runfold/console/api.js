@@ -18,12 +18,16 @@ export class ApiError extends Error {
   }
 }
 
+/** A long account number must be shown as it was written, not as the nearest double. */
+const exact = (_, value, context) =>
+  typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && context ? JSON.rawJSON(context.source) : value;
+
 async function request(path, options) {
   const headers = { ...options.headers, ...(hasToken() && { "Runfold-Token": sessionStorage.getItem(TOKEN) }) };
   const response = await fetch(`../api/${path}`, { ...options, headers }).catch(() => {
     throw new ApiError(0, "The server does not answer.");
   });
-  const body = await response.json().catch(() => null);
+  const body = await response.text().then((text) => JSON.parse(text, exact)).catch(() => null);
   if (response.ok && body !== null) return body;
   if (response.status === 401 && session.name) location.reload(); // The token was withdrawn.
   throw new ApiError(response.status, body?.error?.message ?? `The server answered with status ${response.status}.`);

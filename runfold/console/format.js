@@ -38,13 +38,13 @@ export function age(time) {
 
 /** Small sums keep three digits, so that none is rounded to nothing. */
 export function dollars(usd) {
-  const digits = usd > 0 && usd < 1 ? { maximumSignificantDigits: 3 } : {};
-  return Number(usd).toLocaleString("en-US", { style: "currency", currency: "USD", ...digits });
+  const maximumFractionDigits = usd > 0 ? Math.min(Math.max(2 - Math.floor(Math.log10(usd)), 2), 20) : 2;
+  return usd.toLocaleString("en-US", { style: "currency", currency: "USD", maximumFractionDigits });
 }
 
 /** An unknown price is never 0, and a sum that lacks some prices is only a floor. */
 export function cost(usd, unpriced) {
-  if (usd == null || (unpriced && !Number(usd))) return unpriced ? "unpriced" : "–";
+  if (usd == null || (unpriced && !usd)) return unpriced ? "unpriced" : "–";
   return `${unpriced ? "≥ " : ""}${dollars(usd)}`;
 }
 

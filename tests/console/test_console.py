@@ -8,8 +8,11 @@ import pytest
 from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
+from runfold import Ledger
+from runfold.examples.refunds.workflow import POLICY
 from runfold.schemas import Api
 from runfold.testing import Reply, WebSearch, render
+from runfold.workflows import ApprovalRequiredError, tool
 from tests.server.serving import hosting
 
 OPERATOR, READER = "o" * 20, "r" * 20
@@ -149,6 +152,22 @@ def test_model_text_and_any_run_id_stay_text(console, ledger):
     page.goto("run?" + urlencode({"id": ledger.runs(workflow="demo-research")[0].run_id}))
     expect(link(page, "Carrier service alerts")).to_have_attribute("href", "https://example.com/carrier")
     expect(page.locator(".tiles dd").first).to_contain_text("$0.0")
+
+
+def test_an_approver_sees_the_exact_arguments(console, ledger):
+    @tool("write", key="account", amount="cents", postcondition=lambda operation, result: True)
+    def refund(account: int, to: str, cents: int) -> None: ...
+
+    with (
+        Ledger(dir=ledger.settings.dir, policy=POLICY) as guarded,
+        pytest.raises(ApprovalRequiredError),
+        guarded.run("w", principal="support-agent"),
+    ):
+        refund(2**53 + 1, "ann\N{RIGHT-TO-LEFT OVERRIDE}bob", 9000)
+
+    shown = console("approvals").locator("pre").last
+    expect(shown).to_contain_text(f'"account": {2**53 + 1}')
+    expect(shown).to_contain_text(r"ann\u202ebob")
 
 
 def test_long_lists_and_long_runs_are_paged(console, ledger):

@@ -26,7 +26,7 @@ def refund(order: str, cents: int) -> None:
 
 def populate(ledger, tenant, number):
     """A run with an unknown event, one that waits for an approval, and one in doubt."""
-    body = render(Reply("Hi", unknown="event", model="gpt-5"), Api.OPENAI_RESPONSES, streamed=True)
+    body = b"".join(render(Reply("Hi", unknown="event", model="gpt-5"), Api.OPENAI_RESPONSES, streamed=True))
     with ledger.run("w", run_id=f"{tenant}/odd-{number}", tenant=tenant, labels={"order": "7"}) as run:
         run.ingest(body.replace(b"not_invented_yet", f"new_{tenant}_{number}".encode()), api=Api.OPENAI_RESPONSES)
     for cents in (100, 9000):

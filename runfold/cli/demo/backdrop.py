@@ -84,10 +84,10 @@ def _refund(stage: Stage, run: Run, order: int) -> None:
 def _refund_tool(showing: str) -> Callable[..., None]:
     """An operation is remembered for good, so each showing has keys of its own."""
 
-    def find(operation: Operation) -> None:
-        raise TimeoutError("The payments system does not answer.")
+    def is_paid(operation: Operation, result: object) -> bool:
+        return False
 
-    @tool("write", key=lambda given: f"{given.order}-{showing}", amount="cents", reconcile=find, timeout=10, settle=0)
+    @tool("write", key=lambda given: f"{given.order}-{showing}", amount="cents", postcondition=is_paid, settle=0)
     def refund(order: str, cents: int) -> None:
         """Refund an order."""
         raise TimeoutError("The payments system took the request, and did not answer.")

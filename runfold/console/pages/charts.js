@@ -23,8 +23,7 @@ export function charts({ span, workflow, tenant }, signal) {
 }
 
 const REASONS = [
-  ["State", "", ({ key }) => badge(key.state)],
-  ["Reason", "", ({ key }) => words(key.reason) ?? "–"],
+  ["State and reason", "", ({ key }) => h("div.row", badge(key.state), words(key.reason))],
   ["Runs", ".number", (group) => number(group.runs)],
   ["First seen", ".soft.optional", (group) => moment(group.first_at)],
   ["Example", ".wraps", (group) => runLink(group.example_run_id)],

@@ -3,18 +3,19 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { live } from "../live.js";
-import { folded, heading } from "../parts/basics.js";
+import { folded, heading, prose } from "../parts/basics.js";
 import { table } from "../parts/table.js";
 
 export function reference(_, signal) {
-  const lead = "JSON in and out. A list gives items and next: send next as cursor for the page after. With tokens, send one as Runfold-Token.";
+  const lead = prose("JSON in and out. Send a list's `next` as `cursor` for the page after, and a token as `Runfold-Token`.");
   return [heading("API", lead), live(signal, () => get("openapi.json"), render, 600)];
 }
 
 const nameOf = (reference) => reference.split("/").pop();
+const readable = (name) => name.replace(/^Page_(\w+)_$/, "Page<$1>");
 
 function typeOf(schema = {}) {
-  if (schema.$ref) return nameOf(schema.$ref);
+  if (schema.$ref) return readable(nameOf(schema.$ref));
   if (schema.anyOf) return schema.anyOf.map(typeOf).join(" | ");
   if (schema.enum) return schema.enum.map((each) => JSON.stringify(each)).join(" | ");
   return schema.type === "array" ? `${typeOf(schema.items)}[]` : (schema.format ?? schema.type ?? "any");
@@ -24,7 +25,7 @@ function fieldTable(label, fields) {
   const columns = [
     [label, "", ({ name, required }) => [h("code", name), required && h("small", " required")]],
     ["Type", ".wraps", ({ schema }) => h("code.soft", typeOf(schema))],
-    ["Meaning", ".wraps", ({ schema }) => [schema.description, schema.default != null && h("small", ` Default: ${JSON.stringify(schema.default)}`)]],
+    ["Meaning", ".wraps", ({ schema }) => [prose(schema.description ?? ""), schema.default != null && h("small", ` Default: ${JSON.stringify(schema.default)}`)]],
   ];
   return fields.length > 0 && table(label, columns, fields);
 }
@@ -44,13 +45,13 @@ function route(path, method, operation, schemas) {
   return h(
     "article.card.padded.stack.tight",
     h("div.row", h(`span.badge.${method === "get" ? "busy" : "wait"}`, method.toUpperCase()), h("h2", path), answer && h("code.soft", `→ ${typeOf(answer)}`)),
-    h("p.soft", operation.description),
+    h("p.soft", prose(operation.description)),
     folded(method + path, "Fields", h("div.stack.tight", tables)),
   );
 }
 
 function render({ paths, components: { schemas } }) {
-  const types = Object.entries(schemas).map(([name, schema]) => folded(name, name, fieldTable("Field", fieldsOf(schema))));
+  const types = Object.entries(schemas).map(([name, schema]) => folded(name, readable(name), fieldTable("Field", fieldsOf(schema))));
   return [
     Object.entries(paths).map(([path, methods]) => Object.entries(methods).map(([method, each]) => route(path, method, each, schemas))),
     h("section.card.padded.stack.tight", h("h2", "Types"), types),

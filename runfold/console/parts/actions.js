@@ -59,5 +59,5 @@ function ask(label, { title, effect, fields, path, values, done }) {
   const dialog = h("dialog", { "aria-labelledby": "question", onclose: () => dialog.remove() }, form);
   document.body.append(dialog);
   dialog.showModal();
-  form.querySelector("input, select, textarea").focus();
+  form.querySelector("[required]").focus();
 }

@@ -36,7 +36,10 @@ export function source(text) {
 /** A sentence of the server's, in which backticks mark commands. */
 export const prose = (text) => text.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
 
-export const json = (value) => source(JSON.stringify(value, null, 2));
+const escaped = (text) => text.replace(/[^]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+/** Characters that are invisible, or that reorder others, are spelt out. */
+export const json = (value) => source(JSON.stringify(value, null, 2).replace(/\p{Cf}/gu, escaped));
 
 /** A model chose the address, so only http and https become links. */
 export function outsideLink(url, text) {

@@ -76,7 +76,7 @@ export function replay(id, asked, signal) {
   function take(loaded, from) {
     [page, start, total, card.hidden, slider.max] = [loaded, from, loaded.total, !loaded.total, loaded.total - 1];
     const row = (step) =>
-      h("button", { tabindex: -1, "data-key": step.index, onclick: () => move(step.index) }, h("small.number", step.index), h(`span.dot.${tone(step.state)}`), h("b", words(step.kind)), h("span", step.summary));
+      h("button", { tabindex: -1, "data-key": step.index, onclick: () => move(step.index) }, h("small.number", step.index), h(`span.dot.${tone(step.state)}`), h("b", words(step.kind)), h("span", step.summary.replace(/^\| /, "")));
     fill(events, page.items.map((step) => h("li", row(step))));
     fill(ribbon, page.stretches.map(({ state, steps }) => h(`i.${tone(state)}`, { "--steps": steps })));
     fill(notes, page.notes.map((each) => h("p.notice.warn", each)));
