@@ -201,10 +201,14 @@ def _in_kafka(core: Core, plan: _Plan, counts: bool) -> tuple[list[Holding], lis
     if not counts:
         return [], ["Kafka keeps their records for the retention of its topics. They were not counted."]
     with LoopThread("runfold-forget") as loop:
+        counting = loop.submit(remains(core.settings, plan.runs, plan.webhook_keys, plan.tenant, plan.until))
         try:
-            return loop.submit(remains(core.settings, plan.runs, plan.webhook_keys, plan.tenant, plan.until)).result()
+            held, uncounted = counting.result()
         except LogError as error:
             return [], [f"What Kafka holds was not counted. {error}"]
+    if len(plan.unmarked) < len(plan.runs):
+        uncounted.append("Webhooks in Kafka about runs that were forgotten before. Nothing now says which they are.")
+    return held, uncounted
 
 
 def _out_of_reach(core: Core) -> Iterator[str]:

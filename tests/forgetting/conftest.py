@@ -10,6 +10,7 @@ from runfold import Ledger
 from runfold.cli import app
 from runfold.consumers.inline import folding
 from runfold.forgetting import forget
+from runfold.forgetting.selecting import catch_up
 from runfold.projections import tables
 from runfold.testing import Raw, Reply
 from tests.sdks import Sdks
@@ -36,8 +37,6 @@ class Site:
             self.sdks.call(prompt=prompt)
 
     def fold(self):
-        from runfold.forgetting.selecting import catch_up
-
         catch_up(self.core)
 
     def forget(self, run_id=None, **options):

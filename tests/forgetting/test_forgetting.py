@@ -6,22 +6,25 @@ import pytest
 import sqlalchemy as sa
 
 from runfold import Ledger
-from runfold.consumers.markers import FORGET, Marker
+from runfold.consumers.markers import FORGET, Marker, carry_out, marker_in
+from runfold.consumers.pipeline import Pipeline
 from runfold.consumers.rebuild import rebuild
 from runfold.core import UnknownRunError
-from runfold.forgetting import held_objects, retry_deletions
+from runfold.forgetting import held_objects, purging, retry_deletions
 from runfold.forgetting.remains import deadlines
 from runfold.forgetting.selecting import catch_up
 from runfold.log.deliveries import FILE_NAME
 from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, Owner
 from runfold.projections import authority_tables, tables
+from runfold.projections.database import Database
 from runfold.projections.deliveries import Arrival, Deliveries, Position
+from runfold.projections.outbox import tombstone
 from runfold.projections.store import Store
-from runfold.schemas import Webhook
+from runfold.schemas import Control, Webhook
 from runfold.schemas.codec import encode
 from runfold.testing import HttpError, Raw, Reply
-from tests.events import finished
+from tests.events import finished, records_of
 from tests.forgetting.conftest import KEY, answer
 from tests.kafka.support import Worker, changed, consume, eventually
 from tests.workflows.shop import DONE, Shop, asks, converse
@@ -134,6 +137,34 @@ def test_the_bytes_leave_every_file(embedded):
 
     assert list(map(embedded.has_on_disk, secrets[:2] + secrets[3:])) == [False, False, True]
     assert Deliveries(database).latest() == []
+
+
+def test_a_stale_consumer_brings_back_neither_rows_nor_a_snapshot(database_url):
+    with contextlib.closing(Database(database_url)) as database:
+        store, records = Store(database), records_of(finished("r", SECRET).events)
+        stale = Pipeline(store, "events", publishes=True)
+        stale.fold(0, records[:3], start=0)
+        token, _ = store.unpublished("events", 0)
+
+        carry_out(database, [Control(kind=FORGET, name="m", value='{"runs": ["r"]}', actor="ann", at=0)])
+        store.published("events", 0, token)
+        assert store.unpublished("events", 0)[1] == [tombstone("r")]
+
+        assert stale.fold(0, records[3:], start=3) == len(records)
+        assert [message.value for message in store.unpublished("events", 0)[1]] == [None, None]
+        assert store.load(["r"])["r"].revision == 0
+
+
+def test_many_runs_take_several_markers(embedded, monkeypatch):
+    monkeypatch.setattr(purging, "_MARKER_CHARS", 10)
+    for number in range(5):
+        append(embedded, finished(f"r-{number}", tenant="acme"))
+
+    embedded.forget(tenant="acme")
+
+    markers = [marker_in(control) for control in embedded.core.controls.list(FORGET)]
+    assert sorted(marker.runs for marker in markers) == [[], ["r-0", "r-1"], ["r-2", "r-3"], ["r-4"]]
+    assert embedded.projected() == set()
 
 
 def test_holes_disturb_no_reader(embedded, caplog):
