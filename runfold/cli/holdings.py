@@ -16,7 +16,7 @@ _COLUMNS: Final = (
     Column("KIND"),
     Column("OBJECT"),
     Column("EXPIRES"),
-    Column("ON FORGET"),
+    Column("DELETION"),
     Column("NOTE"),
 )
 
