@@ -55,7 +55,7 @@ def _body(core: Core, record: Record) -> tuple[bytes | None, str | None]:
     if record.category == "endpoint":
         return None, "The request was not sent, and its body was not stored."
     if record.category == "webhook" and record.run_id is not None:
-        return None, "The body is with the delivery. `runfold webhooks` shows it."
+        return None, "The body is with the delivery, which `runfold webhooks show` takes by the id in the cause."
     _, value = bytes_of(core.database, record)
     if value is None:
         return None, "The record has no value."

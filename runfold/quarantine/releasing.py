@@ -15,8 +15,6 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Final
 
-import sqlalchemy as sa
-
 from runfold.core import Core
 from runfold.log.records import Owner
 from runfold.producers.entries import new_id
@@ -57,12 +55,13 @@ class _Release:
             for run_id, judgement in self._judged(due).items():
                 self._append(judgement, records[run_id])
             self._core.make_durable("A release")
-            judged = self._judged([run_id for run_id in due if self._is_folded(run_id)])
+            judged = self._judged(self._folded(due))
             obstacles = {run_id: self._obstacle(judged.get(run_id), is_held=run_id in held) for run_id in due}
             freed = {run_id for run_id in held if obstacles[run_id] is None}
         finally:
             self._end_holds(held, freed)
-        return [self._report(run_id, judged.get(run_id), obstacles[run_id]) for run_id in due]
+        others = self._other_blocks(due)
+        return [_report(each, judged.get(each), obstacles[each] or others.get(_scope(each))) for each in due]
 
     def _judged(self, run_ids: Collection[str]) -> dict[str, Judgement]:
         return {run_id: Judgement(run) for run_id, run in self._store.load(run_ids).items() if run.streams}
@@ -96,6 +95,11 @@ class _Release:
         if drafts:
             stream.write(drafts, now())
 
+    def _folded(self, run_ids: list[str]) -> list[str]:
+        if self._core.settings.kafka:
+            return [run_id for run_id in run_ids if self._is_folded(run_id)]
+        return run_ids if run_ids and self._is_folded(run_ids[0]) else []  # The embedded log is one partition.
+
     def _is_folded(self, run_id: str) -> bool:
         """Once the consumer has been too slow, no further run waits for it."""
         patience = 0 if self._lag else self._core.settings.log_timeout
@@ -115,15 +119,16 @@ class _Release:
             return "A program is still inside it, and may have met another unknown event. Release again once it left."
         return None
 
-    def _report(self, run_id: str, judgement: Judgement | None, obstacle: str | None) -> ReleasedRun:
-        if obstacle is None:
-            with self._core.database.transaction() as db:
-                cause = db.scalar(sa.select(sa.func.min(blocks.c.cause)).where(blocks.c.scope == _scope(run_id)))
-            obstacle = cause and f"It has another block: {cause}."
-        state, reason = (
-            (str(judgement.state), judgement.reason and str(judgement.reason)) if judgement else (None, None)
-        )
-        return ReleasedRun(run_id=run_id, state=state, reason=reason, still_blocked=obstacle)
+    def _other_blocks(self, run_ids: Collection[str]) -> dict[str, str]:
+        """In words, by scope."""
+        with self._core.database.transaction() as db:
+            rows = db.execute(blocks.select().where(blocks.c.scope.in_(map(_scope, run_ids))))
+            return {row.scope: f"It has another block: {row.cause}." for row in rows}
+
+
+def _report(run_id: str, judgement: Judgement | None, obstacle: str | None) -> ReleasedRun:
+    state, reason = (str(judgement.state), judgement.reason and str(judgement.reason)) if judgement else (None, None)
+    return ReleasedRun(run_id=run_id, state=state, reason=reason, still_blocked=obstacle)
 
 
 def _scope(run_id: str) -> str:

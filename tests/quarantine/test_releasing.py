@@ -12,9 +12,11 @@ from runfold.projections import tables
 from runfold.quarantine import NoSuchRecordError, Quarantine, QuarantineError
 from runfold.schemas import Api, Kind
 from runfold.testing import Raw, Reply
+from runfold.webhooks import join_now, receiver
 from tests.kafka.support import eventually
 from tests.quarantine.scene import EMBEDDED, FLAGS, ON_KAFKA, SIGNED, reply_with
 from tests.sdks import Sdks, logged
+from tests.webhooks import sending
 
 pytestmark = pytest.mark.filterwarnings("ignore:a_new_reason is not a valid")
 
@@ -258,3 +260,21 @@ def test_the_reason_goes_through_the_redaction_hook(provider):
         Quarantine(ledger._core).release(type="novel", actor="ann", reason="a secret")
 
         assert [each.text for each in logged(ledger, Kind.RELEASED)] == ["a ***"]
+
+
+@EMBEDDED
+def test_a_webhook_is_released_with_or_without_a_run(scene, monkeypatch):
+    monkeypatch.setenv("RUNFOLD_OPENAI_WEBHOOK_SECRET", sending.SECRET)
+    sending.record_call(scene.sdks, scene.provider, sending.queued(), scene.run_id, consequential=True)
+    for number in (1, 2):
+        sending.deliver(receiver(scene.core), f"wh_{number}", "response.novel", f"resp_{number}")
+    join_now(scene.core)
+    assert scene.reads() == STOPPED
+
+    done = scene.release(type="response.novel")
+
+    shown = {each.run_id: each for each in map(scene.quarantine.show, done.ids)}
+    assert [each.release.actor for each in shown.values()] == ["ann", "ann"]
+    assert shown[None].raw == sending.body_of("response.novel", "resp_2").decode()
+    assert [each.still_unknown for each in scene.quarantine.recheck()] == [["response.novel"]] * 2
+    assert scene.reads() == ("created", "background")
