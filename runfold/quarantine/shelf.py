@@ -77,7 +77,10 @@ class Shelf:
             if group := groups.get(row["type"]):
                 group["categories"].add(row["category"])
                 group["apis"].update(filter(None, [row["api"]]))
-        found = [Group(**row | {name: sorted(row[name]) for name in ("categories", "apis")}) for row in groups.values()]
+        found = [
+            Group.model_validate(row | {name: sorted(row[name]) for name in ("categories", "apis")})
+            for row in groups.values()
+        ]
         return sorted(found, key=lambda group: (group.unreleased > 0, group.last_seen, group.type), reverse=True)
 
     def page(self, choice: Choice, *, only_unreleased: bool, cursor: str | None, limit: int) -> Page[Record]:
