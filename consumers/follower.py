@@ -24,6 +24,7 @@ from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import TopicReader
 from runfold.log.kafka.sender import Sender
 from runfold.log.kafka.settings import KafkaSettings
+from runfold.projections.analytics.pricing import BUNDLED, Prices
 from runfold.projections.database import DatabaseError
 from runfold.projections.store import Store
 from runfold.schemas.codec import Decoder, encode
@@ -51,6 +52,7 @@ class Follower:
         seek: Callable[[int, int], None],
         markers: Markers = tuple,
         pruner: Pruner | None = None,
+        prices: Prices = BUNDLED,
     ) -> None:
         self._pruner = pruner
         self._store, self._reader, self._seek, self._topic = store, reader, seek, settings.topic("events")
@@ -61,6 +63,7 @@ class Follower:
             publishes=True,
             misplaced=Placement(settings, len(reader.partitions)),
             removed=Removed(store.database, markers),
+            prices=prices,
         )
         self._sender = Sender(settings, "sweeper")
         self._turn = asyncio.Lock()

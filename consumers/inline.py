@@ -13,6 +13,7 @@ from runfold.log.kafka.loop import LoopThread
 from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import reading
 from runfold.log.kafka.topics import ensure_topics
+from runfold.projections.analytics.overrides import load_prices
 from runfold.projections.database import Database
 from runfold.projections.store import Store
 from runfold.settings import Settings, SettingsError
@@ -46,7 +47,7 @@ async def _follow(settings: Settings, store: Store, markers: Markers, started: c
     await ensure_topics(settings, ["events", "schemas"])
     async with reading(settings, "events") as reader, reading(settings, "events", follows=True) as fetcher:
         fetcher.assign(await reader.ends(reader.partitions))  # The follower sends it back to the SQL positions.
-        follower = Follower(settings, store, reader, fetcher.seek, markers)
+        follower = Follower(settings, store, reader, fetcher.seek, markers, prices=load_prices(settings.prices))
         follower.assign(fetcher.partitions)
         outage = Outage("Trying again.", "Reading again.")
         async with asyncio.TaskGroup() as tasks:

@@ -27,6 +27,8 @@ from runfold.consumers.pipeline import Pipeline, copy_message, run_message
 from runfold.consumers.removed import Removed
 from runfold.consumers.rereading import Log, rereading
 from runfold.projections import tables
+from runfold.projections.analytics.overrides import load_prices
+from runfold.projections.analytics.pricing import Prices
 from runfold.projections.database import Database, storable
 from runfold.projections.increments import is_readable
 from runfold.projections.queries import rows_of
@@ -94,7 +96,7 @@ def rebuild(settings: Settings, *, dry_run: bool = False, progress: Progress = l
             raise RebuildError(f"Another rebuild of {live} is running. Wait for it to end, or stop it.")
         log, decoder = stack.enter_context(rereading(settings))
         scratch = stack.enter_context(_scratch(settings.dir, live))
-        return _Rebuild(live, scratch, log, decoder, progress).run(dry_run)
+        return _Rebuild(live, scratch, log, decoder, progress, load_prices(settings.prices)).run(dry_run)
 
 
 @contextlib.contextmanager
@@ -115,7 +117,10 @@ def _scratch(folder: Path, live: Database) -> Iterator[Database]:
 
 
 class _Rebuild:
-    def __init__(self, live: Database, fresh: Database, log: Log, decoder: Decoder, progress: Progress) -> None:
+    def __init__(
+        self, live: Database, fresh: Database, log: Log, decoder: Decoder, progress: Progress, prices: Prices
+    ) -> None:
+        self._prices = prices
         self._live, self._fresh, self._log, self._progress = live, fresh, log, progress
         self._markers = log.markers()
         self._pipeline = Pipeline(
@@ -243,7 +248,7 @@ class _Rebuild:
             if not any(rows.values()) and not any(fresh[run_id].values()):
                 continue  # A record's key that is no run id.
             is_damaged = self._drop_damaged(rows[tables.increments.name])
-            outcome = reconciled(run_id, rows, fresh[run_id], reread)
+            outcome = reconciled(run_id, rows, fresh[run_id], reread, self._prices)
             outcome.differs |= is_damaged
             self._note(outcome)
             outcomes.append(outcome)

@@ -27,6 +27,7 @@ from runfold.log.kafka.outage import Outage
 from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.sender import Sender
 from runfold.log.kafka.topics import ensure_topics
+from runfold.projections.analytics.overrides import load_prices
 from runfold.projections.database import Database
 from runfold.projections.store import Store
 from runfold.schemas import RunfoldError
@@ -49,6 +50,7 @@ def run_worker(settings: Settings) -> None:
         raise SettingsError("A worker folds from Kafka: set RUNFOLD_KAFKA. The embedded log needs no worker.")
     if not (sys.modules.get("faust") or importlib.util.find_spec("faust")):  # Once imported, faust has no spec.
         raise WorkerError("A worker needs faust-streaming: install runfold[server].")
+    load_prices(settings.prices).load()
     start_logging()
     with contextlib.closing(Database(settings.projections_url)) as database, following(settings) as controls:
         vitals = Vitals(database, settings.topic("events"))
@@ -107,7 +109,9 @@ class _Worker:
         self._app = BatchApp(settings, self._assign, self._fold)
         days = settings.retention_days
         pruner = None if days is None else Pruner(store, settings.topic("events"), days)
-        self._follower = Follower(settings, store, reader, self._app.seek, markers, pruner)
+        self._follower = Follower(
+            settings, store, reader, self._app.seek, markers, pruner, load_prices(settings.prices)
+        )
         self._publisher = Publisher(settings, OrderedOutbox(store.database))
         self._committed: dict[int, int] = {}
 

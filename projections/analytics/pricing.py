@@ -69,6 +69,11 @@ class Prices:
     def version(self) -> str:
         return f"{catalog.version()} + overrides {self.digest}" if self.digest else catalog.version()
 
+    def load(self) -> None:
+        """Imports the bundled list now, which otherwise delays the first batch that has a call."""
+        catalog.version()
+        catalog.provider_ids()
+
     def parts(self, usage: Usage, sale: Sale) -> list[Part]:
         """The call's own first, then each step that it ran on the side, such as an advisor's turn."""
         own = structs.replace(usage, shares=[], units=units_in(usage.units))

@@ -18,6 +18,7 @@ from runfold.log.erasing import EmbeddedFiles, scrub
 from runfold.log.feeds import Feed, LocalFeed, Wanted
 from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, LogError, Owner, Record
+from runfold.projections.analytics.overrides import load_prices
 from runfold.projections.store import Store
 from runfold.schemas import RunfoldError
 from runfold.schemas.codec import Decoder, encode
@@ -34,6 +35,7 @@ _POLL_S: Final = 0.1
 
 class Embedded:
     def __init__(self, settings: Settings, store: Store) -> None:
+        self._prices = load_prices(settings.prices)
         self.log = LocalLog(settings.dir / "log.db")
         self._store, self._files, self._retention_days = store, EmbeddedFiles(self.log), settings.retention_days
         self._start_afresh()
@@ -121,7 +123,7 @@ class Embedded:
         source = self.log.source()
         self._rewind_if_cut_back(source)
         removed = Removed(self._store.database, lambda: local_controls(self.log, FORGET))
-        return Pipeline(self._store, source, removed=removed)
+        return Pipeline(self._store, source, removed=removed, prices=self._prices)
 
     def _rewind_if_cut_back(self, source: str) -> bool:
         if last := self._store.last_folded(source, 0):

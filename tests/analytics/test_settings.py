@@ -1,0 +1,39 @@
+"""A prices file reaches the fold, the view and a rebuild, on both logs."""
+
+import contextlib
+
+import pytest
+
+from runfold import Ledger
+from runfold.consumers.inline import folding
+from runfold.consumers.rebuild import rebuild
+from runfold.projections.analytics.overrides import PricesError
+from runfold.settings import Settings
+from runfold.testing import Reply, render
+
+
+@pytest.mark.parametrize("on_kafka", [False, True])
+def test_overrides_price_a_run_and_a_rebuild_prices_it_anew(on_kafka, request, tmp_path, topic_prefix):
+    path, servers = tmp_path / "prices.toml", {}
+    if on_kafka:
+        servers = {"kafka": request.getfixturevalue("kafka"), "database_url": request.getfixturevalue("postgres_url")}
+    settings = Settings.load(prices=path, topic_prefix=topic_prefix, **servers)
+    entry = '[[price]]\nmodel = "ours"\ninput_mtok = 0\noutput_mtok = {}'
+    path.write_text(entry.format(1_000_000))
+
+    with Ledger(settings) as ledger:
+        with folding(settings) if on_kafka else contextlib.nullcontext():
+            with ledger.run("support", run_id="r") as run:
+                run.ingest(render(Reply("Hi", model="ours"), "openai.chat"), api="openai.chat")
+            before = ledger.wait("r")
+        path.write_text(entry.format(500_000))
+        rebuild(settings)
+        after = ledger.view("r")
+
+    assert before.cost.usd == before.output_tokens == after.cost.usd * 2 > 0
+    assert before.cost.price_version != after.cost.price_version
+
+
+def test_a_ledger_does_not_open_with_a_file_that_cannot_be_read(tmp_path):
+    with pytest.raises(PricesError, match="RUNFOLD_PRICES"):
+        Ledger(prices=tmp_path / "absent.toml")
