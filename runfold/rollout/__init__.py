@@ -1,0 +1,1 @@
+"""Moving a workflow between providers, one layer at a time, on evidence from the ledger."""

@@ -1,0 +1,114 @@
+"""Reads the TOML files that people write. A mistake gets its file, its field and a remedy."""
+
+import difflib
+import hashlib
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from runfold.schemas import RunfoldError
+
+MAX_FILE_BYTES: Final = 1 << 20
+_MOST_SHOWN: Final = 10
+
+
+class Mistake(NamedTuple):
+    field: str
+    """Such as targets.claude.model, or empty if it is about the whole file."""
+    problem: str
+    remedy: str
+
+
+class FileError(RunfoldError, ValueError):
+    """A file cannot be used as it is."""
+
+    def __init__(self, path: str | os.PathLike[str], *mistakes: Mistake) -> None:
+        self.path, self.mistakes = Path(path), mistakes
+        said = [f"{each.field}{': ' * bool(each.field)}{each.problem} {each.remedy}" for each in mistakes]
+        more = [f"There are {len(said) - _MOST_SHOWN:,} more."] if len(said) > _MOST_SHOWN else []
+        super().__init__(f"{path}: {' '.join(said[:_MOST_SHOWN] + more)}")
+
+
+class Table(BaseModel):
+    """A table of such a file. A validator's ValueError says the problem, and then the remedy."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+_Table = TypeVar("_Table", bound=Table)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) <= MAX_FILE_BYTES:
+            return tomllib.loads(data.decode("utf-8-sig"))
+        mistake = Mistake("", f"It is over {MAX_FILE_BYTES:,} bytes.", "Keep long content in files of its own.")
+    except OSError as error:
+        mistake = Mistake("", f"It cannot be read: {error.strerror}.", "Check the path.")
+    except UnicodeDecodeError:
+        mistake = Mistake("", "It is not UTF-8.", "Save it as UTF-8.")
+    except (ValueError, RecursionError) as error:
+        mistake = Mistake("", f"It is not TOML: {error}.", "Put text in straight quotes, and give each name once.")
+    raise FileError(path, mistake)
+
+
+def checked(kind: type[_Table], document: Mapping[str, Any], path: Path) -> _Table:
+    """Validators find the file's folder in their context, as `folder`."""
+    try:
+        return kind.model_validate(document, context={"folder": path.parent})
+    except ValidationError as error:
+        raise FileError(path, *(_mistake(kind, each) for each in error.errors())) from None
+
+
+def choices(wrong: object, known: Iterable[str]) -> str:
+    """A remedy for a name that is not among the known ones."""
+    names = list(known)
+    close = difflib.get_close_matches(str(wrong).lower()[:100], names, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(names)}."
+
+
+def digest(value: object) -> str:
+    """Of what was parsed, so that line ends, comments and the order of keys change no version."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def _mistake(kind: type[Table], error: ErrorDetails) -> Mistake:
+    field = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    match error["type"]:
+        case "missing":
+            return Mistake(field, "It is missing.", "Add it.")
+        case "extra_forbidden":
+            known = _names_at(kind, error["loc"][:-1])
+            return Mistake(
+                field, "There is no such field.", choices(error["loc"][-1], known) if known else "Remove it."
+            )
+        case "value_error":
+            problem, _, remedy = error["msg"].removeprefix("Value error, ").partition(". ")
+            return Mistake(field, problem.rstrip(".") + ".", remedy or "Change it.")
+    return Mistake(field, f"It is {error['input']!r:.80}.", error["msg"].replace("Input should", "It should") + ".")
+
+
+def _names_at(kind: type[Table], place: Sequence[str | int]) -> list[str]:
+    """The fields of the table at that place in the file."""
+    root = kind.model_json_schema()
+
+    def tables(node: Any) -> list[dict[str, Any]]:
+        if not isinstance(node, dict):
+            return []
+        if "$ref" in node:
+            return tables(root["$defs"][node["$ref"].rpartition("/")[2]])
+        return [each for branch in node.get("anyOf", node.get("oneOf", ())) for each in tables(branch)] or [node]
+
+    nodes = tables(root)
+    for part in place:
+        inner = (n.get("properties", {}).get(part) or n.get("items") or n.get("additionalProperties") for n in nodes)
+        nodes = [each for node in inner for each in tables(node)]
+    return sorted({name for node in nodes for name in node.get("properties", ())})

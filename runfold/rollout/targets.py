@@ -1,0 +1,111 @@
+"""Where a request can go, and the official SDK that takes it there."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, JsonValue
+
+from runfold.rollout.files import Table, choices, digest
+from runfold.schemas import Api, RunfoldError
+from runfold.upstreams import Upstream, Upstreams
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+
+class TargetError(RunfoldError):
+    """No client can be made for a target."""
+
+
+class Target(Table):
+    """A model behind one API, in one account and region."""
+
+    api: Api
+    model: str = Field(min_length=1, max_length=256)
+    upstream: str | None = None
+    """The name in settings of its address and key. By default the API's provider."""
+    account: str | None = None
+    region: str | None = None
+    api_revision: str | None = None
+    options: dict[str, JsonValue] = {}
+    """Arguments of the SDK's method, passed on as they are."""
+
+    @property
+    def provider(self) -> str:
+        return self.api.partition(".")[0]
+
+    @property
+    def identity(self) -> str:
+        """What is observed of one target says nothing of another that differs in any of these."""
+        return digest(
+            [self.api, self.model, self.upstream or self.provider, self.account, self.region, self.api_revision]
+        )
+
+
+class Clients:
+    """Tapped SDK clients, made from settings on first use.
+
+    `given` and `given_async` hold your own tapped clients by upstream name, as Azure, Vertex and Bedrock need.
+    """
+
+    def __init__(
+        self, ledger: "Ledger", given: Mapping[str, Any] | None = None, given_async: Mapping[str, Any] | None = None
+    ) -> None:
+        self._ledger, self._given = ledger, {False: dict(given or {}), True: dict(given_async or {})}
+        self._made: dict[tuple[str, str, str | None, bool], Any] = {}
+
+    def client(self, target: Target, *, is_async: bool = False) -> Any:
+        name = target.upstream or target.provider
+        if name in self._given[is_async]:
+            return self._given[is_async][name]
+        if (key := (name, target.provider, target.api_revision, is_async)) not in self._made:
+            upstreams = Upstreams.from_environment()
+            if name not in upstreams:
+                raise TargetError(f"There is no upstream {name!r} in settings. {choices(name, upstreams)}")
+            self._made[key] = self._new(target, upstreams[name], is_async)
+        return self._made[key]
+
+    def method(self, target: Target, *, is_async: bool = False) -> Callable[..., Any]:
+        """The one that calls the model."""
+        client = self.client(target, is_async=is_async)
+        if is_async and target.provider == "gemini":
+            client = client.aio
+        method: Callable[..., Any]
+        match target.api:
+            case Api.OPENAI_RESPONSES:
+                method = client.responses.create
+            case Api.OPENAI_CHAT:
+                method = client.chat.completions.create
+            case Api.ANTHROPIC_MESSAGES:
+                method = client.messages.create
+            case Api.GEMINI_INTERACTIONS:
+                method = client.interactions.create
+            case Api.GEMINI_GENERATE_CONTENT:
+                method = client.models.generate_content
+        return method
+
+    def _new(self, target: Target, upstream: Upstream, is_async: bool) -> Any:
+        """The key is the upstream's own, so that one provider's key never goes to another address."""
+        if upstream.key is None:
+            stem = upstream.name if upstream.provider else f"upstream_{upstream.name.replace('-', '_')}"
+            raise TargetError(f"The upstream {upstream.name} has no key. Set RUNFOLD_{stem.upper()}_API_KEY.")
+        ledger, revision = self._ledger, target.api_revision
+        if target.provider == "gemini":
+            from google import genai
+
+            options = ledger.genai_options(base_url=upstream.url, api_version=revision)
+            return genai.Client(api_key=upstream.key, vertexai=False, http_options=options)
+        common: dict[str, Any] = {
+            "api_key": upstream.key,
+            "http_client": ledger.async_http_client() if is_async else ledger.http_client(),
+        }
+        if target.provider == "anthropic":
+            import anthropic
+
+            headers = {"anthropic-version": revision} if revision else None
+            claude = anthropic.AsyncAnthropic if is_async else anthropic.Anthropic
+            return claude(base_url=upstream.url, default_headers=headers, **common)
+        import openai
+
+        gpt = openai.AsyncOpenAI if is_async else openai.OpenAI
+        return gpt(base_url=f"{upstream.url}/{revision or 'v1'}", **common)
