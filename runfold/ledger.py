@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import httpx2
 
 from runfold.core import Core, Remaining, logger
-from runfold.log.control import ALLOWANCE, MAX_REASON_CHARS
 from runfold.log.feeds import Topic, Wanted
 from runfold.producers.entries import new_id
 from runfold.producers.instrumenting import Instrumentation
@@ -19,7 +18,7 @@ from runfold.producers.streams import StreamWriter, now
 from runfold.producers.tap import Tap, Transport
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 from runfold.run import Run, UsageError, Verdict, act_of, checked_verdict
-from runfold.schemas import Control, Detail, Draft, Event, Kind, Reason, RunSnapshot
+from runfold.schemas import Detail, Draft, Event, Kind, Reason, RunSnapshot
 from runfold.schemas.names import checked_name
 from runfold.settings import Capture, Settings
 from runfold.subscription import Names, Subscription, subscribe
@@ -27,7 +26,9 @@ from runfold.subscription import Names, Subscription, subscribe
 if TYPE_CHECKING:
     from google.genai.types import HttpOptions
 
+    from runfold.forgetting import Forgetting
     from runfold.producers.webhooks.receiver import Receiver
+    from runfold.quarantine import Quarantine
     from runfold.webhooks import Webhooks
     from runfold.workflows.hosted import HostedPolicy
     from runfold.workflows.operating import Approvals, Operations
@@ -193,29 +194,14 @@ class Ledger:
         StreamWriter(desk.put, owner, new_id(), keeps_content=self.settings.capture == "full").write(drafts, now())
         core.commit()
 
-    def allow(self, type: str, *, actor: str, reason: str) -> None:
-        """From now on this unknown type stops no consequential run. Every ledger on the log knows within seconds."""
+    def forget(
+        self, run_id: str | None = None, *, tenant: str | None = None, actor: str, reason: str, dry_run: bool = False
+    ) -> "Forgetting":
+        """Forgets a run with its children, or a tenant's runs, here and at the providers. It cannot be undone."""
+        from runfold.forgetting import forget
+
         self._core.check_open()
-        self._core.controls.set(ALLOWANCE, type, actor=actor, reason=self._redacted(reason))
-
-    def disallow(self, type: str, *, actor: str, reason: str) -> None:
-        """Revokes an allowance, likewise. Events that were written under it stay allowed."""
-        if type not in [each.name for each in self.allowances()]:
-            remedy = "Take it out of RUNFOLD_ALLOW." if type in self.settings.allow else "See ledger.allowances()."
-            raise UsageError(f"The log holds no allowance for {type!r:.300}. {remedy}")
-        self._core.controls.clear(ALLOWANCE, type, actor=actor, reason=self._redacted(reason))
-
-    def allowances(self) -> list[Control]:
-        """Those in force on the log, by `name`, which is the type. RUNFOLD_ALLOW is not among them."""
-        self._core.check_open()
-        self._core.controls.sync()
-        return self._core.controls.list(ALLOWANCE)
-
-    def _redacted(self, reason: str) -> str | None:
-        drafts = [Draft(Kind.VERDICT, checked_name("reason", reason, limit=MAX_REASON_CHARS))]
-        if redactor := self._core.recorder.desk.redactor:
-            redact(drafts, redactor)
-        return drafts[0].text or None
+        return forget(self._core, run_id, tenant=tenant, actor=actor, reason=reason, dry_run=dry_run)
 
     def view(self, run_id: str) -> RunView | None:
         """The run as the projections have it now, or None. On Kafka that may lag: see `wait`."""
@@ -291,6 +277,13 @@ class Ledger:
         """
         wanted = Wanted(topic, group, bool(from_start), bool(follow))
         return subscribe(self._core, wanted, kind=kind, state=state, workflow=workflow, tenant=tenant)
+
+    @property
+    def quarantine(self) -> "Quarantine":
+        """Group, show, release and allow unknown events."""
+        from runfold.quarantine import Quarantine
+
+        return Quarantine(self._core)
 
     @property
     def approvals(self) -> "Approvals":

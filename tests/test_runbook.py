@@ -78,7 +78,7 @@ def a_new_event_type(provider):
         yield
         yield
         yield
-        assert ledger.allowances()  # Or it would know a second later.
+        assert ledger.quarantine.allowances()  # Or it would know a second later.
         work("ticket-901")
         yield
 

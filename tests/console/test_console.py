@@ -84,7 +84,7 @@ def test_find_a_failed_run_step_through_it_and_release_its_event(console, ledger
     link(page, "Show all types").click()
     button(page, "Allow").click()
     confirm(page, "Allow", "Harmless.")
-    assert [(each.name, each.reason) for each in ledger.allowances()] == [("not_invented_yet", "Harmless.")]
+    assert [(each.type, each.reason) for each in ledger.quarantine.allowances()] == [("not_invented_yet", "Harmless.")]
 
 
 def test_sign_in_grant_an_approval_and_settle_an_operation(console, ledger):

@@ -277,7 +277,7 @@ def test_an_unknown_event_stops_the_run_only_if_it_did(ledger, provider, again, 
         return False
 
     if is_allowed:
-        ledger.allow(UNKNOWN_TYPE, actor="ann", reason="Harmless.")
+        ledger.quarantine.allow(UNKNOWN_TYPE, actor="ann", reason="Harmless.")
     assert stops(ledger, Reply("Hi", unknown="event")) == stops(again()[1]) == (not is_allowed)
 
 

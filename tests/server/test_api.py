@@ -124,7 +124,7 @@ def test_a_change_needs_an_operator_of_that_tenant_and_a_reason(busy, provider):
             assert [each for each in steps if each["text"] == "Checked." and '"actor": "ann"' in json.dumps(each)]
         for path, actors in (("quarantine/allow", ["root"]), ("quarantine/disallow", [])):
             assert [post(token, path, {"type": "new"}) for token in (READER, ACME, ADMIN)] == [403, 403, 200]
-            assert [each.actor for each in busy.allowances()] == actors
+            assert [each.actor for each in busy.quarantine.allowances()] == actors
 
 
 def test_every_described_route_needs_a_token_and_its_role(ledger, provider):

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from runfold import Ledger, LogError, UnknownEventError
-from runfold.run import UsageError
+from runfold.quarantine import NoSuchRecordError, QuarantineError
 from runfold.schemas import Control
 from runfold.schemas.codec import Decoder, encode
 from runfold.schemas.names import InvalidNameError
@@ -26,17 +26,17 @@ def is_stopped(ledger, provider):
 def test_an_allowance_and_its_revocation_reach_other_ledgers(settings, ledger, provider):
     assert is_stopped(ledger, provider)
     with Ledger(settings, log_timeout=60) as operator:
-        operator.allow(UNKNOWN_TYPE, actor="ann", reason="Only a progress note.")
+        operator.quarantine.allow(UNKNOWN_TYPE, actor="ann", reason="Only a progress note.")
         with Ledger(settings, log_timeout=60) as fresh:
             assert not is_stopped(fresh, provider)
         eventually(lambda: not is_stopped(ledger, provider))
-        [held] = ledger.allowances()
-        assert (held.name, held.actor, held.reason) == (UNKNOWN_TYPE, "ann", "Only a progress note.")
+        [held] = ledger.quarantine.allowances()
+        assert (held.type, held.actor, held.reason) == (UNKNOWN_TYPE, "ann", "Only a progress note.")
 
-        operator.disallow(UNKNOWN_TYPE, actor="bob", reason="It is not.")
+        operator.quarantine.disallow(UNKNOWN_TYPE, actor="bob", reason="It is not.")
         eventually(lambda: is_stopped(ledger, provider))
-        with pytest.raises(UsageError, match="no allowance"):
-            operator.disallow(UNKNOWN_TYPE, actor="bob", reason="Again.")
+        with pytest.raises(NoSuchRecordError, match="no allowance"):
+            operator.quarantine.disallow(UNKNOWN_TYPE, actor="bob", reason="Again.")
     assert not ledger.flush(60)
     with ledger.subscribe("events", kind="unknown", follow=False) as events:
         assert {event.detail.unknown.allowed_by for event in events} == {None, "ann"}
@@ -57,14 +57,14 @@ def test_listeners_hear_of_their_kind_and_a_failing_one_stops_nothing(ledger):
 
 def test_the_topic_is_keyed_for_compaction_and_what_is_strange_is_passed_over(on_kafka):
     with Ledger(on_kafka, log_timeout=60, redact=lambda text: text.replace("Eve", "*")) as ledger:
-        ledger.allow("kept", actor="ann", reason="Eve asked.")
-        ledger.allow("erased", actor="ann", reason="Why not.")
+        ledger.quarantine.allow("kept", actor="ann", reason="Eve asked.")
+        ledger.quarantine.allow("erased", actor="ann", reason="Why not.")
         first, second = consume(on_kafka, "control")
         assert (first.key, Decoder().record(first.value, Control).reason) == (b"allowance/kept", "* asked.")
         misfiled = encode(Control(kind="allowance", name="misfiled", value="", actor="x", at=0))
         strange = [(first.key, b"garbage"), (b"empty", b""), (b"elsewhere", misfiled), (second.key, None)]
         produce(on_kafka, strange, "control")
-        assert [each.name for each in ledger.allowances()] == ["kept"]
+        assert [each.type for each in ledger.quarantine.allowances()] == ["kept"]
 
 
 def test_a_forked_child_follows_for_itself(settings):
@@ -72,14 +72,14 @@ def test_a_forked_child_follows_for_itself(settings):
 import os, time, warnings, runfold
 warnings.simplefilter("ignore")
 with runfold.Ledger(log_timeout=60) as ledger:
-    ledger.allow("before", actor="ann", reason="r")
+    ledger.quarantine.allow("before", actor="ann", reason="r")
     if not (child := os.fork()):
         while not ledger._core.controls.get("allowance", "after"):
             time.sleep(0.02)
-        ledger.allow("child", actor="ann", reason="r")
+        ledger.quarantine.allow("child", actor="ann", reason="r")
     else:
-        ledger.allow("after", actor="ann", reason="r")
-        print(os.waitpid(child, 0)[1], *(each.name for each in ledger.allowances()))
+        ledger.quarantine.allow("after", actor="ann", reason="r")
+        print(os.waitpid(child, 0)[1], *(each.type for each in ledger.quarantine.allowances()))
 """
     assert finish(python(settings, code)) == ("0 after before child\n", "")
 
@@ -90,15 +90,15 @@ def test_without_a_broker_the_follower_is_silent_and_a_change_fails(caplog):
         with Ledger(kafka=f"127.0.0.1:{unused.getsockname()[1]}", log_timeout=0.3) as ledger:
             accept(ledger, "r-1")
             with pytest.raises(LogError, match=r"Kafka at|in time"):
-                ledger.allow("novel", actor="ann", reason="r")
+                ledger.quarantine.allow("novel", actor="ann", reason="r")
             with pytest.raises(LogError, match="control log cannot be read"):
-                ledger.allowances()
+                ledger.quarantine.allowances()
     assert [each for each in caplog.records if each.levelno > logging.DEBUG and "Controls" in each.getMessage()] == []
 
 
 @pytest.mark.parametrize("bad", [{"type": ""}, {"actor": None}, {"reason": ""}, {"reason": "x" * 5000}])
 def test_an_allowance_needs_a_type_an_actor_and_a_reason(bad):
     with Ledger() as ledger:
-        with pytest.raises(InvalidNameError):
-            ledger.allow(**{"type": "novel", "actor": "ann", "reason": "r"} | bad)
-        assert ledger.allowances() == []
+        with pytest.raises((InvalidNameError, QuarantineError), match=next(iter(bad))):
+            ledger.quarantine.allow(**{"type": "novel", "actor": "ann", "reason": "r"} | bad)
+        assert ledger.quarantine.allowances() == []

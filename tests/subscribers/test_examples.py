@@ -35,7 +35,7 @@ def written(kafka, tmp_path_factory):
         prefix = f"runfold-test-{uuid.uuid4().hex[:12]}"
         settings = settings_for(kafka, prefix, folder, registry_url=registry.url, log_timeout=60)
         with contextlib.closing(Worker(settings, folder)) as worker, Ledger(settings) as ledger:
-            ledger.allow(UNKNOWN_TYPE, actor="ann", reason="Harmless.")
+            ledger.quarantine.allow(UNKNOWN_TYPE, actor="ann", reason="Harmless.")
             provider.script(Reply(["Grü", "ße"], unknown="event", after=1))
             with ledger.run("refunds", run_id="r-1", tenant="acme", consequential=True):
                 Sdks(ledger, provider.url).call()

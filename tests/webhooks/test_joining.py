@@ -166,7 +166,7 @@ def test_an_unknown_type_only_flags_a_call_that_had_ended(
         (None, "webhook", "response.novel")
     ]
     if allowed:
-        ledger.allow("response.novel", actor="ann", reason="It is harmless.")
+        ledger.quarantine.allow("response.novel", actor="ann", reason="It is harmless.")
     before = record_call(sdks, provider, answer, consequential=consequential)
     view = joined(ledger)
     assert (view.state, view.reason) == (("failed", "unknown_event") if stops else (before.state, before.reason))
