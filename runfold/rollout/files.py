@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -93,6 +94,19 @@ def _mistake(kind: type[Table], error: ErrorDetails) -> Mistake:
         case "value_error":
             problem, _, remedy = error["msg"].removeprefix("Value error, ").partition(". ")
             return Mistake(field, problem.rstrip(".") + ".", remedy or "Change it.")
+        case "literal_error" | "enum":
+            known = re.findall(r"'(.*?)'", error.get("ctx", {}).get("expected", ""))
+            if known:
+                return Mistake(field, f"It is {error['input']!r:.80}.", choices(error["input"], known))
+        case "model_type" | "dict_type":
+            known = _names_at(kind, error["loc"])
+            remedy = f"Make it a table with the fields {', '.join(known)}." if known else "Make it a table."
+            return Mistake(field, f"It is {error['input']!r:.80}.", remedy)
+        case "list_type" | "tuple_type" | "frozen_set_type":
+            return Mistake(field, f"It is {error['input']!r:.80}.", "Make it a list, between [ and ].")
+        case "int_type" | "float_type" | "bool_type" if isinstance(error["input"], str):
+            wanted = "true or false" if error["type"] == "bool_type" else "a number"
+            return Mistake(field, f"It is {error['input']!r:.80}.", f"Write {wanted}, without quotes.")
     return Mistake(field, f"It is {error['input']!r:.80}.", error["msg"].replace("Input should", "It should") + ".")
 
 
@@ -105,7 +119,8 @@ def _names_at(kind: type[Table], place: Sequence[str | int]) -> list[str]:
             return []
         if "$ref" in node:
             return tables(root["$defs"][node["$ref"].rpartition("/")[2]])
-        return [each for branch in node.get("anyOf", node.get("oneOf", ())) for each in tables(branch)] or [node]
+        branches = [*node.get("anyOf", ()), *node.get("oneOf", ())]
+        return [each for branch in branches for each in tables(branch)] or [node]
 
     nodes = tables(root)
     for part in place:

@@ -172,7 +172,7 @@ class Manifest:
 
     @property
     def retention_version(self) -> str:
-        """Of all that is required, preferred and declared on retention and residency. A new URL or date is no change."""
+        """Of all that is wanted and declared on retention and residency. A new URL or date is no change."""
         wanted = {f"{each.level} {each.fact}": each.wanted for each in self.requirements if each.fact in DATA_TERMS}
         declared = {
             f"{name} {fact}": declaration.value

@@ -1,7 +1,8 @@
 """Where a request can go, and the official SDK that takes it there."""
 
+import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from pydantic import Field, JsonValue
 
@@ -11,6 +12,14 @@ from runfold.upstreams import Upstream, Upstreams
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
+
+_METHODS: Final = {
+    Api.OPENAI_RESPONSES: "responses.create",
+    Api.OPENAI_CHAT: "chat.completions.create",
+    Api.ANTHROPIC_MESSAGES: "messages.create",
+    Api.GEMINI_INTERACTIONS: "interactions.create",
+    Api.GEMINI_GENERATE_CONTENT: "models.generate_content",
+}
 
 
 class TargetError(RunfoldError):
@@ -70,18 +79,7 @@ class Clients:
         client = self.client(target, is_async=is_async)
         if is_async and target.provider == "gemini":
             client = client.aio
-        method: Callable[..., Any]
-        match target.api:
-            case Api.OPENAI_RESPONSES:
-                method = client.responses.create
-            case Api.OPENAI_CHAT:
-                method = client.chat.completions.create
-            case Api.ANTHROPIC_MESSAGES:
-                method = client.messages.create
-            case Api.GEMINI_INTERACTIONS:
-                method = client.interactions.create
-            case Api.GEMINI_GENERATE_CONTENT:
-                method = client.models.generate_content
+        method: Callable[..., Any] = operator.attrgetter(_METHODS[target.api])(client)
         return method
 
     def _new(self, target: Target, upstream: Upstream, is_async: bool) -> Any:

@@ -1,9 +1,9 @@
 """Policies in Cedar files. docs/policy.md shows what a rule can see."""
 
-import functools
+import difflib
 import hashlib
-import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +13,7 @@ import cedarpy
 from pydantic_core import to_jsonable_python
 
 from runfold.schemas.text import well_formed
-from runfold.workflows.errors import WorkflowError
+from runfold.workflows import cedar_files
 from runfold.workflows.policy import Answer, Question
 
 Entities = Iterable[Mapping[str, Any]]
@@ -34,17 +34,17 @@ class CedarPolicy:
     ) -> None:
         self._path = Path(path).absolute()
         self._entities = entities if entities is None or callable(entities) else Path(entities).absolute()
-        _parsed(self._path, _read(self._path))
+        cedar_files.policies(self._path, cedar_files.read(self._path))
         self._stored_entities()
 
     def _stored_entities(self) -> tuple[str, list[Any]]:
         if not isinstance(self._entities, Path):
             return "", []
-        text = _read(self._entities)
-        return text, _parsed_entities(self._entities, text)
+        text = cedar_files.read(self._entities)
+        return text, cedar_files.entities(self._entities, text)
 
     def decide(self, question: Question) -> Answer:
-        text, (entities_text, stored) = _read(self._path), self._stored_entities()
+        text, (entities_text, stored) = cedar_files.read(self._path), self._stored_entities()
         version = hashlib.sha256((text + entities_text).encode()).hexdigest()[:12]
         principal = {"type": "Principal", "id": question.principal or ""}
         action = {"type": "Action", "id": question.action}
@@ -65,40 +65,27 @@ class CedarPolicy:
             "arguments": _value(question.arguments),
         }
         request = {"principal": principal, "action": action, "resource": resource, "context": context}
-        result = cedarpy.is_authorized(request, _parsed(self._path, text), entities)
+        result = cedarpy.is_authorized(request, cedar_files.policies(self._path, text), entities)
         found = result.diagnostics
         rules = sorted(found.id_annotations_by_reason.get(rule) or rule for rule in found.reasons)
         if found.errors:  # Cedar passes over a rule that fails, which would let a broken `forbid` allow.
-            return Answer(False, version, rules, f"A rule could not be evaluated: {found.errors[0]}")
+            return Answer(False, version, rules, _unevaluated(self._path, text, found.errors[0], context))
         if result.allowed:
             return Answer(True, version, rules)
         return Answer(False, version, rules, f"Forbidden by {', '.join(rules)}." if rules else "No rule permits it.")
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise WorkflowError(f"{path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise WorkflowError(f"{path} is not UTF-8. Save it as that.") from error
-
-
-@functools.lru_cache(maxsize=8)
-def _parsed(path: Path, text: str) -> cedarpy.PolicySet:
-    try:
-        return cedarpy.PolicySet.from_str(text)
-    except ValueError as error:
-        raise WorkflowError(f"{path} is not valid Cedar: {error}") from error
-
-
-@functools.lru_cache(maxsize=8)
-def _parsed_entities(path: Path, text: str) -> list[Any]:
-    try:
-        cedarpy.Entities.from_json_str(text)
-        return list(json.loads(text))
-    except ValueError as error:
-        raise WorkflowError(f"{path} is not a list of Cedar entities: {error}") from error
+def _unevaluated(path: Path, text: str, error: str, context: Mapping[str, Any]) -> str:
+    """A model may be told the reason, so it has the file's name without its folder."""
+    found = re.match(r".*?`policy(\d+)`: (.*)", error, re.DOTALL)
+    place, problem = (cedar_files.rules_in(text)[int(found[1])].place, found[2]) if found else ("a rule", error)
+    remedy = "Compare values of one type, and see docs/policy.md for what a rule sees."
+    if missing := re.search(r"attribute `(.*?)`", problem):
+        close = difflib.get_close_matches(missing[1], [*context, *context["run"], *context["arguments"]], n=1)
+        remedy = f"Test for it with `has`, or scope the rule by action.{f' Did you mean {close[0]}?' if close else ''}"
+    elif "does not exist" in problem:
+        remedy = "Add the entity to the entities file, or test for the attribute with `has`."
+    return f"{path.name}: {place} could not be evaluated: {problem.rstrip('.')}. {remedy}"
 
 
 def _include(entities: list[Any], uid: dict[str, str], attributes: dict[str, Any], parents: list[Any]) -> None:
