@@ -38,6 +38,17 @@ class Desk:
     """What its tools share. That lives in runfold.workflows, which producers may not import."""
 
 
+@dataclass(frozen=True, slots=True)
+class Leash:
+    """What a rollout puts on a run, and so on its children."""
+
+    scope: str
+    """A block on it stops the run's writes."""
+    read_only: bool
+    halted: Callable[[], str | None] = lambda: None
+    """Why no write may start now. It answers from memory."""
+
+
 class Live(Protocol):
     """An HTTP exchange that has not ended."""
 
@@ -65,6 +76,8 @@ class OpenEntry:
         self.stopped_by: Unknown | None = None
         self.hosted: Any = None
         """Its policy for hosted tools, which only runfold.workflows reads."""
+        self.leashes: tuple[Leash, ...] = ()
+        """Those of the runs around it, and then its own."""
         self.was_left_elsewhere = False
         self.met_playback = False
         """One of its calls was aimed at a playback, though its ledger records for real."""
@@ -81,6 +94,10 @@ class OpenEntry:
     @property
     def is_inherited(self) -> bool:
         return self._pid != os.getpid()
+
+    @property
+    def is_read_only(self) -> bool:
+        return any(leash.read_only for leash in self.leashes)
 
     def open(self, labels: dict[str, str]) -> None:
         self.note(Kind.ENTRY_OPENED, Detail(entry=self.entry, labels=labels or None))

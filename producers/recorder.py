@@ -101,6 +101,8 @@ class Recorder:
         """If so, `begin` may wait for the database and the log, and may refuse the request."""
         if entry is None or packet.request.path is None or packet.route.purpose is Purpose.EMBED:
             return False
+        if entry.is_read_only or (entry.leashes and offers_in(packet.request.api, packet.json)):
+            return True
         offers = offers_in(packet.request.api, packet.json) if entry.entry.consequential else ()
         return entry.hosted is not None or any(offer.tool == "mcp" for offer in offers)
 
@@ -164,8 +166,10 @@ class Recorder:
         self.desk.on_stop(entry.owner.run_id)
 
     def admit(self, outgoing: Outgoing, entry: OpenEntry | None) -> None:
-        """Raises if a consequential run may not send this. One that was stopped may still read, and cancel."""
+        """Raises if the run may not send this. One that was stopped may still read, and cancel."""
         route = outgoing.route
+        if entry is not None and entry.is_read_only:
+            self.desk.office().admit_read_only(entry, outgoing)
         if entry is None or not entry.entry.consequential or outgoing.method != "POST" or route.target_id:
             return
         if entry.stopped_by is not None:

@@ -104,3 +104,14 @@ tenancies: Final = sa.Table(
     sa.Column("tenant", sa.Text),
 )
 """Whose each run is that a caller of the gateway has named."""
+
+pins: Final = sa.Table(
+    "runfold_pins",
+    metadata,
+    sa.Column("run_id", sa.Text, primary_key=True),
+    sa.Column("scope", sa.Text, nullable=False),
+    sa.Column("read_only", sa.Boolean, nullable=False),
+    sa.Column("terms", sa.Text, nullable=False),
+    sa.Index("runfold_pins_by_scope", "scope"),
+)
+"""What binds a run of a rollout for good, however it is entered. A block on its scope stops its writes."""

@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from runfold.schemas import RunfoldError
 from runfold.schemas.text import well_formed
 
-HEAD: Final = "6"
+HEAD: Final = "7"
 """The newest migration. It is named here so that Alembic, which is slow to import, is only needed to upgrade."""
 
 VERSION_TABLE: Final = "runfold_version"

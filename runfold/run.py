@@ -11,9 +11,10 @@ from msgspec import structs
 
 from runfold.core import Core
 from runfold.log.records import Owner
-from runfold.producers.entries import OpenEntry
+from runfold.producers.entries import Leash, OpenEntry
 from runfold.producers.ingest import ingest
 from runfold.producers.naming import Naming
+from runfold.producers.recorder import current_entry
 from runfold.projections.views import ToolRequestView
 from runfold.schemas import Act, Detail, Kind, Reason, RunfoldError
 from runfold.schemas.errors import Suspension
@@ -101,6 +102,8 @@ class Run:
         actors = [may_cancel] if isinstance(may_cancel, str) else may_cancel
         self._may_cancel = [checked_name("actor", actor) for actor in actors]
         self._entry: OpenEntry | None = None
+        self._leash: Leash | None = None
+        """Set by a rollout, which has pinned the run already."""
         self.tools = tuple(tools)
         if self.tools:
             from runfold.workflows.guard import check_tools
@@ -110,8 +113,8 @@ class Run:
     def __enter__(self) -> Self:
         entry = self._open(self._core.owner(self.run_id) if self._may_exist else Owner(self.run_id))
         try:
-            if entry.entry.consequential:
-                self._make_durable()
+            if entry.entry.consequential or entry.leashes:
+                self._make_ready()
         except BaseException as error:
             self._core.recorder.leave(entry, error)
             raise
@@ -121,8 +124,8 @@ class Run:
         known = await anyio.to_thread.run_sync(self._core.owner, self.run_id) if self._may_exist else Owner(self.run_id)
         entry = self._open(known)
         try:
-            if entry.entry.consequential:
-                await anyio.to_thread.run_sync(self._make_durable, abandon_on_cancel=True)
+            if entry.entry.consequential or entry.leashes:
+                await anyio.to_thread.run_sync(self._make_ready, abandon_on_cancel=True)
         except BaseException as error:
             self._core.recorder.leave(entry, error)
             raise
@@ -146,6 +149,14 @@ class Run:
         entry = self._entered
         entry.is_suspended = _only_suspends(error, self.run_id)
         self._core.recorder.leave(entry, None if entry.is_suspended else error)
+
+    def _make_ready(self) -> None:
+        if self._entered.entry.consequential:
+            self._make_durable()
+        if self._leash is None and (self._may_exist or self._entered.leashes):
+            from runfold.workflows.pinning import bind
+
+            bind(self._core.office, self._entered, is_new=not self._may_exist)
 
     def _make_durable(self) -> None:
         self._core.make_durable(f"Entering the consequential run {self.run_id!r}")
@@ -184,6 +195,8 @@ class Run:
         self._entry = recorder.open(self.run_id, entry, self._labels)
         self._entry.hosted = self._hosted or (outer.hosted if outer else None)
         self._entry.stopped_by = outer.stopped_by if outer else None
+        innermost = current_entry()  # Another ledger is no way out of a leash.
+        self._entry.leashes = (*(innermost.leashes if innermost else ()), *filter(None, [self._leash]))
         recorder.make_current(self._entry)
         return self._entry
 

@@ -8,7 +8,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, Protocol
 
 from runfold.log.kafka.loop import LoopThread
@@ -134,6 +134,11 @@ class Controls:
         """By name."""
         self.start()
         return [control for key, control in sorted(self._latest.copy().items()) if key[0] == kind]
+
+    def in_order(self, kind: str) -> Sequence[Control]:
+        """In the order of the log, which every reader agrees on if no name of the kind is written twice."""
+        self.start()
+        return [control for key, control in self._latest.copy().items() if key[0] == kind]
 
     def watch(self, kind: str, listener: Listener) -> Callable[[], None]:
         """The listener hears of each change that is read from now on; `value` is None if it was cleared.

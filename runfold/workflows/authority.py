@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
-from runfold.projections.authority_tables import approvals, attempts, blocks, budgets, operations, watchers
+from runfold.projections.authority_tables import approvals, attempts, blocks, budgets, operations, pins, watchers
 from runfold.projections.database import Database, storable
 from runfold.schemas import Attempt, Receipt
 from runfold.workflows.policy import Spent
@@ -31,6 +31,14 @@ class Phase(StrEnum):
     UNCONFIRMED = "unconfirmed"
     CONFIRMED = "confirmed"
     ABSENT = "absent"
+
+
+class Refusal(NamedTuple):
+    code: str
+    message: str
+
+
+READ_ONLY: Final = Refusal("read_only", "The run is read-only, so it causes no effect.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +112,7 @@ class Authority:
             spent = {row.scope: Spent(row.calls, row.tokens, row.money) for row in rows}
             return Survey(
                 now,
-                _block(db, subject.scopes),
+                _block(db, subject),
                 db.execute(operations.select().where(operations.c.id == subject.operation_id)).first(),
                 approval,
                 set(db.scalars(sa.select(watchers.c.subject_id).where(met, watchers.c.run_id == subject.run_id))),
@@ -124,7 +132,7 @@ class Authority:
         number = seen.operation.attempt + 1 if seen.operation else 1
         try:
             with self.transaction(writes=True, synced=subject.writes) as (db, now):
-                if _block(db, subject.scopes):
+                if _block(db, subject):
                     raise _Overtaken
                 if subject.writes:
                     self._take(db, subject, number, now, now + int(timeout * 1e6), int(settle * 1e6))
@@ -256,7 +264,7 @@ class Authority:
 
     def block_on(self, subject: Subject) -> str | None:
         with self.transaction() as (db, _):
-            return _block(db, subject.scopes)
+            return _block(db, subject)
 
     def block(self, scope: str, cause: str) -> None:
         """No tool runs in `run:ID`, `tenant:NAME`, `workflow:NAME` or `tool:NAME` while it has a block."""
@@ -281,7 +289,12 @@ def _landed_during(db: sa.Connection, attempt: Row) -> Row | None:
     return db.execute(earlier.where(attempts.c.settled_at >= attempt.claimed_at)).first()
 
 
-def _block(db: sa.Connection, scopes: list[str]) -> str | None:
+def _block(db: sa.Connection, subject: Subject) -> str | None:
+    scopes = subject.scopes
+    if subject.writes and (pin := db.execute(pins.select().filter_by(run_id=subject.run_id)).first()):
+        if pin.read_only:
+            return READ_ONLY.message
+        scopes.append(pin.scope)
     row = db.execute(blocks.select().where(blocks.c.scope.in_(scopes)).limit(1)).first()
     return f"{row.scope} is blocked: {row.cause}." if row else None
 

@@ -19,11 +19,12 @@ from runfold.log.records import LogError
 from runfold.producers.entries import OpenEntry, message_of
 from runfold.projections.database import DatabaseError
 from runfold.projections.views import ToolRequestView
-from runfold.schemas import Approval, Attempt, Closing, Detail, Kind, Reason, Receipt, State, ToolStatus, Use
-from runfold.workflows.authority import Claim, Phase, Row, Subject, Survey
+from runfold.schemas import Access, Approval, Attempt, Closing, Detail, Kind, Reason, Receipt, State, ToolStatus, Use
+from runfold.workflows.authority import READ_ONLY, Claim, Phase, Row, Subject, Survey
 from runfold.workflows.authorizing import ALLOWED, DENIED, Authorizer
 from runfold.workflows.contracts import ToolContract, running
 from runfold.workflows.invoking import Caller, Overdue
+from runfold.workflows.leashes import held_back
 from runfold.workflows.office import Journal, Office
 from runfold.workflows.policy import Spent
 from runfold.workflows.results import ToolResult
@@ -180,6 +181,8 @@ class Execution:
             block = f"The run was stopped at the unknown {unknown.category} {unknown.type!r}."
         if block:
             raise _End(ToolStatus.REFUSED, "blocked", block)
+        if self._contract.access != Access.READ and (refusal := held_back(self._entry)):
+            raise _End(ToolStatus.REFUSED, *refusal)
         if self._caller.gone.is_set():
             raise self._cut_short("interrupted", "The caller was cancelled.")
 
@@ -217,6 +220,8 @@ class Execution:
         approval = seen.approval
         is_granted = approval is not None and approval.state == "granted" and approval.expires_at > seen.now
         answer = self._ask("proposal", seen.run, seen.tenant_today, has_approval=is_granted)
+        if self._entry.is_read_only and self._authorizer.relies_on_approval:  # It would ask a person, or spend a grant.
+            raise _End(ToolStatus.REFUSED, *READ_ONLY)
         if answer == ALLOWED:
             self._approval_id = approval.id if approval and self._authorizer.relies_on_approval else None
             return True

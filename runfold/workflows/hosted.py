@@ -118,6 +118,13 @@ class HostedPolicy:
         return None
 
 
+def only_reads(offer: Offer, policy: HostedPolicy | None) -> bool:
+    """Whether it is known to change nothing outside the provider's own sandbox."""
+    if offer.tool == "mcp":
+        return policy is not None and policy.is_read_only(offer)
+    return offer.tool in _REACH_THE_WEB or (offer.tool in _CANNOT_LEAVE and offer.domains is None)
+
+
 def _is_among(address: str | None, allowed: Collection[str]) -> bool:
     """A URL's query is left aside, since it may hold a key."""
     return address is not None and _bare(address) in map(_bare, allowed)

@@ -9,7 +9,7 @@ from runfold.log.records import Owner
 from runfold.producers.entries import Desk, OpenEntry, new_id
 from runfold.producers.exchanges import Warden
 from runfold.producers.offers import Offer
-from runfold.producers.packet import Packet
+from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.redaction import redact
 from runfold.producers.replaying import Link
 from runfold.producers.streams import StreamWriter, now
@@ -50,6 +50,11 @@ class Office:
         from runfold.workflows import warden  # It builds on this module.
 
         return warden.Warden(self, entry, packet, offers)
+
+    def admit_read_only(self, entry: OpenEntry, outgoing: Outgoing) -> None:
+        from runfold.workflows.leashes import check_endpoint  # Likewise.
+
+        check_endpoint(entry, outgoing)
 
     def announce(self, subject_id: str, drafts: Sequence[Draft], *, but: Collection[str] = ()) -> None:
         """Tells the runs that have met an operation or an approval what became of it."""

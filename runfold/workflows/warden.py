@@ -7,6 +7,7 @@ from runfold.producers.stopping import HostedToolError, unretried
 from runfold.producers.turns import Turn
 from runfold.schemas import Access, Closing, Decision, Detail, Draft, Ending, Kind, Purpose, ToolStatus, Use
 from runfold.workflows.hosted import Breach, HostedPolicy
+from runfold.workflows.leashes import check_offers
 from runfold.workflows.office import Journal, Office
 from runfold.workflows.provider_approvals import APPROVAL_TOOL
 from runfold.workflows.sending_once import SentOnce
@@ -23,7 +24,12 @@ class Warden:
         self._names: dict[str | None, tuple[str, bool]] = {}
         self._has_judged_evidence = self._third_party_ran = False
         approved = approvals_in(packet.json)
-        if self._policy is not None and packet.draft.raw is None and getattr(packet.draft.detail, "redacted", False):
+        check_offers(entry, packet, offers)
+        if (
+            (self._policy is not None or entry.is_read_only)
+            and packet.draft.raw is None
+            and getattr(packet.draft.detail, "redacted", False)
+        ):
             unread = Breach("tools", "Its body is not plain JSON, so the tools that it offers cannot be seen.")
             if error := self._decide("request", unread):
                 raise error

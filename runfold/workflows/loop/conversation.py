@@ -242,7 +242,8 @@ def _in_order(requests: list[ToolRequestView]) -> list[ToolRequestView]:
 
 
 def _stop_for(result: ToolResult) -> Stop | None:
-    return (State.INCOMPLETE, "blocked") if result.error == "blocked" else _SUSPENSIONS.get(result.status)
+    is_held_back = result.error in ("blocked", "read_only")
+    return (State.INCOMPLETE, result.error) if is_held_back else _SUSPENSIONS.get(result.status)
 
 
 def _undone_write(run: RunView) -> Stop | None:
