@@ -7,6 +7,7 @@ page's; an id that a command showed stands for the real one in later commands. `
 import contextlib
 import re
 import shlex
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -118,9 +119,11 @@ def plain(line):
 class Shell:
     def __init__(self):
         self.variables, self.ids = {"USER": "ann"}, {}
+        self.began = f"{datetime.now().astimezone() - timedelta(minutes=1):%H:%M}"
 
     def run(self, line, expected):
         line = re.sub(RANDOM_ID, lambda match: self.ids[match[0]], line)
+        line = re.sub(r"(?<=--since )\d\d:\d\d", self.began, line)  # The page's own may pass during the incident.
         words = [re.sub(r"\$(\w+)", lambda match: self.variables[match[1]], word) for word in shlex.split(line)]
         if words[0] == "export":
             self.variables.update(word.split("=", 1) for word in words[1:])

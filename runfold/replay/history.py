@@ -1,6 +1,6 @@
 """A run's records, fetched by the offsets that its projection keeps, so that no log is scanned."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,8 @@ class History:
     """Of `runfold_runs`, from the same instant as the shares."""
     charges: dict[str, Charge]
     """Likewise, by call id. Prices are not in the log, so a call keeps the cost that it got when it was folded."""
+    rows_in: dict[sa.Table, list[dict[str, Any]]]
+    """Likewise, of the tables that were asked for."""
 
     @property
     def missing(self) -> int:
@@ -65,10 +67,11 @@ class History:
         return self.shares[:cut], self.shares[cut:]
 
 
-def history(core: Core, run_id: str) -> History:
+def history(core: Core, run_id: str, *, also: Collection[sa.Table] = ()) -> History:
     """Of what has been folded. It raises UnknownRunError if that is nothing."""
-    rows, summary, charges = _stored(core, run_id) if storable(run_id) == run_id else ([], None, {})
-    if not rows:
+    wanted_tables = tables.increments, tables.runs, *also
+    stored, charges = _stored(core, run_id, wanted_tables) if storable(run_id) == run_id else ({}, {})
+    if not (rows := stored.pop(tables.increments, [])):
         raise UnknownRunError(f"There is no run {run_id!r} in {core.database}.")
     if not all(is_readable(row["facts"], row["content"]) for row in rows):
         raise RunfoldError(f"The projection of the run {run_id!r} is damaged. `runfold rebuild` makes it anew.")
@@ -91,7 +94,8 @@ def history(core: Core, run_id: str) -> History:
         fetched = [there[offset] for offset in some if offset in there]
         shares.append(Share(row["base_revision"], row["facts"], row["content"], fetched, len(some) - len(fetched)))
     _check_schemas(run_id, shares)
-    return History(run_id, shares, summary, charges)
+    summary = next(iter(stored.pop(tables.runs)), None)
+    return History(run_id, shares, summary, charges, stored)
 
 
 def _check_schemas(run_id: str, shares: list[Share]) -> None:
@@ -106,14 +110,14 @@ def _check_schemas(run_id: str, shares: list[Share]) -> None:
         )
 
 
-def _stored(core: Core, run_id: str) -> tuple[list[dict[str, Any]], dict[str, Any] | None, dict[str, Charge]]:
-    increments, runs = tables.increments, tables.runs
+def _stored(
+    core: Core, run_id: str, wanted: Iterable[sa.Table]
+) -> tuple[dict[sa.Table, list[dict[str, Any]]], dict[str, Charge]]:
+    queries = {table: table.select().where(table.c.run_id == run_id).order_by(*table.primary_key) for table in wanted}
     with core.database.transaction() as connection:
         if not core.database.is_sqlite:  # A worker may commit between the queries.
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        query = sa.select(increments).where(increments.c.run_id == run_id).order_by(increments.c.base_revision)
-        rows, summaries = rows_of(connection, query), rows_of(connection, runs.select().where(runs.c.run_id == run_id))
-        return rows, summaries[0] if summaries else None, charges_in(connection, run_id)
+        return {table: rows_of(connection, query) for table, query in queries.items()}, charges_in(connection, run_id)
 
 
 class Refold:

@@ -1,9 +1,17 @@
 """Folds a run again from the log, and holds its projection against the result."""
 
+from collections.abc import Iterator
+from typing import Any, Final
+
+import sqlalchemy as sa
 from pydantic_core import to_jsonable_python
 
 from runfold.core import Core
-from runfold.projections.analytics.costs import Cost
+from runfold.projections import tables
+from runfold.projections.analytics.costs import Cost, summed
+from runfold.projections.analytics.pricing import BUNDLED
+from runfold.projections.analytics.rows import TABLES
+from runfold.projections.analytics.tabulating import tabulated
 from runfold.projections.analytics.totals import totals_of
 from runfold.projections.increments import facts_in
 from runfold.projections.judgement import Judgement
@@ -12,6 +20,8 @@ from runfold.projections.views import RunView, View, moment
 from runfold.replay.comparing import ABSENT, Difference, differences
 from runfold.replay.history import History, Refold, Share, history
 from runfold.schemas import State
+
+_FROM_PRICES: Final = frozenset({"cost_usd", "cost_status", "cost_note", "price_version", "units_cost_usd"})
 
 
 class Verification(View):
@@ -22,18 +32,19 @@ class Verification(View):
     missing: int
     """Records that the log no longer holds. If there are any, nothing is compared."""
     differences: list[Difference]
-    """The log on the left, the projection on the right. A path starts with `view` or `row`."""
+    """The log on the left, the projection on the right. A path starts with `view`, `row` or a table's name."""
 
 
 def verify(core: Core, run_id: str) -> Verification:
     """The projection is read at one instant and held against the records that it names, so the run may go on."""
-    past = history(core, run_id)
+    past = history(core, run_id, also=TABLES)
     if past.missing:
         return Verification(run_id=run_id, verified=False, events=0, missing=past.missing, differences=[])
     refold = _refold(run_id, past.shares)
     view, stored = refold.view(past.charges), Refold(run_id, past.shares).view(past.charges)
     found = list(differences(view.model_dump(mode="json"), stored.model_dump(mode="json"), "view"))
-    found += _row_differences(past, Judgement(refold.run), view)
+    judgement = Judgement(refold.run)
+    found += [*_row_differences(past, judgement, view), *_table_differences(past, judgement), *_cost_differences(past)]
     return Verification(run_id=run_id, verified=not found, events=view.revision, missing=0, differences=found)
 
 
@@ -59,3 +70,33 @@ def _row_differences(past: History, judgement: Judgement, view: RunView) -> list
         expected |= {"revision": then.run.revision, "updated_at": moment(then.updated_at)}
     stored = {name: row[name] for name in expected}
     return list(differences(to_jsonable_python(expected), to_jsonable_python(stored), "row"))
+
+
+def _table_differences(past: History, judgement: Judgement) -> Iterator[Difference]:
+    _, expected = tabulated(judgement, judgement.snapshot(), BUNDLED)
+    for table, stored in past.rows_in.items():
+        ours, theirs = _by_path(table, expected[table.name]), _by_path(table, stored)
+        yield from differences(ours, theirs)
+
+
+def _by_path(table: sa.Table, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each under a name such as runfold_usage[CALL, 0], and without what depends on prices."""
+    _, *key = table.primary_key.columns.keys()
+    return {
+        f"{table.name}[{', '.join(str(row[name]) for name in key)}]": {
+            name: to_jsonable_python(value) for name, value in row.items() if name not in _FROM_PRICES
+        }
+        for row in rows
+    }
+
+
+def _cost_differences(past: History) -> Iterator[Difference]:
+    """Whatever the prices were, a call costs the sum of its usage."""
+    parts: dict[str, list[Cost]] = {}
+    for row in past.rows_in[tables.usage]:
+        parts.setdefault(row["call_id"], []).append(Cost(row["cost_usd"], row["cost_status"], None, None))
+    for call_id, charge in past.charges.items():
+        if call_id in parts:
+            yield from differences(
+                summed(parts[call_id]).usd, charge.cost.usd, f"{tables.calls.name}[{call_id}].cost_usd"
+            )

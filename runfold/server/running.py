@@ -31,6 +31,8 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams
     _allow_many_sockets()
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     with Ledger() as ledger, contextlib.ExitStack() as stack:
+        if ledger.settings.replay:
+            raise SettingsError("A server would keep nothing during a playback. Unset the variables that it printed.")
         config = uvicorn.Config(
             Server(ledger, upstreams, access),
             log_level="warning",

@@ -35,10 +35,14 @@ def test_it_prints_the_environment_and_sums_up(ledger, provider, sdks, prompt, s
     assert "\x9b" not in out + err
 
 
-def test_nothing_is_ingested_into_a_playback(ledger, provider, sdks):
+def test_nothing_is_ingested_or_served_during_a_playback(ledger, provider, sdks, monkeypatch):
     provider.script(Reply("Hello"))
     with ledger.run("w", run_id="r"):
         sdks.call()
     with Playback(ledger._core, "r") as playback:
         result = CliRunner().invoke(app, ["ingest"], input="{}", env=playback.environment)
+        monkeypatch.delattr("uvicorn.Server.run")
+        for name in ("RUNFOLD_REPLAY", "OPENAI_BASE_URL"):
+            served = CliRunner().invoke(app, ["serve", "--port", "0"], env={name: playback.environment[name]})
+            assert (served.exit_code, "A server would keep nothing" in served.output) == (1, True)
     assert (result.exit_code, "Nothing is kept during a playback" in result.output) == (1, True)

@@ -3,12 +3,13 @@ import time
 import sqlalchemy as sa
 from msgspec import structs
 
+from runfold import Ledger
 from runfold.log.records import Bundle, Owner
 from runfold.projections import tables
 from runfold.projections.viewing import view_of_events
 from runfold.replay.verifying import verify
 from runfold.schemas.codec import MARKER, Decoder, encode
-from runfold.testing import Reply
+from runfold.testing import Reply, WebSearch
 from tests.events import Story, finished, random_story
 from tests.replay.logs import append, forget_first, record
 
@@ -73,6 +74,32 @@ def test_verify_is_quiet_while_a_reply_streams_and_names_a_wrong_row(either_ledg
         connection.execute(tables.runs.update().values(state="failed", output_tokens=999))
     found = cli.json("replay", "r", "--verify", exits=1)["differences"]
     assert [(each["path"], each["right"]) for each in found] == [("row.state", "failed"), ("row.output_tokens", 999)]
+
+
+def test_verify_names_what_is_wrong_in_the_tables_for_analysts(either_ledger, cli):
+    [call] = record(either_ledger, "r", Reply("Hi", model="gpt-5", search=WebSearch("news"))).calls
+    cli("replay", "r", "--verify")
+
+    with either_ledger._core.database.transaction(writes=True) as connection:
+        connection.execute(tables.calls.update().values(state="failed"))
+        connection.execute(tables.usage.update().values(output_tokens=999, cost_usd=7))
+        connection.execute(tables.hosted_tool_uses.delete())
+        connection.execute(tables.labels.insert().values(run_id="r", name="stray", value="1"))
+
+    assert [each["path"] for each in cli.json("replay", "r", "--verify", exits=1)["differences"]] == [
+        f"runfold_calls[{call.id}].state",
+        f"runfold_usage[{call.id}, 0].output_tokens",
+        f"runfold_hosted_tool_uses[{call.id}, 0]",
+        "runfold_labels[stray]",
+        f"runfold_calls[{call.id}].cost_usd",
+    ]
+
+
+def test_verify_does_not_need_the_prices_that_folded_the_run(cli, tmp_path):
+    (prices := tmp_path / "prices.toml").write_text('[[price]]\nmodel = "ours"\ninput_mtok = 3\noutput_mtok = 5\n')
+    with Ledger(prices=prices) as ledger:
+        assert record(ledger, "r", Reply("Hi", model="ours")).cost_usd > 0
+    assert "is verified" in cli("replay", "r", "--verify").stdout
 
 
 def test_a_reader_that_lacks_the_schema_blames_neither_the_run_nor_the_projection(ledger, cli, monkeypatch, tmp_path):

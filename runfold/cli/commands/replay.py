@@ -80,7 +80,7 @@ def _verify(core: "Core", run_id: str, as_json: bool) -> int:
         terminal.say(f"{run_id} cannot be verified: the log no longer holds {found.missing:,} of its records.")
     elif found.verified:
         events = phrases.count(found.events, "event")
-        terminal.say(f"{run_id} is verified: its {events}, folded again, give its view and its row.")
+        terminal.say(f"{run_id} is verified: its {events}, folded again, give its view and its rows.")
     else:
         terminal.say(f"The projection of {run_id} differs from the log. `runfold rebuild` makes it anew.")
         print_differences(found.differences, "log", "projection")
