@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from runfold.log.records import Bundle, Owner
@@ -47,6 +47,8 @@ class Leash:
     read_only: bool
     halted: Callable[[], str | None] = lambda: None
     """Why no write may start now. It answers from memory."""
+    strained: threading.Event = field(default_factory=threading.Event)
+    """Set once something was refused because the run is read-only."""
 
 
 class Live(Protocol):
@@ -98,6 +100,10 @@ class OpenEntry:
     @property
     def is_read_only(self) -> bool:
         return any(leash.read_only for leash in self.leashes)
+
+    def strain_leashes(self) -> None:
+        for leash in self.leashes:
+            leash.strained.set()
 
     def open(self, labels: dict[str, str]) -> None:
         self.note(Kind.ENTRY_OPENED, Detail(entry=self.entry, labels=labels or None))

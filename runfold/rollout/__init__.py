@@ -1,1 +1,31 @@
-"""Moving a workflow between providers, one layer at a time, on evidence from the ledger."""
+"""Moving a workflow between providers, one layer at a time, on evidence from the ledger. See docs/rollout.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runfold.rollout.files import FileError
+    from runfold.rollout.manifest import Manifest
+    from runfold.rollout.targets import Clients, Target
+
+__all__ = [
+    "Clients",
+    "FileError",
+    "Manifest",
+    "Target",
+]
+
+# Imported on first use, so that each command loads only its own part.
+_HOMES = {
+    "Clients": "targets",
+    "FileError": "files",
+    "Manifest": "manifest",
+    "Target": "targets",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'runfold.rollout' has no attribute {name!r}")
+        return getattr(import_module(f"runfold.rollout.{_HOMES[name]}"), name)

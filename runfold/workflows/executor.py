@@ -161,6 +161,8 @@ class Execution:
             exception=None if end.status == ToolStatus.SUCCEEDED else self._exception,
         )
         close(self._journal, result)
+        if end.error == READ_ONLY.code:
+            self._entry.strain_leashes()
         self._office.commit()
         return result
 

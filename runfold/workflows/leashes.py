@@ -46,4 +46,6 @@ def _refuse(entry: OpenEntry, refusal: Refusal, what: str) -> None:
     journal, message = Journal(entry), f"A request was not sent, because it {what}. {refusal.message}"
     journal.write(Kind.TOOL_PROPOSED, Detail(use=Use(tool=TOOL, access=Access.WRITE)))
     journal.write(Kind.TOOL_CLOSED, Detail(closing=Closing(how=ToolStatus.REFUSED, error_type=refusal.code)), message)
+    if refusal is READ_ONLY:
+        entry.strain_leashes()
     raise unretried(HostedToolError)(message)

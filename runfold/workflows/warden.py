@@ -25,11 +25,8 @@ class Warden:
         self._has_judged_evidence = self._third_party_ran = False
         approved = approvals_in(packet.json)
         check_offers(entry, packet, offers)
-        if (
-            (self._policy is not None or entry.is_read_only)
-            and packet.draft.raw is None
-            and getattr(packet.draft.detail, "redacted", False)
-        ):
+        is_unread = packet.draft.raw is None and getattr(packet.draft.detail, "redacted", False)
+        if is_unread and (self._policy is not None or entry.is_read_only):
             unread = Breach("tools", "Its body is not plain JSON, so the tools that it offers cannot be seen.")
             if error := self._decide("request", unread):
                 raise error
