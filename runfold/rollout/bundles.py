@@ -1,0 +1,237 @@
+"""All that decides what a model is sent and how its reply is read, in layers that each have a version."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
+
+import jsonschema
+from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, field_validator
+
+from runfold.producers.adapters.requests import REVISIONS
+from runfold.rollout.files import FileError, Mistake, Table, checked, choices, digest, read_toml
+from runfold.rollout.portable import Capability, Request, ToolSpec
+from runfold.rollout.targets import Target
+from runfold.schemas import Api, RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.rollout.manifest import Manifest
+
+LAYERS: Final = ("adapter", "model", "instructions", "rendering", "tools", "fixtures")
+NO_FIXTURES: Final = "none"
+MAX_BUNDLE_CHARS: Final = 80_000
+"""As JSON. A bundle must fit in one record of the control log, from which a rollback restores it."""
+
+_SLOT: Final = "{instructions}"
+_RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in Api}), *(api.value for api in Api))
+
+
+class BundleError(RunfoldError, ValueError):
+    """The application's tools are not the bundle's."""
+
+
+def _schema(value: object) -> object:
+    """JSON text is taken too, because TOML has no null."""
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        jsonschema.Draft202012Validator.check_schema(schema)  # type: ignore[arg-type]
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"It is not a JSON Schema, at {error.json_path}. Mend this: {error.message:.200}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"It is not JSON: {error}. Give the schema as a table, or as JSON text.") from None
+    return schema
+
+
+Schema = Annotated[dict[str, JsonValue], BeforeValidator(_schema)]
+ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
+
+
+class Rendering(Table):
+    """How the instructions are put to one provider."""
+
+    template: str = _SLOT
+    options: dict[str, JsonValue] = {}
+    """Arguments of the SDK's method, passed on as they are."""
+
+    @field_validator("template")
+    @classmethod
+    def _keeps_the_contract(cls, template: str) -> str:
+        if _SLOT not in template:
+            raise ValueError(f"It leaves the instructions out. Put {_SLOT} where they belong.")
+        return template
+
+
+class ToolSchema(Table):
+    description: str = ""
+    parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    version: str = "1"
+    """That of the tool's contract."""
+
+    @field_validator("parameters")
+    @classmethod
+    def _is_an_object(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if schema.get("type") != "object":
+            raise ValueError('Arguments are an object. Give the schema type = "object".')
+        return schema
+
+
+class _Contents(Table):
+    instructions: str = ""
+    output_schema: Schema | None = None
+    max_output_tokens: int | None = Field(None, gt=0, strict=True)
+    rendering: dict[str, Rendering] = {}
+    """By provider, or by API, which outranks its provider."""
+    tools: dict[ToolName, ToolSchema] = {}
+    capabilities: tuple[Capability, ...] = ()
+    """Those that every request uses."""
+
+    @field_validator("rendering")
+    @classmethod
+    def _for_known_providers(cls, rendering: dict[str, Rendering]) -> dict[str, Rendering]:
+        for name in rendering.keys() - _RENDERED_FOR:
+            raise ValueError(f"There is no provider or API {name!r:.60}. {choices(name, _RENDERED_FOR)}")
+        return rendering
+
+
+class _File(_Contents):
+    target: str
+    fixtures: str | None = Field(None, min_length=1, max_length=64)
+    """The version of the corpus. By default that of the corpus in the workflow's folder."""
+
+
+class Bundle(_Contents):
+    """It needs no file once it is loaded."""
+
+    format: Literal[1] = 1
+    name: str
+    workflow: str
+    target_name: str
+    target: Target
+    adapters: dict[str, str]
+    """The revision of every API's adapter, so that a move to another API is told from an upgrade."""
+    fixtures: str
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], manifest: "Manifest") -> Self:
+        path = Path(path)
+        file = checked(_File, read_toml(path), path)
+        if file.target not in manifest.targets:
+            problem = f"The manifest has no target {file.target!r:.60}."
+            raise FileError(path, Mistake("target", problem, choices(file.target, manifest.targets)))
+        found = {
+            "name": path.stem,
+            "workflow": manifest.workflow,
+            "target_name": file.target,
+            "target": manifest.targets[file.target],
+            "adapters": {api.value: REVISIONS[api] for api in Api},
+            "fixtures": file.fixtures or _corpus_version(manifest.folder),
+        }
+        bundle = cls.model_validate(dict(file) | found)
+        if len(bundle.to_json()) > MAX_BUNDLE_CHARS:
+            problem = f"It comes to over {MAX_BUNDLE_CHARS:,} characters of JSON."
+            raise FileError(path, Mistake("", problem, "Send long reference text as a document in the messages."))
+        return bundle
+
+    @classmethod
+    def named(cls, manifest: "Manifest", name: str) -> Self:
+        """From bundles/NAME.toml in the workflow's folder."""
+        folder = manifest.folder / "bundles"
+        paths = {path.stem: path for path in sorted(folder.glob("*.toml"))}
+        if name not in paths:
+            remedy = choices(name, paths) if paths else "Write one there, as NAME.toml."
+            raise FileError(folder, Mistake("", f"There is no bundle {name!r:.60}.", remedy))
+        return cls.load(paths[name], manifest)
+
+    def to_json(self) -> str:
+        return self.model_dump_json()
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls.model_validate_json(text)
+
+    @property
+    def layers(self) -> dict[str, str]:
+        target, plain = self.target, self.model_dump(mode="json")
+        return {
+            "adapter": f"{target.api}@{self.adapters[target.api]}",
+            "model": f"{target.model}@{digest([target.identity, target.options])}",
+            "instructions": digest([self.instructions, self.output_schema, self.max_output_tokens]),
+            "rendering": digest(plain["rendering"]),
+            "tools": digest([plain["tools"], sorted(set(self.capabilities))]),
+            "fixtures": self.fixtures,
+        }
+
+    @property
+    def version(self) -> str:
+        """Of its layers. Its name is no part of it."""
+        return digest(self.layers)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """For `ledger.run(labels=...)`."""
+        layers = {f"bundle.{layer}": version for layer, version in self.layers.items()}
+        return {"bundle": self.name, "bundle.version": self.version, **layers}
+
+    def changed_from(self, other: "Bundle") -> list[str]:
+        """Another API brings its own adapter, and that is part of the change of model."""
+        api, ours, theirs = self.target.api, self.layers, other.layers
+        ours["adapter"], theirs["adapter"] = self.adapters[api], other.adapters.get(api, self.adapters[api])
+        return [layer for layer in LAYERS if ours[layer] != theirs[layer]]
+
+    def request(self, messages: Any = (), *, capabilities: Iterable[Capability | str] = ()) -> Request:
+        """`messages` as `Request` takes them. `capabilities` are used beside the bundle's own."""
+        target = self.target
+        rendering = self.rendering.get(target.api) or self.rendering.get(target.provider) or Rendering()
+        return Request.model_validate(
+            {
+                "instructions": rendering.template.replace(_SLOT, self.instructions) or None,
+                "messages": messages,
+                "output_schema": self.output_schema,
+                "tools": [
+                    ToolSpec(name=name, description=tool.description, parameters=tool.parameters)
+                    for name, tool in self.tools.items()
+                ],
+                "max_output_tokens": self.max_output_tokens,
+                "capabilities": sorted({*self.capabilities, *capabilities}),
+                "options": {target.api: rendering.options} if rendering.options else {},
+            }
+        )
+
+    def tool_differences(self, tools: Iterable[Callable[..., Any]]) -> list[str]:
+        """How the application's guarded tools differ from the bundle's, each with its remedy."""
+        actual = schemas_of(tools)
+        found = [f"The application has no tool {name}. Pass it." for name in self.tools if name not in actual]
+        for name, schema in actual.items():
+            if name not in self.tools:
+                found.append(f"The bundle has no tool {name}. Leave it out, or add [tools.{name}] to a new bundle.")
+            found += [
+                f"tools.{name}.{field} differs from the application's. In a new bundle, set it to {json.dumps(value)}."
+                for field, value in schema
+                if name not in self.tools or value != getattr(self.tools[name], field)
+            ]
+        return found
+
+    def check_tools(self, tools: Iterable[Callable[..., Any]]) -> None:
+        """Raises BundleError unless these are exactly the tools that the bundle describes."""
+        if differences := self.tool_differences(tools):
+            raise BundleError(f"The tools are not those of the bundle {self.name}. {' '.join(differences)}")
+
+
+def schemas_of(tools: Iterable[Callable[..., Any]]) -> Mapping[str, ToolSchema]:
+    schemas = {}
+    for tool in tools:
+        if (contract := getattr(tool, "contract", None)) is None:
+            raise BundleError(f"{getattr(tool, '__name__', tool)} is no guarded tool. Decorate it with @tool.")
+        schemas[contract.name] = ToolSchema(
+            description=contract.description, parameters=contract.signature.schema, version=contract.version
+        )
+    return schemas
+
+
+def _corpus_version(folder: Path) -> str:
+    if not (folder / "corpus").is_dir():
+        return NO_FIXTURES
+    from runfold.rollout.corpus import Corpus
+
+    return Corpus.load(folder / "corpus").version
