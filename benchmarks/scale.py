@@ -96,9 +96,10 @@ def _first_page(core: Core, number: int) -> bool:
 
 
 def _deep_page(core: Core, number: int) -> bool:
-    run = core.queries.summary(_run_id(number + _PAGE))
-    page = run and core.queries.page(cursor=cursor_at(run.started_at, run.run_id), limit=_PAGE)
-    return page is not None and page.items[-1].run_id == _run_id(number)
+    if (run := core.queries.summary(_run_id(number + _PAGE))) is None:
+        return False
+    page = core.queries.page(cursor=cursor_at(run.started_at, run.run_id), limit=_PAGE)
+    return page.items[-1].run_id == _run_id(number)
 
 
 def _by_state(core: Core, number: int) -> bool:

@@ -18,6 +18,7 @@ from runfold.log.feeds import Feed, Page
 from runfold.log.records import LogError
 from runfold.projections.analytics.saving import charges_in
 from runfold.projections.database import Database, DatabaseError
+from runfold.projections.judgement import Judgement
 from runfold.projections.queries import Queries
 from runfold.projections.rules import UNENDED_STATES
 from runfold.projections.store import Store
@@ -53,12 +54,15 @@ class Sender:
         self.count = 0
         """Of the spans that the collector has taken."""
 
-    def spans(self, run_ids: Collection[str]) -> dict[str, list[ReadableSpan]]:
-        """Of the runs that the database has."""
+    def spans(self, run_ids: Collection[str]) -> dict[str, list[ReadableSpan] | None]:
+        """Of the runs that the database has. None for an imported copy, whose spans would count twice."""
         runs = [run for run in Store(self._database).load(run_ids).values() if run.streams]
         with self._database.transaction() as connection:
             charges = {run.run_id: charges_in(connection, run.run_id) for run in runs}
-        return {run.run_id: spans_of(run, charges[run.run_id], self._resource) for run in runs}
+        return {
+            run.run_id: None if Judgement(run).is_imported else spans_of(run, charges[run.run_id], self._resource)
+            for run in runs
+        }
 
     def send(self, spans: list[ReadableSpan]) -> None:
         fresh = [(digest, span) for span in spans if (digest := _digest(span)) not in self._sent]
@@ -111,7 +115,7 @@ class Sender:
                 raise DatabaseError(f"There are snapshots of runs, and no run in {self._database}. Is it the workers'?")
             if missing := run_ids - found.keys():
                 logger.warning("%d runs are no longer in %s, so they get no spans.", len(missing), self._database)
-            self.send([span for spans in found.values() for span in spans])
+            self.send([span for spans in found.values() for span in spans or ()])
         for partition, position in page.reached.items():
             feed.finish(page.generation, partition, position)
 

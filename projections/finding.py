@@ -15,6 +15,7 @@ from runfold.projections.views import RunSummary, View
 _TRACE: Final = re.compile(r"(?:traceparent: *)?[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}|([0-9a-f]{32})")
 _IDS: Final = (
     tables.calls.c.request_id,
+    tables.request_ids.c.request_id,
     tables.calls.c.provider_object_id,
     tables.tool_uses.c.operation_id,
     tables.tool_uses.c.external_id,

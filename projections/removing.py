@@ -152,6 +152,10 @@ def _blank_authority(connection: sa.Connection, run_ids: list[str], now: int) ->
     is_free = is_settled | ~awaited.where(watchers.c.subject_id == operations.c.id).exists()
     blank = operations.update().where(operations.c.id.in_(met), is_free)
     connection.execute(blank.values(key=None, arguments=None, result=None))
+    attempts, gone = authority.attempts, sa.select(forgotten.c.run_id)
+    connection.execute(
+        attempts.update().where(attempts.c.operation_id.in_(met), attempts.c.run_id.in_(gone)).values(principal=None)
+    )
 
     is_live = approvals.c.state.in_(["open", "granted"])
     is_free = ~is_live | ~awaited.where(watchers.c.subject_id == approvals.c.id).exists()
@@ -159,3 +163,4 @@ def _blank_authority(connection: sa.Connection, run_ids: list[str], now: int) ->
     # Nobody should be asked to grant what they can no longer read.
     connection.execute(theirs.where(is_live).values(state="denied", actor="runfold forget", decided_at=now))
     connection.execute(theirs.values(arguments=None))
+    connection.execute(theirs.where(approvals.c.run_id.in_(gone)).values(principal=None))

@@ -105,7 +105,7 @@ calls: Final = sa.Table(
     _lookup("calls", "provider_object_id"),
     _lookup("calls", "trace_id"),
 )
-"""Model calls and requests for embeddings. docs/analytics.md describes each column of this table and the next four."""
+"""Model calls and other paid requests. docs/analytics.md describes each column of this table and the next four."""
 
 usage: Final = sa.Table(
     "runfold_usage",
@@ -189,6 +189,16 @@ labels: Final = sa.Table(
     # A value can be longer than an entry of a PostgreSQL B-tree.
     sa.Index("runfold_labels_by_value", "value", postgresql_using="spgist"),
 )
+
+request_ids: Final = sa.Table(
+    "runfold_request_ids",
+    metadata,
+    sa.Column("run_id", sa.Text, primary_key=True),
+    sa.Column("exchange_id", sa.Text, primary_key=True),
+    sa.Column("request_id", sa.Text, nullable=False),
+    sa.Index("runfold_request_ids_by_value", "request_id"),
+)
+"""For `find`: the ids of polls, resumes, cancels, a session's later turns, and requests that are no call."""
 
 increments: Final = sa.Table(
     "runfold_increments",

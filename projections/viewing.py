@@ -13,8 +13,8 @@ from runfold.projections import views
 from runfold.projections.analytics.costs import Charge, summed
 from runfold.projections.analytics.hosted import session_hosted
 from runfold.projections.analytics.pricing import BUNDLED, Prices
-from runfold.projections.analytics.spending import bill_of_call, bill_of_embeddings, embeddings_id, embeddings_in
-from runfold.projections.analytics.totals import totals_of
+from runfold.projections.analytics.spending import bill_of_call, bill_of_request, billed_requests_in, call_id_of
+from runfold.projections.analytics.totals import totals_of, with_the_unseen
 from runfold.projections.calls import Call, Exchange
 from runfold.projections.content import Piece, Said, pieces_of, said_in
 from runfold.projections.effects import ToolUse
@@ -75,7 +75,7 @@ def view_of(
     return views.RunView(
         **summary,
         **{name: value for name, value in totals_of(judgement, costs)._asdict().items() if name in _SUMMARY},
-        cost=views.CostView(**summed(costs)._asdict()),
+        cost=views.CostView(**summed(with_the_unseen(judgement, costs))._asdict()),
         verdict_reason=texts.at(verdicts[-1].stream_id, verdicts[-1].seq) if verdicts else None,
         child_run_ids=list(dict.fromkeys(filter(None, children))),
         entries=[_entry(stay, texts) for stay in evidence.stays],
@@ -95,7 +95,7 @@ def view_of(
             if (unknown := placed.mark.detail.unknown)
         ],
         other_requests=[
-            _other_request(placed, charges.get(embeddings_id(placed))) for placed in evidence.marks(Kind.OTHER_REQUEST)
+            _other_request(placed, charges.get(call_id_of(placed))) for placed in evidence.marks(Kind.OTHER_REQUEST)
         ],
         webhooks=[
             views.WebhookView.model_validate(
@@ -114,9 +114,9 @@ def _charges(judgement: Judgement, saved: Mapping[str, Charge], prices: Prices) 
     for call in judgement.evidence.calls:
         call_id = call.exchanges[0].stream.id
         charges[call_id] = saved.get(call_id) or bill_of_call(call, prices).charge
-    for placed in embeddings_in(judgement.evidence):
-        call_id = embeddings_id(placed)
-        charges[call_id] = saved.get(call_id) or bill_of_embeddings(placed, prices).charge
+    for placed in billed_requests_in(judgement.evidence):
+        call_id = call_id_of(placed)
+        charges[call_id] = saved.get(call_id) or bill_of_request(placed, prices).charge
     return charges
 
 

@@ -30,7 +30,7 @@ class KafkaOutlet:
 
     async def quarantine(self, copy: Quarantined) -> None:
         message = copy_message(copy)
-        await self._copies.append(message.key, message.value, message.headers)
+        await self._copies.append(message.key, message.value or b"", message.headers)
 
     async def close(self) -> None:
         await self._events.close()

@@ -8,7 +8,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from runfold.projections import tables
-from runfold.projections.analytics.rows import TABLES
+from runfold.projections.analytics.rows import FOR_ANALYSTS
 from runfold.projections.database import Database
 from runfold.schemas import RunfoldError
 
@@ -17,7 +17,8 @@ ROWS_AT_ONCE: Final = 20_000
 _BOOKKEEPING: Final = frozenset({"source", "partition", "sweep_at"})
 
 COLUMNS: Final = {
-    table: [column for column in table.columns if column.name not in _BOOKKEEPING] for table in (tables.runs, *TABLES)
+    table: [column for column in table.columns if column.name not in _BOOKKEEPING]
+    for table in (tables.runs, *FOR_ANALYSTS)
 }
 """What analysts may rely on."""
 

@@ -1,20 +1,20 @@
-"""The rows that a call, a request for embeddings or a tool use comes to. None of them reads content."""
+"""The rows that a call, another paid request or a tool use comes to. None of them reads content."""
 
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
 from runfold.projections import tables
 from runfold.projections.analytics.costs import Cost
-from runfold.projections.analytics.spending import Bill, embeddings_id
+from runfold.projections.analytics.spending import Bill, call_id_of
 from runfold.projections.analytics.totals import ms_between, text, time
 from runfold.projections.calls import Call
 from runfold.projections.effects import ToolUse
 from runfold.projections.facts import Placed
-from runfold.schemas import Fault, Outcome, Purpose, Reply, Request, ToolStatus, Usage
+from runfold.schemas import Fault, Outcome, Reason, Reply, Request, State, ToolStatus, Usage
 
 Row = tuple[Any, ...]
 """In the order of its table's columns, which begin with its key."""
@@ -22,7 +22,8 @@ Row = tuple[Any, ...]
 Rows = dict[tuple[sa.Table, Row], Row]
 """By table and key."""
 
-TABLES: Final = (tables.calls, tables.usage, tables.hosted_tool_uses, tables.tool_uses, tables.labels)
+FOR_ANALYSTS: Final = (tables.calls, tables.usage, tables.hosted_tool_uses, tables.tool_uses, tables.labels)
+TABLES: Final = (*FOR_ANALYSTS, tables.request_ids)
 
 _IN_ORDER: Final[dict[sa.Table, tuple[Callable[[dict[str, Any]], Row], int]]] = {
     table: (operator.itemgetter(*table.columns.keys()), len(table.primary_key)) for table in TABLES
@@ -52,17 +53,36 @@ def of_call(owner: Owner, call: Call, state: str, reason: str | None, bill: Bill
         state=state, reason=reason, refused=call.outcome.refused, object_id=call.object_id, model=call.model
     )
     times = call.started_at, call.first_output_at, call.ended_at
-    return _of_request(owner, first.stream.id, call.request, first.reply, outcome, fault, call.usage, times, bill)
+    rows = _of_attempt(owner, first.stream.id, call.request, first.reply, outcome, fault, call.usage, times, bill)
+    return rows | of_replies(owner, ((each.stream.id, each.reply) for each in call.exchanges[1:]))
 
 
-def of_embeddings(owner: Owner, placed: Placed, bill: Bill) -> Rows:
+def of_replies(owner: Owner, replies: Iterable[tuple[str, Reply | None]]) -> Rows:
+    """Each with the id of its exchange."""
+    rows: Rows = {}
+    for exchange_id, reply in replies:
+        if reply and reply.request_id:
+            values = {"run_id": owner.run_id, "exchange_id": text(exchange_id), "request_id": text(reply.request_id)}
+            _add(rows, tables.request_ids, values)
+    return rows
+
+
+def of_request(owner: Owner, placed: Placed, bill: Bill) -> Rows:
     detail = placed.mark.detail
-    request, outcome = detail.request or Request(purpose=Purpose.EMBED), detail.outcome or Outcome(state="")
+    request, outcome = detail.request or Request(), detail.outcome or _told_by_status(detail.reply)
     times = placed.at, None, None
-    return _of_request(owner, embeddings_id(placed), request, detail.reply, outcome, None, detail.usage, times, bill)
+    return _of_attempt(owner, call_id_of(placed), request, detail.reply, outcome, None, detail.usage, times, bill)
 
 
-def _of_request(
+def _told_by_status(reply: Reply | None) -> Outcome:
+    if reply is None:
+        return Outcome(state=State.FAILED, reason=Reason.CONNECTION_FAILED)
+    if reply.status >= 300:
+        return Outcome(state=State.FAILED, reason=Reason.HTTP_ERROR)
+    return Outcome(state=State.COMPLETED)
+
+
+def _of_attempt(
     owner: Owner,
     call_id: str,
     request: Request,

@@ -1,7 +1,9 @@
 """Which calls are spend, and on what."""
 
+import re
 from collections import Counter
 from typing import Final, NamedTuple
+from urllib.parse import unquote
 
 from msgspec import structs
 
@@ -18,6 +20,19 @@ from runfold.schemas import Kind, Purpose, Reply, Request, Usage
 _MAY_HAVE_RUN: Final = frozenset({408, 499, 502, 504, 524})
 """Something on the way gave up waiting, which does not stop the model."""
 _NEVER_SENT: Final = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout"})
+_PAID_AND_UNREAD: Final = re.compile(
+    r"""(?:
+        /(?:images/(?:generations|edits|variations)|audio/(?:speech|transcriptions|translations))
+      | /(?:videos(?:/edits|/extensions|/[^/]+/remix)?|realtime/(?:calls|sessions|client_secrets))
+      | /(?:completions|v1/complete|batches|batchPredictionJobs|fine_tuning/jobs|cachedContents|rerank|ocr)
+      | /threads(?:/[^/]+)?/runs(?:/[^/]+/submit_tool_outputs)?
+      | /model/.+/(?:invoke|invoke-with-response-stream|converse|converse-stream)
+      | (?<!/count-tokens):(?:predict|predictLongRunning|rawPredict|streamRawPredict)
+      | :(?:batchGenerateContent|asyncBatchEmbedContent)
+    )/?$""",
+    re.VERBOSE,
+)
+"""A POST to such a path costs money, and no adapter reads its usage."""
 _UNITS_BY_AUTHORITY: Final = {
     "public_web": "web_searches",
     "provider_files": "file_searches",
@@ -31,13 +46,23 @@ class Bill(NamedTuple):
     hosted: list[HostedUse]
 
 
-def embeddings_in(evidence: Evidence) -> list[Placed]:
-    if not evidence.embeddings:
-        return []
-    return [placed for placed in evidence.marks(Kind.OTHER_REQUEST) if placed.mark.detail.outcome]
+def billed_requests_in(evidence: Evidence) -> list[Placed]:
+    """Requests for embeddings, and those to other paid endpoints that were not held back."""
+    return [
+        placed
+        for placed in evidence.marks(Kind.OTHER_REQUEST)
+        if placed.mark.detail.outcome or _is_paid_and_unread(placed, evidence)
+    ]
 
 
-def embeddings_id(placed: Placed) -> str:
+def _is_paid_and_unread(placed: Placed, evidence: Evidence) -> bool:
+    request = placed.mark.detail.request or Request()
+    if request.method != "POST" or not _PAID_AND_UNREAD.search(unquote((request.path or "").partition("?")[0])):
+        return False
+    return not any(mark.kind == Kind.UNKNOWN for mark in evidence.run.streams[placed.stream_id].marks)
+
+
+def call_id_of(placed: Placed) -> str:
     return f"{placed.stream_id}/{placed.seq}"
 
 
@@ -52,12 +77,15 @@ def bill_of_call(call: Call, prices: Prices) -> Bill:
     return _bill(sale, parts, hosted, _why_no_spend(call))
 
 
-def bill_of_embeddings(placed: Placed, prices: Prices) -> Bill:
+def bill_of_request(placed: Placed, prices: Prices) -> Bill:
     detail = placed.mark.detail
     request = detail.request or Request()
-    api = request.api or ("openai" if "/embeddings" in (request.path or "") else "gemini")
-    sale = _sale(request, api, detail.outcome.model if detail.outcome else None, placed.at)._replace(is_embedding=True)
     excuse = "rejected" if detail.usage is None and _rejects(detail.reply) else None
+    if detail.outcome is None:
+        unread = Part("other", request.model, Usage(), cost_of((), ["unread_endpoint"], prices.version))
+        return _bill(_sale(request, None, None, placed.at), [unread], [], excuse)
+    api = request.api or ("openai" if "/embeddings" in (request.path or "") else "gemini")
+    sale = _sale(request, api, detail.outcome.model, placed.at)._replace(is_embedding=True)
     return _bill(sale, prices.parts(detail.usage or Usage(), sale), [], excuse)
 
 

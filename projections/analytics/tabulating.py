@@ -9,14 +9,14 @@ from runfold.projections.analytics import rows
 from runfold.projections.analytics.costs import Cost
 from runfold.projections.analytics.pricing import Prices
 from runfold.projections.analytics.saving import Changes
-from runfold.projections.analytics.spending import bill_of_call, bill_of_embeddings, embeddings_id, embeddings_in
+from runfold.projections.analytics.spending import bill_of_call, bill_of_request, billed_requests_in, call_id_of
 from runfold.projections.analytics.totals import Totals, text, totals_of
 from runfold.projections.calls import Call
 from runfold.projections.database import storable
 from runfold.projections.effects import ToolUse
 from runfold.projections.facts import Placed, Run, Stream
 from runfold.projections.judgement import Judgement
-from runfold.schemas import RunSnapshot
+from runfold.schemas import Kind, RunSnapshot
 
 _Made = tuple[rows.Rows, Cost | None]
 
@@ -76,24 +76,31 @@ class Tabulation:
             state = judgement.state_of_call(call)
             basis: object = state, [(each.stream, each.rank, each.ended_at) for each in call.exchanges]
             yield ("call", text(call.exchanges[0].stream.id)), (basis, partial(self._of_call, owner, call, *state))
-        for placed in embeddings_in(evidence):
-            yield ("call", text(embeddings_id(placed))), (placed, partial(self._of_embeddings, owner, placed))
+        for placed in billed_requests_in(evidence):
+            yield ("call", text(call_id_of(placed))), (placed, partial(self._of_request, owner, placed))
         for use in evidence.uses:
             basis = use.stream, use.status, use.receipt, use.approval
             yield ("use", text(use.stream.id)), (basis, partial(_of_use, owner, use))
+        if others := evidence.marks(Kind.OTHER_REQUEST):
+            yield ("request_ids", None), (others, partial(_of_others, owner, others))
         yield ("labels", None), (snapshot.labels, partial(_of_labels, snapshot))
 
     def _of_call(self, owner: rows.Owner, call: Call, state: str, reason: str | None) -> _Made:
         bill = bill_of_call(call, self._prices)
         return rows.of_call(owner, call, state, reason, bill), bill.charge.cost
 
-    def _of_embeddings(self, owner: rows.Owner, placed: Placed) -> _Made:
-        bill = bill_of_embeddings(placed, self._prices)
-        return rows.of_embeddings(owner, placed, bill), bill.charge.cost
+    def _of_request(self, owner: rows.Owner, placed: Placed) -> _Made:
+        bill = bill_of_request(placed, self._prices)
+        return rows.of_request(owner, placed, bill), bill.charge.cost
 
 
 def _of_use(owner: rows.Owner, use: ToolUse) -> _Made:
     return rows.of_use(owner, use), None
+
+
+def _of_others(owner: rows.Owner, others: list[Placed]) -> _Made:
+    replies = ((call_id_of(placed), placed.mark.detail.reply) for placed in others)
+    return rows.of_replies(owner, replies), None
 
 
 def _of_labels(snapshot: RunSnapshot) -> _Made:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Final, NamedTuple
 
-from runfold.projections.analytics.costs import PRICED, Cost, summed
+from runfold.projections.analytics.costs import PRICED, UNPRICED, Cost, summed
 from runfold.projections.database import storable
 from runfold.projections.judgement import Judgement
 from runfold.projections.views import moment
-from runfold.schemas import Kind, State
+from runfold.schemas import Kind, Reason, State
 from runfold.schemas.vocabulary import BAD_STATES
 
 MAX_TEXT_CHARS: Final = 512
@@ -28,7 +28,14 @@ class Totals(NamedTuple):
     price_version: str | None
 
 
+def with_the_unseen(judgement: Judgement, costs: Sequence[Cost]) -> Sequence[Cost]:
+    """Events that have not arrived, were lost or were pruned may hold calls, which are not free."""
+    unseen = Cost(None, UNPRICED, Reason.EVENTS_MISSING.value, None)
+    return [unseen, *costs] if judgement.evidence.lacks_events() else costs
+
+
 def totals_of(judgement: Judgement, costs: Sequence[Cost]) -> Totals:
+    costs = with_the_unseen(judgement, costs)
     entries, cost = judgement.evidence.entries, summed(costs)
     started_at = min(stream.first_at for stream in judgement.run.streams.values())
     ended_at, verified_at = _ended_at(judgement), _verified_at(judgement)

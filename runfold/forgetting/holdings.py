@@ -24,6 +24,7 @@ class _Storage(NamedTuple):
 
 _NO_ROUTE: Final = "The provider has no route that deletes it."
 _NOT_OURS: Final = "The run did not create it."
+_IMPORTED: Final = "The run is an imported copy. Forget it in the ledger that recorded it."
 _STORAGE: Final[dict[str | None, _Storage]] = {
     Api.OPENAI_RESPONSES: _Storage("response", days=30, note="OpenAI keeps it for at least 30 days."),
     Api.OPENAI_CHAT: _Storage("chat_completion"),
@@ -58,7 +59,7 @@ def held_by(evidence: Evidence, events: Iterable[Event] = ()) -> list[HeldObject
     by_stream: dict[str, list[Event]] = {}
     for event in events:
         by_stream.setdefault(event.stream_id, []).append(event)
-    replies = {call.object_id for call in evidence.calls if _was_created(call)}
+    replies = {call.object_id for call in evidence.calls if _was_created(call) and not call.request.imported}
     for call in evidence.calls:
         if (provider := provider_of(call)) is None:
             continue
@@ -159,7 +160,9 @@ def _held(
     run_id: str, provider: str, kind: str, object_id: str, request: Request, collection: str | None = None, **more: Any
 ) -> HeldObject:
     """The path comes from the log, since APIs are mounted in many places, and is kept only if it is plain."""
-    if collection is not None and _PLAIN_PATH.fullmatch(collection) and _PLAIN_ID.fullmatch(object_id):
+    if request.imported:
+        more["note"] = _IMPORTED
+    elif collection is not None and _PLAIN_PATH.fullmatch(collection) and _PLAIN_ID.fullmatch(object_id):
         options = parse_qsl((request.path or "").partition("?")[2])
         query = urlencode([(name, value) for name, value in options if name in ("api-version", "beta")])
         more["path"] = f"{collection}/{quote(object_id, safe='')}?{query}".removesuffix("?")

@@ -28,7 +28,7 @@ from runfold.log.records import LogError
 from runfold.log.spool import Spool
 from runfold.producers.redaction import redact
 from runfold.projections import tables
-from runfold.projections.removing import delivery_keys, forget_runs, forgotten_in, in_chunks, pruned_among
+from runfold.projections.removing import delivery_keys, forget_runs, forgotten_in, in_chunks, pruned_among, removals_in
 from runfold.projections.store import Store
 from runfold.schemas import Draft, Kind, State
 from runfold.schemas.names import InvalidNameError, checked_name
@@ -50,6 +50,8 @@ class _Plan:
     unended: list[str]
     webhook_keys: set[str]
     objects: list[HeldObject]
+    may_be_pruned: bool
+    """Retention may have taken runs that are meant, and with them all that named their objects."""
 
 
 def forget(
@@ -106,7 +108,7 @@ def forget(
         scrubbed=scrubbed,
         kafka=kafka,
         problems=problems,
-        out_of_reach=[*uncounted, *_out_of_reach(core)],
+        out_of_reach=[*uncounted, *_out_of_reach(core, plan)],
     )
 
 
@@ -126,8 +128,13 @@ def _plan(core: Core, run_id: str | None, tenant: str | None) -> _Plan:
         }
         if run_id is None:
             runs |= {each: owner for each, owner in gone.items() if owner == tenant}
-        elif not runs and (run_id in gone or pruned_among(connection, [run_id])):
-            runs[run_id] = gone.get(run_id)
+        elif not runs and run_id in gone:
+            runs[run_id] = gone[run_id]
+        elif runs.get(run_id) is None and pruned_among(connection, [run_id]):
+            if tenant is None:
+                _check_children_of_pruned(connection, run_id)
+            runs[run_id] = tenant
+        has_pruned = bool(removals_in(connection).prunes)
     if run_id is not None and (not runs or tenant not in (None, runs[run_id])):
         whose = f" of the tenant {tenant!r}" if tenant else ""
         raise UnknownRunError(f"There is no run {run_id!r}{whose} in {core.database}, so nothing was forgotten.")
@@ -147,7 +154,18 @@ def _plan(core: Core, run_id: str | None, tenant: str | None) -> _Plan:
             for each in connection.scalars(sa.select(column.run_id).where(column.run_id.in_(some), is_unended))
         ]
     objects = list(objects_of(core, sorted(runs), reads_all=run_id is not None))
-    return _Plan(subject, None if run_id else tenant, until, runs, unmarked, sorted(unended), keys, objects)
+    return _Plan(subject, None if run_id else tenant, until, runs, unmarked, sorted(unended), keys, objects, has_pruned)
+
+
+def _check_children_of_pruned(connection: sa.Connection, run_id: str) -> None:
+    """Its tenant decides which of them go with it."""
+    column = tables.runs.c
+    query = sa.select(column.tenant).where(column.parent_run_id == run_id, column.tenant.is_not(None))
+    if (tenant := connection.scalar(query.limit(1))) is not None:
+        raise UnknownRunError(
+            f"The run {run_id!r} was pruned, so its tenant is not known, and it has a child of the tenant {tenant!r}. "
+            "Nothing was forgotten. Give the run's tenant too."
+        )
 
 
 def _markers(plan: _Plan) -> Iterator[Marker]:
@@ -211,7 +229,9 @@ def _in_kafka(core: Core, plan: _Plan, counts: bool) -> tuple[list[Holding], lis
     return held, uncounted
 
 
-def _out_of_reach(core: Core) -> Iterator[str]:
+def _out_of_reach(core: Core, plan: _Plan) -> Iterator[str]:
+    if plan.may_be_pruned:
+        yield "Providers' objects of any of these runs, or of their descendants, that retention had already pruned."
     yield "Exports, archives, traces, backups, and whatever subscribers have copied."
     yield "What a provider keeps apart from its API, such as logs for abuse monitoring."
     if core.settings.kafka:

@@ -20,6 +20,7 @@ from runfold.schemas import Kind
 
 _RUNS_AT_ONCE: Final = 200
 _POLL_S: Final = 0.1
+_PLAYED: Final = {"path": None, "note": "A playback reaches no provider. The object is the recorded run's."}
 
 
 def catch_up(core: Core) -> tuple[str, list[int]]:
@@ -77,4 +78,5 @@ def objects_of(core: Core, run_ids: Collection[str], *, reads_all: bool) -> Iter
         for run in Store(core.database).load(some).values():
             if run.streams:
                 has_hosted = any(mark.kind == Kind.HOSTED_TOOL for each in run.streams.values() for mark in each.marks)
-                yield from held_by(Evidence(run), whole(core.events(run.run_id)) if has_hosted or reads_all else ())
+                for held in held_by(Evidence(run), whole(core.events(run.run_id)) if has_hosted or reads_all else ()):
+                    yield held.model_copy(update=_PLAYED) if core.recorder.playback else held

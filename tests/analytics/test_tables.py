@@ -84,6 +84,50 @@ def test_what_the_tables_say_of_a_run(database, pipeline):
     assert columns(contents(database)["runs"], "ms_to_end ms_to_verified_outcome") == [(21, 60_022)]
 
 
+def test_a_paid_request_whose_usage_is_not_read_is_unpriced(database, pipeline):
+    unread, free = (None, "unpriced", 1), (0, "priced", 0)
+    expected = {
+        ("POST", "/v1/images/generations", 200): unread,
+        ("POST", "/openai/deployments/d/audio/speech?api-version=1", 200): unread,
+        ("POST", "/v1/messages/batches", 200): unread,
+        ("POST", "/model/amazon.nova-pro-v1%3A0/converse", 200): unread,
+        ("POST", "/v1beta/models/imagen-4:predict", 504): unread,
+        ("POST", "/v1/videos", None): unread,
+        ("POST", "/v1/images/edits", 400): free,
+        ("POST", "/v1/images/edits", "held back"): free,
+        ("GET", "/v1/batches", 200): free,
+        ("POST", "/v1/files", 200): free,
+        ("POST", "/v1/publishers/anthropic/models/count-tokens:rawPredict", 200): free,
+    }
+    for method, path, status in expected:
+        entry = (story := Story(f"{path} {status}")).enter()
+        reply = Reply(status=status) if isinstance(status, int) else None
+        sent = entry.exchange().add(Kind.OTHER_REQUEST, request=Request(method=method, path=path), reply=reply)
+        if status == "held back":
+            sent.unknown()
+        entry.close()
+        for event in story.events:
+            deliver(pipeline, [event])
+        assert story.view().cost.usd == expected[method, path, status][0]
+
+    found = columns(contents(database)["runs"], "run_id cost_usd cost_status unpriced_calls")
+    assert set(found) == {(f"{path} {status}", *cost) for (_, path, status), cost in expected.items()}
+
+
+def test_calls_that_may_be_missing_are_not_free(database, pipeline):
+    entry = (story := Story()).enter()
+    spend(entry, "small", 1)
+    spend(entry, "small", 2)
+    entry.close()
+    totals = "cost_usd cost_status unpriced_calls"
+    delivered = []
+    for stream_id, expected in [("s1", (None, "unpriced", 1)), ("s1.1", (1, "partly", 1)), ("s1.2", (3, "priced", 0))]:
+        delivered += [event for event in story.events if event.stream_id == stream_id]
+        deliver(pipeline, delivered)
+        assert columns(contents(database)["runs"], totals) == [expected]
+        assert ("events_missing" in (story.view(delivered).cost.note or "")) == (stream_id != "s1.2")
+
+
 def test_any_delivery_gives_the_rows_that_the_whole_run_gives(database, pipeline):
     rng = random.Random(8)
     shuffled, in_order = (

@@ -10,7 +10,7 @@ from runfold.consumers.markers import FORGET, Marker, carry_out, marker_in
 from runfold.consumers.pipeline import Pipeline
 from runfold.consumers.rebuild import rebuild
 from runfold.core import UnknownRunError
-from runfold.forgetting import held_objects, purging, retry_deletions
+from runfold.forgetting import forget, held_objects, prune, purging, retry_deletions
 from runfold.forgetting.remains import deadlines
 from runfold.forgetting.selecting import catch_up
 from runfold.log.deliveries import FILE_NAME
@@ -21,12 +21,15 @@ from runfold.projections.database import Database
 from runfold.projections.deliveries import Arrival, Deliveries, Position
 from runfold.projections.outbox import tombstone
 from runfold.projections.store import Store
+from runfold.replay.archive import export_run, import_runs
+from runfold.replay.playing import Playback
 from runfold.schemas import Control, Webhook
 from runfold.schemas.codec import encode
 from runfold.testing import HttpError, Raw, Reply
 from tests.events import finished, records_of
 from tests.forgetting.conftest import KEY, answer
 from tests.kafka.support import Worker, changed, consume, eventually
+from tests.sdks import Sdks
 from tests.workflows.shop import DONE, Shop, asks, converse
 
 SECRET = "Zq7-private-Xv9"
@@ -277,3 +280,70 @@ def test_deadlines_come_from_the_topics_settings():
     assert deadlines(configs | {"segment.ms": str(2**63 - 1)}, 0)[1] is None
     assert "no limit" in deadlines(configs | {"cleanup.policy": "compact"}, 0)[2]
     assert deadlines({}, 0)[2].startswith("Unknown")
+
+
+def test_forgetting_an_imported_copy_leaves_the_originals_objects(embedded, tmp_path):
+    embedded.record("r", SECRET)
+    embedded.fold()
+    export_run(embedded.core, "r", file := tmp_path / "r.avro")
+
+    with Ledger(dir=tmp_path / "laptop") as laptop:
+        import_runs(laptop._core, file)
+        report = forget(laptop._core, "r", actor="ann", reason="done with it")
+        assert (laptop.view("r"), retry_deletions(laptop._core)) == (None, [])
+
+    assert [(each.object_id, each.path, "imported" in each.note) for each in report.objects] == [("resp_r", None, True)]
+    assert (report.problems, embedded.deleted()) == ([], [])
+
+
+def test_a_playback_forgets_nothing_real(embedded, cli, monkeypatch):
+    embedded.record("r")
+    with Playback(embedded.core, "r") as playback, monkeypatch.context() as patch:
+        with Ledger(replay=playback.url) as ledger:
+            with ledger.run("support", run_id="r"):
+                Sdks(ledger, embedded.provider.url).call(prompt="hi")
+            report = forget(ledger._core, "r", actor="ann", reason="as the application does")
+            assert retry_deletions(ledger._core) == []
+        for name in ("OPENAI_BASE_URL", "RUNFOLD_REPLAY"):
+            patch.undo()
+            patch.setenv(name, playback.environment[name])
+            for command in ("forget r --actor a --reason b --yes", "forget --retry", "prune --days 1e-9", "spans r"):
+                assert "during a playback" in cli(*command.split(), exits=1).stderr
+
+    assert [(each.object_id, each.outcome) for each in report.objects] == [("resp_r", None)]
+    assert (embedded.projected(), embedded.deleted()) == ({"r"}, [])
+
+
+def test_the_principal_goes_with_the_run(site):
+    tool = Shop().refund_tool()
+    for run_id, cents in (("paid", 900), ("waits", 9000)):
+        with (
+            site.ledger.run("refunds", run_id=run_id, tenant="acme", principal="agent"),
+            contextlib.suppress(Exception),
+        ):
+            tool(run_id, cents)
+
+    def principals():
+        named = (authority_tables.attempts, authority_tables.approvals)
+        return [row.principal for table in named for row in site.rows(sa.select(table))]
+
+    site.forget("paid")
+    assert principals() == [None, "agent"]
+    site.forget("waits")
+    assert principals() == [None, None]
+
+
+@pytest.mark.parametrize("has_come_back", [False, True])
+def test_the_children_of_a_pruned_run_go_with_it(embedded, has_come_back):
+    append(embedded, finished("parent", tenant="acme"))
+    prune(embedded.core, 1)
+    append(embedded, finished("child", tenant="acme", parent_run_id="parent"))
+    if has_come_back:
+        embedded.ledger.verdict("parent", "accepted")
+
+    with pytest.raises(UnknownRunError, match="Give the run's tenant"):
+        embedded.forget("parent")
+    report = embedded.forget("parent", tenant="acme")
+
+    assert (report.run_ids, embedded.projected()) == (["child", "parent"], set())
+    assert "already pruned" in report.out_of_reach[0]

@@ -2,7 +2,7 @@ import pytest
 import sqlalchemy as sa
 
 from runfold.projections.finding import find
-from runfold.schemas import Attempt, Closing, Kind, Reply, Use
+from runfold.schemas import Attempt, Closing, Kind, Reply, Request, Use
 from runfold.testing import Reply as Said
 from tests.events import Story, finished
 
@@ -18,6 +18,9 @@ def database(deliver, store):
         call.add(Kind.CALL_ANSWERED, reply=Reply(status=200, request_id=f"req_{number}")).end(
             object_id=f"resp_{number}"
         )
+    poll = entry.exchange().start(purpose="poll", target_id="resp_1")
+    poll.add(Kind.CALL_ANSWERED, reply=Reply(status=200, request_id="req_poll")).end(object_id="resp_1")
+    entry.exchange().add(Kind.OTHER_REQUEST, request=Request(), reply=Reply(status=200, request_id="req_upload"))
     use = entry.exchange().add(Kind.TOOL_PROPOSED, use=Use(tool="t", access="write", operation_id="op_1", digest="d"))
     attempt = {"operation_id": "op_1", "number": 1, "digest": "d"}
     use.add(Kind.TOOL_INTENDED, attempt=Attempt(**attempt))
@@ -47,6 +50,8 @@ def test_each_kind_of_value_is_found_and_named(database):
         TRACE.upper(): [("r-1", "trace_id")],
         f"00-{TRACE}-00f067aa0ba902b7-01": [("r-1", "trace_id")],
         " req_1\r\n": [("r-1", "request_id")],
+        "req_poll": [("r-1", "request_id")],
+        "req_upload": [("r-1", "request_id")],
         "resp_0": [("r-1", "provider_object_id")],
         "op_1": [("r-1", "operation_id")],
         "re_1": [("r-1", "external_id")],

@@ -197,3 +197,13 @@ def test_mistakes(cli, collector, record, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
     assert "only as http/protobuf" in cli("spans", "a", exits=1).stderr
     assert collector.requests == []
+
+
+def test_an_imported_copy_is_not_sent_again(cli, collector, record, tmp_path, monkeypatch):
+    record("a", Reply("Hi"))
+    cli("export", "a", "--output", file := str(tmp_path / "a.avro"))
+    monkeypatch.setenv("RUNFOLD_DIR", str(tmp_path / "laptop"))
+    cli("import", file)
+
+    assert "imported copy" in cli("spans", "a").stderr
+    assert (cli("spans", "--catch-up").stdout, collector.spans) == ("Sent 0 spans.\n", [])

@@ -146,3 +146,10 @@ def upgrade() -> None:
         sa.Column("value", sa.Text, nullable=False),
         sa.Index("runfold_labels_by_value", "value", postgresql_using="spgist"),
     )
+    op.create_table(
+        "runfold_request_ids",
+        sa.Column("run_id", sa.Text, primary_key=True),
+        sa.Column("exchange_id", sa.Text, primary_key=True),
+        sa.Column("request_id", sa.Text, nullable=False),
+        sa.Index("runfold_request_ids_by_value", "request_id"),
+    )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Final
 import typer
 
 from runfold.cli import options, phrases, terminal
+from runfold.cli.for_real import refuse_in_playback
 from runfold.cli.holdings import objects_table
 from runfold.cli.layout import Column, table
 from runfold.cli.reading import Reader
@@ -61,6 +62,7 @@ def forget(
         raise typer.BadParameter("Name a RUN, or give --tenant.")
     if not (retry or dry_run or (actor and reason)):
         raise typer.BadParameter("Say who forgets with --actor, and why with --reason.")
+    refuse_in_playback("forgotten")
     with contextlib.ExitStack() as stack:
         stack.callback((core := Core(Settings.load(), None)).shut)
         Reader(core).core(needs_log=not retry)

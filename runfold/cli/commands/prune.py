@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from runfold.cli import options, phrases, terminal
+from runfold.cli.for_real import refuse_in_playback
 from runfold.cli.reading import reading
 
 
@@ -26,6 +27,7 @@ def prune(
 
     if days is not None and not (math.isfinite(days) and 0 < days <= 36500):
         raise typer.BadParameter("It is more than 0, and at most 36500.", param_hint="'--days'")
+    refuse_in_playback("pruned")
     with reading() as reader:
         core = reader.core(needs_log=True)
         if (days := days or core.settings.retention_days) is None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runfold.cli import options, phrases, terminal
+from runfold.cli.for_real import refuse_in_playback
 from runfold.cli.reading import Reader, reading
 from runfold.schemas import RunfoldError
 
@@ -41,6 +42,7 @@ def spans(
     if run_ids and (group or from_now):
         raise typer.BadParameter("--group and --from-now go with --follow or --catch-up.")
     run_ids = [*filter(None, map(options.name, run_ids or []))]
+    refuse_in_playback("sent")
     try:
         from runfold.consumers.spans_sending import Sender
     except ImportError as error:
@@ -65,11 +67,13 @@ def _send_runs(reader: Reader, sender: "Sender", run_ids: list[str]) -> None:
     for run_id in run_ids:
         if run_id not in found:
             raise RunfoldError(reader.hinted(f"There is no run {run_id!r}, so nothing was sent."))
-        if not found[run_id]:
+        if found[run_id] is None:
+            terminal.note(f"The run {run_id!r} is an imported copy. The ledger that recorded it sends its spans.")
+        elif not found[run_id]:
             terminal.note(f"The run {run_id!r} has not ended, and has no spans yet.")
-    sender.send([span for each in found.values() for span in each])
+    sender.send([span for each in found.values() for span in each or ()])
     for run_id, each in found.items():
-        for trace_id in dict.fromkeys(span.context.trace_id for span in each if span.context):
+        for trace_id in dict.fromkeys(span.context.trace_id for span in each or () if span.context):
             terminal.note(f"The run {run_id!r} is in the trace {trace_id:032x}.")
 
 
