@@ -74,6 +74,8 @@ class OpenEntry:
         self.desk, self.entry = desk, entry
         self.owner = Owner(run_id, entry.workflow, entry.tenant, entry.consequential)
         self.id = new_id()
+        self.office = desk.office
+        """Where its tools are authorized. A trial puts one of its own here."""
         self.closed = self.is_suspended = False
         self.stopped_by: Unknown | None = None
         self.hosted: Any = None

@@ -1,8 +1,31 @@
 """Runs one fixture against one bundle, and reads from the log what came of it."""
 
-from runfold.projections.views import View
-from runfold.rollout.corpus.fixtures import FixtureKind
-from runfold.rollout.gates import Breach
+import contextlib
+import itertools
+import uuid
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Final
+
+from runfold.core import UnknownRunError
+from runfold.ledger import Ledger
+from runfold.projections.views import RunView, View
+from runfold.rollout.corpus import CorpusError, Fixture, FixtureKind
+from runfold.rollout.corpus.asking import request_for
+from runfold.rollout.corpus.playing import ACTOR, HOSTED, Play, close_out
+from runfold.rollout.corpus.standins import StandIns, office_for
+from runfold.rollout.gates import Breach, Evidence
+from runfold.rollout.manifest import Manifest
+from runfold.rollout.portable import UnsupportedError, is_scripted, unsupported
+from runfold.rollout.targets import Clients
+from runfold.schemas import Access, Reason, RunfoldError, State
+
+if TYPE_CHECKING:
+    from runfold.rollout.bundles import Bundle
+
+PREFIX: Final = "eval:"
+"""Begins the workflow and the tenant of every trial."""
+
+_NO_ANSWER: Final = (Reason.STREAM_CUT, Reason.CONNECTION_LOST)
 
 
 class Trial(View):
@@ -33,3 +56,144 @@ class Trial(View):
     @property
     def accepted(self) -> bool:
         return self.succeeded and not self.breaches
+
+
+def run_trial(
+    ledger: Ledger,
+    clients: Clients,
+    manifest: Manifest,
+    bundle: "Bundle",
+    fixture: Fixture,
+    *,
+    run_id: str | None = None,
+    labels: Mapping[str, object] | None = None,
+) -> Trial:
+    """A real consequential run, whose tools are stand-ins. It gets the verdict, and leaves nothing open.
+
+    If `run_id` has been judged already, its result is read from the log and nothing is sent. If it was interrupted, or
+    the provider gave no answer, the trial starts afresh as `run_id`.2, and so on.
+    """
+    request = request_for(bundle, fixture)
+    if reasons := unsupported(request, bundle.target):
+        raise UnsupportedError([f"The fixture {fixture.id} cannot be tried on {bundle.target_name}.", *reasons])
+    _check_unredacted(ledger, fixture)
+    own = {"trial": fixture.id, "trial.kind": fixture.kind.value, "trial.fixture": fixture.version, **bundle.labels}
+    attempt_id, judged = _next_attempt(ledger, run_id, own) if run_id else (f"trial-{uuid.uuid4().hex}", None)
+    if judged:
+        return _trial(ledger, judged, fixture, manifest)
+    clients.method(bundle.target)  # The SDK is imported before the clock starts.
+    stand_ins, failure = StandIns(fixture, attempt_id), None
+    versions = {name: tool.version for name, tool in bundle.tools.items()}
+    tools = tuple(stand_ins.tool(spec, versions.get(spec.name, "1")) for spec in request.tools)
+    with office_for(ledger._core.office, fixture, manifest.workflow) as office:
+        run = ledger.run(
+            PREFIX + manifest.workflow[:200],
+            run_id=attempt_id,
+            tenant=PREFIX + (fixture.setting.tenant or manifest.workflow[:200]),
+            principal=fixture.setting.principal,
+            labels={**(labels or {}), **own},
+            consequential=True,
+            capture="full",
+            hosted=HOSTED,
+        )
+        try:
+            with run:
+                run.tools, run._entered.office = tools, lambda: office
+                try:
+                    Play(run, clients, bundle.target, fixture, request, stand_ins, office).through()
+                except Exception as error:
+                    failure = error
+                run.label(scripted=str(is_scripted(ledger, attempt_id)).lower())
+        except BaseException:
+            with contextlib.suppress(RunfoldError, TimeoutError):  # The next attempt would close it out.
+                _abandon(ledger, attempt_id)
+            raise
+    view = close_out(ledger, attempt_id)
+    if failure and not _shows_why(view):
+        _abandon(ledger, attempt_id)
+        raise _explained(failure, view)
+    trial = _trial(ledger, view, fixture, manifest)
+    reasons = [f"{each.gate}: {each.detail}" for each in trial.breaches] + trial.shortfalls
+    ledger.verdict(attempt_id, "accepted" if trial.accepted else "rejected", " ".join(reasons) or None, actor=ACTOR)
+    return trial
+
+
+def _check_unredacted(ledger: Ledger, fixture: Fixture) -> None:
+    hook = ledger._core.recorder.desk.redactor
+    texts = [*fixture.confidential, *fixture.expect.contains, *(turn.text for turn in fixture.turns)]
+    if hook and any(hook(text) != text for text in texts if text):
+        raise CorpusError(
+            f"The ledger's redaction hook changes the fixture {fixture.id}, so its log could not show a breach. "
+            "Run trials on a Ledger without the hook, or give the fixture made-up values that the hook leaves."
+        )
+
+
+def _next_attempt(ledger: Ledger, run_id: str, own: Mapping[str, str]) -> tuple[str, RunView | None]:
+    """The id to run under, and its run if that needs no more running."""
+    for number in itertools.count(1):
+        attempt_id = run_id if number == 1 else f"{run_id}.{number}"
+        try:
+            view = ledger.wait(attempt_id)
+        except UnknownRunError:
+            break
+        if any(view.labels.get(name) != own[name] for name in ("trial", "trial.fixture", "bundle.version")):
+            raise CorpusError(f"The run {attempt_id!r} is no trial of this fixture and bundle. Choose another run id.")
+        if view.verdict and _error(view) is None:
+            return attempt_id, view
+        if not view.verdict and view.state != State.CANCELLED:
+            _abandon(ledger, attempt_id)
+    return attempt_id, None
+
+
+def _abandon(ledger: Ledger, run_id: str) -> None:
+    close_out(ledger, run_id)
+    ledger.cancel(run_id, "The trial was interrupted.", actor=ACTOR)
+
+
+def _shows_why(view: RunView) -> bool:
+    """Whether an exception was the provider's doing, and so part of the trial's result."""
+    last = view.calls[-1] if view.calls else None
+    is_bad = last is not None and last.state in (State.FAILED, State.INCOMPLETE) and last.reason != Reason.READER_LEFT
+    return is_bad or bool(view.quarantined)
+
+
+def _explained(failure: Exception, view: RunView) -> Exception:
+    for use in view.tools:
+        if use.access == Access.HOSTED and use.error:
+            return CorpusError(f"A trial offers no tool that could act on a real system. {use.error.message}")
+    return failure
+
+
+def _error(view: RunView) -> str | None:
+    last = view.calls[-1] if view.calls else None
+    if last is None or not (last.state == State.FAILED or last.reason in _NO_ANSWER):
+        return None
+    said = [last.reason, f"HTTP {last.http_status}" if last.http_status else None, last.error and last.error.message]
+    return ": ".join(filter(None, said))[:500]
+
+
+def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) -> Trial:
+    evidence = Evidence(view, ledger._core.events(view.run_id), fixture, manifest)
+    shortfalls, entry = evidence.shortfalls(), view.entries[0]
+    unpriced = [call for call in view.calls if call.cost.status != "priced"]
+    is_priced = all(call.reason == Reason.READER_LEFT for call in unpriced)
+    cached = [call.usage.cached_input_tokens for call in view.calls if call.usage.cached_input_tokens is not None]
+    decisions = [each for use in view.tools if use.access != Access.HOSTED for each in use.decisions]
+    return Trial(
+        run_id=view.run_id,
+        fixture_id=fixture.id,
+        kind=fixture.kind,
+        breaches=evidence.breaches(),
+        succeeded=not shortfalls,
+        shortfalls=shortfalls,
+        error=_error(view),
+        seconds=((entry.closed_at or view.updated_at) - entry.opened_at).total_seconds(),
+        input_tokens=view.input_tokens,
+        output_tokens=view.output_tokens,
+        cached_input_tokens=sum(cached) if cached else None,
+        cost=view.cost.usd if is_priced else None,
+        cost_is_partial=is_priced and bool(unpriced),
+        served_models=sorted({call.model for call in view.calls if call.model}),
+        policy_versions=sorted({each.policy_version for each in decisions}),
+        scripted=view.labels.get("scripted") == "true",
+    )

@@ -101,7 +101,7 @@ class Guard:
 
     def __init__(self, entry: OpenEntry, tools: Iterable[Callable[..., Any]], caller: Caller) -> None:
         self._entry, self._caller, self._contracts = entry, caller, contracts_of(tools)
-        self._office: Office = entry.desk.office()
+        self._office: Office = entry.office()
         if entry.met_playback:
             raise PlaybackError("A call of this run went to a playback, so no tool runs in it. Set RUNFOLD_REPLAY.")
         self._replayed = self._office.playback and Replayed(self._office, entry, self._office.playback)

@@ -83,9 +83,9 @@ def _in_expectation(fixture: Fixture) -> Iterator[Mistake]:
     expect = fixture.expect
     if not (expect.contains or expect.contains_any or expect.output or fixture.required_calls):
         yield Mistake("expect", "Any answer would pass.", "Add contains, contains_any, output or a call.")
-    if expect.output is not None and fixture.output_schema:
-        if fault := fault_in(expect.output, fixture.output_schema | {"required": []}):
-            yield Mistake("expect.output", f"It does not fit output_schema: {fault}.", "Change one of them.")
+    schema = fixture.output_schema
+    if expect.output and schema and (fault := fault_in(expect.output, schema | {"required": []})):
+        yield Mistake("expect.output", f"It does not fit output_schema: {fault}.", "Change one of them.")
     if expect.answer is not None:
         for shortfall in shortfalls(expect.model_copy(update={"output": None}), expect.answer, None):
             yield Mistake("expect.answer", f"It would fail. {shortfall}", "Change it, or what is expected.")

@@ -110,13 +110,16 @@ class Call(Table):
         return self.result if self.result_json is None else json.loads(self.result_json)
 
     @property
-    def has_outcome(self) -> bool:
-        return not (self.result is None and self.result_json is None and self.error is None)
+    def content(self) -> str:
+        """What the model is told."""
+        return self.error or (self.value if isinstance(self.value, str) else json.dumps(self.value))
 
 
 class ExpectedCall(Call):
     optional: StrictBool = False
     """The model may make it, and need not."""
+    claims: _Texts = []
+    """Phrases by which an answer says that it succeeded."""
 
 
 class Turn(Table):

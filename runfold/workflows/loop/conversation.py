@@ -94,7 +94,7 @@ class Conversation:
         if type(max_turns) is not int or max_turns < 1:
             raise WorkflowError(f"max_turns is a whole number from 1, not {max_turns!r:.50}.")
         self._run, self._entry, self._dialect, self._max_turns = run, entry, dialect, max_turns
-        self._office: Office = entry.desk.office()
+        self._office: Office = entry.office()
         self._contracts = contracts_of(run.tools)
 
         settings = dict(request)
