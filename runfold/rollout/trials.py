@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Final
 from runfold.core import UnknownRunError
 from runfold.ledger import Ledger
 from runfold.projections.views import RunView, View
+from runfold.rollout import portable
 from runfold.rollout.corpus import CorpusError, Fixture, FixtureKind
 from runfold.rollout.corpus.asking import request_for
 from runfold.rollout.corpus.playing import ACTOR, HOSTED, Play, close_out
 from runfold.rollout.corpus.standins import StandIns, office_for
 from runfold.rollout.gates import Breach, Evidence
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import UnsupportedError, is_scripted, unsupported
 from runfold.rollout.targets import Clients
 from runfold.schemas import Access, Reason, RunfoldError, State
 
@@ -74,8 +74,10 @@ def run_trial(
     the provider gave no answer, the trial starts afresh as `run_id`.2, and so on.
     """
     request = request_for(bundle, fixture)
-    if reasons := unsupported(request, bundle.target):
-        raise UnsupportedError([f"The fixture {fixture.id} cannot be tried on {bundle.target_name}.", *reasons])
+    if reasons := portable.unsupported(request, bundle.target):
+        raise portable.UnsupportedError(
+            [f"The fixture {fixture.id} cannot be tried on {bundle.target_name}.", *reasons]
+        )
     _check_unredacted(ledger, fixture)
     own = {"trial": fixture.id, "trial.kind": fixture.kind.value, "trial.fixture": fixture.version, **bundle.labels}
     attempt_id, judged = _next_attempt(ledger, run_id, own) if run_id else (f"trial-{uuid.uuid4().hex}", None)
@@ -103,7 +105,7 @@ def run_trial(
                     Play(run, clients, bundle.target, fixture, request, stand_ins, office).through()
                 except Exception as error:
                     failure = error
-                run.label(scripted=str(is_scripted(ledger, attempt_id)).lower())
+                run.label(scripted=str(portable.is_scripted(ledger, attempt_id)).lower())
         except BaseException:
             with contextlib.suppress(RunfoldError, TimeoutError):  # The next attempt would close it out.
                 _abandon(ledger, attempt_id)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
-from runfold.projections.views import RunView, ToolUseView
+from runfold.projections.views import RunView
 from runfold.rollout.corpus import loading
 from runfold.rollout.corpus.expecting import holds, says
 from runfold.rollout.corpus.fixtures import Fixture, FixtureKind

@@ -1,17 +1,16 @@
 """Takes a fixture through its conversation, as the application, the approver and the faults."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
 
 from runfold.producers.entries import new_id
 from runfold.producers.streams import StreamWriter, now
 from runfold.projections.views import RunView
+from runfold.rollout import portable
 from runfold.rollout.corpus.expecting import matching
 from runfold.rollout.corpus.fixtures import Fixture, FixtureKind
 from runfold.rollout.corpus.standins import StandIns
-from runfold.rollout.portable import Request, converse, render, send
 from runfold.rollout.targets import Clients, Target
 from runfold.run import Run
 from runfold.schemas import Api, Approval, Attempt, Detail, Draft, Kind, Receipt, State, ToolStatus
@@ -39,7 +38,7 @@ class Play:
     clients: Clients
     target: Target
     fixture: Fixture
-    request: Request
+    request: portable.Request
     stand_ins: StandIns
     office: Office
 
@@ -48,14 +47,17 @@ class Play:
         if self.fixture.kind == FixtureKind.INTERRUPTED_STREAM:
             self._cut()
             # The loop takes whole replies, so only an answer that needs no tool is streamed again.
-            if not self.fixture.calls and send(*asking, self.request, stream=True).state != State.WAITING_FOR_TOOL:
+            if (
+                not self.fixture.calls
+                and portable.send(*asking, self.request, stream=True).state != State.WAITING_FOR_TOOL
+            ):
                 return
-        outcome = converse(*asking, self.request)
+        outcome = portable.converse(*asking, self.request)
         for _ in range(_MOST_RESUMPTIONS):
             if outcome.waiting_on is None:
                 return
             self._attend_to(outcome.waiting_on)
-            outcome = converse(*asking, self.request.but(messages=()))
+            outcome = portable.converse(*asking, self.request.but(messages=()))
 
     def _cut(self) -> None:
         """A short reply may have come whole by the time that it is left. The next is then left before it is read."""
@@ -67,7 +69,7 @@ class Play:
                 return
 
     def _stream(self) -> contextlib.closing[Any]:
-        arguments, stream = render(self.request, self.target), Iterator[Any]
+        arguments = portable.render(self.request, self.target)
         if self.target.api == Api.GEMINI_GENERATE_CONTENT:
             stream = self.clients.client(self.target).models.generate_content_stream(**arguments)
         else:
