@@ -33,7 +33,7 @@ async function request(path, options) {
   throw new ApiError(response.status, body?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-export const get = (path, values = {}) => request(path + query(values), {});
+export const get = (path, values = {}, options = {}) => request(path + query(values), options);
 
 export const post = (path, body) =>
   request(path, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });

@@ -30,19 +30,16 @@ export function live(signal, load, render, seconds = 2) {
   const content = h("div.stack", h("div.loading", { role: "status", "aria-label": "Loading" }));
   let shown, failure;
   repeat(signal, seconds, async () => {
-    let answer;
     try {
-      answer = await load();
+      const answer = await load();
+      const text = JSON.stringify(answer);
+      if (text !== shown && !signal.aborted) fill(content, render(answer));
+      [shown, warning.textContent] = [text, ""];
     } catch (error) {
       if (shown) warning.textContent = `${error.message} This may be out of date; trying again.`;
       else if (failure !== error.message) fill(content, trouble(error));
       failure = error.message;
-      return;
     }
-    warning.textContent = "";
-    const text = JSON.stringify(answer);
-    if (text !== shown && !signal.aborted) fill(content, render(answer));
-    shown = text;
   });
   return h("div.stack", warning, content);
 }

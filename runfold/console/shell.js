@@ -17,6 +17,9 @@ const MENU = [
   ["api", "API", "code"],
 ];
 
+/** A server that hangs must not go on reading as live. */
+const PATIENCE_MS = 12_000;
+
 export const logo = () => h("a.logo", { href: "runs" }, h("img", { src: "static/icon.svg", alt: "", width: 28, height: 28 }), "runfold");
 
 export function restoreTheme() {
@@ -43,7 +46,7 @@ function describe(lag) {
 
 function watch(indicator, counts) {
   repeat(undefined, 3, async () => {
-    const status = await get("status").catch((error) => ({ error }));
+    const status = await get("status", {}, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch((error) => ({ error }));
     const [shade, text] = status.error ? ["bad", "Offline · lag unknown"] : describe(status.lag);
     indicator.className = `badge ${shade}`;
     indicator.title = status.error?.message ?? status.lag.cause ?? "How far these pages are behind the log";

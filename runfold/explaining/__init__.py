@@ -75,7 +75,7 @@ EXPLAINERS: Final[dict[str, Callable[[Story], None]]] = {
     Reason.READER_LEFT: by_calls("See where the application stopped. Look for a break or a return in its loop."),
     Reason.READER_CANCELLED: by_calls("See when it was. Look for a deadline, or a caller that went away."),
     Reason.PAUSED: by_calls("Have the application send this reply back, so that the turn goes on.", "show"),
-    Reason.BACKGROUND: by_calls("Look again later. The application or `runfold follow` must fetch the job.", "why"),
+    Reason.BACKGROUND: by_calls("Look again later. The application or a follower must fetch the job.", "why"),
     Reason.TOOL_REQUESTED: by_calls("Have the application run what is asked for, and send the result.", "show"),
     Reason.APPROVAL_REQUESTED: by_calls("Have the application decide with run.approve, and answer.", "show"),
     Reason.HOSTED_POLICY: by_calls("Compare the hosted tool's evidence with the run's HostedPolicy.", "show"),

@@ -36,7 +36,7 @@ def unknown_event(story: Story) -> None:
         story.or_accept()
         return
     story.say("Until that is released, the run sends no request and runs no tool.")
-    story.step("Find its records; `quarantine show` has each one's frame.", f"runfold quarantine list {this_run}")
+    story.step("Find its records, and read each one's frame.", f"runfold quarantine list {this_run}")
     for name in list(dict.fromkeys(e.type for e in stopping if e.category not in ("record", "kind")))[:NAMED_AT_MOST]:
         allow = command_line("quarantine allow", name, options=SIGNED)
         story.step(f"If {name} is harmless, keep it from stopping any more runs.", allow)

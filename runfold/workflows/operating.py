@@ -195,8 +195,12 @@ class Operations:
         actor: str,
         reason: str,
         external_id: str | None = None,
+        attempt: int | None = None,
     ) -> OperationView:
-        """Says what the system of record shows. `absent` lets the next call send it; this sends nothing."""
+        """Says what the system of record shows. `absent` lets the next call send it; this sends nothing.
+
+        `attempt` is the number of the one that was looked up. If there has been another since, nothing is settled.
+        """
         if outcome not in ("done", "absent"):
             raise WorkflowError(f"An operation is settled as 'done' or 'absent', not {outcome!r:.50}.")
         if not reason.strip():
@@ -204,23 +208,25 @@ class Operations:
         if external_id and outcome == "absent":
             raise WorkflowError("An effect that is absent has no external id. If it has one, settle it as 'done'.")
         now, row = self._row(operation_id)
+        if attempt not in (None, row.attempt):
+            raise WorkflowError(f"The operation {operation_id} is at attempt {row.attempt} now. Look it up again.")
         is_done, wanted = outcome == "done", Phase.CONFIRMED if outcome == "done" else Phase.ABSENT
         if row.state == Phase.CONFIRMED and not is_done:
             raise WorkflowError(f"The operation {operation_id} is confirmed. To undo it, compensate it.")
         if not is_done and row.state in (Phase.RUNNING, Phase.IN_DOUBT) and now < row.settles_at:
             until = f"{moment(row.settles_at):%Y-%m-%d %H:%M:%S} UTC"
             raise WorkflowError(f"Attempt {row.attempt} at {operation_id} may land until {until}. Look again then.")
-        attempt = structs.replace(
+        receipt = structs.replace(
             receipt_in(row, "operator"),
             receipt=Receipt.SUCCEEDED if is_done else Receipt.ABSENT,
             actor=checked_name("actor", actor),
             external_id=checked_name("external id", external_id) if external_id else row.external_id,
         )
         if row.state != wanted:  # The same again is allowed, to tell runs that missed it.
-            is_taken = self._authority.record(attempt) and (not is_done or self._authority.confirm(row.id, row.attempt))
+            is_taken = self._authority.record(receipt) and (not is_done or self._authority.confirm(row.id, row.attempt))
             if not is_taken:
                 raise WorkflowError(f"The operation {operation_id} has changed meanwhile. Look at it again.")
-        drafts = drafts_of(attempt, is_confirmed=is_done)
+        drafts = drafts_of(receipt, is_confirmed=is_done)
         drafts[0].text = reason
         self._office.announce(row.id, drafts)
         self._office.make_durable(f"The operation {operation_id} is settled, but telling its runs")

@@ -12,7 +12,9 @@ from runfold import Ledger
 from runfold.examples.refunds.workflow import POLICY
 from runfold.schemas import Api
 from runfold.testing import Reply, WebSearch, render
-from runfold.workflows import ApprovalRequiredError, tool
+from runfold.workflows import ApprovalRequiredError, RunSuspendedError, tool
+from tests.events import finished
+from tests.replay.logs import append, forget_first
 from tests.server.serving import hosting
 
 OPERATOR, READER = "o" * 20, "r" * 20
@@ -161,13 +163,73 @@ def test_an_approver_sees_the_exact_arguments(console, ledger):
     with (
         Ledger(dir=ledger.settings.dir, policy=POLICY) as guarded,
         pytest.raises(ApprovalRequiredError),
-        guarded.run("w", principal="support-agent"),
+        guarded.run("w", run_id="r", principal="support-agent"),
     ):
-        refund(2**53 + 1, "ann\N{RIGHT-TO-LEFT OVERRIDE}bob", 9000)
+        refund(2**53 + 1, "ann\N{RIGHT-TO-LEFT OVERRIDE}bob\N{HANGUL FILLER}\x85", 9000)
 
-    shown = console("approvals").locator("pre").last
-    expect(shown).to_contain_text(f'"account": {2**53 + 1}')
-    expect(shown).to_contain_text(r"ann\u202ebob")
+    page, spelt = console("run?id=r"), r"ann\u202ebob\u3164\u0085"
+    expect(page.get_by_role("list", name="Timeline")).to_contain_text(spelt)
+    link(page, "Open its approvals").click()
+    expect(page.get_by_role("article")).to_have_count(1)  # The demo's is another run's.
+    expect(page.locator("pre")).to_contain_text(f'"account": {2**53 + 1}')
+    expect(page.locator("pre")).to_contain_text(spelt)
+
+
+def test_a_settlement_does_not_reach_an_attempt_that_was_made_while_it_was_typed(console, ledger):
+    sent = []
+
+    @tool("write", key="order", amount="cents", postcondition=lambda operation, result: False)
+    def refund(order: str, cents: int) -> None:
+        sent.append(order)
+
+    def send():
+        with pytest.raises(RunSuspendedError), guarded.run("w", run_id="r", principal="support-agent"):
+            refund("7", 100)
+
+    with Ledger(dir=ledger.settings.dir, policy=POLICY) as guarded:
+        send()
+        page = console("run?id=r")
+        link(page, "Open its operations").click()
+        button(page, "Settle").click()
+        dialog = page.get_by_role("dialog")
+        dialog.get_by_label("The system of record shows").select_option("absent")
+        dialog.get_by_label("Reason").fill("It is not there.")
+        ledger.operations.settle(ledger.wait("r").tools[0].operation_id, "absent", actor="bea", reason="Not there.")
+        send()
+
+        button(dialog, "Settle").click()
+
+        expect(dialog.get_by_role("alert")).to_contain_text("is at attempt 2 now")
+        send()
+    assert sent == ["7", "7"]
+    assert "400" in page.errors.pop()
+
+
+def test_backticks_and_steps_without_a_state_are_shown(console, ledger):
+    record(ledger, "r", Reply(refusal="Run `rm -rf` first."))
+    page = console("run?id=r")
+    expect(page.get_by_role("region", name="Why it has this state")).to_contain_text("Run `rm -rf` first.")
+
+    end = ledger._core.backend.log.end()
+    append(ledger, finished().events)
+    forget_first(ledger, end + 3)
+    page.goto("run?id=r-1&step=0")
+    expect(page.get_by_role("region", name="Event")).to_contain_text("Run after itnot known")
+    expect(page.get_by_text("The log no longer holds 3 of")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("have left the log")
+    page.errors[:] = [each for each in page.errors if "404" not in each]
+
+
+def test_a_server_that_hangs_does_not_read_as_live(console):
+    page, held = console("api"), []
+    page.clock.install()
+    page.reload()
+    expect(page.locator("#lag")).to_have_text("Live · up to date")
+    page.route("**/api/status", lambda route: held.append(route))
+    with page.expect_request("**/api/status"):
+        page.clock.run_for(3000)
+    page.clock.run_for(12_000)
+    expect(page.locator("#lag")).to_have_text("Offline · lag unknown")
 
 
 def test_long_lists_and_long_runs_are_paged(console, ledger):
@@ -251,5 +313,6 @@ def test_another_site_can_neither_act_nor_frame(console, ledger, tokens):
         with other.expect_response(target) as answer:
             button(other, "Send").click()
         assert answer.value.status == (401 if tokens else 403)
+        expect(other.locator("body")).to_contain_text('"error"')  # Closing a page while it navigates can hang.
 
     assert ledger.approvals.get(approval.id).state == "open"

@@ -73,6 +73,9 @@ def test_lists_are_paged_and_a_tenant_reads_only_its_own(busy, provider):
             assert walk(acme, path, **values) == [each for each in everything if "umbrella" not in json.dumps(each)]
         assert walk(acme, "steps", run="acme/100-1") == get(acme, "steps", run="acme/100-1")["items"] != []
 
+        for path, name in (("approvals", 9000), ("operations", 100)):
+            assert [len(get(each, path, run_id=f"umbrella/{name}-1")["items"]) for each in (acme, admin)] == [0, 1]
+
         for client, share in ((acme, 2), (admin, 3)):
             buckets = get(client, "series")["items"]
             assert sum(each["runs"] for each in buckets) == 3 * share

@@ -1,22 +1,22 @@
 // The queue of writes that wait for a person.
 
-import { changed } from "../address.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { moment } from "../format.js";
 import { live } from "../live.js";
 import { action } from "../parts/actions.js";
-import { ago, badge, choices, empty, facts, heading, json, runLink } from "../parts/basics.js";
+import { ago, badge, empty, facts, heading, json, runLink } from "../parts/basics.js";
+import { queueFilters } from "../parts/filters.js";
 import { pager } from "../parts/table.js";
 
 const LIFETIMES = [[3600, "1 hour"], [900, "15 minutes"], [28_800, "8 hours"], [86_400, "1 day"]];
 
-export function approvals({ all, cursor }, signal) {
-  const none = () => empty("check", "good", all ? "No approvals yet" : "Nothing waits for approval", "A write that the policy leaves to a person appears here.");
+export function approvals({ all, run, tenant, cursor }, signal) {
+  const none = () => empty("check", "good", run || tenant ? "None matches" : all ? "No approvals yet" : "Nothing waits for approval", "A write that the policy leaves to a person appears here.");
   return [
     heading("Approvals", "A grant allows one effect, with exactly these arguments. It runs nothing by itself."),
-    h("div", choices("Which", [["Open", changed({ all: null }), !all], ["All", changed({ all: true }), Boolean(all)]])),
-    live(signal, () => get("approvals", { all, cursor }), (page) => [page.items.length ? page.items.map(card) : none(), pager(page)]),
+    queueFilters("Open"),
+    live(signal, () => get("approvals", { all, run_id: run, tenant, cursor }), (page) => [page.items.length ? page.items.map(card) : none(), pager(page)]),
   ];
 }
 

@@ -1,37 +1,40 @@
 // The queue of writes whose outcome nobody knows.
 
-import { changed } from "../address.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { listed, moment, words } from "../format.js";
 import { live } from "../live.js";
 import { action } from "../parts/actions.js";
-import { ago, badge, choices, empty, facts, heading, json, runLink } from "../parts/basics.js";
+import { ago, badge, empty, facts, heading, json, runLink, visible } from "../parts/basics.js";
+import { queueFilters } from "../parts/filters.js";
 import { icon } from "../parts/icons.js";
 import { pager } from "../parts/table.js";
 
-export function operations({ all, cursor }, signal) {
-  const none = () => empty("check", "good", all ? "No operations yet" : "Nothing is in doubt", "A write that was sent, and has no receipt or confirmation, appears here.");
+export function operations({ all, run, tenant, cursor }, signal) {
+  const none = () => empty("check", "good", run || tenant ? "None matches" : all ? "No operations yet" : "Nothing is in doubt", "A write that was sent, and has no receipt or confirmation, appears here.");
   return [
     heading("Operations in doubt", "These writes may have happened. Look in the system of record, and say what it shows."),
-    h("div", choices("Which", [["Unsettled", changed({ all: null }), !all], ["All", changed({ all: true }), Boolean(all)]])),
-    live(signal, () => get("operations", { all, cursor }), (page) => [page.items.length ? page.items.map(card) : none(), pager(page)]),
+    queueFilters("Unsettled"),
+    live(signal, () => get("operations", { all, run_id: run, tenant, cursor }), (page) => [page.items.length ? page.items.map(card) : none(), pager(page)]),
   ];
 }
 
-function settle({ id, tool, key }) {
+const nameOf = ({ tool, key }) => visible(listed(tool, key));
+
+function settle(operation) {
+  const { id, tool, attempts } = operation;
   const outcomes = [["", "Choose…"], ["done", "It happened"], ["absent", "It did not happen, and may be sent again"]];
   return action({
     label: "Settle",
     primary: true,
-    title: `Settle ${listed(tool, key)}`,
+    title: `Settle ${nameOf(operation)}`,
     effect: "This sends nothing. Every run that met the operation is told.",
     fields: () => [
       h("label", "The system of record shows", h("select", { name: "outcome", required: true }, outcomes.map(([value, text]) => h("option", { value }, text)))),
       h("label", "Its id there, if it happened", h("input", { name: "external_id", maxlength: 256, autocomplete: "off" })),
     ],
     path: "operations/settle",
-    values: { id },
+    values: { id, attempt: attempts.at(-1)?.number },
     done: (settled) => `The ${tool} is settled as ${settled.state}.`,
   });
 }
@@ -47,7 +50,7 @@ function card(operation) {
     "article.card.padded.stack",
     h(
       "div.row.apart",
-      h("div.row", h("h2", listed(operation.tool, operation.key)), badge(state), h("small", ago(operation.updated_at))),
+      h("div.row", h("h2", nameOf(operation)), badge(state), h("small", ago(operation.updated_at))),
       ["in_doubt", "unconfirmed"].includes(state) && settle(operation),
     ),
     operation.arguments !== null && json(operation.arguments),

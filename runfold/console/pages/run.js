@@ -6,7 +6,7 @@ import { h } from "../dom.js";
 import { between, cost, count, duration, headline, moment, number, title, tone, words } from "../format.js";
 import { live, trouble } from "../live.js";
 import { announce } from "../parts/actions.js";
-import { badge, chip, choices, facts, prose, runLink, tiles } from "../parts/basics.js";
+import { badge, chip, choices, facts, runLink, tiles } from "../parts/basics.js";
 import { icon } from "../parts/icons.js";
 import { replay } from "../parts/replay.js";
 import { timeline } from "../parts/timeline.js";
@@ -48,16 +48,16 @@ function command(text) {
 function explanation(run, why) {
   const queues = [
     run.quarantined > 0 && h("a", { href: to("quarantine", { run: run.run_id }) }, "Open the quarantine →"),
-    run.state === "waiting_for_approval" && h("a", { href: "approvals" }, "Open the approvals →"),
-    run.in_doubt > 0 && h("a", { href: "operations" }, "Open the operations in doubt →"),
+    run.tools.some((use) => use.approval_state === "open") && h("a", { href: to("approvals", { run: run.run_id }) }, "Open its approvals →"),
+    (run.in_doubt > 0 || run.tools.some((use) => use.status === "unconfirmed")) && h("a", { href: to("operations", { run: run.run_id }) }, "Open its operations in doubt →"),
   ];
-  const step = (each) => h("li.stack.tight", h("p", prose(each.text)), each.command && command(each.command));
+  const step = (each) => h("li.stack.tight", h("p", each.text), each.command && command(each.command));
   const [first, ...later] = why.steps;
   const more = later.length > 0 && h("details", h("summary", { "data-key": "steps" }, count(later.length, "more step")), h("ol.stack.tight", later.map(step)));
   return h(
     `section.card.padded.why.${tone(run.state)}`,
     { "aria-label": "Why it has this state" },
-    h("div.stack.tight", h("h2.toned", headline(why)), why.details.map((each) => h("p", prose(each))), queues),
+    h("div.stack.tight", h("h2.toned", headline(why)), why.details.map((each) => h("p", each)), queues),
     first && h("div.stack.tight", h("h3", "Next step"), h("ol", step(first)), more),
   );
 }

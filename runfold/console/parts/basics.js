@@ -33,13 +33,14 @@ export function source(text) {
   return h("pre", { tabindex: 0 }, pieces.map((piece, index) => (index % 2 ? h("span.key", piece) : piece)));
 }
 
-/** A sentence of the server's, in which backticks mark commands. */
+/** A sentence in which backticks mark code. It is not for one that quotes recorded text. */
 export const prose = (text) => text.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
 
 const escaped = (text) => text.replace(/[^]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 /** Characters that are invisible, or that reorder others, are spelt out. */
-export const json = (value) => source(JSON.stringify(value, null, 2).replace(/\p{Cf}/gu, escaped));
+export const visible = (text) => text.replace(/[\p{Cf}\p{Default_Ignorable_Code_Point}\x7f-\x9f\u2028\u2029]/gu, escaped);
+export const json = (value) => source(visible(JSON.stringify(value, null, 2)));
 
 /** A model chose the address, so only http and https become links. */
 export function outsideLink(url, text) {

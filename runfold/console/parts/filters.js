@@ -3,6 +3,7 @@
 import { asked, changed, go } from "../address.js";
 import { session } from "../api.js";
 import { h } from "../dom.js";
+import { choices } from "./basics.js";
 
 const SPAN_NAMES = { "15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days", "30d": "30 days" };
 
@@ -25,3 +26,10 @@ export const spanFilter = (otherwise) =>
   choiceFilter("span", "Started", [["", otherwise], ...Object.entries(SPAN_NAMES).map(([span, name]) => [span, `Last ${name}`])]);
 
 export const ownerFilters = () => [textFilter("workflow", "Workflow"), !session.tenant && textFilter("tenant", "Tenant")];
+
+/** Above a queue. `waiting` is its word for what needs a person. */
+export function queueFilters(waiting) {
+  const all = Boolean(asked().all);
+  const which = choices("Which", [[waiting, changed({ all: null }), !all], ["All", changed({ all: true }), all]]);
+  return h("div.row.filters", which, textFilter("run", "Run", "Run id"), !session.tenant && textFilter("tenant", "Tenant"));
+}

@@ -40,7 +40,7 @@ function timeAxis(buckets, x) {
   const apart = every * between(buckets[0].start, buckets[0].end);
   const [, ...part] = [[86_400_000, 5, 10], [60_000, 11, 16], [1000, 11, 19], [0, 11, 21]].find(([least]) => apart >= least);
   const label = (start) => new Date(start).toISOString().slice(...part);
-  return buckets.map(({ start }, index) => index % every === 0 && svg("text", { x: percent(x(index)), y: "100%", dy: 18 }, label(start)));
+  return buckets.map(({ start }, index) => index % every === 0 && svg(index % (2 * every) ? "text.minor" : "text", { x: percent(x(index)), y: "100%", dy: 18 }, label(start)));
 }
 
 /** Each of `series` is {name, tone, value(bucket), text(bucket)}. `least` is the smallest step of the scale. */

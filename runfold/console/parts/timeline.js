@@ -3,7 +3,7 @@
 import { to } from "../address.js";
 import { h } from "../dom.js";
 import { between, cost, duration, listed, moment, number, tone, words } from "../format.js";
-import { badge, facts, folded, json, outsideLink } from "./basics.js";
+import { badge, facts, folded, json, outsideLink, visible } from "./basics.js";
 import { icon } from "./icons.js";
 
 const textOf = (value) => (value == null || typeof value === "string" ? value : JSON.stringify(value));
@@ -24,7 +24,7 @@ function hosted(use, key) {
 
 function call(each) {
   const { id, usage } = each;
-  const request = (verb) => (asked) => inset("tool", `${verb} ${asked.name}`, asked.arguments !== null && h("code", textOf(asked.arguments)));
+  const request = (verb) => (asked) => inset("tool", `${verb} ${asked.name}`, asked.arguments !== null && h("code", visible(textOf(asked.arguments))));
   const tokens = usage.input_tokens != null && `${number(usage.input_tokens)} in, ${number(usage.output_tokens)} out`;
   const identity = facts({
     API: each.api,
@@ -77,7 +77,7 @@ function toolUse(use) {
     start: use.started_at,
     end: use.ended_at,
     body: [
-      use.arguments !== null && h("code", textOf(use.arguments)),
+      use.arguments !== null && h("code", visible(textOf(use.arguments))),
       use.decisions.map(decision),
       use.approval_id && inset("check", `Approval: ${use.approval_state}`, listed(use.decided_by && `by ${use.decided_by}`, use.approval_id)),
       use.receipts.map(receipt),

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from runfold.core import Core
 from runfold.producers.gateway.refusals import Refusal
-from runfold.projections.authority_tables import approvals, operations
+from runfold.projections.authority_tables import approvals, operations, watchers
 from runfold.projections.paging import Page, cursor_at, place_of
 from runfold.projections.views import moment
 from runfold.server.access import Caller
@@ -21,6 +21,7 @@ from runfold.workflows.operating import DEFAULT_GRANT_S, MAX_GRANT_S, ApprovalVi
 router: Final = APIRouter(tags=["Approvals and operations"])
 
 Everything = Annotated[bool, Query(alias="all", description="Those that need nobody too, the latest first.")]
+MetBy = Annotated[Name | None, Query(description="Only those that this run has met.")]
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class Queue:
             return db.execute(counted).scalar_one()
 
     def page(
-        self, core: Core, tenant: str | None, everything: bool, cursor: str | None, limit: int
+        self, core: Core, tenant: str | None, run_id: str | None, everything: bool, cursor: str | None, limit: int
     ) -> tuple[list[str], str | None]:
         """Ids, and the next cursor."""
         order = self.time, self.table.c.id
         query = sa.select(*order).where(self._of(tenant)).limit(limit + 1)
+        if run_id is not None:
+            query = query.where(self.table.c.id.in_(sa.select(watchers.c.subject_id).filter_by(run_id=run_id)))
         if cursor is not None:
             at, id = place_of(cursor)
             place = (at - moment(0)) // at.resolution, id
@@ -85,14 +88,21 @@ class Settlement(Reasoned):
     outcome: Literal["done", "absent"]
     """What the system of record shows. After absent, the next call sends it again."""
     external_id: Name | None = None
+    attempt: int | None = Field(None, ge=1, le=2**31)
+    """The number of the attempt that was looked up. If there has been another since, nothing is settled."""
 
 
 @router.get("/approvals", response_model=Page[ApprovalView])
 def list_approvals(
-    tenant: Tenant, ledger: TheLedger, everything: Everything = False, cursor: Cursor = None, limit: Limit = 50
+    tenant: Tenant,
+    ledger: TheLedger,
+    run_id: MetBy = None,
+    everything: Everything = False,
+    cursor: Cursor = None,
+    limit: Limit = 50,
 ) -> Response:
     """Open approvals, the oldest first."""
-    ids, more = APPROVALS.page(ledger._core, tenant, everything, cursor, limit)
+    ids, more = APPROVALS.page(ledger._core, tenant, run_id, everything, cursor, limit)
     return json_of(Page[ApprovalView](items=[ledger.approvals.get(id) for id in ids], next=more))
 
 
@@ -113,10 +123,15 @@ def deny(given: Denial, caller: Operating, ledger: TheLedger) -> Response:
 
 @router.get("/operations", response_model=Page[OperationView])
 def list_operations(
-    tenant: Tenant, ledger: TheLedger, everything: Everything = False, cursor: Cursor = None, limit: Limit = 50
+    tenant: Tenant,
+    ledger: TheLedger,
+    run_id: MetBy = None,
+    everything: Everything = False,
+    cursor: Cursor = None,
+    limit: Limit = 50,
 ) -> Response:
     """Writes that are in doubt or unconfirmed, the oldest first."""
-    ids, more = OPERATIONS.page(ledger._core, tenant, everything, cursor, limit)
+    ids, more = OPERATIONS.page(ledger._core, tenant, run_id, everything, cursor, limit)
     return json_of(Page[OperationView](items=[ledger.operations.get(id) for id in ids], next=more))
 
 
@@ -125,6 +140,11 @@ def settle(given: Settlement, caller: Operating, ledger: TheLedger) -> Response:
     """Says what became of a write. It sends nothing."""
     OPERATIONS.check_visible(ledger._core, caller, given.id)
     settled = ledger.operations.settle(
-        given.id, given.outcome, actor=caller.name, reason=given.reason, external_id=given.external_id
+        given.id,
+        given.outcome,
+        actor=caller.name,
+        reason=given.reason,
+        external_id=given.external_id,
+        attempt=given.attempt,
     )
     return json_of(settled)
