@@ -147,7 +147,7 @@ def _plan(core: Core, run_id: str | None, tenant: str | None) -> _Plan:
             runs |= dict.fromkeys(marker.runs, marker.tenant)
     unmarked = {each: owner for each, owner in runs.items() if each not in marked}
     with core.database.transaction() as connection:
-        keys, is_unended = delivery_keys(connection, runs), column.state.not_in(_ENDED)
+        keys, is_unended = delivery_keys(connection, runs), column.state.not_in(_ENDED) | (column.in_doubt > 0)
         unended = [
             each
             for some in in_chunks(sorted(runs))

@@ -57,7 +57,7 @@ class Forgetting(View):
     dry_run: bool
     run_ids: list[str]
     unended: list[str]
-    """Those of them that were open or waiting. Nothing more is recorded of them."""
+    """Those of them that were open, waiting or in doubt. Nothing more is recorded of them."""
     objects: list[HeldObject]
     scrubbed: list[str]
     """The SQLite files that were rewritten without them."""

@@ -347,3 +347,13 @@ def test_the_children_of_a_pruned_run_go_with_it(embedded, has_come_back):
 
     assert (report.run_ids, embedded.projected()) == (["child", "parent"], set())
     assert "already pruned" in report.out_of_reach[0]
+
+
+def test_the_question_names_a_failed_run_whose_effect_is_in_doubt(embedded, cli):
+    (shop := Shop()).after.append(ConnectionError())
+    doubtful = shop.refund_tool(reconcile=None, postcondition=lambda operation, result: True)
+    converse(embedded.ledger, embedded.provider, [doubtful], [asks()], run_id="r")
+    embedded.ledger.verdict("r", "rejected")
+    assert embedded.ledger.wait("r").state == "failed"
+
+    assert "in doubt: 1 run (r)" in cli("forget", "r", "--actor", "ann", "--reason", "7", stdin="no\n", exits=1).stderr

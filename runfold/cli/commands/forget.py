@@ -100,7 +100,7 @@ def _confirm(plan: "Forgetting") -> None:
     objects = phrases.count(sum(each.path is not None for each in plan.objects), "object")
     terminal.note(f"This forgets {_runs(plan.run_ids)}. It deletes {objects} at providers, and cannot be undone.")
     if plan.unended:
-        terminal.note(f"Still open or waiting: {_runs(plan.unended)}.")
+        terminal.note(f"Still open, waiting or in doubt: {_runs(plan.unended)}.")
     for problem in plan.problems:
         terminal.note(problem)
     terminal.note("Type yes to go on:")
@@ -116,7 +116,7 @@ def _runs(run_ids: list[str]) -> str:
 def _describe(report: "Forgetting", *, on_kafka: bool) -> None:
     terminal.paragraph(f"{'Would forget' if report.dry_run else 'Forgot'} {_runs(report.run_ids)}.")
     if report.unended:
-        terminal.paragraph(f"Open or waiting, and then no longer recorded: {_runs(report.unended)}.")
+        terminal.paragraph(f"Open, waiting or in doubt, and then no longer recorded: {_runs(report.unended)}.")
     if report.scrubbed:
         terminal.paragraph(f"Rewritten without them: {', '.join(report.scrubbed)}")
     if report.objects:
