@@ -1,4 +1,4 @@
-"""Measure runfold against its baselines. Without a name, the tap and the worker are measured."""
+"""Measure runfold against its baselines. Without a name, all but the trials are run."""
 
 import argparse
 import importlib
@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 import infra
-from benchmarks import scale, tap, worker
+from benchmarks import scale, startup, tap, worker
+from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
 BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = {
@@ -17,6 +18,7 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = 
     "tap-kafka": (tap.on_kafka, 9),
     "worker": (worker.measure, 3),
     "scale": (scale.measure, 9),
+    "startup": (startup.measure, 9),
 }
 """Each with its usual number of rounds."""
 
@@ -43,13 +45,13 @@ def main() -> int:
         parser.error("--rounds is at least 1")
 
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores. Each figure: median (least to most).")
-    for name in [arguments.name] if arguments.name else ["tap", "worker"]:
+    for name in [arguments.name] if arguments.name else BENCHMARKS:
         measure, rounds = BENCHMARKS[name]
         print(f"\n{name}: {measure.__doc__}", flush=True)
         try:
             for comparison in measure(arguments.rounds or rounds, **sizes):
                 print(comparison, flush=True)
-        except (infra.ServerUnavailable, infra.ServerFailed, WrongResultError) as error:
+        except (infra.ServerUnavailable, infra.ServerFailed, PeerError, WrongResultError) as error:
             print(error, file=sys.stderr)
             return 1
     return 0
