@@ -85,7 +85,7 @@ def test_a_tenants_earlier_runs_are_forgotten_and_its_later_ones_kept(site):
     with pytest.raises(UnknownRunError, match="of the tenant 'acme'"):
         site.forget("b", tenant="acme")
 
-    assert site.forget(tenant="acme").run_ids == ["a"]
+    assert site.ledger.forget(tenant="acme", actor="ann", reason="request 7").run_ids == ["a"]
     append(site, finished("spooled", SECRET, tenant="acme"))
     site.record("later", tenant="acme")
     site.fold()
