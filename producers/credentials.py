@@ -16,7 +16,7 @@ _KEPT_HEADERS: Final = re.compile(
     r"""content-type | content-encoding | user-agent | traceparent | retry-after(-ms)? | x-should-retry
       | (x-|apim-|x-amzn-)?request-?id | x-client-request-id | x-stainless-(retry-count|package-version)
       | anthropic-(version|beta|ratelimit-[a-z0-9-]+) | openai-(version|beta|processing-ms) | x-ratelimit-[a-z-]+
-      | api-revision | x-ms-region | x-amzn-errortype""",
+      | api-revision | x-ms-region | x-amzn-errortype | x-runfold-scripted""",
     re.VERBOSE,
 )
 _MAX_HEADERS: Final = 64

@@ -18,7 +18,7 @@ from runfold.producers.packet import Packet
 from runfold.producers.redaction import redact
 from runfold.producers.stopping import stop_error
 from runfold.producers.streams import now
-from runfold.producers.turns import Turn
+from runfold.producers.turns import Turn, listener
 from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reason, Reply, Unknown
 
 logger: Final = logging.getLogger("runfold")
@@ -68,6 +68,7 @@ class Exchange:
         """Since when the application has not been waiting for bytes. Whoever brings them keeps this current."""
         self._stream = entry.new_stream()
         self.turn = Turn(self._stream.id)
+        self._listener = listener.get()
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._reader: ReplyReader | None = None
@@ -263,6 +264,8 @@ class Exchange:
     def _write(self, drafts: list[Draft], at: int | None = None) -> None:
         self._reads_closed = False
         at = self._latest_at = max(at or now(), self._latest_at)
+        if self._listener is not None:
+            self._listener(self._stream.id, drafts, at)
         if self._redactor is None:
             self._stream.write(drafts, at)
         else:

@@ -1,11 +1,16 @@
 """What an entry remembers of its latest model calls, so that a tool can be judged without waiting for a consumer."""
 
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from runfold.schemas import Detail, Draft, Kind, Role, State, Tool
 from runfold.schemas.vocabulary import BAD_STATES, SEVERITY
 
 _ANSWERS: dict[str, str] = {Role.TOOL_ANSWER: Kind.TOOL_REQUEST, Role.APPROVAL_ANSWER: Kind.APPROVAL_REQUEST}
+
+listener: ContextVar[Callable[[str, Sequence[Draft], int], None] | None] = ContextVar("runfold_listener", default=None)
+"""Hears the stream id, drafts and time of the exchanges that begin in its context, before any content is removed."""
 
 
 @dataclass(slots=True)

@@ -315,3 +315,6 @@ class Receipt(StrEnum):
 
 NO_EFFECT: Final[frozenset[str]] = frozenset({Receipt.FAILED, Receipt.ABSENT, Receipt.NOT_SENT})
 """Receipts which prove that an attempt changed nothing."""
+
+SCRIPTED_HEADER: Final = "x-runfold-scripted"
+"""On every reply of the scripted provider. The log keeps it."""

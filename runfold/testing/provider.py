@@ -3,8 +3,10 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
+from runfold.schemas.vocabulary import SCRIPTED_HEADER
 from runfold.testing.rendering import to_raw
 from runfold.testing.request import Request
 from runfold.testing.script import Answer, HttpError, Raw
@@ -42,6 +44,10 @@ class ScriptedProvider:
         self.close()
 
     def _answer(self, request: Request) -> Raw:
+        raw = self._next(request)
+        return replace(raw, headers={**raw.headers, SCRIPTED_HEADER: "true"})
+
+    def _next(self, request: Request) -> Raw:
         with self._lock:
             self.requests.append(request)
             self._serial += 1

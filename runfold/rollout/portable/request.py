@@ -119,6 +119,11 @@ class Request(Value):
         """Text, and whichever of image, audio and document it holds."""
         return frozenset({"text", *(part.type for part in self.media)})
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the provider is asked to keep it. A job or an agent cannot run otherwise."""
+        return bool(self.capabilities & {Capability.SERVER_STATE, Capability.BACKGROUND, Capability.MANAGED_AGENTS})
+
     def but(self, **changes: Any) -> "Request":
         """A copy with other values, which are checked."""
         return Request(**{**dict(self), **changes})

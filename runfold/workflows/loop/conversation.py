@@ -22,6 +22,10 @@ from runfold.workflows.requests import requests_in
 from runfold.workflows.results import ToolResult
 
 MAX_CONCURRENT_READS: Final = 8
+UNSEEN: Final = (
+    "The ledger did not see the model call, so no tool was run. Give the SDK's client "
+    "http_client=ledger.http_client(), ledger.async_http_client() or http_options=ledger.genai_options()."
+)
 
 _WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
 _SUSPENSIONS: Final = {
@@ -87,7 +91,10 @@ class Heard:
 
 
 class Conversation:
-    def __init__(self, run: Run, dialect: Dialect, request: Mapping[str, Any], max_turns: int) -> None:
+    def __init__(
+        self, run: Run, dialect: Dialect, request: Mapping[str, Any], max_turns: int, *, offers_tools: bool = True
+    ) -> None:
+        """Without `offers_tools`, the request already lists the run's tools."""
         entry = current_entry()
         if entry is None or entry.closed or entry.owner.run_id != run.run_id:
             raise WorkflowError("Call the loop directly inside the `with ledger.run(...)` that gave this run.")
@@ -101,7 +108,8 @@ class Conversation:
         self._unsent: Any = settings.pop(dialect.key, None)
         """The conversation as the next request holds it."""
         self._links = {name: settings.pop(name) for name in dialect.links if name in settings}
-        self._settings = dialect.prepared(settings, [each.render(dialect.api) for each in self._contracts.values()])
+        offered = [each.render(dialect.api) for each in self._contracts.values() if offers_tools]
+        self._settings = dialect.prepared(settings, offered)
         self._wire = dialect.on_wire(self._settings)
         if self._wire.get("stream") or self._wire.get("background") or alternatives(self._wire) > 1:
             raise WorkflowError(
@@ -122,14 +130,22 @@ class Conversation:
             self._history += said
             if stop := self._stop_at(heard, turns):
                 return (yield from self._outcome(heard, stop))
-            results: list[ToolResult] = []
-            for batch in self._batches(heard.requests if heard.state in _WAITING else []):
-                results += yield Execute(batch)
-                self._results += results[-len(batch) :]
-                if stop := next(filter(None, map(_stop_for, results)), None):
-                    return (yield from self._outcome(heard, stop))
-            self._go_on(heard, self._answers(said, results))
+            results, stop = yield from self._executed(heard.requests if heard.state in _WAITING else [])
+            if stop:
+                return (yield from self._outcome(heard, stop))
+            self._go_on(heard, self._dialect.answers(said, results) if results else [])
             heard = None
+
+    def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
+        """Up to the first result that stops the loop."""
+        results: list[ToolResult] = []
+        for batch in self._batches(requests):
+            results += yield Execute(batch)
+            self._results += results[-len(batch) :]
+            if stop := next(filter(None, map(_stop_for, results)), None):
+                return results, stop
+        self._doubts_writes |= any(result.is_error for result in results)
+        return results, None
 
     def _begin(self) -> Generator[Step, Any, Heard | None]:
         dialect, heard = self._dialect, None
@@ -183,10 +199,6 @@ class Conversation:
         contract = self._contracts.get(request.name or "")
         return contract is not None and not contract.writes and request.type != APPROVAL_REQUEST
 
-    def _answers(self, said: list[Json], results: list[ToolResult]) -> list[Json]:
-        self._doubts_writes |= any(result.is_error for result in results)
-        return self._dialect.answers(said, results) if results else []
-
     def _go_on(self, heard: Heard, answers: list[Json]) -> None:
         self._history += answers
         self._links, is_held = self._dialect.linked(self._links, heard.bodies[-1])
@@ -207,12 +219,15 @@ class Conversation:
             elif heard.is_in_pieces:
                 self._run.verdict("rejected", judged.message, actor="runfold")
                 stop = State.FAILED, Reason.INVALID_OUTPUT
+        return (yield from self._concluded(stop, texts[0], output))
+
+    def _concluded(self, stop: Stop, text: str, output: Any) -> Generator[Step, Any, Outcome]:
         if stop[0] == State.COMPLETED and self._doubts_writes:
             stop = _undone_write((yield Wait(lambda: self._office.view(self._run.run_id)))) or stop
         return Outcome(
             state=str(stop[0]),
             reason=stop[1] and str(stop[1]),
-            text=texts[0],
+            text=text,
             output=output,
             results=self._results,
             reply=self._reply,
@@ -223,10 +238,7 @@ class Conversation:
 def _own_turn(turns: list[Turn]) -> Turn:
     """Of those that began while the SDK was called. Its retries and continuations come before the last."""
     if not turns:
-        raise WorkflowError(
-            "The ledger did not see the model call, so no tool was run. Give the SDK's client "
-            "http_client=ledger.http_client(), ledger.async_http_client() or http_options=ledger.genai_options()."
-        )
+        raise WorkflowError(UNSEEN)
     for turn in turns[:-1]:
         is_cut = turn.state == State.INCOMPLETE and turn.reason in (None, Reason.STREAM_CUT)
         if not (is_cut or turn.state == State.FAILED or turn.reason == Reason.PAUSED):

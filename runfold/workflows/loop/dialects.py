@@ -137,6 +137,14 @@ class Interactions(Dialect):
     def prepared(self, settings: Json, tools: list[Json]) -> Json:
         return {"automatic_continuation": True} | super().prepared(settings, tools)
 
+    def on_wire(self, settings: Json) -> Json:
+        """The SDK's request types call a format's schema `schema_`."""
+        body = super().on_wire(settings)
+        if forms := objects([body.get("response_format")]) or objects(body.get("response_format")):
+            named = [{"schema" if key == "schema_" else key: each for key, each in form.items()} for form in forms]
+            body["response_format"] = named if isinstance(body["response_format"], list) else named[0]
+        return body
+
     def listed(self, conversation: Any) -> list[Any]:
         if isinstance(conversation, str):
             conversation = {"type": "text", "text": conversation}

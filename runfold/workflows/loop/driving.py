@@ -32,7 +32,11 @@ def converse(
     `create` is the SDK's own method, and `request` its arguments. Without the argument that holds the conversation,
     the run's latest conversation is restored from the ledger and goes on.
     """
-    steps, answer = Conversation(run, dialect_of(create, api), request, max_turns).steps(), None
+    return drive(Conversation(run, dialect_of(create, api), request, max_turns), run, create)
+
+
+def drive(conversation: Conversation, run: Run, create: Callable[..., Any]) -> Outcome:
+    steps, answer = conversation.steps(), None
     while True:
         try:
             step = steps.send(answer)
@@ -52,7 +56,11 @@ async def aconverse(
     **request: Any,
 ) -> Outcome:
     """`converse`, for an async client."""
-    steps, answer = Conversation(run, dialect_of(create, api), request, max_turns).steps(), None
+    return await adrive(Conversation(run, dialect_of(create, api), request, max_turns), run, create)
+
+
+async def adrive(conversation: Conversation, run: Run, create: Callable[..., Any]) -> Outcome:
+    steps, answer = conversation.steps(), None
     while True:
         try:
             step = steps.send(answer)

@@ -34,7 +34,7 @@ class CannotResumeError(WorkflowError):
     """The ledger does not hold the conversation as it was. Nothing was sent or run."""
 
 
-class _Lacks(Exception):
+class Lacks(Exception):
     """Why not."""
 
 
@@ -51,36 +51,37 @@ class Restored:
 def restore(office: Office, run_id: str, dialect: Dialect) -> Restored:
     run = office.view(run_id)
     try:
-        calls = _latest_calls(run, dialect)
+        calls = latest_calls(run, dialect.api)
         events = whole(office.events(run_id))
         streams = [[event for event in events if event.stream_id == call.id] for call in calls]
         if not all(stream and stream[0].kind == Kind.CALL_STARTED for stream in streams):
-            raise _Lacks("its latest call has left the log")
+            raise Lacks("its latest call has left the log")
         carried = _carried(streams[0][0], dialect)
-        bodies = list(map(_reply, calls, streams)) if _was_answered(calls[-1]) else []
-    except _Lacks as lack:
+        bodies = list(map(_reply, calls, streams)) if was_answered(calls[-1]) else []
+    except Lacks as lack:
         raise CannotResumeError(
             f"The run {run_id!r} cannot be resumed from the ledger: {lack}. Pass the conversation as `{dialect.key}`."
         ) from None
     return Restored(run, calls[-1], carried, bodies)
 
 
-def _latest_calls(run: RunView, dialect: Dialect) -> list[CallView]:
+def latest_calls(run: RunView, api: str | None = None) -> list[CallView]:
+    """The latest, after any that Gemini paused and it continued."""
     calls = [call for call in run.calls if not _is_a_tools_own(call, run)]
     if not calls:
-        raise _Lacks("it holds no model call")
+        raise Lacks("it holds no model call")
     last = calls.pop()
-    if last.api != dialect.api:
-        raise _Lacks(f"its latest call was to {last.api}, not {dialect.api}")
+    if api not in (None, last.api):
+        raise Lacks(f"its latest call was to {last.api}, not {api}")
     if last.reason == Reason.BACKGROUND or last.exchanges > 1:
-        raise _Lacks("its latest call is a background job")
+        raise Lacks("its latest call is a background job")
     if last.reason in (Reason.CALL_OPEN, Reason.EVENTS_MISSING):
         raise CannotResumeError(
             f"The latest model call of the run {run.run_id!r} is still open, or not all of it has reached the log. "
             "If its process has died, enter the run with takes_over=True."
         )
     if any(entry.capture != "full" for entry in run.entries if entry.id == _entry_of(last.id)):
-        raise _Lacks("its content was not captured")
+        raise Lacks("its content was not captured")
     earlier = (call for call in reversed(calls) if _entry_of(call.id) == _entry_of(last.id) and call.http_status == 200)
     hops = itertools.takewhile(lambda call: call.api in _GEMINI and call.reason == Reason.PAUSED, earlier)
     return [*reversed(list(hops)), last]
@@ -99,7 +100,7 @@ def _is_a_tools_own(call: CallView, run: RunView) -> bool:
     )
 
 
-def _was_answered(call: CallView) -> bool:
+def was_answered(call: CallView) -> bool:
     if call.reason == Reason.PAUSED:
         return call.api not in _GEMINI
     good = (State.COMPLETED, State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
@@ -109,23 +110,23 @@ def _was_answered(call: CallView) -> bool:
 def _carried(started: Event, dialect: Dialect) -> Json:
     request = started.detail.request if started.detail else None
     if request is None or not started.raw:
-        raise _Lacks("its latest request was not kept whole")
+        raise Lacks("its latest request was not kept whole")
     if fingerprint_of(request, started.raw) != request.fingerprint:
-        raise _Lacks("its latest request was redacted")
+        raise Lacks("its latest request was redacted")
     body = parse_json(started.raw)
     carried = {name: body[name] for name in (dialect.key, *dialect.links) if name in body}
     if started.detail and started.detail.redacted and MASK in dump(carried):
-        raise _Lacks("a credential was redacted from its conversation")
+        raise Lacks("a credential was redacted from its conversation")
     return {dialect.key: []} | carried
 
 
 def _reply(call: CallView, stream: list[Event]) -> Json:
     if call.streamed:
-        raise _Lacks("its latest reply was streamed")
+        raise Lacks("its latest reply was streamed")
     if any(event.detail and event.detail.redacted for event in stream[1:]):
-        raise _Lacks("its latest reply was redacted")
+        raise Lacks("its latest reply was redacted")
     try:
         body: Json = parse_json(b"".join(event.raw or b"" for event in stream[1:]))
     except JsonError:
-        raise _Lacks("its latest reply has left the log") from None
+        raise Lacks("its latest reply has left the log") from None
     return body

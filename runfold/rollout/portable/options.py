@@ -1,0 +1,124 @@
+"""A provider's own options: they add to a rendered request, and may take nothing from it."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Final
+
+from pydantic.alias_generators import to_snake
+
+from runfold.producers.adapters.shapes import dig, objects
+from runfold.rollout.portable.request import Capability, Request
+from runfold.rollout.portable.wires.base import Json, Wire
+from runfold.schemas import Api
+
+_NEVER: Final = ("model", "agent", "stream", "request", "config.automatic_function_calling")
+_CHOICES: Final = ("n", "config.candidate_count")
+_HOSTED_PREFIXES: Final = {
+    Capability.HOSTED_SEARCH: ("web_search", "google_search", "enterprise_web_search"),
+    Capability.CODE_EXECUTION: ("code_interpreter", "code_execution"),
+}
+
+
+def capability_of(tool: Json) -> Capability | None:
+    """Of a tool in any API's spelling."""
+    names = [str(tool["type"])] if "type" in tool else [to_snake(key) for key in tool]
+    return next((each for each, starts in _HOSTED_PREFIXES.items() if any(n.startswith(starts) for n in names)), None)
+
+
+def merged(under: Any, over: Any) -> Any:
+    """Tables are merged key by key. Of other values the upper one holds."""
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return copy.deepcopy(over)
+    return under | {key: merged(under.get(key), value) for key, value in over.items()}
+
+
+def spelled(wire: Wire, options: Json) -> Json:
+    """Google's SDK takes a field of `config` in camel case too."""
+    if wire.api != Api.GEMINI_GENERATE_CONTENT or not isinstance(options.get("config"), dict):
+        return options
+    return options | {"config": _snake(options["config"], 3)}
+
+
+def _snake(value: Any, levels: int) -> Any:
+    if not (levels and isinstance(value, dict)):
+        return value
+    settings = ("tool_config", "function_calling_config", "generation_config")
+    return {
+        to_snake(key): _snake(each, levels - 1) if to_snake(key) in settings else each for key, each in value.items()
+    }
+
+
+def applied(wire: Wire, arguments: Json, options: Json) -> Json:
+    """The options' tools come after the request's. One that gives a capability replaces the default for it."""
+    *way, key = wire.tools_at.split(".")
+    result: Json = merged(arguments, options)
+    if (theirs := dig(options, *way, key)) is not None:
+        covered = set(map(capability_of, objects(theirs))) - {None}
+        ours = [tool for tool in objects(dig(arguments, *way, key)) if capability_of(tool) not in covered]
+        dig(result, *way)[key] = [*ours, *copy.deepcopy(theirs)]
+    return result
+
+
+def conflicts(wire: Wire, request: Request, rendered: Json, options: Json) -> Iterator[str]:
+    yield from _conflicts(wire, request, rendered, options, "")
+    if wire.api == Api.GEMINI_GENERATE_CONTENT:
+        body = _snake(dig(options, "config", "http_options", "extra_body"), 3)
+        if isinstance(body, dict):
+            inner = body.pop("generation_config", None)
+            body = {"contents": body.pop("contents", None), "config": body | (inner if isinstance(inner, dict) else {})}
+            yield from _conflicts(wire, request, rendered, {k: v for k, v in body.items() if v}, " in extra_body")
+    elif isinstance(body := options.get("extra_body"), dict):
+        yield from _conflicts(wire, request, rendered, body, " in extra_body")
+        # The SDK replaces a whole argument by its namesake there.
+        for name in body:
+            if isinstance(rendered.get(name), dict) and rendered[name]:
+                yield f"The option {name} in extra_body would replace the request's. Give it as an option of its own."
+
+
+def _conflicts(wire: Wire, request: Request, rendered: Json, options: Json, place: str) -> Iterator[str]:
+    for path in (*_NEVER, wire.key):
+        if _is_set(options, path):
+            yield f"The option {path}{place} is set by the target, the request or the call. Remove it."
+    for path, field in wire.reserved.items():
+        if _is_set(options, path) and (getattr(request, field) is not None or field == "continues"):
+            yield f"The option {path}{place} would replace the request's {field}. Set only that."
+    for path, capability in wire.gated.items():
+        value, ours = _at(options, path), _at(rendered, path)
+        if value is not None and value is not False and not ours and capability not in request.capabilities:
+            yield f"The option {path}{place} uses {capability}. Name that among the request's capabilities."
+        elif _is_set(options, path) and ours is not None and (ours is not False) != (value not in (None, False)):
+            yield f"The option {path}{place} contradicts the request's capabilities. Remove it."
+    for path, values in wire.undoing.items():
+        if str(value := _at(options, path)).lower() in values and value is not None:
+            yield f"The option {path} = {value!r}{place} would take away part of the request. Remove it."
+    for path in _CHOICES:
+        if _at(options, path) not in (None, 1):
+            yield f"The option {path}{place} asks for several replies, and a portable reply is one. Remove it."
+    for name, value in options.items():
+        if isinstance(rendered.get(name), dict) and rendered[name] and not isinstance(value, dict):
+            yield f"The option {name}{place} would replace the request's. Give it as a table."
+    if _is_set(options, wire.tools_at):
+        yield from _tool_conflicts(request, _at(options, wire.tools_at), wire.tools_at, place)
+
+
+def _tool_conflicts(request: Request, tools: Any, path: str, place: str) -> Iterator[str]:
+    if place or not isinstance(tools, list) or len(objects(tools)) < len(tools):
+        yield f"The option {path}{place} would replace the request's tools. Give it as a plain list of tables."
+        return
+    for tool in tools:
+        if (capability := capability_of(tool)) and capability not in request.capabilities:
+            yield f"A tool in the options uses {capability}. Name that among the request's capabilities."
+        declared = objects(tool.get("function_declarations") or tool.get("functionDeclarations"))
+        for each in (tool, tool.get("function"), *declared):
+            if any(dig(each, "name") == spec.name for spec in request.tools):
+                yield f"The tool {dig(each, 'name')} is both in the request and in the options. Give it once."
+
+
+def _at(options: Json, path: str) -> Any:
+    return dig(options, *path.split("."))
+
+
+def _is_set(options: Json, path: str) -> bool:
+    *way, key = path.split(".")
+    table = dig(options, *way)
+    return isinstance(table, dict) and key in table
