@@ -1,0 +1,251 @@
+"""Who decided to move a workflow to a bundle, and on what. docs/evaluation.md describes the file and the record."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
+
+from pydantic import AfterValidator, Field, StringConstraints, field_validator
+
+from runfold.projections.views import View
+from runfold.rollout.bundles import LAYERS, Bundle
+from runfold.rollout.evaluation import shelf
+from runfold.rollout.evaluation.currency import TRIGGERS, outdated
+from runfold.rollout.evaluation.results import Evaluation, Plan, Verdict
+from runfold.rollout.files import Table, checked, choices, read_toml
+from runfold.rollout.manifest import Manifest, _url
+from runfold.schemas import RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+    from runfold.rollout.targets import Clients
+
+FILE_NAME: Final = "decision.toml"
+KIND: Final = "decision"
+
+Outcome = Literal["approve", "decline"]
+_Line = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+_Prose = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
+
+
+class DecisionError(RunfoldError):
+    """The evidence does not bear the decision out. Nothing was recorded."""
+
+    def __init__(self, lead: str, *reasons: str) -> None:
+        super().__init__(" ".join([lead, *reasons]))
+        self.reasons = list(reasons)
+
+
+class LayerError(DecisionError):
+    """A candidate changes more than one layer, and the decision has no exception for that."""
+
+
+class LayerException(Table):
+    """Lets these layers change together. It waives no gate."""
+
+    layers: list[str]
+    reason: _Prose
+    approved_by: _Line
+
+    @field_validator("layers")
+    @classmethod
+    def _are_several(cls, layers: list[str]) -> list[str]:
+        for layer in layers:
+            if layer not in LAYERS:
+                raise ValueError(f"There is no layer {layer!r:.50}. {choices(layer, LAYERS)}")
+        if len(set(layers)) < 2:
+            raise ValueError("One layer needs no exception. Name all the layers that change, or remove it.")
+        return [layer for layer in LAYERS if layer in layers]
+
+    def __str__(self) -> str:
+        return f"{self.reason} (approved by {self.approved_by})"
+
+
+class Decision(Table):
+    """decision.toml."""
+
+    candidate: _Line
+    """The name of a bundle."""
+    owner: _Line
+    outcome: Outcome = "approve"
+    rationale: _Prose | None = None
+    evidence: list[Annotated[_Prose, AfterValidator(_url)]] = Field([], max_length=20)
+    exceptions: list[LayerException] = Field([], max_length=5)
+    retest_triggers: list[_Line] = Field([], max_length=20)
+    """For the owner to watch, beside those that runfold does."""
+    retest_by: date | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """From the file, or from the folder that holds decision.toml."""
+        path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        return checked(cls, read_toml(path), path)
+
+    @classmethod
+    def found(cls, manifest: Manifest) -> Self | None:
+        """The workflow's, if it has one."""
+        return cls.load(manifest.folder) if (manifest.folder / FILE_NAME).exists() else None
+
+
+class Availability(View):
+    """What was known of one required capability when the decision was made."""
+
+    fact: str
+    wanted: Any
+    status: str
+    """As `runfold verify` gives it, or stale, or unverified."""
+    basis: str | None = None
+    """observed, or declared."""
+    value: Any = None
+    at: datetime | None = None
+    evidence: str | None = None
+    """The probe's run id, or the declaration's URL."""
+    scripted: bool = False
+
+
+class DecisionRecord(View):
+    format: Literal[1] = 1
+    id: str
+    workflow: str
+    candidate: str
+    bundle_version: str
+    outcome: Outcome
+    rationale: str | None
+    owner: str
+    actor: str
+    at: datetime
+    scripted: bool
+    """It rests on the scripted provider, and so vouches for no real target."""
+    required_capabilities: list[str]
+    observed_availability: list[Availability]
+    evidence_urls: list[str]
+    """The file's, and those of the manifest's declarations."""
+    evaluation: Plan
+    """The evaluation manifest."""
+    verdict: Verdict
+    exceptions: list[LayerException]
+    retest_triggers: list[str]
+    retest_by: date | None
+
+    @property
+    def approved(self) -> bool:
+        return self.outcome == "approve"
+
+
+def check_layers(
+    candidate: Bundle, baseline: Bundle, decision: Decision | DecisionRecord | None
+) -> LayerException | None:
+    """The exception under which several layers change, or None if at most one does. Otherwise it raises LayerError."""
+    return _exception_for(candidate, baseline.name, candidate.changed_from(baseline), decision)
+
+
+def decide(
+    ledger: "Ledger",
+    manifest: Manifest,
+    decision: Decision | None = None,
+    *,
+    actor: str | None = None,
+    scripted: bool | None = None,
+    clients: "Clients | None" = None,
+) -> DecisionRecord:
+    """Records the decision, by default the workflow's file, with what the ledger knows of its candidate today.
+
+    An approval needs a verdict that passed and is current, and a target that was seen to have all that is required.
+    """
+    decision = decision or Decision.load(manifest.folder)
+    bundle, now = Bundle.named(manifest, decision.candidate), datetime.now(UTC)
+    evaluation = shelf.latest_evaluation(ledger, manifest.workflow, bundle.version, scripted=scripted)
+    if evaluation is None:
+        raise DecisionError(f"{bundle.name} has no evaluation at its version {bundle.version}.", "See: runfold eval")
+    availability = _availability(ledger, manifest, bundle, clients)
+    if decision.outcome == "approve":
+        if evaluation.baseline:
+            _exception_for(bundle, evaluation.baseline.name, evaluation.changed_layers, decision)
+        objections = [*evaluation.reasons, *outdated(ledger, manifest, bundle, evaluation)]
+        if decision.retest_by and decision.retest_by < now.date():
+            objections.append(f"Its retest_by, {decision.retest_by}, has passed. Give a later date.")
+        if objections := objections + list(_lacks(availability, bundle, evaluation)):
+            raise DecisionError(f"{bundle.name} cannot be approved on the evaluation {evaluation.id}.", *objections)
+    declared = [each.evidence for each in manifest.declared[bundle.target_name].by_fact().values()]
+    record = DecisionRecord(
+        **{name: getattr(decision, name) for name in ("outcome", "rationale", "owner", "exceptions", "retest_by")},
+        id=f"dec-{secrets.token_hex(5)}",
+        workflow=manifest.workflow,
+        candidate=bundle.name,
+        bundle_version=bundle.version,
+        actor=actor or decision.owner,
+        at=now,
+        scripted=evaluation.scripted,
+        required_capabilities=[str(each) for each in manifest.requirements if each.level == "required"],
+        observed_availability=availability,
+        evidence_urls=list(dict.fromkeys([*decision.evidence, *declared])),
+        evaluation=Plan(**{name: getattr(evaluation, name) for name in Plan.model_fields}),
+        verdict=evaluation.verdict,
+        retest_triggers=list(dict.fromkeys([*TRIGGERS, *decision.retest_triggers])),
+    )
+    ledger._core.controls.set(KIND, record.id, record.model_dump_json(), actor=record.actor)
+    return record
+
+
+def decisions(ledger: "Ledger", workflow: str) -> list[DecisionRecord]:
+    """The latest first. None is ever replaced."""
+    ledger._core.controls.sync()
+    records = shelf.read(DecisionRecord, ledger._core.controls.list(KIND))
+    return sorted((each for each in records if each.workflow == workflow), key=lambda each: each.at, reverse=True)
+
+
+def decision_for(
+    ledger: "Ledger", workflow: str, bundle_version: str, *, scripted: bool | None = None, declined: bool = False
+) -> DecisionRecord | None:
+    """The latest if it approves, or with `declined` in any case. Unless `scripted` chooses, a real one comes first."""
+    found = [each for each in decisions(ledger, workflow) if each.bundle_version == bundle_version]
+    latest = min(
+        (each for each in found if scripted in (None, each.scripted)), key=lambda it: it.scripted, default=None
+    )
+    return latest if latest and (latest.approved or declined) else None
+
+
+def _exception_for(
+    candidate: Bundle, baseline: str, changed: list[str], decision: Decision | DecisionRecord | None
+) -> LayerException | None:
+    if len(changed) < 2:
+        return None
+    if isinstance(decision, DecisionRecord):
+        is_ours = decision.bundle_version == candidate.version
+    else:
+        is_ours = decision is not None and decision.candidate == candidate.name
+    for exception in decision.exceptions if decision and is_ours else ():
+        if set(changed) <= set(exception.layers):
+            return exception
+    layers = ", ".join(f'"{layer}"' for layer in changed)
+    raise LayerError(
+        f"{candidate.name} changes {len(changed)} layers of {baseline}: {', '.join(changed)}.",
+        f'Change one at a time, or give {FILE_NAME} candidate = "{candidate.name}" and an [[exceptions]] with '
+        f"layers = [{layers}], a reason and approved_by.",
+    )
+
+
+def _availability(
+    ledger: "Ledger", manifest: Manifest, bundle: Bundle, clients: "Clients | None"
+) -> list[Availability]:
+    from runfold.rollout.verifying.records import TEXT, declarations, observations
+
+    seen = observations(ledger, manifest, bundle.target_name, clients)
+    facts = seen.facts if seen else declarations(manifest, bundle.target_name)
+    required = {each.fact: each.wanted for each in manifest.requirements if each.level == "required"}
+    found = []
+    for fact, wanted in ({TEXT: True} | required).items():
+        known = facts[fact].model_dump() if fact in facts else {"status": "unverified"}
+        if fact in facts and facts[fact].is_stale():
+            known["status"] = "stale"
+        found.append(Availability(fact=fact, wanted=wanted, **known))
+    return found
+
+
+def _lacks(availability: list[Availability], bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:
+    if lacking := [f"{each.fact} is {each.status}" for each in availability if each.status != "supported"]:
+        yield f"On {bundle.target_name}, {', '.join(lacking)}. See: runfold verify"
+    if not evaluation.scripted and any(each.scripted for each in availability):
+        yield f"{bundle.target_name} was verified on the scripted provider, which vouches for no real target."

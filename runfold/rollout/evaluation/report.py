@@ -1,0 +1,242 @@
+"""An evaluation as one HTML file, which loads nothing and runs nothing. It is built as a tree, so text stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Final
+from xml.etree.ElementTree import Element, tostring
+
+from runfold.rollout.bundles import LAYERS
+from runfold.rollout.evaluation import wording
+from runfold.rollout.evaluation.comparing import Comparison, Figure, Unit, caveats, compare
+from runfold.rollout.evaluation.results import SCRIPTED_NOTE, Evaluation, Result, Role, Verdict
+from runfold.rollout.gates import Gate
+
+_Node = Element | str | None
+
+_TONES: Final[dict[Role, str]] = {"candidate": "brand", "baseline": "plain"}
+_VERDICT_TONES: Final = {Verdict.PASSED: "good", Verdict.REJECTED: "bad", Verdict.INCOMPLETE: "warn"}
+_UNSEEN: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTENT_POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def html_report(evaluation: Evaluation, historical: Sequence[str] = ()) -> str:
+    """`historical` is what `outdated` says of it."""
+    names = " against ".join(each.name for each in evaluation.contenders.values())
+    style = Element("style")
+    sheets = files("runfold") / "console/styles/theme.css", files(__package__) / "report.css"
+    style.text = "".join(sheet.read_text("utf-8") for sheet in sheets)
+    head = _tag(
+        "head",
+        Element("meta", charset="utf-8"),
+        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        Element("meta", {"http-equiv": "Content-Security-Policy", "content": _CONTENT_POLICY}),
+        _tag("title", f"{'Scripted: ' * evaluation.scripted}{evaluation.workflow}, {names}"),
+        style,
+    )
+    when = _moment(evaluation.finished_at or evaluation.started_at)
+    main = _tag(
+        "main",
+        _tag(
+            "header",
+            _tag("p", f"runfold evaluation of {evaluation.workflow}", look="soft"),
+            _tag("h1", names),
+            _tag("p", f"{when} · ", _tag("code", evaluation.id), look="soft"),
+        ),
+        _notice("wait", "Scripted", [SCRIPTED_NOTE]) if evaluation.scripted else None,
+        _notice("warn", "Historical until it is retested", historical) if historical else None,
+        _verdict(evaluation, bool(historical)),
+        _gates(evaluation),
+        _measures(evaluation),
+        _faults(evaluation),
+        _revisions(evaluation),
+        _limits(evaluation),
+        _trials(evaluation),
+    )
+    page = _tag("html", head, _tag("body", main), lang="en")
+    return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
+
+
+def _tag(name: str, *children: _Node, look: str = "", **attributes: str) -> Element:
+    element = Element(name, attributes | ({"class": look} if look else {}))
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child:
+            text = _UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), child)
+            if len(element):
+                element[-1].tail = (element[-1].tail or "") + text
+            else:
+                element.text = (element.text or "") + text
+    return element
+
+
+def _table(titles: Iterable[_Node], rows: Iterable[Sequence[_Node | list[_Node]]]) -> Element:
+    def row(cells: Sequence[_Node | list[_Node]]) -> Element:
+        first, *rest = (cell if isinstance(cell, list) else [cell] for cell in cells)
+        return _tag("tr", _tag("th", *first, scope="row"), *(_tag("td", *cell) for cell in rest))
+
+    head = _tag("thead", _tag("tr", *(_tag("th", title, scope="col") for title in titles)))
+    return _tag("div", _tag("table", head, _tag("tbody", *map(row, rows))), look="scroll", tabindex="0")
+
+
+def _section(title: str, lead: str, *children: _Node) -> Element:
+    return _tag("section", _tag("h2", title), _tag("p", lead), *children)
+
+
+def _notice(tone: str, title: str, lines: Sequence[str]) -> Element:
+    return _tag("div", _tag("h2", title), _tag("ul", *(_tag("li", line) for line in lines)), look=f"notice {tone}")
+
+
+def _pill(text: str, tone: str) -> Element:
+    return _tag("span", text, look=f"pill {tone}")
+
+
+def _moment(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _sides(evaluation: Evaluation) -> list[_Node]:
+    return [
+        _tag("span", f"{role.title()}: {each.name}", look=f"key {_TONES[role]}")
+        for role, each in evaluation.contenders.items()
+    ]
+
+
+def _verdict(evaluation: Evaluation, is_historical: bool) -> Element:
+    clear = f"{evaluation.candidate.name} cleared every gate in {len(evaluation.of('candidate')):,} runs."
+    tone = "plain" if is_historical else _VERDICT_TONES[evaluation.verdict]
+    return _notice(tone, evaluation.verdict.title(), evaluation.reasons or [f"{clear} Its task success is enough."])
+
+
+def _gates(evaluation: Evaluation) -> Element:
+    def cell(role: Role, gate: Gate) -> Element:
+        tone = "bad" if evaluation.breaches(role)[gate] else "good" if evaluation.of(role) else "plain"
+        return _pill(wording.gate(evaluation, role, gate), tone)
+
+    rows: list[list[_Node]] = [
+        [gate.replace("_", " ").capitalize(), *(cell(role, gate) for role in evaluation.contenders)] for gate in Gate
+    ]
+    lead = "One breach in one run rejects the candidate, whatever its averages."
+    return _section("Hard gates", lead, _table(["Gate", *_sides(evaluation)], rows))
+
+
+def _measures(evaluation: Evaluation) -> Element:
+    def row(each: Comparison) -> list[_Node | list[_Node]]:
+        sides = [figure for figure in (each.candidate, each.baseline) if figure]
+        cells: list[_Node | list[_Node]] = [each.title, *(_figure(figure, each.unit) for figure in sides), _plot(sides)]
+        if change := each.difference:
+            is_clear = change.low is not None and change.high is not None and not change.low <= 0 <= change.high
+            is_better = ((change.value or 0) > 0) == each.more_is_better
+            tone = (
+                ""
+                if not is_clear or not evaluation.complete or evaluation.failed_gates
+                else "good"
+                if is_better
+                else "bad"
+            )
+            cells.append(_figure(change, each.unit, tone=tone, signed=True))
+        return cells
+
+    titles = ["Measure", *_sides(evaluation), "From 0", *(["Difference"] if evaluation.baseline else [])]
+    lead = (
+        "Task success is among the runs that cleared the gates. The rest are means over accepted runs, which also did "
+        "the task, and their cost carries that of every failed run. Intervals are at 95%, over fixtures."
+    )
+    return _section("Measures", lead, _table(titles, map(row, compare(evaluation))))
+
+
+def _figure(figure: Figure, unit: Unit, *, tone: str = "", signed: bool = False) -> list[_Node]:
+    said = wording.value(figure, unit, signed=signed)
+    if figure.value is None:
+        return [_tag("span", said, look="soft")]
+    basis = ", ".join(filter(None, [figure.runs and f"{figure.runs:,} run{'s' * (figure.runs != 1)}", figure.note]))
+    lines = wording.interval(figure, unit, signed=signed), basis
+    look = f"figure toned {tone}" if tone else "figure"
+    return [_tag("span", said, look=look), *(_tag("small", line) for line in lines if line)]
+
+
+def _plot(figures: Sequence[Figure]) -> Element | None:
+    """It repeats the cells beside it, so a screen reader passes over it."""
+    if not (top := max(figure.high or figure.value or 0 for figure in figures)):
+        return None
+    plot = Element("svg", {"class": "plot", "aria-hidden": "true"})
+    for figure, tone, y in zip(figures, _TONES.values(), ("11", "27"), strict=False):
+        if figure.value is not None:
+            bounds = (figure.value if each is None else each for each in (figure.low, figure.value, figure.high))
+            low, value, high = (f"{each / top * 92 + 2:.1f}%" for each in bounds)
+            marks = Element("line", x1=low, x2=high, y1=y, y2=y), Element("circle", cx=value, cy=y, r="5")
+            plot.extend([Element("line", x1="2%", x2="94%", y1=y, y2=y), _tag("g", *marks, look=tone)])
+    return plot
+
+
+def _outcome(result: Result) -> Element:
+    return _pill(
+        wording.outcome(result), "bad" if result.trial.breaches else "good" if result.trial.accepted else "warn"
+    )
+
+
+def _faults(evaluation: Evaluation) -> Element | None:
+    faults = [each for each in evaluation.results if not each.trial.accepted]
+    rows: list[list[_Node | list[_Node]]] = [
+        [
+            [each.trial.fixture_id, _tag("small", each.role)],
+            _outcome(each),
+            [*(_tag("p", note) for note in wording.notes(each)), _tag("small", _tag("code", each.trial.run_id))],
+        ]
+        for each in sorted(faults, key=lambda each: (each.role != "candidate", not each.trial.breaches))
+    ]
+    lead = "To see what happened in one: runfold replay RUN"
+    return _section("Runs that were not accepted", lead, _table(["Fixture", "Outcome", "Why"], rows)) if rows else None
+
+
+def _revisions(evaluation: Evaluation) -> Element:
+    sides = evaluation.contenders
+    rows: list[list[_Node | list[_Node]]] = [
+        ["Bundle", *(_tag("code", each.version) for each in sides.values())],
+        ["Target", *(each.target_name for each in sides.values())],
+        ["Served by", *(", ".join(evaluation.served_models(role)) or "-" for role in sides)],
+    ]
+    for layer in LAYERS:
+        title = [f"{layer.title()} ", _pill("changed", "brand") if layer in evaluation.changed_layers else None]
+        rows.append([title, *(_tag("code", each.layers[layer]) for each in sides.values())])
+    criteria, count = evaluation.criteria, sum(evaluation.fixtures.values())
+    drop = f", and at most {criteria.max_drop_points:g} points below the baseline's" if evaluation.baseline else ""
+    facts = {
+        "Exception": evaluation.exception,
+        "Corpus": f"{evaluation.corpus_version}, {count:,} fixtures",
+        "Trials": f"{evaluation.done:,} of {evaluation.trials:,}; repeats {evaluation.repeats}, seed {evaluation.seed}",
+        "Needed": f"Task success of {criteria.min_success_percent:g}%{drop}",
+        "Policy": evaluation.policy_version or "the corpus's own",
+        "Retention": evaluation.retention_version,
+        "Spent": f"{wording.spent(evaluation.spend)}{' (scripted: nothing was paid)' * evaluation.is_rehearsal}",
+        "Prices": evaluation.price_version,
+        "runfold": evaluation.runfold_version,
+        "Started": f"{_moment(evaluation.started_at)} by {evaluation.actor}",
+        "Finished": evaluation.finished_at and _moment(evaluation.finished_at),
+    }
+    terms = (part for name, fact in facts.items() if fact for part in (_tag("dt", name), _tag("dd", fact)))
+    lead = "The verdict holds for these, and for no others."
+    return _section("Revisions", lead, _table(["Layer", *_sides(evaluation)], rows), _tag("dl", *terms))
+
+
+def _limits(evaluation: Evaluation) -> Element:
+    lead = "This is about these bundles on this corpus, on this date. It ranks no provider."
+    return _section("Limits", lead, _tag("ul", *(_tag("li", each) for each in caveats(evaluation)), look="listed"))
+
+
+def _trials(evaluation: Evaluation) -> Element:
+    rows: list[list[_Node | list[_Node]]] = [
+        [
+            [each.trial.fixture_id, _tag("small", each.trial.kind.replace("_", " "))],
+            each.role,
+            _outcome(each),
+            wording.amount(each.trial.seconds, "seconds"),
+            wording.spent(each.spend),
+            _tag("code", each.trial.run_id),
+        ]
+        for each in evaluation.results
+    ]
+    table = _table(["Fixture", "Bundle", "Outcome", "Time", "Cost", "Run"], rows)
+    return _tag("section", _tag("details", _tag("summary", f"All {len(rows):,} runs"), table))

@@ -1,0 +1,228 @@
+"""What an evaluation set out to do, what came of each trial, and the verdict that follows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from enum import StrEnum
+from fractions import Fraction
+from typing import Final, Literal, Self
+
+from pydantic import Field, computed_field
+
+from runfold.projections.views import View
+from runfold.rollout.bundles import Bundle
+from runfold.rollout.gates import Gate
+from runfold.rollout.trials import Trial
+from runfold.schemas import RunfoldError
+
+Role = Literal["candidate", "baseline"]
+
+SCRIPTED_NOTE: Final = "The scripted provider answered. This shows that the machinery works, and nothing of any model."
+
+
+class EvaluationError(RunfoldError):
+    """An evaluation cannot be run, found or added to."""
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    REJECTED = "rejected"
+    INCOMPLETE = "incomplete"
+
+
+class Criteria(View):
+    """What a candidate needs beside clear gates. They are fixed before the first trial."""
+
+    min_success_percent: float = Field(default=80, gt=0, le=100)
+    max_drop_points: float = Field(default=5, ge=0, le=100)
+    """How far its task success may be below the baseline's."""
+
+
+class Contender(View):
+    name: str
+    version: str
+    target_name: str
+    api: str
+    model: str
+    layers: dict[str, str]
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        return cls(
+            name=bundle.name,
+            version=bundle.version,
+            target_name=bundle.target_name,
+            api=bundle.target.api,
+            model=bundle.target.model,
+            layers=bundle.layers,
+        )
+
+
+class Terms(View):
+    """An unfinished evaluation is resumed only under equal terms."""
+
+    workflow: str
+    candidate: Contender
+    baseline: Contender | None
+    changed_layers: list[str]
+    corpus_version: str
+    fixtures: dict[str, int]
+    """How many of each kind."""
+    labelled_by: list[str]
+    repeats: int
+    seed: int
+    criteria: Criteria
+    adapter_revision: str
+    """Of the candidate's API, in the runfold that ran the trials."""
+    policy_version: str | None
+    """None if the ledger had no policy, so that the corpus's own held."""
+    retention_version: str
+    is_rehearsal: bool
+    """The scripted provider was asked for."""
+
+    @property
+    def contenders(self) -> dict[Role, Contender]:
+        return {"candidate": self.candidate, **({"baseline": self.baseline} if self.baseline else {})}
+
+    @property
+    def trials(self) -> int:
+        return sum(self.fixtures.values()) * self.repeats * len(self.contenders)
+
+
+class Plan(Terms):
+    """The evaluation manifest."""
+
+    format: Literal[1] = 1
+    id: str
+    actor: str
+    exception: str | None
+    """Why more than one layer may change."""
+    runfold_version: str
+    price_version: str
+    started_at: datetime
+    finished_at: datetime | None = None
+    stopped: str | None = None
+    """Why it was last left unfinished, if it was not killed."""
+
+
+class Spend(View):
+    usd: float = 0
+    """Of what could be priced."""
+    tokens: int = 0
+    unpriced_calls: int = 0
+    """Those that `usd` lacks, wholly or in part."""
+    uncounted_calls: int = 0
+    """Those that `tokens` lacks, likewise."""
+
+    def __add__(self, other: "Spend") -> "Spend":
+        return Spend(**{name: value + getattr(other, name) for name, value in self})
+
+    def __sub__(self, other: "Spend") -> "Spend":
+        return Spend(**{name: value - getattr(other, name) for name, value in self})
+
+
+class Result(View):
+    """Of one repeat of one fixture on one bundle."""
+
+    format: Literal[1] = 1
+    role: Role
+    repeat: int
+    trial: Trial
+    """The last attempt."""
+    is_final: bool
+    """Otherwise the provider gave no answer, and it is to be tried again."""
+    unanswered: int
+    """How many attempts the provider gave no answer to."""
+    spend: Spend
+    """Of every attempt that ran to its end."""
+    interrupted: Spend
+    """Of those that a kill cut short, which is no fault of the bundle's."""
+    hosts: list[str]
+
+
+class Review(View):
+    format: Literal[1] = 1
+    run_id: str
+    actor: str
+    minutes: float
+
+
+def task_success(results: Sequence[Result]) -> Fraction | None:
+    """Among the runs that cleared every gate."""
+    clear = [each.trial.succeeded for each in results if not each.trial.breaches]
+    return Fraction(sum(clear), len(clear)) if clear else None
+
+
+class Evaluation(Plan):
+    results: list[Result] = []
+    reviews: list[Review] = []
+
+    def of(self, role: Role) -> list[Result]:
+        """Its final results."""
+        return [each for each in self.results if each.role == role and each.is_final]
+
+    def breaches(self, role: Role) -> Counter[Gate]:
+        """How many runs breached each gate."""
+        return Counter(gate for each in self.of(role) for gate in {breach.gate for breach in each.trial.breaches})
+
+    def served_models(self, role: Role) -> list[str]:
+        return sorted({model for each in self.of(role) for model in each.trial.served_models})
+
+    @property
+    def done(self) -> int:
+        return sum(each.is_final for each in self.results)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def scripted(self) -> bool:
+        """One scripted trial is enough."""
+        return self.is_rehearsal or any(each.trial.scripted for each in self.results)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def complete(self) -> bool:
+        return self.finished_at is not None and self.done == self.trials
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def spend(self) -> Spend:
+        return sum((each.spend + each.interrupted for each in self.results), Spend())
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def failed_gates(self) -> list[Gate]:
+        """By the candidate."""
+        breaches = self.breaches("candidate")
+        return [gate for gate in Gate if gate in breaches]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        """A breach rejects, however little else has run."""
+        if not (self.complete or self.failed_gates):
+            return Verdict.INCOMPLETE
+        return Verdict.REJECTED if self.reasons else Verdict.PASSED
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.verdict == Verdict.PASSED
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def reasons(self) -> list[str]:
+        """Why it did not pass. Averages are looked at only once the gates are clear."""
+        runs, breaches = len(self.of("candidate")), self.breaches("candidate")
+        found = [f"It breached the gate {gate} in {breaches[gate]:,} of {runs:,} runs." for gate in self.failed_gates]
+        if not self.complete:
+            found.append(f"{self.done:,} of {self.trials:,} trials are done. {self.stopped or 'It has not ended.'}")
+        if found:
+            return found
+        ours, theirs = task_success(self.of("candidate")) or Fraction(), task_success(self.of("baseline"))
+        least, drop = self.criteria.min_success_percent, self.criteria.max_drop_points
+        said = f"Its task success is {float(ours):.1%}"
+        if ours * 100 < Fraction(str(least)):
+            found.append(f"{said}, and it needs {least:g}%.")
+        if theirs is not None and (theirs - ours) * 100 > Fraction(str(drop)):
+            found.append(f"{said}, over {drop:g} points below the baseline's {float(theirs):.1%}.")
+        return found

@@ -1,0 +1,90 @@
+"""Evaluations on the control log: a record for the plan, one for each trial, and one for each review."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Final, TypeVar
+
+from pydantic import ValidationError
+
+from runfold.projections.views import View
+from runfold.rollout.evaluation.results import Evaluation, EvaluationError, Plan, Result, Review
+from runfold.rollout.files import digest
+from runfold.schemas import Control
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+PLAN: Final = "evaluation"
+RESULT: Final = "evaluation_trial"
+REVIEW: Final = "evaluation_review"
+MAX_REVIEW_MINUTES: Final = 10_000
+
+_Record = TypeVar("_Record", bound=View)
+
+
+def evaluations(ledger: "Ledger", workflow: str | None = None) -> list[Evaluation]:
+    """The latest to start first."""
+    return [_whole(ledger, plan) for plan in plans(ledger) if workflow in (None, plan.workflow)]
+
+
+def evaluation_named(ledger: "Ledger", evaluation_id: str) -> Evaluation:
+    for plan in plans(ledger):
+        if plan.id == evaluation_id:
+            return _whole(ledger, plan)
+    raise EvaluationError(f"There is no evaluation {evaluation_id!r:.80}. See: runfold evaluations list")
+
+
+def latest_evaluation(
+    ledger: "Ledger", workflow: str, bundle_version: str, *, scripted: bool | None = None
+) -> Evaluation | None:
+    """With that bundle as the candidate, finished or not. Unless `scripted` chooses, a real one outranks a rehearsal."""
+    wanted = (plan for plan in plans(ledger) if (plan.workflow, plan.candidate.version) == (workflow, bundle_version))
+    found = [each for each in (_whole(ledger, plan) for plan in wanted) if scripted in (None, each.scripted)]
+    return min(found, key=lambda each: each.scripted, default=None)
+
+
+def enter_effort(ledger: "Ledger", run_id: str, minutes: float, *, actor: str) -> Evaluation:
+    """How long a reviewer spent on a trial's run. It replaces the same reviewer's figure, and adds to another's."""
+    if not (math.isfinite(minutes) and 0 <= minutes <= MAX_REVIEW_MINUTES):
+        raise EvaluationError(f"Effort is from 0 to {MAX_REVIEW_MINUTES:,} minutes, not {minutes}.")
+    for evaluation in (_whole(ledger, plan) for plan in plans(ledger) if run_id.startswith(plan.id)):
+        if any(each.is_final and each.trial.run_id == run_id for each in evaluation.results):
+            review = Review(run_id=run_id, actor=actor, minutes=minutes)
+            name = f"{evaluation.id}/{digest([run_id, actor])}"
+            ledger._core.controls.set(REVIEW, name, review.model_dump_json(), actor=actor)
+            return _whole(ledger, evaluation)
+    raise EvaluationError(f"No evaluation has a result from the run {run_id!r:.200}. See: runfold evaluations show ID")
+
+
+def plans(ledger: "Ledger") -> list[Plan]:
+    ledger._core.check_open()
+    ledger._core.controls.sync()
+    return sorted(read(Plan, ledger._core.controls.list(PLAN)), key=lambda plan: plan.started_at, reverse=True)
+
+
+def save_plan(ledger: "Ledger", plan: Plan) -> None:
+    ledger._core.controls.set(PLAN, plan.id, plan.model_dump_json(include=set(Plan.model_fields)), actor=plan.actor)
+
+
+def save_result(ledger: "Ledger", plan: Plan, result: Result) -> None:
+    name = f"{plan.id}/{result.trial.fixture_id}/{result.role}/{result.repeat}"
+    ledger._core.controls.set(RESULT, name, result.model_dump_json(), actor=plan.actor)
+
+
+def read(kind: type[_Record], controls: Iterable[Control]) -> list[_Record]:
+    """None is passed over, since it may be the one that rejects."""
+    records = []
+    for control in controls:
+        try:
+            records.append(kind.model_validate_json(control.value or ""))
+        except ValidationError:
+            problem = "is from a later version of runfold, or is damaged. Upgrade runfold."
+            raise EvaluationError(f"The {control.kind} {control.name!r} on the control log {problem}") from None
+    return records
+
+
+def _whole(ledger: "Ledger", plan: Plan) -> Evaluation:
+    def its(kind: str) -> list[Control]:
+        return [each for each in ledger._core.controls.list(kind) if each.name.startswith(f"{plan.id}/")]
+
+    return Evaluation(**dict(plan) | {"results": read(Result, its(RESULT)), "reviews": read(Review, its(REVIEW))})
