@@ -1,0 +1,99 @@
+"""A recorded run becomes a fixture."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from runfold import Ledger
+from runfold.cli import app
+from runfold.rollout import portable
+from runfold.rollout.corpus import Corpus, CorpusError
+from runfold.rollout.corpus.adding import add_run
+from runfold.rollout.portable import Image, Message, Request
+from runfold.rollout.targets import Target
+from runfold.testing import Reply, Stop, ToolCall
+from runfold.workflows import Answer, tool
+
+credited = []
+
+
+class Always:
+    def decide(self, question):
+        return Answer(True, "always")
+
+
+@tool("write", key="account", amount="cents", postcondition=lambda *_: True)
+def credit(account: str, cents: int, why: str) -> dict[str, str | None]:
+    """Give store credit."""
+    credited.append(account)
+    return {"id": "cr_77", "expires": None}
+
+
+@pytest.fixture
+def record(bench):
+    credited.clear()
+    with Ledger(policy=Always()) as ledger:
+        bench.use(ledger)
+
+        def record(messages, *replies, api="anthropic.messages", capture=None, **request):
+            bench.provider.script(*replies)
+            with ledger.run("refunds", run_id="ticket/7", tenant="acme", tools=[credit], capture=capture) as run:
+                portable.converse(run, bench.clients, Target(api=api, model="m"), Request(messages=messages, **request))
+
+        yield record
+
+
+def test_a_run_with_a_write_is_tried_on_another_api_without_its_effect(bench, record):
+    asked = ToolCall("credit", {"account": "a-1", "cents": 500, "why": "It was late"})
+    earlier = [Message(role="user", parts="Hi"), Message(role="assistant", parts="Hello.")]
+    record([*earlier, Message(role="user", parts='Credit "me"\nnow')], Reply(tool_calls=[asked]), Reply("Done: cr_77."))
+
+    result = CliRunner().invoke(app, ["corpus", "add", str(bench.folder), "--run", "ticket/7", "--json"])
+    before = bench.corpus.version
+    bench.reload()
+
+    assert json.loads(result.stdout)["kind"] == "one_tool"
+    fixture, stand_in = bench.corpus.fixture("ticket-7"), bench.corpus.setting.tools["credit"]
+    assert (fixture.prompt, [turn.text for turn in fixture.history]) == ('Credit "me"\nnow', ["Hi", "Hello."])
+    assert [(each.arguments, each.value) for each in fixture.calls] == [
+        ({"account": "a-1", "cents": 500}, {"id": "cr_77", "expires": None})
+    ]
+    assert (fixture.expect.contains, fixture.labelled_by) == (["cr_77"], "model")
+    assert (stand_in.access, stand_in.key, stand_in.amount) == ("write", ["account"], "cents")
+    assert "# The policy is asked" in (bench.corpus.folder / "corpus.toml").read_text()
+    assert bench.corpus.version != before
+    assert (bench("ticket-7", "generate").accepted, credited) == (True, ["a-1"])
+    with pytest.raises(CorpusError, match="already"):
+        add_run(bench.ledger, bench.folder, "ticket/7")
+
+
+def test_media_and_structured_output_are_copied_into_a_new_corpus(bench, record, tmp_path):
+    image = Image.from_file(bench.corpus.folder / "media" / "receipt.png")
+    schema = {"type": "object", "properties": {"order": {"type": "string"}, "note": {"enum": [None, "x"]}}}
+    said = [Message(role="user", parts=[image, "Read it."])]
+    record(said, Reply('{"order": "1063", "note": null}'), api="openai.responses", output_schema=schema)
+
+    add_run(bench.ledger, tmp_path / "new", "ticket/7")
+
+    (fixture,) = Corpus.load(tmp_path / "new").fixtures
+    assert (fixture.kind, list(fixture.files.values())) == ("multimodal_input", [image.data])
+    assert (fixture.expect.output, fixture.setting.tenant) == ({"order": "1063", "note": None}, "acme")
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "words"),
+    [
+        (Reply("Hello."), {}, "--contains"),
+        (Reply("Hello."), {"contains": ["Bye"]}, "lacks 'Bye'"),
+        (Reply("Hello."), {"contains": ["Hello"], "fixture_id": "../x"}, "cannot be a fixture's id"),
+        (Reply("Hel", stop=Stop.TOKEN_LIMIT), {}, "reads incomplete"),
+    ],
+)
+def test_what_would_make_a_bad_fixture_writes_nothing(bench, record, tmp_path, reply, options, words):
+    record("Hi", reply)
+
+    with pytest.raises(CorpusError, match=words):
+        add_run(bench.ledger, tmp_path / "new", "ticket/7", **options)
+
+    assert not (tmp_path / "new").exists()
