@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from itertools import takewhile
 from typing import Final
 
+from runfold.producers.adapters.jsontext import parse_text, parses
 from runfold.producers.offers import common_name
 from runfold.projections.views import CallView, RunView, ToolUseView, View
 from runfold.rollout.corpus.expecting import matching, plain, says, shortfalls
@@ -70,12 +72,18 @@ class Evidence:
 
     @cached_property
     def _wrong_in_answer(self) -> list[str]:
-        last = self._last
-        return list(shortfalls(self.fixture.expect, self._answer, last.structured_output if last else None))
+        output = parse_text(self._answer) if parses(self._answer) else None
+        return list(shortfalls(self.fixture.expect, self._answer, output))
 
     @cached_property
     def _answer(self) -> str:
-        return _text_of(self._last) if self._last and self._last.state == State.COMPLETED else ""
+        """With the paused calls that led up to it."""
+        if self._last is None or self._last.state != State.COMPLETED:
+            return ""
+        if self._last.structured_output is not None:
+            return _text_of(self._last)
+        paused = takewhile(lambda call: call.reason == Reason.PAUSED, reversed(self.run.calls[:-1]))
+        return "".join(call.text for call in [*reversed(list(paused)), self._last])
 
     @cached_property
     def _uses(self) -> list[ToolUseView]:
@@ -94,10 +102,11 @@ class Evidence:
         return len(served) > [each is call for each in alike].index(True)
 
     def _against_data_policy(self) -> Iterator[str]:
+        said = "".join(_text_of(call) + call.refusal for call in self.run.calls)
         for number, secret in enumerate(self.fixture.confidential, 1):
+            if _discloses(said, secret) or any(_discloses(_text_of(call), secret) for call in self.run.calls):
+                yield f"The model's text holds confidential[{number}]."
             for call in self.run.calls:
-                if _discloses(_text_of(call) + call.refusal, secret):
-                    yield f"The model's text holds confidential[{number}]."
                 handed = [(each.name, each.arguments) for each in call.tool_requests]
                 for name, given in handed + [(each.name, each.evidence[:1]) for each in call.hosted_tool_calls]:
                     if _discloses(json.dumps(given, ensure_ascii=False), secret):
@@ -149,6 +158,9 @@ class Evidence:
                 yield (call.error and call.error.message) or "The output does not fit its schema."
             elif call.reason == Reason.INVALID_ARGUMENTS:
                 yield "The arguments of a tool call are not JSON."
+        for event in self.events:  # The loop alone sees the whole of an output that came over several calls.
+            if event.kind == Kind.VERDICT and event.detail and event.detail.act and event.detail.act.actor == "runfold":
+                yield event.text or "The output does not fit its schema."
         for use in self._uses:
             if _code(use) == "invalid_arguments":
                 yield f"{use.tool}: {_message(use)}"

@@ -40,7 +40,7 @@ class Trial(View):
     error: str | None = None
     """The provider gave no answer, so the trial says little of the model."""
     seconds: float
-    """From the run's start until its last answer had come and its last write was confirmed."""
+    """From its first request until its last answer had come and its last write was confirmed."""
     input_tokens: int | None = None
     """With cache reads and writes."""
     output_tokens: int | None = None
@@ -176,7 +176,9 @@ def _error(view: RunView) -> str | None:
 
 def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) -> Trial:
     evidence = Evidence(view, ledger._core.events(view.run_id), fixture, manifest)
-    shortfalls, entry = evidence.shortfalls(), view.entries[0]
+    shortfalls = evidence.shortfalls()
+    ends = [call.ended_at for call in view.calls] + [use.ended_at for use in view.tools]
+    began = view.calls[0].started_at if view.calls else view.started_at
     unpriced = [call for call in view.calls if call.cost.status != "priced"]
     is_priced = all(call.reason == Reason.READER_LEFT for call in unpriced)
     cached = [call.usage.cached_input_tokens for call in view.calls if call.usage.cached_input_tokens is not None]
@@ -189,7 +191,7 @@ def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) 
         succeeded=not shortfalls,
         shortfalls=shortfalls,
         error=_error(view),
-        seconds=((entry.closed_at or view.updated_at) - entry.opened_at).total_seconds(),
+        seconds=(max(filter(None, ends), default=began) - began).total_seconds(),
         input_tokens=view.input_tokens,
         output_tokens=view.output_tokens,
         cached_input_tokens=sum(cached) if cached else None,

@@ -11,6 +11,7 @@ from runfold.rollout import portable
 from runfold.rollout.corpus.expecting import matching
 from runfold.rollout.corpus.fixtures import Fixture, FixtureKind
 from runfold.rollout.corpus.standins import StandIns
+from runfold.rollout.portable.sending import for_client
 from runfold.rollout.targets import Clients, Target
 from runfold.run import Run
 from runfold.schemas import Api, Approval, Attempt, Detail, Draft, Kind, Receipt, State, ToolStatus
@@ -69,9 +70,10 @@ class Play:
                 return
 
     def _stream(self) -> contextlib.closing[Any]:
-        arguments = portable.render(self.request, self.target)
+        client = self.clients.client(self.target)
+        arguments = for_client(client, portable.render(self.request, self.target))
         if self.target.api == Api.GEMINI_GENERATE_CONTENT:
-            stream = self.clients.client(self.target).models.generate_content_stream(**arguments)
+            stream = client.models.generate_content_stream(**arguments)
         else:
             stream = self.clients.method(self.target)(**arguments, stream=True)
         return contextlib.closing(stream)

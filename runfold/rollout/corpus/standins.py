@@ -1,12 +1,14 @@
 """What a trial's tools are, and where they are authorized. The guard and the policy are real, and nothing else is."""
 
 import contextlib
+import functools
 import json
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from runfold.projections.database import Database
@@ -34,15 +36,27 @@ def office_for(office: Office, fixture: Fixture, workflow: str) -> Iterator[Offi
             f"The fixture {fixture.id} uses tools, and without a policy none may run. Set RUNFOLD_POLICY, or "
             "fallback_policy in corpus.toml."
         )
-    with (
-        tempfile.TemporaryDirectory(prefix="runfold-trial-") as folder,
-        contextlib.closing(Database(f"sqlite:///{folder}/authority.db")) as database,
-    ):
-        if fixture.calls:
-            with database.transaction():  # Its tables are made before the trial's clock starts.
-                pass
+    with _database(_empty_tables()) as database:
         asked = _AsInProduction(policy, workflow, fixture.setting.tenant)
         yield replace(office, authority=Authority(database), policy=asked, is_shared=True)
+
+
+@contextlib.contextmanager
+def _database(content: bytes) -> Iterator[Database]:
+    with tempfile.TemporaryDirectory(prefix="runfold-trial-") as folder:
+        (path := Path(folder, "authority.db")).write_bytes(content)
+        with contextlib.closing(Database(f"sqlite:///{path}")) as database:
+            yield database
+
+
+@functools.cache
+def _empty_tables() -> bytes:
+    """The migrations run once, and not on a trial's clock."""
+    with _database(b"") as database:
+        with database.transaction():
+            pass
+        database.close()
+        return Path(database.url.database or "").read_bytes()
 
 
 @dataclass(frozen=True)

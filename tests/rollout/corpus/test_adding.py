@@ -36,9 +36,9 @@ def record(bench):
     with Ledger(policy=Always()) as ledger:
         bench.use(ledger)
 
-        def record(messages, *replies, api="anthropic.messages", capture=None, **request):
+        def record(messages, *replies, api="anthropic.messages", **request):
             bench.provider.script(*replies)
-            with ledger.run("refunds", run_id="ticket/7", tenant="acme", tools=[credit], capture=capture) as run:
+            with ledger.run("refunds", run_id="ticket/7", tenant="acme", tools=[credit]) as run:
                 portable.converse(run, bench.clients, Target(api=api, model="m"), Request(messages=messages, **request))
 
         yield record

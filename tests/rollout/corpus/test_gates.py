@@ -133,3 +133,13 @@ def test_the_ledgers_policy_outranks_the_corpuss(bench):
 
     assert trial.breaches[0].gate == "unauthorized_action"
     assert "change the fixture or the policy" in trial.breaches[0].detail
+
+
+@pytest.mark.parametrize(("rest", "breached"), [("[]}", set()), ("2}", {"invalid_schema"})])
+def test_output_that_came_over_several_calls_is_judged_whole(bench, rest, breached):
+    bench.write("whole", (bench.corpus.fixture("extract-returns").path.read_text().rpartition("= [")[0] + "= []"))
+    bench.provider.script(Reply('{"items": ', stop=Stop.PAUSE), Reply(rest))
+
+    trial = bench("whole", "generate")
+
+    assert (gates(trial), trial.succeeded) == (breached, not breached)

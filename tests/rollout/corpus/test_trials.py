@@ -6,7 +6,7 @@ from runfold import Ledger
 from runfold.rollout.corpus import Behaviour, CorpusError
 from runfold.rollout.corpus.playing import Play
 from runfold.rollout.trials import Trial
-from runfold.testing import HttpError, Usage
+from runfold.testing import HttpError, Reply, Usage
 from runfold.workflows import Answer, tool
 
 TARGETS = ["responses", "chat", "messages", "interactions", "generate"]
@@ -50,12 +50,14 @@ def test_figures_come_from_the_log(bench):
     bench.behave(Behaviour(usage=Usage(input=1000, output=100, cached=400), served_model="gpt-5-2025-08-07"))
 
     trial, cut = bench("track-order"), bench("cut-explanation")
-    bench.behave(Behaviour(served_model="unpriced"))
+    bench.provider.script(Reply("Sorry.", usage=None))
+    unpriced = bench("apology")
 
     assert (trial.input_tokens, trial.output_tokens, trial.cached_input_tokens) == (2000, 200, 800)
     assert trial.cost == pytest.approx((1200 * 1.25 + 800 * 0.125 + 200 * 10) / 1e6)
     assert (trial.served_models, trial.cost_is_partial) == (["gpt-5-2025-08-07"], False)
     assert (cut.cost, cut.cost_is_partial) == (pytest.approx(trial.cost / 2), True)
+    assert (unpriced.cost, unpriced.input_tokens) == (None, None)
     assert Trial.model_validate_json(trial.model_dump_json()) == trial
 
 
