@@ -143,6 +143,10 @@ class Bundle(_Contents):
             raise FileError(folder, Mistake("", f"There is no bundle {name!r:.60}.", remedy))
         return cls.load(paths[name], manifest)
 
+    @staticmethod
+    def path_of(manifest: "Manifest", name: str) -> Path:
+        return manifest.folder / "bundles" / f"{name}.toml"
+
     def to_json(self) -> str:
         return self.model_dump_json()
 

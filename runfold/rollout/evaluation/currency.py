@@ -1,7 +1,7 @@
 """Whether a verdict still speaks for a bundle, or has become history."""
 
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Any, Final
 
 import sqlalchemy as sa
@@ -108,11 +108,11 @@ def _quarantined(ledger: "Ledger", evaluation: Evaluation) -> Iterator[str]:
 def _layers(manifest: Manifest, bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:
     """`bundle` may have come from the log, and then its file says what the workflow has today."""
     tested, api = evaluation.candidate.layers, evaluation.candidate.api
-    has_file = (manifest.folder / "bundles" / f"{bundle.name}.toml").is_file()
+    has_file = Bundle.path_of(manifest, bundle.name).is_file()
     today = Bundle.named(manifest, bundle.name) if has_file else bundle
     for version in dict.fromkeys(each.layers["tools"] for each in (bundle, today)):
         if version != tested["tools"]:
-            yield f"A tool schema has changed: the tools of {bundle.name} are {version}, and {tested['tools']} were tested."
+            yield f"A tool schema has changed: the tools are {version}, and {tested['tools']} were tested."
     for layer, version in bundle.layers.items():
         if layer != "tools" and version != tested[layer]:
             yield f"The {layer} layer has changed: it is {version}, and {tested[layer]} was tested."
@@ -137,7 +137,7 @@ def _due(ledger: "Ledger", evaluation: Evaluation) -> Iterator[str]:
     from runfold.rollout.decisions import decision_for
 
     record = decision_for(ledger, evaluation.workflow, evaluation.candidate.version, scripted=evaluation.scripted)
-    if record and record.retest_by and evaluation.started_at.date() < record.retest_by < datetime.now(UTC).date():
+    if record and record.evaluation.id == evaluation.id and (record.retest_by or date.max) < datetime.now(UTC).date():
         yield f"The decision asked for a retest by {record.retest_by}."
 
 

@@ -37,7 +37,7 @@ def evaluation_named(ledger: "Ledger", evaluation_id: str) -> Evaluation:
 def latest_evaluation(
     ledger: "Ledger", workflow: str, bundle_version: str, *, scripted: bool | None = None
 ) -> Evaluation | None:
-    """With that bundle as the candidate, finished or not. Unless `scripted` chooses, a real one outranks a rehearsal."""
+    """With that bundle as the candidate, finished or not. Unless `scripted` chooses, a real one comes first."""
     wanted = (plan for plan in plans(ledger) if (plan.workflow, plan.candidate.version) == (workflow, bundle_version))
     found = [each for each in (_whole(ledger, plan) for plan in wanted) if scripted in (None, each.scripted)]
     return min(found, key=lambda each: each.scripted, default=None)

@@ -1,0 +1,73 @@
+"""`runfold decide`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runfold.cli import evaluating, options, phrases, terminal
+from runfold.cli.layout import Column, field, table
+from runfold.cli.reading import Reader
+
+if TYPE_CHECKING:
+    from runfold.rollout.decisions import Availability, DecisionRecord
+
+
+def decide(
+    folder: evaluating.Folder = Path(),
+    actor: Annotated[
+        str | None, typer.Option(callback=options.name, metavar="NAME", help="Who records it. By default its owner.")
+    ] = None,
+    scripted: Annotated[bool, typer.Option("--scripted", help="Rest it on the scripted provider's results.")] = False,
+    history: Annotated[bool, typer.Option("--history", help="Record nothing, and show the earlier ones.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Record decision.toml with the ledger's evidence.
+
+    An approval is refused unless the candidate's verdict passed and is current, and its target was verified.
+    """
+    from runfold.ledger import Ledger
+    from runfold.rollout import decisions
+    from runfold.rollout.manifest import Manifest
+
+    manifest = Manifest.load(folder)
+    with Ledger() as ledger:
+        Reader(ledger._core).log()
+        if history:
+            records = decisions.decisions(ledger, manifest.workflow)
+        else:
+            records = [decisions.decide(ledger, manifest, actor=actor, scripted=scripted)]
+    if as_json:
+        plain = [record.model_dump(mode="json") for record in records]
+        terminal.print_json(plain if history else plain[0])
+    for record in () if as_json else records:
+        _show(record)
+    if not records:
+        terminal.note(f"There is no decision on {manifest.workflow}.")
+
+
+def _show(record: "DecisionRecord") -> None:
+    plan = record.evaluation
+    terminal.say((f"Decision {record.id}", "bold"), f" on {record.workflow}: {record.outcome} {record.candidate}")
+    field("scripted", "It rests on the scripted provider, and vouches for no real target." if record.scripted else None)
+    field("owner", record.owner)
+    field("recorded", f"{phrases.moment(record.at)} by {record.actor}")
+    field("rationale", record.rationale)
+    field("bundle", f"{record.bundle_version}: " + ", ".join(f"{it} {at}" for it, at in plan.candidate.layers.items()))
+    against = plan.baseline and f"against {plan.baseline.name} {plan.baseline.version}"
+    field("evaluation", phrases.listed(plan.id, record.verdict, against, f"corpus {plan.corpus_version}"))
+    field("required", ", ".join(record.required_capabilities))
+    for exception in record.exceptions:
+        field("exception", f"{', '.join(exception.layers)}: {exception}")
+    for url in record.evidence_urls:
+        field("evidence", url)
+    field("retest on", ", ".join(record.retest_triggers))
+    field("retest by", record.retest_by and str(record.retest_by))
+    columns = [Column("CAPABILITY"), Column("STATUS"), Column("BASIS"), Column("DATE"), Column("EVIDENCE")]
+    table(columns, map(_row, record.observed_availability))
+    terminal.say()
+
+
+def _row(known: "Availability") -> list[str]:
+    basis = "scripted" if known.scripted else known.basis or ""
+    return [known.fact, known.status, basis, f"{known.at:%Y-%m-%d}" if known.at else "", known.evidence or ""]

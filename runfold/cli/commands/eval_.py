@@ -1,0 +1,105 @@
+"""`runfold eval`."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runfold.cli import evaluating, options, terminal
+
+if TYPE_CHECKING:
+    from runfold.rollout.evaluation import Progress
+
+
+def _a_number(value: float) -> float:
+    if math.isnan(value):
+        raise typer.BadParameter("It is not a number.")
+    return value
+
+
+def eval_(
+    candidate: Annotated[str, typer.Option(metavar="BUNDLE", help="The bundle to judge.")],
+    folder: evaluating.Folder = Path(),
+    baseline: Annotated[str | None, typer.Option(metavar="BUNDLE", help="The bundle that it would replace.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Of each fixture on each bundle.")] = 1,
+    budget: Annotated[float | None, typer.Option(min=0, metavar="USD", help="For the whole evaluation.")] = None,
+    budget_tokens: Annotated[int | None, typer.Option(min=0, metavar="N", help="Likewise, and needs no price.")] = None,
+    min_success: Annotated[
+        float,
+        typer.Option(min=1, max=100, callback=_a_number, metavar="PERCENT", help="The task success that it needs."),
+    ] = 80,
+    max_drop: Annotated[
+        float, typer.Option(min=0, max=100, callback=_a_number, metavar="POINTS", help="How far below the baseline's.")
+    ] = 5,
+    seed: Annotated[int, typer.Option(metavar="N", help="Of the trials' order, and of the intervals.")] = 0,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an unfinished evaluation.")] = False,
+    scripted: Annotated[bool, typer.Option("--scripted", help="Rehearse against the scripted provider.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The HTML report.  [default: FOLDER/reports/ID.html]")
+    ] = None,
+    actor: Annotated[str, typer.Option(callback=options.name, metavar="NAME", help="Who runs it.")] = "runfold-eval",
+    as_json: options.Json = False,
+) -> None:
+    """Try a bundle on the corpus, behind hard gates.
+
+    The requests are billed, and no tool has an effect. The same command resumes an evaluation that was stopped. It
+    exits with 1 unless the candidate passed.
+    """
+    from runfold.ledger import Ledger
+    from runfold.rollout.bundles import Bundle
+    from runfold.rollout.corpus import Corpus
+    from runfold.rollout.evaluation import Budget, Criteria, evaluate
+    from runfold.rollout.manifest import Manifest
+
+    manifest = Manifest.load(folder)
+    bundles = Bundle.named(manifest, candidate), None if baseline is None else Bundle.named(manifest, baseline)
+    corpus, limits, clients = Corpus.load(manifest.folder), Budget(budget, budget_tokens), None
+    with contextlib.ExitStack() as stack:
+        ledger = stack.enter_context(Ledger())
+        if scripted:
+            from runfold.rollout.corpus import ScriptedClients, scripted_model
+
+            clients = ScriptedClients(ledger, stack.enter_context(scripted_model(corpus)))
+        try:
+            evaluation = evaluate(
+                ledger,
+                manifest,
+                bundles[0],
+                bundles[1],
+                corpus,
+                clients=clients,
+                repeats=repeats,
+                seed=seed,
+                criteria=Criteria(min_success_percent=min_success, max_drop_points=max_drop),
+                budget=limits,
+                fresh=fresh,
+                progress=_tell,
+                actor=actor,
+            )
+        except KeyboardInterrupt:
+            terminal.note("Stopped. The same command goes on from here.")
+            raise
+    if as_json:
+        terminal.print_json(evaluating.as_json(evaluation, ()))
+    else:
+        evaluating.show(evaluation, ())
+    home = folder if folder.is_dir() else folder.parent
+    evaluating.write_report(report or home / "reports" / f"{evaluation.id}.html", evaluation, ())
+    if not evaluation.passed:
+        raise typer.Exit(1)
+
+
+def _tell(progress: "Progress") -> None:
+    from runfold.rollout.evaluation import wording
+
+    done, total, result = progress.done, progress.total, progress.result
+    if result is None:
+        start = f"Resuming {progress.evaluation_id}, with {done:,} of" if done else f"Running {progress.evaluation_id}:"
+        terminal.note(f"{start} {total:,} trials{' done' * bool(done)}.")
+        return
+    what = (
+        f"{result.role:<9} {result.trial.fixture_id}: {wording.outcome(result)}{' (scripted)' * result.trial.scripted}"
+    )
+    terminal.note(f"[{done:>{len(str(total))}}/{total}] {what}; spent {wording.spent(progress.spend)}")
