@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runfold.cli import evaluating, options, phrases, terminal
+from runfold.cli.for_real import refuse_in_playback
 from runfold.cli.layout import Column, field, table
 from runfold.cli.reading import Reader
 
@@ -30,6 +31,7 @@ def decide(
     from runfold.rollout import decisions
     from runfold.rollout.manifest import Manifest
 
+    refuse_in_playback("decided")
     manifest = Manifest.load(folder)
     with Ledger() as ledger:
         Reader(ledger._core).log()

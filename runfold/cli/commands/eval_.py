@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runfold.cli import evaluating, options, terminal
+from runfold.cli.for_real import refuse_in_playback
 
 if TYPE_CHECKING:
     from runfold.rollout.evaluation import Progress
@@ -53,6 +54,7 @@ def eval_(
     from runfold.rollout.evaluation import Budget, Criteria, evaluate
     from runfold.rollout.manifest import Manifest
 
+    refuse_in_playback("evaluated")
     manifest = Manifest.load(folder)
     bundles = Bundle.named(manifest, candidate), None if baseline is None else Bundle.named(manifest, baseline)
     corpus, limits, clients = Corpus.load(manifest.folder), Budget(budget, budget_tokens), None

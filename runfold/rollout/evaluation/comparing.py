@@ -165,7 +165,10 @@ def _unit_cost(evaluation: Evaluation) -> Comparison:
             cut = sum(each.spend.unpriced_calls for each in results)
             floor = {"is_floor": True, "note": f"without {cut:,} cut call{'s' * (cut != 1)}"} if cut else {}
             figures[role] = _figure(found, len(results), "usd").model_copy(update=floor)
-    return _comparison("unit_cost", "Full cost of an accepted run", "usd", figures, _difference(sums, seed))
+    difference = _difference(sums, seed)
+    if difference and difference.value is not None and any(each.is_floor for each in figures.values()):
+        difference = difference.model_copy(update={"note": f"{difference.note}, without cut calls"})
+    return _comparison("unit_cost", "Full cost of an accepted run", "usd", figures, difference)
 
 
 def _comparison(

@@ -9,19 +9,23 @@ from runfold.rollout.gates import Gate
 
 
 def amount(value: float, unit: Unit, *, signed: bool = False) -> str:
-    size = abs(value)
-    sign = "-" if value < 0 else "+" if signed and value else ""
+    said = _size(abs(value), unit, signed)
+    is_zero = not any(digit in said for digit in "123456789")
+    return ("" if is_zero else "-" if value < 0 else "+" * signed) + said
+
+
+def _size(size: float, unit: Unit, signed: bool) -> str:
     match unit:
         case "percent":
-            return f"{sign}{size * 100:.1f}{' pt' if signed else '%'}"
+            return f"{size * 100:.1f}{' pt' if signed else '%'}"
         case "minutes":
-            return f"{sign}{size:,.1f} min"
+            return f"{size:,.1f} min"
         case "seconds":
-            return f"{sign}{size * 1000:.0f} ms" if size < 1 else f"{sign}{size:,.2f} s"
+            return f"{size * 1000:.0f} ms" if size < 1 else f"{size:,.2f} s"
         case "tokens":
-            return f"{sign}{size:,.0f}"
+            return f"{size:,.0f}"
         case "usd":  # Three figures, so that what is cheap does not look free.
-            return f"{sign}${size:,.{min(max(2, 2 - math.floor(math.log10(size or 1))), 12)}f}"
+            return f"${size:,.{min(max(2, 2 - math.floor(math.log10(size or 1))), 12)}f}"
 
 
 def value(figure: Figure, unit: Unit, *, signed: bool = False) -> str:
