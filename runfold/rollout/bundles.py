@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 import jsonschema
 from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, field_validator
 
+from runfold.producers.adapters.jsontext import JsonError, parse_text
 from runfold.producers.adapters.requests import REVISIONS
 from runfold.rollout.files import FileError, Mistake, Table, checked, choices, digest, read_toml
 from runfold.rollout.portable import Capability, Request, ToolSpec
@@ -34,12 +35,12 @@ class BundleError(RunfoldError, ValueError):
 def _schema(value: object) -> object:
     """JSON text is taken too, because TOML has no null."""
     try:
-        schema = json.loads(value) if isinstance(value, str) else value
+        schema = parse_text(value) if isinstance(value, str) else value
         jsonschema.Draft202012Validator.check_schema(schema)  # type: ignore[arg-type]
     except jsonschema.SchemaError as error:
         raise ValueError(f"It is not a JSON Schema, at {error.json_path}. Mend this: {error.message:.200}.") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"It is not JSON: {error}. Give the schema as a table, or as JSON text.") from None
+    except (JsonError, RecursionError):
+        raise ValueError("It cannot be read as JSON. Give the schema as a table, or as JSON text.") from None
     return schema
 
 

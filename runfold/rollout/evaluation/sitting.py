@@ -10,9 +10,7 @@ from typing import Final, NamedTuple
 
 from runfold.core import UnknownRunError
 from runfold.ledger import Ledger
-from runfold.log.control import MAX_REASON_CHARS
 from runfold.projections.analytics.pricing import Prices
-from runfold.projections.database import storable
 from runfold.projections.views import RunView
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus import Corpus, Fixture
@@ -30,6 +28,7 @@ from runfold.rollout.manifest import Manifest
 from runfold.rollout.targets import Clients
 from runfold.rollout.trials import Trial, run_trial
 from runfold.schemas import State
+from runfold.schemas.text import well_formed
 
 MOST_UNANSWERED: Final = 3
 """So many in a row on one bundle end a sitting, and so many of one trial make it a failed task."""
@@ -153,7 +152,7 @@ class Sitting:
         """The control log is kept for ever, so it gets a few short notes. The run has them all."""
 
         def note(text: str) -> str:
-            return (self._ledger._redacted(storable(text)[:MAX_REASON_CHARS]) or "[redacted]")[:_NOTE_CHARS]
+            return well_formed(text[:_NOTE_CHARS])
 
         by_gate = itertools.groupby(trial.breaches, lambda breach: breach.gate)
         kept = [breach for _, group in by_gate for breach in itertools.islice(group, _MOST_NOTES)]
