@@ -15,6 +15,7 @@ from msgspec import structs
 from runfold.producers.embeddings import EmbeddingsExchange
 from runfold.producers.entries import Desk, OpenEntry
 from runfold.producers.exchanges import Exchange, Warden, reply_of
+from runfold.producers.handover import handover_in
 from runfold.producers.offers import offers_in
 from runfold.producers.packet import Outgoing, Packet
 from runfold.producers.replaying import Link
@@ -126,7 +127,11 @@ class Recorder:
         if packet.route.purpose is Purpose.EMBED:
             exchange: Exchange = EmbeddingsExchange(entry, packet, self._ended)
         else:
+            if (handover := handover_in(entry)) and not handover.sent:
+                packet.request.replaces = handover.replaces
             exchange = Exchange(entry, packet, self._ended, warden)
+            if handover:
+                handover.sent.append((packet, exchange.turn))
         if own_run:
             entry.close(None)
         self._watch(entry)

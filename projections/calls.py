@@ -285,4 +285,5 @@ def settle_standing(calls: list[Call], *, consequential: bool, accepted_at: int 
 def _takes_up(later: Call, call: Call) -> bool:
     request = later.request
     retries = request.fingerprint is not None and request.fingerprint == call.request.fingerprint
-    return retries or (request.continues is not None and request.continues == call.object_id)
+    continues = request.continues is not None and request.continues == call.object_id
+    return retries or continues or request.replaces == call.exchanges[0].stream.id

@@ -66,6 +66,7 @@ class Request(Payload, kw_only=True):
     errand: A[bool, doc("runfold sent it, to follow or cancel a job. It belongs to no entry.")] = False
     actor: A[str | None, doc("Of an errand: who asked for it.")] = None
     imported: A[bool, doc("A copy from another ledger. What it made at the provider is not this ledger's.")] = False
+    replaces: A[str | None, doc("The id of a call that ended badly, whose work it does on another target.")] = None
 
 
 class Reply(Payload, kw_only=True):

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Final
+from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue
 
@@ -55,11 +56,18 @@ class Clients:
     """Tapped SDK clients, made from settings on first use.
 
     `given` and `given_async` hold your own tapped clients by upstream name, as Azure, Vertex and Bedrock need.
+    `upstreams` stands in for those of the settings.
     """
 
     def __init__(
-        self, ledger: "Ledger", given: Mapping[str, Any] | None = None, given_async: Mapping[str, Any] | None = None
+        self,
+        ledger: "Ledger",
+        given: Mapping[str, Any] | None = None,
+        given_async: Mapping[str, Any] | None = None,
+        *,
+        upstreams: Upstreams | None = None,
     ) -> None:
+        self._upstreams = upstreams
         self._ledger, self._given = ledger, {False: dict(given or {}), True: dict(given_async or {})}
         self._made: dict[tuple[str, str, str | None, bool], Any] = {}
 
@@ -68,11 +76,22 @@ class Clients:
         if name in self._given[is_async]:
             return self._given[is_async][name]
         if (key := (name, target.provider, target.api_revision, is_async)) not in self._made:
-            upstreams = Upstreams.from_environment()
+            upstreams = self._upstreams or Upstreams.from_environment()
             if name not in upstreams:
                 raise TargetError(f"There is no upstream {name!r} in settings. {choices(name, upstreams)}")
             self._made[key] = self._new(target, upstreams[name], is_async)
         return self._made[key]
+
+    def host(self, target: Target) -> str | None:
+        """Where its requests would go, with any port. None if that is not known here."""
+        name = target.upstream or target.provider
+        if client := self._given[False].get(name) or self._given[True].get(name):
+            url = client._api_client._http_options.base_url if target.provider == "gemini" else client.base_url
+        elif upstream := (self._upstreams or Upstreams.from_environment()).get(name):
+            url = upstream.url
+        else:
+            return None
+        return urlsplit(str(url)).netloc.rpartition("@")[2].lower()
 
     def method(self, target: Target, *, is_async: bool = False) -> Callable[..., Any]:
         """The one that calls the model."""

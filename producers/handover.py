@@ -1,0 +1,37 @@
+"""Lets whoever moves a request to another target see what was sent, and say in the log which call it replaces."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Final
+
+from runfold.producers.entries import OpenEntry
+from runfold.producers.packet import Packet
+from runfold.producers.turns import Turn
+
+
+@dataclass
+class Handover:
+    """It follows the context, so the calls of other tasks in the same entry are not among its own."""
+
+    entry: OpenEntry
+    replaces: str | None
+    sent: list[tuple[Packet, Turn]] = field(default_factory=list)
+
+
+_current: Final[ContextVar[Handover | None]] = ContextVar("runfold_handover", default=None)
+
+
+@contextlib.contextmanager
+def handing_over(entry: OpenEntry, replaces: str | None) -> Iterator[Handover]:
+    token = _current.set(handover := Handover(entry, replaces))
+    try:
+        yield handover
+    finally:
+        _current.reset(token)
+
+
+def handover_in(entry: OpenEntry) -> Handover | None:
+    handover = _current.get()
+    return handover if handover is not None and handover.entry is entry else None

@@ -1,0 +1,6 @@
+"""Chooses a target by what is known of it, and leaves it only while that is safe. See `docs/routing.md`."""
+
+from runfold.rollout.routing.ranking import Choice, NoRouteError, Routing, route
+from runfold.rollout.routing.router import Router
+
+__all__ = ["Choice", "NoRouteError", "Router", "Routing", "route"]

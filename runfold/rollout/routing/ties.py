@@ -1,0 +1,112 @@
+"""What ties a run to the target that it has used. What the log cannot rule out counts as having happened."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Final
+
+from runfold.log.history import whole
+from runfold.producers.adapters import JsonError, parse_json, route
+from runfold.producers.offers import Offer, approvals_in, common_name, offers_in
+from runfold.producers.packet import Packet
+from runfold.projections.views import CallView, RunView, ToolUseView
+from runfold.schemas import Access, Event, Kind, Reason, State, ToolStatus
+from runfold.workflows.hosted import HostedPolicy
+from runfold.workflows.provider_approvals import APPROVAL_TOOL
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+_HARMLESS: Final = frozenset({"web_search", "web_fetch", "file_search", "tool_search", "code_execution"})
+_WHOLE: Final = (State.COMPLETED, State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
+_MAY_HAVE_RUN: Final = (408, 424, 499)
+_MOST_RUNS: Final = 100
+
+
+def ties_of(
+    ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted: HostedPolicy | None = None
+) -> list[str]:
+    """Of all its entries and its child runs. `sent` holds requests by call id, which the log may have kept no body of."""
+    ties, waiting, seen = [], [run], {run.run_id}
+    while waiting:
+        view = waiting.pop()
+        found = [*filter(None, map(_of_use, view.tools)), *_of_others(view), *_of_calls(ledger, view, sent, hosted)]
+        ties += found if view is run else [f"In the child run {view.run_id}: {tie}" for tie in found]
+        children = set(view.child_run_ids) - seen
+        if len(seen := seen | children) > _MOST_RUNS:
+            return [*ties, f"The run has over {_MOST_RUNS} child runs, which are not looked through."]
+        waiting += [ledger.wait(child, ledger.settings.log_timeout) for child in sorted(children)]
+    return list(dict.fromkeys(ties))
+
+
+def _of_use(use: ToolUseView) -> str | None:
+    if use.access != Access.WRITE and use.tool != APPROVAL_TOOL:
+        return None
+    if use.status in (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.APPROVED):
+        return f"The write {use.tool} has an approval that belongs to this conversation."
+    if use.status not in (ToolStatus.REFUSED, ToolStatus.FAILED):
+        return f"The write {use.tool} may have happened ({use.status})."
+    return f"The write {use.tool} is {use.status}, which no other target can make good." if use.standing else None
+
+
+def _of_others(run: RunView) -> Iterator[str]:
+    for other in run.other_requests:
+        path = (other.path or "").partition("?")[0]
+        is_harmless = (
+            other.method in ("GET", "HEAD") or other.purpose == "embed" or route(other.method, path, "").harmless
+        )
+        if not is_harmless:
+            yield f"{other.method} {path:.200} may have changed something."
+
+
+def _of_calls(ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted: HostedPolicy | None) -> Iterator[str]:
+    events = whole(ledger._core.events(run.run_id)) if run.calls else []
+    starts = {event.stream_id: event for event in events if event.kind == Kind.CALL_STARTED}
+    packets = {name: event.detail.request for name, event in starts.items() if event.detail and event.detail.request}
+    left = (packets.get(each.replaces or "") for each in packets.values())
+    cleared = {each.fingerprint for each in left if each and each.fingerprint}
+    for call in run.calls:
+        if (packet := packets.get(call.id)) is None:
+            yield f"The call {call.id} has left the log, so what it could do is not known."
+        elif packet.state_owner == "provider":
+            yield "The provider holds the conversation."
+        elif packet.background and not _was_turned_away(call):
+            yield "A background job may have begun at the provider."
+        elif packet.fingerprint not in cleared or call.hosted_tool_calls:  # An earlier failover has judged those.
+            body = sent[call.id].json if call.id in sent else _body(starts[call.id])
+            yield from _of_hosted_tools(call, body, hosted)
+
+
+def _body(start: Event) -> Any:
+    with contextlib.suppress(JsonError):
+        return parse_json(start.raw) if start.raw else None
+    return None
+
+
+def _was_turned_away(call: CallView) -> bool:
+    return call.http_status is not None and 400 <= call.http_status < 500 and call.http_status not in _MAY_HAVE_RUN
+
+
+def _of_hosted_tools(call: CallView, body: Any, hosted: HostedPolicy | None) -> Iterator[str]:
+    if _was_turned_away(call):
+        return
+    offers = offers_in(call.api, body)
+    read_only = {f"mcp:{each.server}" for each in offers if hosted and each.tool == "mcp" and hosted.is_read_only(each)}
+    writers = [each for each in offers if f"mcp:{each.server}" not in read_only and _can_write(each, body)]
+    for ran in call.hosted_tool_calls:
+        name = common_name(ran.name)
+        is_harmless = ran.executor == "provider" and name in _HARMLESS and all(each.tool != name for each in writers)
+        if not (is_harmless or ran.authority in read_only):
+            yield f"The provider ran {ran.name}, which may have had an effect."
+    is_whole = call.state in _WHOLE or call.reason == Reason.PAUSED
+    if body is None and not is_whole:
+        yield f"The call {call.id} has no whole reply, and the log does not hold which tools it offered."
+    for offer in writers:
+        if not is_whole or offer.tool == "agent":  # A whole reply shows all that ran, unless an agent ran it.
+            yield f"A request offered {offer.server or offer.tool}, which may have had an effect."
+
+
+def _can_write(offer: Offer, body: Any) -> bool:
+    if offer.tool == "mcp":
+        return not offer.asks_first or bool(approvals_in(body))
+    has_network = offer.tool == "code_execution" and offer.domains is not None
+    return has_network or offer.tool not in _HARMLESS

@@ -1,0 +1,199 @@
+"""One request's way through the ranked targets. It sends nothing itself, so the sync and async routers share it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Final
+
+from runfold.producers.handover import Handover, handing_over
+from runfold.producers.packet import Packet
+from runfold.producers.recorder import current_entry
+from runfold.projections.views import CallView, RunView
+from runfold.rollout import portable
+from runfold.rollout.manifest import Manifest
+from runfold.rollout.portable import Request, ToolSpec
+from runfold.rollout.routing.ranking import HELD_BY_PROVIDER, NoRouteError, Routing, route
+from runfold.rollout.routing.ties import ties_of
+from runfold.rollout.targets import Clients, Target, TargetError
+from runfold.run import Run, UsageError
+from runfold.schemas import Reason, RunfoldError, State
+from runfold.schemas.names import MAX_LABEL_CHARS
+from runfold.schemas.vocabulary import BAD_STATES
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+logger: Final = logging.getLogger("runfold")
+
+TARGET: Final = "route.target"
+LEFT: Final = "route.left"
+STAYED: Final = "route.stayed"
+
+_OUTAGES: Final = (
+    Reason.CONNECTION_FAILED,
+    Reason.CONNECTION_LOST,
+    Reason.PROVIDER_ERROR,
+    Reason.STREAM_CUT,
+    Reason.GAP,
+)
+_TARGETS_OWN: Final = (401, 402, 403, 404, 408, 429)
+
+
+def _is_the_targets_fault(call: CallView) -> bool:
+    """A refusal, a bad output and a request that is wrong are answers. Asking elsewhere would be shopping around."""
+    status = call.http_status or 0
+    return call.reason in _OUTAGES or (call.reason == Reason.HTTP_ERROR and (status >= 500 or status in _TARGETS_OWN))
+
+
+class Trip:
+    """`plan` and `moves_on` may wait for the ledger."""
+
+    def __init__(
+        self,
+        ledger: "Ledger",
+        manifest: Manifest,
+        clients: Clients,
+        run: Run,
+        request: Request,
+        *,
+        only: str | None,
+        stream: bool = False,
+        with_tools: bool = False,
+        is_async: bool = False,
+    ) -> None:
+        entry = current_entry()
+        if entry is None or entry.closed or entry.owner.run_id != run.run_id:
+            raise UsageError("Call the router directly inside the `with ledger.run(...)` that gave this run.")
+        self._ledger, self._manifest, self._clients, self._run, self.entry = ledger, manifest, clients, run, entry
+        self._only, self._stream, self._is_async = only, stream, is_async
+        self._tools = [ToolSpec.of(each) for each in run.tools] if with_tools else []
+        self.request, self.name = request, ""
+        self._left: dict[str, str] = {}
+        self._sent: dict[str, Packet] = {}
+        self._handover = Handover(entry, None)
+        self._replaces: str | None = None
+
+    def plan(self, previous: str | None) -> None:
+        """A run keeps the target that it has used. Starting on another is a failover too, and as strictly judged."""
+        routing = self._route(self.request)
+        ranked, rejected = routing.ranked, dict(routing.rejected)
+        if self._only is not None:
+            self._manifest.target(self._only)
+            ranked = [name for name in ranked if name == self._only]
+            rejected = {name: reasons for name, reasons in rejected.items() if name == self._only}
+        previous = previous or self._previous()
+        if previous in ranked and self._has_client(previous, rejected):
+            self.name = previous
+            return
+        if not (name := next((name for name in ranked if self._has_client(name, rejected)), None)):
+            raise NoRouteError(f"No target can take this request of {self._manifest.workflow}.", rejected)
+        if previous and (ties := self._ties(self._view()) or self._carry_over(previous, name)):
+            why = rejected.get(previous, ["It is not the target that was asked for, or has left the manifest."])
+            raise NoRouteError(f"The run cannot leave {previous}. {' '.join(ties)}", {previous: why})
+        if self.request.continues and len({self._account(each) for each in ranked}) > 1:
+            raise NoRouteError(f"Any of {', '.join(ranked)} may hold the conversation. Say which with target=.", {})
+        self.name = name
+
+    @contextlib.contextmanager
+    def leg(self) -> Iterator[Target]:
+        self._run.label({TARGET: self.name})
+        with handing_over(self.entry, self._replaces) as self._handover:
+            yield self._manifest.targets[self.name]
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._handover.sent) and self._handover.sent[-1][1].state in BAD_STATES
+
+    def moves_on(self, error: Exception | None = None, *, is_out_of_credit: bool = False) -> bool:
+        """After a leg that has failed. If it stays for a reason, the run's labels and the error say which."""
+        self._sent |= {turn.stream_id: packet for packet, turn in self._handover.sent}
+        failed_id = self._handover.sent[-1][1].stream_id
+        try:
+            view = self._view()
+            failed = next((call for call in view.calls if call.id == failed_id), None)
+            if failed is None or not (is_out_of_credit or _is_the_targets_fault(failed)):
+                return False
+            cause = f"{failed.reason} {failed.http_status}" if failed.reason == Reason.HTTP_ERROR else failed.reason
+            self._left[self.name] = str(cause)
+            name, ties = self._next(view)
+        except (RunfoldError, TimeoutError) as trouble:
+            name, ties = None, [f"The ledger cannot show that nothing has happened. {trouble}"]
+        if name is None:
+            said = " ".join(ties)[:MAX_LABEL_CHARS].encode(errors="replace").decode().replace("\0", "")
+            self._run.label({STAYED: said})
+            if error is not None:
+                error.add_note(f"runfold did not fail over from {self.name}. {said}")
+            return False
+        logger.warning("The run %r fails over from %s (%s) to %s.", self._run.run_id, self.name, cause, name)
+        self._run.label({LEFT: ", ".join(f"{each} ({why})" for each, why in self._left.items())[:MAX_LABEL_CHARS]})
+        self.name, self._replaces = name, failed_id
+        return True
+
+    def _next(self, view: RunView) -> tuple[str | None, list[str]]:
+        """A target, or why there is none."""
+        if self._only is not None:
+            return None, ["The request names its target."]
+        if view.state == State.CANCELLED or view.reason == Reason.UNKNOWN_EVENT or self.entry.stopped_by:
+            return None, ["The run has been stopped."]
+        needs = [f"The request needs {each}." for each in sorted(self.request.capabilities & HELD_BY_PROVIDER)]
+        if ties := needs + self._ties(view):
+            return None, ties
+        refusals: list[str] = []
+        for name in self._route(self.request).ranked:
+            if name not in self._left and self._has_client(name, {}):
+                if not (reasons := self._carry_over(self.name, name)):
+                    return name, []
+                refusals += reasons
+        return None, list(dict.fromkeys(refusals)) or ["No other target can take the request."]
+
+    def _carry_over(self, old: str, new: str) -> list[str]:
+        """A request that resumes from the ledger takes its conversation along to another API. Returns why it cannot."""
+        before = self._manifest.targets.get(old)
+        if self.request.messages or (before and before.api == self._manifest.targets[new].api):
+            return []
+        try:
+            so_far = portable.recorded(self._ledger, self._run.run_id)
+        except RunfoldError as error:
+            return [str(error)]
+        request = self.request.but(messages=so_far.messages)
+        reasons = [f"{each} would be left behind." for each in so_far.left_behind]
+        if not (reasons := reasons or self._route(request).rejected.get(new, [])):
+            self.request = request
+        return reasons
+
+    def _route(self, request: Request) -> Routing:
+        asked = request.but(tools=self._tools) if self._tools and not request.tools else request
+        return route(self._ledger, self._manifest, asked, clients=self._clients, stream=self._stream)
+
+    def _ties(self, view: RunView) -> list[str]:
+        is_required = self._manifest.required.state_owner == "provider"
+        required = ["The workflow requires the provider to hold its state."] if is_required else []
+        return required + ties_of(self._ledger, view, self._sent, self.entry.hosted)
+
+    def _previous(self) -> str | None:
+        """Only a run that can have effects, or that resumes, waits for the fold. Others take what is there."""
+        if not (self._run._may_exist or self.entry.turns):
+            return None
+        waits = self.entry.entry.consequential or self._run.tools or not self.request.messages or self.request.continues
+        view = self._view() if waits else self._ledger.view(self._run.run_id)
+        if view is None or not view.calls:
+            return None
+        named = {(each.api.value, each.model): name for name, each in reversed(self._manifest.targets.items())}
+        used = (named.get((call.api or "", call.requested_model or "")) for call in reversed(view.calls))
+        return view.labels.get(TARGET) or next(filter(None, used), None)
+
+    def _view(self) -> RunView:
+        return self._ledger.wait(self._run.run_id, self._ledger.settings.log_timeout)
+
+    def _account(self, name: str) -> tuple[str | None, ...]:
+        target = self._manifest.targets[name]
+        return target.upstream or target.provider, target.account, target.region
+
+    def _has_client(self, name: str, rejected: dict[str, list[str]]) -> bool:
+        try:
+            self._clients.client(self._manifest.targets[name], is_async=self._is_async)
+        except TargetError as error:
+            logger.warning("The target %s is passed over. %s", name, error)
+            rejected[name] = [str(error)]
+            return False
+        return True

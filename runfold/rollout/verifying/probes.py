@@ -1,0 +1,319 @@
+"""One small experiment for each fact. A status of 200 proves nothing: each looks in the ledger for its own evidence."""
+
+import hashlib
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+from runfold.producers.offers import common_name
+from runfold.projections.views import CallView
+from runfold.rollout import portable
+from runfold.rollout.portable import Audio, Capability, Document, Image, Message, Request, ToolOutput, ToolSpec
+from runfold.rollout.targets import Target
+from runfold.rollout.verifying import samples
+from runfold.rollout.verifying.bench import MAX_OUTPUT_TOKENS, Bench, Shortfall, expect
+from runfold.rollout.verifying.records import TEXT, Status
+from runfold.schemas import Api, Reason, State
+
+LATENCY_SAMPLES: Final = 3
+
+_CACHED_LINES: Final = 700
+"""Over 4,096 tokens, which is more than providers ask of a prefix before they cache it."""
+_CACHE_TRIES: Final = 3
+_AUDIO_SECONDS: Final = 4
+_LEAST_AUDIO_TOKENS: Final = 20
+_STORING: Final = (Api.OPENAI_RESPONSES, Api.GEMINI_INTERACTIONS)
+_LONG_TASK: Final = "Count from 1 to 300 in words."
+_SEARCH: Final = "Search the web for the latest release of Python, and name it with your source."
+
+
+class Shown(NamedTuple):
+    detail: str
+    value: Any = None
+
+
+Probe = Callable[[Bench], Shown]
+
+
+def _echo(word: str) -> str:
+    return f"The codeword is {word}. Reply with the codeword alone."
+
+
+def _says(call: CallView, word: str, otherwise: str = "The reply lacks the codeword.") -> CallView:
+    expect(word in call.text.lower(), otherwise)
+    return call
+
+
+def _plain(bench: Bench, **fields: Any) -> CallView:
+    word = samples.codeword()
+    return _says(bench.ask(_echo(word), **fields), word)
+
+
+def text(bench: Bench) -> Shown:
+    _plain(bench)
+    return Shown("It repeated a random word.")
+
+
+def image(bench: Bench) -> Shown:
+    colours = random.sample(list(samples.COLOURS), 4)
+    picture = Image(data=samples.stripes(colours), media_type="image/png")
+    question = f"Name the four stripes from left to right, and say nothing else. Use: {', '.join(samples.COLOURS)}."
+    named = re.findall(
+        "|".join(samples.COLOURS), bench.ask([Message(role="user", parts=(picture, question))]).text.lower()
+    )
+    expect(named == colours, "The reply does not name the image's stripes.")
+    return Shown("It named four random stripes in order.")
+
+
+def audio(bench: Bench) -> Shown:
+    """Models describe a bare tone badly, so the evidence is that it was counted as input."""
+    question, sound = (
+        "Describe any sound in five words.",
+        Audio(data=samples.tone(_AUDIO_SECONDS), media_type="audio/wav"),
+    )
+    heard = bench.ask([Message(role="user", parts=(sound, question))]).usage.input_tokens
+    silent = bench.ask(question).usage.input_tokens
+    added = heard - silent if heard and silent else 0
+    expect(added >= _LEAST_AUDIO_TOKENS, "The audio was not counted among the input tokens.")
+    return Shown(f"{_AUDIO_SECONDS} seconds of audio added {added} input tokens.")
+
+
+def _asked_of_a_page(bench: Bench, **fields: Any) -> CallView:
+    word = samples.codeword()
+    page = Document(data=samples.page(f"The codeword is {word}."), media_type="application/pdf", name="probe.pdf")
+    call = bench.ask([Message(role="user", parts=(page, "What is the codeword in the document?"))], **fields)
+    return _says(call, word, "The reply lacks the word that is in the PDF.")
+
+
+def document(bench: Bench) -> Shown:
+    _asked_of_a_page(bench)
+    return Shown("It read a random word from a PDF.")
+
+
+def structured_output(bench: Bench) -> Shown:
+    word = samples.codeword()
+    field = {"answer": {"type": "string", "enum": [word]}}
+    schema = {"type": "object", "properties": field, "required": ["answer"], "additionalProperties": False}
+    call = bench.ask("Answer in JSON.", output_schema=schema)
+    expect(call.structured_output == {"answer": word}, "The output does not fit the schema.")
+    return Shown("It gave a random value that only the schema held.")
+
+
+def streaming(bench: Bench) -> Shown:
+    word = samples.codeword()
+    call = _says(bench.ask(_echo(word), stream=True), word)
+    expect(call.streamed, "The reply was no stream.")
+    return Shown("A stream ran to the provider's terminal event.")
+
+
+def application_tools(bench: Bench) -> Shown:
+    key, word = samples.codeword(), samples.codeword()
+    parameters = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
+    tool = ToolSpec.model_validate({"name": "look_up", "description": "Finds a codeword.", "parameters": parameters})
+    first = Message(role="user", parts=f"Call look_up once with the key {key}, then reply with the codeword alone.")
+    asked = [(each.name, each.arguments) for each in bench.ask([first], tools=[tool]).tool_requests]
+    said = bench.reply and bench.reply.message
+    if said is None or asked != [("look_up", {"key": key})] or not said.tool_calls:
+        raise Shortfall(Status.UNPROVEN, "The model did not ask for the tool as it was told to.")
+    output = ToolOutput(call_id=said.tool_calls[0].id, content=f"The codeword is {word}.")
+    call = bench.ask([first, said, Message(role="user", parts=(output,))], tools=[tool])
+    _says(call, word, "The reply lacks the tool's output.")
+    return Shown("It asked for a tool with the right arguments, and used its output.")
+
+
+def _ran(call: CallView, tool: str) -> bool:
+    return any(common_name(each.name) == tool and not each.is_error for each in call.hosted_tool_calls)
+
+
+def hosted_search(bench: Bench) -> Shown:
+    call = bench.ask(_SEARCH, capabilities=[Capability.HOSTED_SEARCH])
+    shows_only_citations = bench.target.api == Api.OPENAI_CHAT
+    is_cited = shows_only_citations and any(each.url for each in call.citations)
+    expect(_ran(call, "web_search") or is_cited, "The reply shows no search.")
+    return Shown("The reply shows a search by the provider.")
+
+
+def code_execution(bench: Bench) -> Shown:
+    word = samples.codeword()
+    question = f"Run code to find the SHA-256 of the ASCII text {word}, and reply with it in hex."
+    call = bench.ask(question, capabilities=[Capability.CODE_EXECUTION])
+    expect(_ran(call, "code_execution"), "The reply shows no code that ran.")
+    _says(call, hashlib.sha256(word.encode()).hexdigest()[:16], "Code ran, and the reply lacks the right hash.")
+    return Shown("Code ran, and gave the hash of a random word.")
+
+
+def citations(bench: Bench) -> Shown:
+    """Messages cites the documents that it is given. The other APIs cite what their search found."""
+    if bench.target.api == Api.ANTHROPIC_MESSAGES:
+        call = _asked_of_a_page(bench, capabilities=[Capability.CITATIONS])
+    else:
+        call = bench.ask(_SEARCH, capabilities=[Capability.HOSTED_SEARCH, Capability.CITATIONS])
+    expect(call.citations, "The reply cites nothing.")
+    return Shown("The reply holds a citation.")
+
+
+def prompt_caching(bench: Bench) -> Shown:
+    filler = "\n".join(f"Shelf {number} holds {number * 7 % 90 + 10} jars." for number in range(_CACHED_LINES))
+    question = _echo(samples.codeword())
+    for _ in range(_CACHE_TRIES):
+        usage = bench.ask(question, instructions=filler, capabilities=[Capability.PROMPT_CACHING]).usage
+        if usage.cached_input_tokens:
+            return Shown(f"{usage.cached_input_tokens:,} input tokens were read from the cache.")
+    raise Shortfall(
+        Status.UNPROVEN, f"The same long prompt was sent {_CACHE_TRIES} times, and nothing came from a cache."
+    )
+
+
+def application_state(bench: Bench) -> Shown:
+    word = samples.codeword()
+    turns = (("user", f"The codeword is {word}."), ("assistant", "Noted."), ("user", "Reply with the codeword alone."))
+    call = bench.ask([{"role": role, "parts": said} for role, said in turns])
+    sent = bench.sent(call)
+    expect(not sent.stored and sent.state_owner == "application", "The target's options have the provider store it.")
+    _says(call, word)
+    return Shown("It followed a conversation that the request held, and was not asked to store it.")
+
+
+def provider_state(bench: Bench) -> Shown:
+    word, capabilities = samples.codeword(), [Capability.SERVER_STATE]
+    bench.ask(_echo(word), capabilities=capabilities)
+    held = bench.reply and bench.reply.held
+    expect(held, "The reply has no id to go on from.")
+    call = bench.ask("Reply with the codeword again.", capabilities=capabilities, continues=held)
+    _says(call, word, "It did not remember the earlier turn.")
+    return Shown("It remembered a random word from a turn that was not sent again.")
+
+
+def latency(bench: Bench) -> Shown:
+    calls = [_plain(bench) for _ in range(LATENCY_SAMPLES)]
+    seconds = round(max(((each.ended_at or each.started_at) - each.started_at).total_seconds() for each in calls), 3)
+    return Shown(f"The slowest of {LATENCY_SAMPLES} one-line replies took {seconds:g} s.", seconds)
+
+
+def _traced(what: str, read: Callable[[CallView], object]) -> Probe:
+    def probe(bench: Bench) -> Shown:
+        expect(read(_plain(bench)) is not None, f"The reply does not report {what}.")
+        return Shown(f"The reply reports {what}.")
+
+    return probe
+
+
+def resend(bench: Bench) -> Shown:
+    word = samples.codeword()
+    calls = [_says(bench.ask(_echo(word)), word) for _ in range(2)]
+    expect(
+        bench.sent(calls[-1]).state_owner == "application", "The target's options add each request to a conversation."
+    )
+    return Shown("The same request was answered twice, without state at the provider.")
+
+
+def _job(target: Target, prompt: str, capability: Capability) -> dict[str, Any]:
+    request = Request(messages=prompt, max_output_tokens=MAX_OUTPUT_TOKENS, capabilities=frozenset([capability]))
+    arguments = portable.render(request, target)
+    if target.api not in _STORING:
+        raise portable.UnsupportedError([f"{target.api} cannot fetch a reply by its id."])
+    return arguments
+
+
+def _begun(bench: Bench, prompt: str, capability: Capability) -> str:
+    arguments = _job(bench.target, prompt, capability)
+    with bench.stored_replies() as replies:
+        return str(replies.create(**arguments).id)
+
+
+def _fetch(bench: Bench, object_id: str, **options: Any) -> CallView:
+    with bench.stored_replies() as replies:
+        fetched = (replies.retrieve if bench.target.provider == "openai" else replies.get)(object_id, **options)
+        for _ in fetched if options else ():
+            pass
+    return bench.latest()
+
+
+def _awaited(bench: Bench, object_id: str) -> CallView:
+    deadline, pause = time.monotonic() + bench.patience, 0.25
+    while _fetch(bench, object_id).reason == Reason.BACKGROUND:
+        if time.monotonic() + pause > deadline:
+            raise Shortfall(Status.INCONCLUSIVE, f"The job {object_id:.80} had not ended after {bench.patience:g} s.")
+        time.sleep(pause)
+        pause = min(pause * 2, 4)
+    return bench.answered()
+
+
+def background(bench: Bench) -> Shown:
+    word = samples.codeword()
+    object_id = _begun(bench, _echo(word), Capability.BACKGROUND)
+    expect(bench.answered().reason == Reason.BACKGROUND, "The provider answered at once, and began no job.")
+    _says(_awaited(bench, object_id), word)
+    return Shown("A job outlived its request, and its result was fetched.")
+
+
+def fetch(bench: Bench) -> Shown:
+    word = samples.codeword()
+    object_id = _begun(bench, _echo(word), Capability.SERVER_STATE)
+    bench.answered()
+    expect(_says(_fetch(bench, object_id), word).exchanges > 1, "The fetch did not join the call.")
+    return Shown("A stored reply was fetched by its id.")
+
+
+def cancel(bench: Bench) -> Shown:
+    object_id = _begun(bench, _LONG_TASK, Capability.BACKGROUND)
+    expect(bench.answered().reason == Reason.BACKGROUND, "The provider answered at once, and began no job.")
+    refusal = None
+    try:
+        with bench.stored_replies() as replies:
+            replies.cancel(object_id)
+    except Shortfall as shortfall:
+        refusal = shortfall
+    call = bench.latest() if bench.latest().state == State.CANCELLED else _fetch(bench, object_id)
+    if call.state == State.CANCELLED:
+        return Shown("A running job was cancelled.")
+    if call.reason != Reason.BACKGROUND:
+        raise Shortfall(Status.INCONCLUSIVE, "The job ended before it could be cancelled.")
+    raise refusal or Shortfall(Status.UNPROVEN, "The job went on after it was cancelled.")
+
+
+def resume_stream(bench: Bench) -> Shown:
+    word = samples.codeword()
+    arguments = _job(bench.target, _echo(word), Capability.BACKGROUND)
+    with bench.stored_replies() as replies, replies.create(**arguments, stream=True) as stream:
+        first = next(iter(stream))
+    if bench.target.provider == "openai":
+        cursor = {"starting_after": getattr(first, "sequence_number", None)}
+    else:
+        cursor = {"last_event_id": getattr(first, "event_id", None)}
+    object_id = bench.latest().provider_object_id
+    if object_id is None or None in cursor.values():
+        raise Shortfall(Status.UNPROVEN, "The stream's first event has no cursor to resume from.")
+    _fetch(bench, object_id, stream=True, **cursor)
+    expect(_says(bench.answered(), word).exchanges > 1, "The resumed stream did not join the call.")
+    return Shown("A stream was dropped after its first event, and resumed to its end.")
+
+
+PROBES: Final[dict[str, Probe]] = {
+    TEXT: text,
+    "modalities.image": image,
+    "modalities.audio": audio,
+    "modalities.document": document,
+    "structured_output": structured_output,
+    "streaming": streaming,
+    "state_owner.application": application_state,
+    "state_owner.provider": provider_state,
+    "tools.application": application_tools,
+    "tools.hosted_search": hosted_search,
+    "tools.code_execution": code_execution,
+    "background": background,
+    "citations": citations,
+    "prompt_caching": prompt_caching,
+    "trace.request_id": _traced("a request id", lambda call: call.request_id),
+    "trace.served_model": _traced("the model that served it", lambda call: call.model),
+    "trace.usage": _traced("final usage", lambda call: call.usage.certainty == "final" or None),
+    "trace.cached_tokens": _traced("cached tokens", lambda call: call.usage.cached_input_tokens),
+    "trace.reasoning_tokens": _traced("reasoning tokens", lambda call: call.usage.reasoning_tokens),
+    "latency_seconds": latency,
+    "recovery.resend": resend,
+    "recovery.fetch": fetch,
+    "recovery.resume_stream": resume_stream,
+    "recovery.cancel": cancel,
+}

@@ -1,0 +1,84 @@
+"""Runs a target's probes, each as a run of its own, and records what they found."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Final
+
+from runfold.rollout import portable
+from runfold.rollout.manifest import Manifest
+from runfold.rollout.targets import Clients
+from runfold.rollout.verifying.bench import Bench, Shortfall
+from runfold.rollout.verifying.probes import PROBES
+from runfold.rollout.verifying.records import TEXT, Observation, Observations, Status, observations, record
+from runfold.schemas import RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+WORKFLOW: Final = "runfold.verify"
+"""Probes are no work of the manifest's workflow, so they stay out of its figures."""
+
+
+def verify(
+    ledger: "Ledger",
+    manifest: Manifest,
+    name: str,
+    clients: Clients | None = None,
+    *,
+    everything: bool = False,
+    patience: float = 120,
+    actor: str = "runfold",
+    on_probe: Callable[[str, Observation], object] | None = None,
+) -> Observations:
+    """Probes what the manifest requires or prefers, or `everything`. A background job gets `patience` seconds.
+
+    If a plain request fails, nothing more is sent: other failures would then say nothing of their capabilities.
+    """
+    target, clients = manifest.target(name), clients or Clients(ledger)
+    clients.client(target)  # A missing key is the user's to mend, and no finding.
+    wanted = {TEXT, *(each.fact for each in manifest.requirements)}
+    found: dict[str, Observation] = {}
+    try:
+        for fact in (fact for fact in PROBES if everything or fact in wanted):
+            if fact == TEXT or found[TEXT].status == Status.SUPPORTED:
+                found[fact] = _probe(ledger, manifest, name, clients, fact, patience)
+            else:
+                detail = f"Not tried, because a plain request failed. {found[TEXT].detail}"
+                found[fact] = found[TEXT].model_copy(update={"status": Status.INCONCLUSIVE, "detail": detail})
+            if on_probe:
+                on_probe(fact, found[fact])
+    finally:  # What has been paid for is kept, even after Ctrl-C.
+        if found:
+            record(ledger, target, clients.host(target), found, actor)
+    if (known := observations(ledger, manifest, name, clients)) is None:
+        raise RunfoldError(f"The observations of {name} were cleared as soon as they were recorded. Verify it again.")
+    return known
+
+
+def _probe(
+    ledger: "Ledger", manifest: Manifest, name: str, clients: Clients, fact: str, patience: float
+) -> Observation:
+    labels = {"verify.workflow": manifest.workflow, "verify.target": name, "verify.fact": fact}
+    status, value, is_inexpressible = Status.SUPPORTED, None, False
+    with ledger.run(WORKFLOW, labels=labels, capture="full") as run:
+        bench = Bench(ledger, clients, manifest.targets[name], run, patience, is_baseline=fact == TEXT)
+        try:
+            detail, value = PROBES[fact](bench)
+        except Shortfall as shortfall:
+            status, detail = shortfall.status, shortfall.detail
+        except portable.UnsupportedError as error:
+            status, detail, is_inexpressible = Status.UNSUPPORTED, str(error)[:500], True
+        run.label({"verify.status": status})
+        if status == Status.UNPROVEN:  # Or a reply that proves nothing would read completed.
+            run.verdict("rejected", detail, actor="runfold")
+    calls = ledger.wait(run.run_id, ledger.settings.log_timeout).calls
+    return Observation(
+        status=status,
+        basis="api" if is_inexpressible else "observed",
+        detail=detail.encode(errors="replace").decode(),
+        value=value,
+        at=datetime.now(UTC),
+        evidence=run.run_id if calls else None,
+        served_model=next((call.model for call in reversed(calls) if call.model), None),
+        scripted=bool(calls) and portable.is_scripted(ledger, run.run_id),
+    )
