@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 from runfold.rollout import portable
 from runfold.rollout.manifest import BOUNDARIES, DATA_TERMS, Manifest, Requirement
 from runfold.rollout.portable import Capability, Request
-from runfold.rollout.targets import Clients, Target
+from runfold.rollout.targets import Clients
 from runfold.rollout.verifying.records import TEXT, Observation, Observations, Status, declarations, observations
 from runfold.schemas import RunfoldError
 
@@ -28,7 +28,6 @@ HELD_BY_PROVIDER: Final = frozenset({Capability.SERVER_STATE, Capability.BACKGRO
 
 _DECLARED: Final = (*DATA_TERMS, "tools.managed_agents")
 _CAPABILITIES: Final = {fact: capability for capability, fact in FACTS.items()}
-_LINKS: Final = ("store", "previous_response_id", "previous_interaction_id", "conversation", "thread", "background")
 
 
 class NoRouteError(RunfoldError):
@@ -85,7 +84,7 @@ def route(
         elsewhere = _seen_elsewhere(known, clients.host(target))
         facts = known.facts if known and not elsewhere else declarations(manifest, name)
         judge = _Judge(manifest, name, facts, now)
-        reasons = [*filter(None, [elsewhere, *map(judge.objection, required)]), *_conflicts(manifest, target, request)]
+        reasons = [*filter(None, [elsewhere, *map(judge.objection, required)]), *_conflicts(manifest, request)]
         if reasons := reasons + (portable.unsupported(request, target) if request else []):
             rejected[name] = reasons
             continue
@@ -121,7 +120,7 @@ def _seen_elsewhere(known: Observations | None, host: str | None) -> str | None:
     return f"It was verified {where}, which says nothing of {host or 'a real one'}."
 
 
-def _conflicts(manifest: Manifest, target: Target, request: Request | None) -> Iterator[str]:
+def _conflicts(manifest: Manifest, request: Request | None) -> Iterator[str]:
     """With what the manifest requires of where content rests."""
     needs = manifest.required
     keeps_nothing = needs.retention_boundary == "application" or needs.retention_days == 0
@@ -131,11 +130,6 @@ def _conflicts(manifest: Manifest, target: Target, request: Request | None) -> I
     forbidden = HELD_BY_PROVIDER if keeps_nothing else HELD_BY_PROVIDER - {Capability.BACKGROUND}
     for capability in sorted(request.capabilities & forbidden if request else ()):
         yield f"The request asks for {capability}, which the required {rule} forbids."
-    options = target.options | (request.options.get(target.api, {}) if request else {})
-    for given in (options, options.get("extra_body")):
-        for name in _LINKS if isinstance(given, dict) else ():
-            if isinstance(given, dict) and given.get(name) and (keeps_nothing or name != "background"):
-                yield f"The option {name} has the provider keep content, which the required {rule} forbids."
 
 
 @dataclass(frozen=True)
@@ -153,7 +147,10 @@ class _Judge:
         """No probe or declaration is needed to know this, and none can undo it."""
         api = self.manifest.targets[self.name].api
         word = _CAPABILITIES.get(fact) or (fact.partition(".")[2] if fact.startswith("modalities.") else None)
-        return f"{api} has no form for it." if word and word not in portable.supported(api) else None
+        support = portable.supported(api)
+        return (
+            f"{api} has no form for it." if word and word not in {*support.modalities, *support.capabilities} else None
+        )
 
     def _unknown(self, fact: str) -> str | None:
         found, again = self.facts.get(fact), f"Run: runfold verify --target {self.name}"

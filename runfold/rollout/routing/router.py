@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -10,11 +10,12 @@ import anyio
 from runfold.producers.entries import OpenEntry
 from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import ErrorKind, Reply, Request
+from runfold.rollout.portable import Outcome, Reply, Request
+from runfold.rollout.portable.sending import OnText
 from runfold.rollout.routing.ranking import Routing, route
 from runfold.rollout.routing.trip import Trip
 from runfold.rollout.targets import Clients, Target
-from runfold.workflows import Outcome
+from runfold.workflows.loop.driving import DEFAULT_MAX_TURNS
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -38,52 +39,59 @@ class Router:
     def route(self, request: Request | None = None) -> Routing:
         return route(self._ledger, self._manifest, request, clients=self._clients)
 
-    def send(self, run: "Run", request: Request, *, stream: bool = False, target: str | None = None) -> Reply:
+    def send(
+        self,
+        run: "Run",
+        request: Request,
+        *,
+        stream: bool = False,
+        on_text: OnText | None = None,
+        target: str | None = None,
+    ) -> Reply:
         trip = self._trip(run, request, only=target, stream=stream)
-        return self._take(trip, lambda to: portable.send(run, self._clients, to, trip.request, stream=stream))
+        send = functools.partial(portable.send, run, self._clients, stream=stream, on_text=trip.telling(on_text))
+        return self._take(trip, send)
 
-    async def asend(self, run: "Run", request: Request, *, stream: bool = False, target: str | None = None) -> Reply:
+    async def asend(
+        self,
+        run: "Run",
+        request: Request,
+        *,
+        stream: bool = False,
+        on_text: OnText | None = None,
+        target: str | None = None,
+    ) -> Reply:
         trip = self._trip(run, request, only=target, stream=stream, is_async=True)
-        return await self._atake(trip, lambda to: portable.asend(run, self._clients, to, trip.request, stream=stream))
+        send = functools.partial(portable.asend, run, self._clients, stream=stream, on_text=trip.telling(on_text))
+        return await self._atake(trip, send)
 
-    def converse(self, run: "Run", request: Request, *, target: str | None = None, **options: Any) -> Outcome:
+    def converse(
+        self, run: "Run", request: Request, *, max_turns: int = DEFAULT_MAX_TURNS, target: str | None = None
+    ) -> Outcome:
         """After a failover the conversation begins again from `request`, so read tools may run again."""
         trip = self._trip(run, request, only=target, with_tools=True)
-        return self._take(trip, lambda to: portable.converse(run, self._clients, to, trip.request, **options))
+        return self._take(trip, functools.partial(portable.converse, run, self._clients, max_turns=max_turns))
 
-    async def aconverse(self, run: "Run", request: Request, *, target: str | None = None, **options: Any) -> Outcome:
+    async def aconverse(
+        self, run: "Run", request: Request, *, max_turns: int = DEFAULT_MAX_TURNS, target: str | None = None
+    ) -> Outcome:
         trip = self._trip(run, request, only=target, with_tools=True, is_async=True)
-        return await self._atake(trip, lambda to: portable.aconverse(run, self._clients, to, trip.request, **options))
+        return await self._atake(trip, functools.partial(portable.aconverse, run, self._clients, max_turns=max_turns))
 
-    def _take(self, trip: Trip, ask: Callable[[Target], _Result]) -> _Result:
+    def _take(self, trip: Trip, ask: Callable[[Target, Request], _Result]) -> _Result:
         trip.plan(self._used.get(trip.entry))
         while True:
             self._used[trip.entry] = trip.name
-            try:
-                with trip.leg() as target:
-                    result = ask(target)
-            except Exception as error:
-                if not (trip.has_failed and trip.moves_on(error)):
-                    raise
-            else:
-                if not (trip.has_failed and trip.moves_on(is_out_of_credit=_is_out_of_credit(result))):
-                    return result
+            with trip.leg() as target:
+                result = ask(target, trip.request)
+            if not ((outage := trip.outage_in(result)) and trip.moves_on(outage)):
+                return result
 
-    async def _atake(self, trip: Trip, ask: Callable[[Target], Awaitable[_Result]]) -> _Result:
+    async def _atake(self, trip: Trip, ask: Callable[[Target, Request], Awaitable[_Result]]) -> _Result:
         await anyio.to_thread.run_sync(trip.plan, self._used.get(trip.entry))
         while True:
             self._used[trip.entry] = trip.name
-            try:
-                with trip.leg() as target:
-                    result = await ask(target)
-            except Exception as error:
-                if not (trip.has_failed and await anyio.to_thread.run_sync(trip.moves_on, error)):
-                    raise
-            else:
-                moves_on = functools.partial(trip.moves_on, is_out_of_credit=_is_out_of_credit(result))
-                if not (trip.has_failed and await anyio.to_thread.run_sync(moves_on)):
-                    return result
-
-
-def _is_out_of_credit(result: Reply | Outcome) -> bool:
-    return isinstance(result, Reply) and result.error is not None and result.error.kind == ErrorKind.QUOTA
+            with trip.leg() as target:
+                result = await ask(target, trip.request)
+            if not ((outage := trip.outage_in(result)) and await anyio.to_thread.run_sync(trip.moves_on, outage)):
+                return result

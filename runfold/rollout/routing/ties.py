@@ -25,7 +25,7 @@ _MOST_RUNS: Final = 100
 def ties_of(
     ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted: HostedPolicy | None = None
 ) -> list[str]:
-    """Of all its entries and its child runs. `sent` holds requests by call id, which the log may have kept no body of."""
+    """Of all its entries and its child runs. `sent` holds requests by call id, as the log may keep no bodies."""
     ties, waiting, seen = [], [run], {run.run_id}
     while waiting:
         view = waiting.pop()

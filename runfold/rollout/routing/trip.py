@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Final
 from runfold.producers.handover import Handover, handing_over
 from runfold.producers.packet import Packet
 from runfold.producers.recorder import current_entry
-from runfold.projections.views import CallView, RunView
-from runfold.rollout import portable
+from runfold.projections.views import RunView
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import Request, ToolSpec
+from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request, ToolSpec
+from runfold.rollout.portable.sending import OnText
 from runfold.rollout.routing.ranking import HELD_BY_PROVIDER, NoRouteError, Routing, route
 from runfold.rollout.routing.ties import ties_of
 from runfold.rollout.targets import Clients, Target, TargetError
 from runfold.run import Run, UsageError
 from runfold.schemas import Reason, RunfoldError, State
 from runfold.schemas.names import MAX_LABEL_CHARS
-from runfold.schemas.vocabulary import BAD_STATES
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -29,20 +28,8 @@ TARGET: Final = "route.target"
 LEFT: Final = "route.left"
 STAYED: Final = "route.stayed"
 
-_OUTAGES: Final = (
-    Reason.CONNECTION_FAILED,
-    Reason.CONNECTION_LOST,
-    Reason.PROVIDER_ERROR,
-    Reason.STREAM_CUT,
-    Reason.GAP,
-)
-_TARGETS_OWN: Final = (401, 402, 403, 404, 408, 429)
-
-
-def _is_the_targets_fault(call: CallView) -> bool:
-    """A refusal, a bad output and a request that is wrong are answers. Asking elsewhere would be shopping around."""
-    status = call.http_status or 0
-    return call.reason in _OUTAGES or (call.reason == Reason.HTTP_ERROR and (status >= 500 or status in _TARGETS_OWN))
+_CUTS: Final = (Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.GAP)
+_OF_THE_REQUEST: Final = (ErrorKind.INVALID_REQUEST, ErrorKind.TOO_LONG)
 
 
 class Trip:
@@ -72,6 +59,7 @@ class Trip:
         self._sent: dict[str, Packet] = {}
         self._handover = Handover(entry, None)
         self._replaces: str | None = None
+        self._has_told = False
 
     def plan(self, previous: str | None) -> None:
         """A run keeps the target that it has used. Starting on another is a failover too, and as strictly judged."""
@@ -87,7 +75,7 @@ class Trip:
             return
         if not (name := next((name for name in ranked if self._has_client(name, rejected)), None)):
             raise NoRouteError(f"No target can take this request of {self._manifest.workflow}.", rejected)
-        if previous and (ties := self._ties(self._view()) or self._carry_over(previous, name)):
+        if previous and (ties := self._ties(self._view())):
             why = rejected.get(previous, ["It is not the target that was asked for, or has left the manifest."])
             raise NoRouteError(f"The run cannot leave {previous}. {' '.join(ties)}", {previous: why})
         if self.request.continues and len({self._account(each) for each in ranked}) > 1:
@@ -100,69 +88,60 @@ class Trip:
         with handing_over(self.entry, self._replaces) as self._handover:
             yield self._manifest.targets[self.name]
 
-    @property
-    def has_failed(self) -> bool:
-        return bool(self._handover.sent) and self._handover.sent[-1][1].state in BAD_STATES
+    def telling(self, on_text: OnText | None) -> OnText | None:
+        def tell(text: str) -> None:
+            self._has_told = True
+            if on_text:
+                on_text(text)
 
-    def moves_on(self, error: Exception | None = None, *, is_out_of_credit: bool = False) -> bool:
-        """After a leg that has failed. If it stays for a reason, the run's labels and the error say which."""
+        return on_text and tell
+
+    def outage_in(self, result: Reply | Outcome) -> str | None:
+        """A refusal, a bad output and a wrong request are answers. Asking elsewhere would be shopping around."""
+        if not self._handover.sent:
+            return None
+        if result.error is not None:
+            return None if result.error.kind in _OF_THE_REQUEST else str(result.error.kind)
+        return result.reason if result.reason in _CUTS else None
+
+    def moves_on(self, outage: str) -> bool:
+        """After a leg that has failed. If it stays, a label of the run says why."""
         self._sent |= {turn.stream_id: packet for packet, turn in self._handover.sent}
-        failed_id = self._handover.sent[-1][1].stream_id
+        self._left[self.name] = outage
         try:
-            view = self._view()
-            failed = next((call for call in view.calls if call.id == failed_id), None)
-            if failed is None or not (is_out_of_credit or _is_the_targets_fault(failed)):
-                return False
-            cause = f"{failed.reason} {failed.http_status}" if failed.reason == Reason.HTTP_ERROR else failed.reason
-            self._left[self.name] = str(cause)
-            name, ties = self._next(view)
+            name, ties = self._next()
         except (RunfoldError, TimeoutError) as trouble:
             name, ties = None, [f"The ledger cannot show that nothing has happened. {trouble}"]
         if name is None:
             said = " ".join(ties)[:MAX_LABEL_CHARS].encode(errors="replace").decode().replace("\0", "")
             self._run.label({STAYED: said})
-            if error is not None:
-                error.add_note(f"runfold did not fail over from {self.name}. {said}")
             return False
-        logger.warning("The run %r fails over from %s (%s) to %s.", self._run.run_id, self.name, cause, name)
+        logger.warning("The run %r fails over from %s (%s) to %s.", self._run.run_id, self.name, outage, name)
         self._run.label({LEFT: ", ".join(f"{each} ({why})" for each, why in self._left.items())[:MAX_LABEL_CHARS]})
-        self.name, self._replaces = name, failed_id
+        self.name, self._replaces = name, self._handover.sent[-1][1].stream_id
+        if self.request.messages and self.request.messages[-1].tool_calls:  # Those have run, and the ledger has them.
+            self.request = self.request.but(messages=())
         return True
 
-    def _next(self, view: RunView) -> tuple[str | None, list[str]]:
+    def _next(self) -> tuple[str | None, list[str]]:
         """A target, or why there is none."""
         if self._only is not None:
             return None, ["The request names its target."]
+        if not (others := [name for name in self._route(self.request).ranked if name not in self._left]):
+            return None, ["No other target can take the request."]
+        view = self._view()
+        ties = [f"The request needs {each}." for each in sorted(self.request.capabilities & HELD_BY_PROVIDER)]
         if view.state == State.CANCELLED or view.reason == Reason.UNKNOWN_EVENT or self.entry.stopped_by:
-            return None, ["The run has been stopped."]
-        needs = [f"The request needs {each}." for each in sorted(self.request.capabilities & HELD_BY_PROVIDER)]
-        if ties := needs + self._ties(view):
+            ties.append("The run has been stopped.")
+        if self._has_told:
+            ties.append("Part of the reply has reached the application.")
+        if ties := ties + self._ties(view):
             return None, ties
-        refusals: list[str] = []
-        for name in self._route(self.request).ranked:
-            if name not in self._left and self._has_client(name, {}):
-                if not (reasons := self._carry_over(self.name, name)):
-                    return name, []
-                refusals += reasons
-        return None, list(dict.fromkeys(refusals)) or ["No other target can take the request."]
-
-    def _carry_over(self, old: str, new: str) -> list[str]:
-        """A request that resumes from the ledger takes its conversation along to another API. Returns why it cannot."""
-        before = self._manifest.targets.get(old)
-        if self.request.messages or (before and before.api == self._manifest.targets[new].api):
-            return []
-        try:
-            so_far = portable.recorded(self._ledger, self._run.run_id)
-        except RunfoldError as error:
-            return [str(error)]
-        request = self.request.but(messages=so_far.messages)
-        reasons = [f"{each} would be left behind." for each in so_far.left_behind]
-        if not (reasons := reasons or self._route(request).rejected.get(new, [])):
-            self.request = request
-        return reasons
+        return next((name for name in others if self._has_client(name, {})), None), ["No other target has a key."]
 
     def _route(self, request: Request) -> Routing:
-        asked = request.but(tools=self._tools) if self._tools and not request.tools else request
+        named = {tool.name for tool in request.tools}
+        asked = request.but(tools=[*request.tools, *(tool for tool in self._tools if tool.name not in named)])
         return route(self._ledger, self._manifest, asked, clients=self._clients, stream=self._stream)
 
     def _ties(self, view: RunView) -> list[str]:

@@ -1,0 +1,158 @@
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from runfold.rollout.verifying import observations
+from runfold.rollout.verifying.probes import PROBES
+from runfold.testing import Reply
+from tests.cli.conftest import Cli
+from tests.rollout.routing.world import down
+
+STORED = {"state_owner.provider", "background", "recovery.fetch", "recovery.resume_stream", "recovery.cancel"}
+LACKING = {
+    "gpt": {"modalities.audio"},
+    "claude": {"modalities.audio", "trace.reasoning_tokens", *STORED},
+    "gemini": {"trace.request_id", *STORED},
+    "chat": {"tools.code_execution", *STORED},
+    "steps": {"trace.request_id"},
+}
+
+
+@pytest.mark.parametrize("name", LACKING)
+def test_every_probe_on_every_api(world, name):
+    known = world.write(targets=[name]).verify(name, everything=True)
+
+    assert list(known.facts) == list(PROBES)
+    short = {fact: each.detail for fact, each in known.facts.items() if each.status != "supported"}
+    assert set(short) == LACKING[name], short
+    for fact, found in known.facts.items():
+        if found.basis == "api":
+            assert (found.status, found.evidence) == ("unsupported", None)
+        else:
+            assert found.scripted
+            assert world.ledger.view(found.evidence).labels["verify.fact"] == fact
+    assert (known.scripted, known.served_model) == (True, "m")
+
+
+def test_a_200_without_evidence_proves_nothing(world):
+    def answer(request):
+        is_first = len(world.provider.requests) == 1
+        return world.probes(request) if is_first else Reply("Certainly.", id=request.object_id or "resp_1")
+
+    world.write(targets=["gpt"]).provider.responder = answer
+
+    facts = world.verify(everything=True).facts
+
+    assert [fact for fact, found in facts.items() if found.status == "supported"] == ["modalities.text"]
+    assert facts["modalities.image"].status == "unproven"
+    assert world.ledger.view(facts["modalities.image"].evidence).state == "failed"
+
+
+@pytest.mark.parametrize(
+    ("need", "change"),
+    [
+        ('trace = ["usage"]', {"usage": None}),
+        ('tools = ["hosted_search"]', {"search": None}),
+        ("citations = true", {"search": None}),
+        ("prompt_caching = true", {"usage": Reply().usage}),
+    ],
+)
+def test_a_right_answer_is_not_enough(world, need, change):
+    world.write(need).provider.responder = lambda request: replace(world.probes(request), **change)
+    assert [found.status for found in world.verify().facts.values()] == ["supported", "unproven"]
+
+
+def answer_images_with(world, answer):
+    world.provider.responder = lambda request: answer if b"stripes" in request.body else world.probes(request)
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        (down(400), "unsupported"),
+        (down(403), "unsupported"),
+        (down(429), "inconclusive"),
+        (down(503), "inconclusive"),
+        (Reply("red", error="Lost."), "inconclusive"),
+        (Reply("red", stop="token_limit"), "inconclusive"),
+    ],
+)
+def test_only_a_refusal_is_unsupported_and_only_that_undoes_a_finding(world, answer, status):
+    answer_images_with(world.write('modalities = ["image"]'), answer)
+    assert world.verify().facts["modalities.image"].status == status
+
+    world.provider.responder = world.probes
+    before = world.verify().facts["modalities.image"]
+    answer_images_with(world, answer)
+    after = world.verify().facts["modalities.image"]
+
+    if status == "unsupported":
+        assert world.route().ranked == []
+    else:
+        assert (after.status, after.at, after.evidence) == ("supported", before.at, before.evidence)
+        assert after.retried
+        assert world.route().ranked == ["gpt"]
+
+
+def test_nothing_follows_a_bad_key(world):
+    world.write('modalities = ["image"]\nstreaming = true').provider.script(down(401))
+    assert {found.status for found in world.verify().facts.values()} == {"inconclusive"}
+    assert len(world.provider.requests) == 1
+
+
+def test_a_job_that_does_not_end_is_inconclusive(world):
+    running = Reply(stop="in_progress", id="resp_1")
+    world.write("background = true").provider.responder = lambda request: (
+        running if len(world.provider.requests) > 1 else world.probes(request)
+    )
+    assert world.verify(patience=0).facts["background"].status == "inconclusive"
+
+
+def test_observations_go_stale_with_time_and_with_a_new_snapshot(world):
+    world.write("streaming = true", targets=["gpt"]).verified()
+    now = datetime.now(UTC)
+    assert world.route(now=now + timedelta(days=29)).ranked == ["gpt"]
+    assert all("is stale" in each for each in world.route(now=now + timedelta(days=31)).rejected["gpt"])
+
+    world.provider.responder = lambda request: replace(world.probes(request), model="m-2")
+    world.write(targets=["gpt"]).verified().write("streaming = true", targets=["gpt"])
+    (reason,) = world.route().rejected["gpt"]
+    assert reason.startswith("streaming: The observation of m on ")
+
+
+@pytest.mark.parametrize("field", ["account", "region", "api_revision", "upstream", "options.user"])
+def test_observations_say_nothing_of_a_changed_target(world, field):
+    world.write(targets=["gpt"]).verified().write(targets=["gpt"], more=f'{field} = "other"')
+    assert observations(world.ledger, world.manifest, "gpt") is None
+
+
+def test_scripted_evidence_never_vouches_for_a_real_target(world, monkeypatch):
+    assert world.write(targets=["gpt"]).verified().route().choices["gpt"].scripted
+    monkeypatch.delenv("RUNFOLD_OPENAI_URL")
+    assert "against the scripted provider" in world.route().rejected["gpt"][0]
+
+
+def test_the_commands(world, monkeypatch):
+    declared = '[declared.gpt]\nretention_days = { value = 0, evidence = "https://example.com/dpa" }'
+    cli, folder = Cli(), world.write("retention_days = 30", "streaming = true", more=declared).folder
+    assert "has not been verified" in cli("route", folder, exits=1).stdout
+
+    shown = cli("verify", folder, "--target", "gpt").stdout
+    assert "come from the scripted provider" in shown
+    assert "declared  -           https://example.com/dpa" in shown
+    monkeypatch.delenv("RUNFOLD_ANTHROPIC_API_KEY")
+    report = cli.json("verify", folder, exits=1)["targets"]
+    assert report["gpt"]["observations"]["facts"]["retention_days"]["basis"] == "declared"
+    assert "RUNFOLD_ANTHROPIC_API_KEY" in report["claude"]["rejected"][0]
+
+    assert "1. gpt" in cli("route", folder).stdout
+    routing = cli.json("route", folder)
+    assert routing["choices"] == {
+        "gpt": {"met": ["streaming"], "unmet": [], "declared": ["retention_days"], "scripted": True}
+    }
+    assert "Did you mean gpt?" in cli("verify", folder, "--target", "gtp", exits=1).stderr
+
+    world.provider.requests.clear()
+    assert cli.json("verify", folder, "--scripted", exits=1)["targets"]["claude"]["observations"]["scripted"]
+    assert (world.provider.requests, cli.json("route", folder)) == ([], routing)
