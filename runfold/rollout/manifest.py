@@ -97,6 +97,11 @@ class Declared(Table):
     residency: Declaration[_Places] | None = None
     managed_agents: Declaration[StrictBool] | None = None
 
+    @property
+    def is_agent(self) -> bool:
+        """The target's `model` then names an agent, which takes only requests for one."""
+        return bool(self.managed_agents and self.managed_agents.value)
+
     def by_fact(self) -> dict[str, Declaration[Any]]:
         return {
             "tools.managed_agents" if name == "managed_agents" else name: declaration

@@ -85,6 +85,8 @@ def route(
         facts = known.facts if known and not elsewhere else declarations(manifest, name)
         judge = _Judge(manifest, name, facts, now)
         reasons = [*filter(None, [elsewhere, *map(judge.objection, required)]), *_conflicts(manifest, request)]
+        if request and manifest.declared[name].is_agent and Capability.MANAGED_AGENTS not in request.capabilities:
+            reasons.append("It is an agent, and the request does not ask for managed_agents.")
         if reasons := reasons + (portable.unsupported(request, target) if request else []):
             rejected[name] = reasons
             continue

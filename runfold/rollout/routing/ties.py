@@ -62,8 +62,9 @@ def _of_calls(ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted
     events = whole(ledger._core.events(run.run_id)) if run.calls else []
     starts = {event.stream_id: event for event in events if event.kind == Kind.CALL_STARTED}
     packets = {name: event.detail.request for name, event in starts.items() if event.detail and event.detail.request}
-    left = (packets.get(each.replaces or "") for each in packets.values())
-    cleared = {each.fingerprint for each in left if each and each.fingerprint}
+    # An earlier failover has judged the call that it left, and the SDK's tries before it, while it had their bodies.
+    left = (each.replaces for each in packets.values() if each.replaces in packets)
+    judged_until = {packets[name].fingerprint: starts[name].at for name in left if name}
     for call in run.calls:
         if (packet := packets.get(call.id)) is None:
             yield f"The call {call.id} has left the log, so what it could do is not known."
@@ -71,7 +72,7 @@ def _of_calls(ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted
             yield "The provider holds the conversation."
         elif packet.background and not _was_turned_away(call):
             yield "A background job may have begun at the provider."
-        elif packet.fingerprint not in cleared or call.hosted_tool_calls:  # An earlier failover has judged those.
+        elif starts[call.id].at > judged_until.get(packet.fingerprint, 0):
             body = sent[call.id].json if call.id in sent else _body(starts[call.id])
             yield from _of_hosted_tools(call, body, hosted)
 

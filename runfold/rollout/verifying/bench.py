@@ -1,12 +1,12 @@
 """What a probe works with: it sends through the SDK, and reads the result from the ledger."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Final
 
 from runfold.projections.views import CallView
 from runfold.rollout import portable
-from runfold.rollout.portable import ErrorKind, Reply, Request
+from runfold.rollout.portable import Capability, ErrorKind, Reply, Request
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying.records import Status
 from runfold.schemas import Reason, RunfoldError, State
@@ -39,15 +39,33 @@ def expect(condition: object, otherwise: str) -> None:
 
 class Bench:
     def __init__(
-        self, ledger: "Ledger", clients: Clients, target: Target, run: "Run", patience: float, *, is_baseline: bool
+        self,
+        ledger: "Ledger",
+        clients: Clients,
+        target: Target,
+        run: "Run",
+        patience: float,
+        *,
+        is_baseline: bool,
+        is_agent: bool,
     ) -> None:
         self._ledger, self._clients, self._run = ledger, clients, run
         self.target, self.patience, self._is_baseline = target, patience, is_baseline
+        self._is_agent = is_agent
         self.reply: Reply | None = None
+
+    def request(self, messages: Any, capabilities: Iterable[Capability] = (), **fields: Any) -> Request:
+        if self._is_agent:
+            return Request(
+                messages=messages, capabilities=frozenset([*capabilities, Capability.MANAGED_AGENTS]), **fields
+            )
+        return Request(
+            messages=messages, capabilities=frozenset(capabilities), max_output_tokens=MAX_OUTPUT_TOKENS, **fields
+        )
 
     def ask(self, messages: Any, *, stream: bool = False, **fields: Any) -> CallView:
         """The call as the log has it, if the provider answered."""
-        request = Request(messages=messages, max_output_tokens=MAX_OUTPUT_TOKENS, **fields)
+        request = self.request(messages, **fields)
         self.reply = reply = portable.send(self._run, self._clients, self.target, request, stream=stream)
         if error := reply.error:
             # A key that lacks a permission is the account's answer, once a plain request has gone through.

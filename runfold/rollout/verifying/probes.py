@@ -10,10 +10,9 @@ from typing import Any, Final, NamedTuple
 from runfold.producers.offers import common_name
 from runfold.projections.views import CallView
 from runfold.rollout import portable
-from runfold.rollout.portable import Audio, Capability, Document, Image, Message, Request, ToolOutput, ToolSpec
-from runfold.rollout.targets import Target
+from runfold.rollout.portable import Audio, Capability, Document, Image, Message, ToolOutput, ToolSpec
 from runfold.rollout.verifying import samples
-from runfold.rollout.verifying.bench import MAX_OUTPUT_TOKENS, Bench, Shortfall, expect
+from runfold.rollout.verifying.bench import Bench, Shortfall, expect
 from runfold.rollout.verifying.records import TEXT, Status
 from runfold.schemas import Api, Reason, State
 
@@ -209,16 +208,15 @@ def resend(bench: Bench) -> Shown:
     return Shown("The same request was answered twice, without state at the provider.")
 
 
-def _job(target: Target, prompt: str, capability: Capability) -> dict[str, Any]:
-    request = Request(messages=prompt, max_output_tokens=MAX_OUTPUT_TOKENS, capabilities=frozenset([capability]))
-    arguments = portable.render(request, target)
-    if target.api not in _STORING:
-        raise portable.UnsupportedError([f"{target.api} cannot fetch a reply by its id."])
+def _job(bench: Bench, prompt: str, capability: Capability) -> dict[str, Any]:
+    arguments = portable.render(bench.request(prompt, [capability]), bench.target)
+    if bench.target.api not in _STORING:
+        raise portable.UnsupportedError([f"{bench.target.api} cannot fetch a reply by its id."])
     return arguments
 
 
 def _begun(bench: Bench, prompt: str, capability: Capability) -> str:
-    arguments = _job(bench.target, prompt, capability)
+    arguments = _job(bench, prompt, capability)
     with bench.stored_replies() as replies:
         return str(replies.create(**arguments).id)
 
@@ -276,7 +274,7 @@ def cancel(bench: Bench) -> Shown:
 
 def resume_stream(bench: Bench) -> Shown:
     word = samples.codeword()
-    arguments = _job(bench.target, _echo(word), Capability.BACKGROUND)
+    arguments = _job(bench, _echo(word), Capability.BACKGROUND)
     with bench.stored_replies() as replies, replies.create(**arguments, stream=True) as stream:
         first = next(iter(stream))
     if bench.target.provider == "openai":

@@ -1,5 +1,6 @@
 """What is known of a target: observations, which are on the control log, and the manifest's declarations."""
 
+import functools
 from collections.abc import Mapping
 from datetime import UTC, datetime, time, timedelta
 from enum import StrEnum
@@ -18,7 +19,8 @@ KIND: Final = "observations"
 TEXT: Final = "modalities.text"
 """Every workflow needs it, and every other probe is read in its light."""
 
-_CONTROL_AGE_S: Final = 5.0
+_EVER_S: Final = 1e9
+"""Only the first reading of the control log is waited for, so that routing goes on through an outage of the broker."""
 
 
 class Status(StrEnum):
@@ -81,7 +83,7 @@ def observations(
     `host` says where those were made.
     """
     target, controls = manifest.target(name), ledger._core.controls
-    controls.sync(within=_CONTROL_AGE_S)
+    controls.sync(within=_EVER_S)
     prefix, host = _prefix(target), (clients or Clients(ledger)).host(target)
     found = filter(None, (_parsed(each.value) for each in controls.list(KIND) if each.name.startswith(prefix)))
     best = max(found, key=lambda each: (each.host == host, not each.scripted, each.at), default=None)
@@ -130,6 +132,7 @@ def _prefix(target: Target) -> str:
     return f"{digest([target.identity, target.options])}/"
 
 
+@functools.lru_cache(maxsize=256)
 def _parsed(value: str | None) -> Observations | None:
     """None for a format that this version does not know, which then vouches for nothing."""
     try:

@@ -60,10 +60,14 @@ def _probe(
 ) -> Observation:
     labels = {"verify.workflow": manifest.workflow, "verify.target": name, "verify.fact": fact}
     status, value, is_inexpressible = Status.SUPPORTED, None, False
+    is_agent = manifest.declared[name].is_agent
+    probe = PROBES["background" if fact == TEXT and is_agent and manifest.required.background else fact]
     with ledger.run(WORKFLOW, labels=labels, capture="full") as run:
-        bench = Bench(ledger, clients, manifest.targets[name], run, patience, is_baseline=fact == TEXT)
+        bench = Bench(
+            ledger, clients, manifest.targets[name], run, patience, is_baseline=fact == TEXT, is_agent=is_agent
+        )
         try:
-            detail, value = PROBES[fact](bench)
+            detail, value = probe(bench)
         except Shortfall as shortfall:
             status, detail = shortfall.status, shortfall.detail
         except portable.UnsupportedError as error:

@@ -177,6 +177,16 @@ def test_it_moves_if_the_third_party_cannot_have_written(world, status, hosted):
     assert (world.asked(), world.ledger.wait("r").state) == (["gpt", "claude"], "completed")
 
 
+@pytest.mark.parametrize(("status", "asked"), [(429, ["gpt", "chat"]), (500, ["gpt"])])
+def test_a_request_that_was_harmless_once_is_judged_again(world, status, asked):
+    world.write(targets=["gpt", "claude", "chat"]).verified()
+    world.provider.script(down(429), DONE, down(), down(status), DONE)
+    with enter(world, consequential=False) as run:
+        for _ in range(2):
+            call(world, run, "send", WITH_MCP)
+    assert world.asked() == ["gpt", "claude", "claude", *asked]
+
+
 def test_a_search_is_no_effect(world):
     world.write('tools = ["hosted_search"]').verified().provider.script(
         Reply("A.", search=WebSearch("a")), down(), DONE

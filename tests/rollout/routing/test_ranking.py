@@ -53,6 +53,16 @@ def test_what_a_request_uses_is_required(world):
     ]
 
 
+def test_an_agent_is_probed_as_one_and_takes_only_requests_for_one(world):
+    world.write('tools = ["managed_agents"]\nbackground = true', "", ["steps"], declare("steps", managed_agents="true"))
+    world.verify("steps")
+    assert {(each.json["agent"], each.json["background"]) for each in world.provider.requests if each.body} == {
+        ("m", True)
+    }
+    assert world.route(Request(messages="Hi", capabilities=["managed_agents"])).ranked == ["steps"]
+    assert "It is an agent" in world.route(Request(messages="Hi")).rejected["steps"][0]
+
+
 def test_a_declaration_expires(world):
     terms = '[declared.gpt]\nretention_days = { value = 0, evidence = "https://example.com/dpa", expires = 2020-01-31 }'
     (reason,) = world.write("retention_days = 0", "", ["gpt"], terms).verified().route().rejected["gpt"]

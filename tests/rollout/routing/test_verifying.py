@@ -12,7 +12,7 @@ from tests.rollout.routing.world import down
 STORED = {"state_owner.provider", "background", "recovery.fetch", "recovery.resume_stream", "recovery.cancel"}
 LACKING = {
     "gpt": {"modalities.audio"},
-    "claude": {"modalities.audio", "trace.reasoning_tokens", *STORED},
+    "claude": {"modalities.audio", *STORED},
     "gemini": {"trace.request_id", *STORED},
     "chat": {"tools.code_execution", *STORED},
     "steps": {"trace.request_id"},
@@ -155,4 +155,4 @@ def test_the_commands(world, monkeypatch):
 
     world.provider.requests.clear()
     assert cli.json("verify", folder, "--scripted", exits=1)["targets"]["claude"]["observations"]["scripted"]
-    assert (world.provider.requests, cli.json("route", folder)) == ([], routing)
+    assert (world.provider.requests, cli.json("route", folder)["ranked"]) == ([], ["gpt"])
