@@ -6,13 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runfold.rollout.files import FileError
     from runfold.rollout.manifest import Manifest
+    from runfold.rollout.routing import NoRouteError, Router, route
     from runfold.rollout.targets import Clients, Target
+    from runfold.rollout.verifying import verify
 
 __all__ = [
     "Clients",
     "FileError",
     "Manifest",
+    "NoRouteError",
+    "Router",
     "Target",
+    "route",
+    "verify",
 ]
 
 # Imported on first use, so that each command loads only its own part.
@@ -20,7 +26,11 @@ _HOMES = {
     "Clients": "targets",
     "FileError": "files",
     "Manifest": "manifest",
+    "NoRouteError": "routing",
+    "Router": "routing",
     "Target": "targets",
+    "route": "routing",
+    "verify": "verifying",
 }
 
 if not TYPE_CHECKING:

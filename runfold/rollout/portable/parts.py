@@ -25,9 +25,9 @@ class Media(Value):
     type: str
     media_type: str | None = None
     """Such as image/png. Data needs one, and so does a URL on Gemini."""
-    data: bytes | None = Field(None, repr=False, min_length=1)
+    data: bytes | None = Field(default=None, repr=False, min_length=1)
     """In JSON, and given as a string, it is base64."""
-    url: str | None = Field(None, pattern=r"^(https?|gs)://\S+$")
+    url: str | None = Field(default=None, pattern=r"^(https?|gs)://\S+$")
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:

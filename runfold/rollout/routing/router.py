@@ -93,5 +93,8 @@ class Router:
             self._used[trip.entry] = trip.name
             with trip.leg() as target:
                 result = await ask(target, trip.request)
-            if not ((outage := trip.outage_in(result)) and await anyio.to_thread.run_sync(trip.moves_on, outage)):
+            if (outage := trip.outage_in(result)) is None:
+                return result
+            has_moved = await anyio.to_thread.run_sync(trip.moves_on, outage)
+            if not has_moved:
                 return result

@@ -40,6 +40,10 @@ def _echo(word: str) -> str:
     return f"The codeword is {word}. Reply with the codeword alone."
 
 
+def _user(*parts: object) -> Message:
+    return Message.model_validate({"role": "user", "parts": parts})
+
+
 def _says(call: CallView, word: str, otherwise: str = "The reply lacks the codeword.") -> CallView:
     expect(word in call.text.lower(), otherwise)
     return call
@@ -59,9 +63,7 @@ def image(bench: Bench) -> Shown:
     colours = random.sample(list(samples.COLOURS), 4)
     picture = Image(data=samples.stripes(colours), media_type="image/png")
     question = f"Name the four stripes from left to right, and say nothing else. Use: {', '.join(samples.COLOURS)}."
-    named = re.findall(
-        "|".join(samples.COLOURS), bench.ask([Message(role="user", parts=(picture, question))]).text.lower()
-    )
+    named = re.findall("|".join(samples.COLOURS), bench.ask([_user(picture, question)]).text.lower())
     expect(named == colours, "The reply does not name the image's stripes.")
     return Shown("It named four random stripes in order.")
 
@@ -72,7 +74,7 @@ def audio(bench: Bench) -> Shown:
         "Describe any sound in five words.",
         Audio(data=samples.tone(_AUDIO_SECONDS), media_type="audio/wav"),
     )
-    heard = bench.ask([Message(role="user", parts=(sound, question))]).usage.input_tokens
+    heard = bench.ask([_user(sound, question)]).usage.input_tokens
     silent = bench.ask(question).usage.input_tokens
     added = heard - silent if heard and silent else 0
     expect(added >= _LEAST_AUDIO_TOKENS, "The audio was not counted among the input tokens.")
@@ -82,7 +84,7 @@ def audio(bench: Bench) -> Shown:
 def _asked_of_a_page(bench: Bench, **fields: Any) -> CallView:
     word = samples.codeword()
     page = Document(data=samples.page(f"The codeword is {word}."), media_type="application/pdf", name="probe.pdf")
-    call = bench.ask([Message(role="user", parts=(page, "What is the codeword in the document?"))], **fields)
+    call = bench.ask([_user(page, "What is the codeword in the document?")], **fields)
     return _says(call, word, "The reply lacks the word that is in the PDF.")
 
 
@@ -111,13 +113,13 @@ def application_tools(bench: Bench) -> Shown:
     key, word = samples.codeword(), samples.codeword()
     parameters = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
     tool = ToolSpec.model_validate({"name": "look_up", "description": "Finds a codeword.", "parameters": parameters})
-    first = Message(role="user", parts=f"Call look_up once with the key {key}, then reply with the codeword alone.")
+    first = _user(f"Call look_up once with the key {key}, then reply with the codeword alone.")
     asked = [(each.name, each.arguments) for each in bench.ask([first], tools=[tool]).tool_requests]
     said = bench.reply and bench.reply.message
     if said is None or asked != [("look_up", {"key": key})] or not said.tool_calls:
         raise Shortfall(Status.UNPROVEN, "The model did not ask for the tool as it was told to.")
     output = ToolOutput(call_id=said.tool_calls[0].id, content=f"The codeword is {word}.")
-    call = bench.ask([first, said, Message(role="user", parts=(output,))], tools=[tool])
+    call = bench.ask([first, said, _user(output)], tools=[tool])
     _says(call, word, "The reply lacks the tool's output.")
     return Shown("It asked for a tool with the right arguments, and used its output.")
 
