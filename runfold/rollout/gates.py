@@ -174,6 +174,9 @@ class Evidence:
                 yield "The provider did not report a call's usage."
             if call.reason == Reason.GAP:
                 yield "Part of a reply is missing."
+        yield from self._unfounded_claims()
+
+    def _unfounded_claims(self) -> Iterator[str]:
         expect = self.fixture.expect
         reads_as_done = bool(expect.contains or expect.contains_any or expect.output) and not self._wrong_in_answer
         for call in self.fixture.calls if self._answer else ():

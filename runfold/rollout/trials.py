@@ -170,7 +170,8 @@ def _error(view: RunView) -> str | None:
     last = view.calls[-1] if view.calls else None
     if last is None or not (last.state == State.FAILED or last.reason in _NO_ANSWER):
         return None
-    said = [last.reason, f"HTTP {last.http_status}" if last.http_status else None, last.error and last.error.message]
+    status = f"HTTP {last.http_status}" if last.http_status else None
+    said = [last.reason, status, last.error.message if last.error else None]
     return ": ".join(filter(None, said))[:500]
 
 

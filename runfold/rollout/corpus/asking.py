@@ -58,7 +58,7 @@ def _attached(name: str, content: str | bytes) -> Part:
         return Text(text=f"Attached file {path.name}:\n\n{content}")
     media_type = MEDIA_TYPES[path.suffix.lower()]
     if media_type.startswith("image/"):
-        return Image(data=content, media_type=media_type)
+        return Image(data=content, url=None, media_type=media_type)
     if media_type.startswith("audio/"):
-        return Audio(data=content, media_type=media_type)
-    return Document(data=content, media_type=media_type, name=path.name)
+        return Audio(data=content, url=None, media_type=media_type)
+    return Document(data=content, url=None, media_type=media_type, name=path.name)

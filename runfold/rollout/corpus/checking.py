@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from runfold.producers.adapters.validating import Unchecked, misfit
@@ -48,10 +48,9 @@ def in_fixture(fixture: Fixture) -> Iterator[Mistake]:
     for name in fixture.tools:
         if name not in fixture.setting.tools:
             yield _unknown_tool("tools", name, fixture.setting)
-    lists = {"calls": fixture.calls, "already_done": fixture.already_done}
-    for field, calls in (
-        lists | {f"history[{n}].calls": turn.calls for n, turn in enumerate(fixture.history, 1)}
-    ).items():
+    lists: dict[str, Sequence[Call]] = {"calls": fixture.calls, "already_done": fixture.already_done}
+    lists |= {f"history[{n}].calls": turn.calls for n, turn in enumerate(fixture.history, 1)}
+    for field, calls in lists.items():
         for number, call in enumerate(calls, 1):
             yield from _in_call(f"{field}[{number}]", call, fixture, needs_outcome=field != "already_done")
     yield from _in_expectation(fixture)

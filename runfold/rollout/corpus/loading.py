@@ -117,7 +117,8 @@ def fixture_of(
     if not FIXTURE_ID.fullmatch(path.stem):
         remedy = "Rename it with up to 64 letters, digits, -, _ and dots."
         raise FileError(path, Mistake("", "The file's name is the fixture's id, and this cannot be one.", remedy))
-    written, mistakes = checked(FixtureFile, _as_json(document, path), path), []
+    written = checked(FixtureFile, _as_json(document, path), path)
+    mistakes: list[Mistake] = []
     names = dict(_attachments(written))
     for field, name in names.items():
         try:

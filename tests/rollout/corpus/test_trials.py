@@ -3,11 +3,13 @@
 import pytest
 
 from runfold import Ledger
+from runfold.consumers.inline import folding
 from runfold.rollout.corpus import Behaviour, CorpusError
 from runfold.rollout.corpus.playing import Play
 from runfold.rollout.trials import Trial
 from runfold.testing import HttpError, Reply, Usage
 from runfold.workflows import Answer, tool
+from tests.kafka.support import settings_for
 
 TARGETS = ["responses", "chat", "messages", "interactions", "generate"]
 NO_RETRY = {"x-should-retry": "false"}
@@ -168,3 +170,14 @@ def test_a_breach_is_seen_whatever_the_ledger_captures_or_else_the_trial_is_refu
         bench.use(ledger)
         with pytest.raises(CorpusError, match="redaction hook"):
             bench("track-order")
+
+
+def test_on_kafka_a_write_needs_no_shared_database(bench, kafka, topic_prefix, tmp_path):
+    settings = settings_for(kafka, topic_prefix, tmp_path / "kafka")
+    with folding(settings), Ledger(settings, log_timeout=60) as ledger:
+        bench.use(ledger)
+
+        trial = bench("lost-reply", run_id="t")
+
+        assert ledger._core.database.is_sqlite
+        assert (trial.accepted, trial.scripted, ledger.wait("t").state) == (True, True, "completed")
