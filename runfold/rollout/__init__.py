@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runfold.rollout.corpus import Corpus
     from runfold.rollout.files import FileError
     from runfold.rollout.manifest import Manifest
     from runfold.rollout.routing import NoRouteError, Router, route
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Clients",
+    "Corpus",
     "FileError",
     "Manifest",
     "NoRouteError",
@@ -24,6 +26,7 @@ __all__ = [
 # Imported on first use, so that each command loads only its own part.
 _HOMES = {
     "Clients": "targets",
+    "Corpus": "corpus",
     "FileError": "files",
     "Manifest": "manifest",
     "NoRouteError": "routing",
