@@ -103,7 +103,7 @@ class _Talk(Conversation):
         self._doubts_writes = any(use.access == "write" for use in view.tools)
         if request.messages and not view.calls:
             return (yield from self._from(request))  # Which says that its calls have no outputs.
-        recording: Recording = yield Wait(lambda: Recording(self._office, view))
+        recording = Recording(self._office, view)
         last = recording.last
         if not request.messages:
             if (last.api, last.requested_model) == (self._target.api, self._target.model) and not last.streamed:
@@ -111,7 +111,8 @@ class _Talk(Conversation):
             if was_answered(last) and not recording.asked and last.reason != Reason.PAUSED:
                 output = last.structured_output if last.state == State.COMPLETED else None
                 return (yield from self._concluded((last.state, last.reason), recording.text, output))
-            request = recording.resumed(request)
+            request = yield Wait(lambda: recording.resumed(self._request))
+            self._links = {name: link for name, link in self._links.items() if name == "container"}  # All is sent anew.
         return (yield from self._from((yield from self._answered(request, recording))))
 
     def _answered(self, request: Request, recording: Recording) -> Generator[Step, Any, Request | workflows.Outcome]:

@@ -62,11 +62,11 @@ def applied(wire: Wire, arguments: Json, options: Json) -> Json:
 def conflicts(wire: Wire, request: Request, rendered: Json, options: Json) -> Iterator[str]:
     yield from _conflicts(wire, request, rendered, options, "")
     if wire.api == Api.GEMINI_GENERATE_CONTENT:
-        body = _snake(dig(options, "config", "http_options", "extra_body"), 3)
+        body = _snake(dig(_snake(dig(options, "config", "http_options"), 1), "extra_body"), 3)
         if isinstance(body, dict):
             inner = body.pop("generation_config", None)
-            body = {"contents": body.pop("contents", None), "config": body | (inner if isinstance(inner, dict) else {})}
-            yield from _conflicts(wire, request, rendered, {k: v for k, v in body.items() if v}, " in extra_body")
+            as_options = body | {"config": body | (inner if isinstance(inner, dict) else {})}
+            yield from _conflicts(wire, request, rendered, as_options, " in extra_body")
     elif isinstance(body := options.get("extra_body"), dict):
         yield from _conflicts(wire, request, rendered, body, " in extra_body")
         # The SDK replaces a whole argument by its namesake there.
@@ -86,7 +86,7 @@ def _conflicts(wire: Wire, request: Request, rendered: Json, options: Json, plac
         value, ours = _at(options, path), _at(rendered, path)
         if value is not None and value is not False and not ours and capability not in request.capabilities:
             yield f"The option {path}{place} uses {capability}. Name that among the request's capabilities."
-        elif _is_set(options, path) and ours is not None and (ours is not False) != (value not in (None, False)):
+        elif _is_set(options, path) and ours is not None and (value is None or (ours is False) != (value is False)):
             yield f"The option {path}{place} contradicts the request's capabilities. Remove it."
     for path, values in wire.undoing.items():
         if str(value := _at(options, path)).lower() in values and value is not None:

@@ -205,7 +205,7 @@ def _medium_of(kind: str, item: Json) -> Media:
             return _made("document", None, None, file.get("file_data") or file.get("file_url"), file.get("filename"))
         case "image" | "audio" | "document":
             source = item.get("source", item)
-            data = source["data"].encode() if source.get("type") == "text" else source.get("data")
+            data = source.get("data", "").encode() if source.get("type") == "text" else source.get("data")
             media_type = source.get("media_type") or source.get("mime_type")
             return _made(kind, media_type, data, source.get("url") or source.get("uri"), item.get("title"))
     raise Unportable(f"an item of type {kind}")

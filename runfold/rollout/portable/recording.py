@@ -1,5 +1,6 @@
 """A run's conversation, from the log, as a portable request."""
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,13 +61,17 @@ def is_scripted(ledger: "Ledger", run_id: str) -> bool:
 
 class Recording:
     def __init__(self, office: Office, run: RunView, *, allow_redacted: bool = False) -> None:
-        self._run, self._allow_redacted = run, allow_redacted
+        self._office, self._run, self._allow_redacted = office, run, allow_redacted
         with self._explained():
             self._pieces = latest_calls(run)
         self.last = self._pieces[-1]
-        self._streams: dict[str, list[Event]] = {}
-        for event in whole(office.events(run.run_id)):
-            self._streams.setdefault(event.stream_id, []).append(event)
+
+    @functools.cached_property
+    def _streams(self) -> dict[str, list[Event]]:
+        streams: dict[str, list[Event]] = {}
+        for event in whole(self._office.events(self._run.run_id)):
+            streams.setdefault(event.stream_id, []).append(event)
+        return streams
 
     @property
     def text(self) -> str:
@@ -94,7 +99,7 @@ class Recording:
         was = self.request()
         lost = [name for name in ("instructions", "output_schema") if getattr(was, name) and not getattr(request, name)]
         notes = [f"The recorded request had {name}, and this one has none." for name in lost]
-        return request.but(messages=was.messages, left_behind=[*was.left_behind, *notes])
+        return request.but(messages=was.messages, continues=None, left_behind=[*was.left_behind, *notes])
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -40,6 +40,8 @@ def _checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
         jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator).check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(f"It is not a JSON Schema at {error.json_path}: {error.message:.200}. Mend that.") from None
+    except RecursionError:
+        raise ValueError("It is nested too deeply to check. Flatten it with $defs.") from None
     return schema
 
 

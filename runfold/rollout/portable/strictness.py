@@ -26,7 +26,7 @@ def nodes(schema: Any, path: str = "#") -> Iterator[tuple[str, Json]]:
     elif isinstance(schema, dict):
         yield path, schema
         for key in _BY_NAME:
-            for name, each in schema.get(key, {}).items():
+            for name, each in schema[key].items() if isinstance(schema.get(key), dict) else ():
                 yield from nodes(each, f"{path}/{key}/{name}")
         for key in _INLINE:
             yield from nodes(schema.get(key), f"{path}/{key}")

@@ -40,6 +40,9 @@ class _GenerateContent(pydantic.BaseModel, extra="forbid"):
 
 
 def misfits(api, arguments):
+    if api == Api.GEMINI_INTERACTIONS and "response_format" in arguments:  # Its union takes any dict.
+        form = _misfits(interactions.TextResponseFormatParam, arguments["response_format"], ".response_format")
+        return form + _misfits(_TYPED[api], arguments, "")
     if api != Api.GEMINI_GENERATE_CONTENT:
         return _misfits(_TYPED[api], arguments, "")
     try:
@@ -64,12 +67,22 @@ def _misfits(kind, value, path):
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind in (typing.Any, object):
         return []
+    if getattr(kind, "__name__", None) == "UnrecognizedStr":  # Google's open enums.
+        return _misfits(str, value, path)
     if isinstance(kind, extensions.TypeAliasType):
         return _misfits(kind.__value__, value, path)
     if origin in _WRAPPERS:
         return _misfits(arguments[0], value, path)
     if origin in (typing.Union, types.UnionType):
-        return min((_misfits(each, value, path) for each in arguments), key=len)
+        # The nearest branch is one of the right shape and tag.
+        branches = [_misfits(each, value, path) for each in arguments]
+        return min(
+            branches,
+            key=lambda found: (
+                any(m.startswith((f"{path}:", f"{path}.type:", f"{path}.role:")) for m in found),
+                len(found),
+            ),
+        )
     if origin in (typing.Literal, extensions.Literal):
         fits = any(type(each) is type(value) and each == value for each in arguments)
     elif extensions.is_typeddict(kind):
@@ -83,10 +96,12 @@ def _misfits(kind, value, path):
             return [m for n, each in enumerate(value) for m in _misfits(arguments[0], each, f"{path}[{n}]")]
     else:
         fits = type(value) is kind or (kind is float and type(value) is int)
-    return [] if fits else [f"{path}: {value!r:.40} is not {kind!r:.80}"]
+    return [] if fits else [f"{path}: {value!r:.40} does not fit"]
 
 
 def _of_table(fields, value, path):
+    if "type" in value and "type" in fields and (other := _misfits(fields["type"][0], value["type"], f"{path}.type")):
+        return other
     found = [
         f"{path}.{name} is missing" for name, (_, is_required) in fields.items() if is_required and name not in value
     ]

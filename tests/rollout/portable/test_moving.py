@@ -134,11 +134,12 @@ def test_signed_reasoning_goes_back_only_to_the_model_that_made_it(ledger, provi
     assert (REASONING in outcome.caveats) != is_kept
 
 
-def test_a_move_after_a_failed_call_does_not_repeat_the_write(ledger, provider, clients, shop):
+@pytest.mark.parametrize(("consequential", "state"), [(False, "completed"), (True, "failed")])
+def test_a_move_after_a_failed_call_does_not_repeat_the_write(ledger, provider, clients, shop, consequential, state):
     provider.script(Reply(tool_calls=[ToolCall("refund", {"order": "1", "cents": 9})]), HttpError(403), Reply("Done."))
 
     async def talk():
-        async with entered(ledger, shop, consequential=False) as run:
+        async with entered(ledger, shop, consequential=consequential) as run:
             return [await aconverse(run, clients, at(api), each) for api, each in ((CHAT, ASK), (MESSAGES, RESUME))]
 
     failed, outcome = asyncio.run(talk())
@@ -146,6 +147,7 @@ def test_a_move_after_a_failed_call_does_not_repeat_the_write(ledger, provider, 
     assert (failed.state, failed.error.kind, len(failed.results)) == ("failed", "permission", 1)
     assert (outcome.state, outcome.results, shop.sends) == ("completed", [], 1)
     assert b"re_1" in provider.requests[-1].body
+    assert ledger.wait("r").state == state
 
 
 def test_a_move_waits_for_an_open_approval_and_reports_a_denied_one(ledger, provider, clients, shop):

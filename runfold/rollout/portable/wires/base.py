@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Final
 
 from runfold.producers.adapters.jsontext import JsonError, parse_text
+from runfold.producers.adapters.shapes import dig
 from runfold.rollout.portable.parts import Media, ToolCall, ToolOutput
 from runfold.rollout.portable.request import Capability, Request
 from runfold.rollout.portable.strictness import beyond_openai, closed
@@ -60,6 +61,11 @@ class OpenAIWire(Wire):
         return {"name": "output", "schema": closed(schema) if is_strict else schema, "strict": is_strict}
 
     def limits(self, request: Request, options: Json) -> Iterator[str]:
+        if (
+            Capability.PROMPT_CACHING in request.capabilities
+            and dig(options, "prompt_cache_options", "mode") == "explicit"
+        ):
+            yield "would not cache, because the option prompt_cache_options wants breakpoints and the request has none."
         if request.output_schema is not None and request.output_schema.get("type") != "object":
             yield "needs an output schema whose root is an object. Wrap it in one."
 

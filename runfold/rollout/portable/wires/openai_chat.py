@@ -21,7 +21,7 @@ class Chat(OpenAIWire):
         "max_completion_tokens": "max_output_tokens",
         "functions": "tools",
     }
-    gated = {"store": Capability.SERVER_STATE, "web_search_options": Capability.HOSTED_SEARCH}
+    gated = {"web_search_options": Capability.HOSTED_SEARCH}
     undoing = {"tool_choice": ("none",), "function_call": ("none",)}
 
     def arguments(self, request: Request, model: str) -> Json:
