@@ -153,7 +153,8 @@ def _failure(call: CallView, raised: Exception | None) -> Failure | None:
     error, status = call.error, call.http_status
     if call.reason == Reason.INVALID_OUTPUT or (raised is None and call.state != State.FAILED):
         return None
-    code, message = error and (error.code or error.type), (error and error.message) or call.reason or call.state
+    code = (error.code or error.type) if error else None
+    message = (error.message if error else None) or call.reason or call.state
     words = f"{error.type} {error.code} {message[:2000]}" if error else ""
     if call.provider_status is None and (status or 200) < 300 and (status is None or call.state != State.FAILED):
         kind = ErrorKind.TIMEOUT if "Timeout" in str(code) else ErrorKind.CONNECTION

@@ -66,5 +66,5 @@ class Reply(Value):
     @property
     def message(self) -> Message | None:
         """For `Request.then`. None if the model said nothing."""
-        parts = (*([Text(text=self.text)] if self.text else []), *self.tool_calls)
+        parts: tuple[Text | ToolCall, ...] = (*([Text(text=self.text)] if self.text else []), *self.tool_calls)
         return Message(role="assistant", parts=parts) if parts else None
