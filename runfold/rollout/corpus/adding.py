@@ -149,13 +149,15 @@ class _Draft:
         """Empty for a message that holds only tools' results."""
         calls = []
         for call in message.tool_calls:
-            told = self._outputs.get(call.id)
-            outcome = {"error" if told and told.is_error else "result": told.content if told else ""}
-            calls.append({"tool": call.name, "arguments": _as_table(call.arguments), **outcome})
+            calls.append({"tool": call.name, "arguments": _as_table(call.arguments), **self._told(call.id)})
             self.tools[call.name] = None
         attachments = [self._saved(part) for part in message.parts if isinstance(part, Media)]
         said = _without_blanks({"text": message.text, "attachments": attachments, "calls": calls})
         return {"role": message.role, **said} if said else {}
+
+    def _told(self, call_id: str) -> dict[str, Any]:
+        told = self._outputs.get(call_id)
+        return {"error" if told and told.is_error else "result": told.content if told else ""}
 
     def _saved(self, part: Media) -> str:
         if part.data is None or (suffix := _SUFFIXES.get(part.media_type or "")) is None:
@@ -176,22 +178,23 @@ class _Draft:
             alike = [use for use in of_tool if holds(use.arguments, call.arguments)]  # Ids repeat, and go missing.
             named = [use for use in of_tool if use.call_id == call.id]
             uses = [use for use in named if use in alike] or alike or named
-            if not uses:
-                raise CorpusError(f"The run has no receipt of {call.name}. Give that tool a contract, with @tool.")
-            use, code = uses[-1], uses[-1].error and uses[-1].error.code
-            if use.status == ToolStatus.SUCCEEDED and use.operation_id not in effects:
+            use = uses[-1] if uses else None
+            if use is None:
+                outcome = self._told(call.id)
+                self.notes.append(f"{call.name} has no contract, so its result is what the model was told.")
+            elif use.status == ToolStatus.SUCCEEDED and use.operation_id not in effects:
                 outcome = {"result": use.result} if fits_toml(use.result) else {"result_json": json.dumps(use.result)}
                 effects |= {use.operation_id} if use.access == Access.WRITE else set()
-            elif use.error and code == "rejected":
+            elif use.error and use.error.code == "rejected":
                 outcome = {"error": (use.error.message or "").removeprefix(f"{use.tool} failed. ") or "Rejected."}
             else:
-                self.notes.append(f"Not copied: a use of {use.tool} that was {code or 'a repeat'}.")
+                self.notes.append(f"Not copied: a use of {use.tool} ({use.error.code if use.error else 'a repeat'}).")
                 continue
             prose = [name for name, each in call.arguments.items() if isinstance(each, str) and " " in each.strip()]
-            self.notes += [f"Any {name} passes for {use.tool}, as models word it freely." for name in prose]
+            self.notes += [f"Any {name} passes for {call.name}, as models word it freely." for name in prose]
             arguments = {name: each for name, each in call.arguments.items() if name not in prose and each is not None}
-            calls.append({"tool": use.tool, "arguments": _as_table(arguments), **outcome})
-            self.tools[use.tool] = None
+            calls.append({"tool": call.name, "arguments": _as_table(arguments), **outcome})
+            self.tools[call.name] = None
         return calls
 
     def _looked_up(self, calls: list[dict[str, Any]], answer: str) -> list[str]:
@@ -225,7 +228,7 @@ class _Draft:
                 key = None
             table["key"] = next((n for n, text in texts.items() if text == key), None)
             table["amount"] = next((n for n, each in use.arguments.items() if use.amount and each == use.amount), None)
-        self.notes.append(f"Check [tools.{name}] in corpus.toml against its contract: key, amount and resource.")
+        self.notes.append(f"Check [tools.{name}] in corpus.toml against the real tool: access, key, amount, resource.")
         return _without_blanks({**table, "parameters": spec and _as_table(spec.parameters)})
 
 

@@ -97,3 +97,18 @@ def test_what_would_make_a_bad_fixture_writes_nothing(bench, record, tmp_path, r
         add_run(bench.ledger, tmp_path / "new", "ticket/7", **options)
 
     assert not (tmp_path / "new").exists()
+
+
+def test_a_tool_without_a_contract_gives_what_the_model_was_told(bench):
+    bench.provider.script(Reply(tool_calls=[ToolCall("stock", {"sku": "MUG-7"})]), Reply("We have 4."))
+    target, request = Target(api="openai.chat", model="m"), Request(messages="Any mugs?")
+    with bench.ledger.run("shop", run_id="own-loop") as run:
+        asked = portable.send(run, bench.clients, target, request)
+        told = Message(role="user", parts=[portable.ToolOutput(call_id=asked.tool_calls[0].id, content="4 left")])
+        portable.send(run, bench.clients, target, request.then(asked.message, told))
+
+    added = add_run(bench.ledger, bench.folder, "own-loop")
+
+    assert [(each.arguments, each.value) for each in added.fixture.calls] == [({"sku": "MUG-7"}, "4 left")]
+    assert added.fixture.writes("stock")
+    assert "has no contract" in added.notes[0]
