@@ -30,14 +30,14 @@ class Payments:
             return [dict(row) for row in db.execute(sql, values)]
 
 
-def refund_tool(payments: Payments) -> Callable[..., Any]:
+def refund_tool(payments: Payments, orders: dict[str, int] = ORDER_CENTS) -> Callable[..., Any]:
     def find(operation: Operation) -> dict[str, Any] | None:
         return next(iter(payments.query("SELECT * FROM refunds WHERE reference = ?", operation.id)), None)
 
     @tool("write", key="order", amount="cents", reconcile=find, timeout=10, settle=5)
     def refund(order: str, cents: int) -> dict[str, Any]:
         """Refund an order, in whole or in part. An order is refunded once."""
-        if not 0 < cents <= ORDER_CENTS.get(order, 0):
+        if not 0 < cents <= orders.get(order, 0):
             raise Rejected(f"There is no order {order} from which {cents} cents can be refunded.")
         insert = "INSERT INTO refunds VALUES (NULL, ?, ?, ?) RETURNING *"
         return payments.query(insert, current_operation().id, order, cents)[0]

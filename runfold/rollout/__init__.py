@@ -4,34 +4,60 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runfold.rollout.bundles import Bundle
     from runfold.rollout.corpus import Corpus
+    from runfold.rollout.decisions import Decision, decide
+    from runfold.rollout.evaluation import evaluate
     from runfold.rollout.files import FileError
     from runfold.rollout.manifest import Manifest
     from runfold.rollout.routing import NoRouteError, Router, route
+    from runfold.rollout.stages.events import BundleStoppedError, RolloutError, Stage
+    from runfold.rollout.stages.rollout import Rollout
+    from runfold.rollout.stages.sessions import Served, Session
     from runfold.rollout.targets import Clients, Target
     from runfold.rollout.verifying import verify
 
 __all__ = [
+    "Bundle",
+    "BundleStoppedError",
     "Clients",
     "Corpus",
+    "Decision",
     "FileError",
     "Manifest",
     "NoRouteError",
+    "Rollout",
+    "RolloutError",
     "Router",
+    "Served",
+    "Session",
+    "Stage",
     "Target",
+    "decide",
+    "evaluate",
     "route",
     "verify",
 ]
 
 # Imported on first use, so that each command loads only its own part.
 _HOMES = {
+    "Bundle": "bundles",
+    "BundleStoppedError": "stages.events",
     "Clients": "targets",
     "Corpus": "corpus",
+    "Decision": "decisions",
     "FileError": "files",
     "Manifest": "manifest",
     "NoRouteError": "routing",
+    "Rollout": "stages.rollout",
+    "RolloutError": "stages.events",
     "Router": "routing",
+    "Served": "stages.sessions",
+    "Session": "stages.sessions",
+    "Stage": "stages.events",
     "Target": "targets",
+    "decide": "decisions",
+    "evaluate": "evaluation",
     "route": "routing",
     "verify": "verifying",
 }

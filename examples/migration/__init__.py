@@ -1,0 +1,1 @@
+"""The refunds workflow moves to another provider. README.md says how to run it."""

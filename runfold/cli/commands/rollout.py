@@ -1,0 +1,251 @@
+"""`runfold rollout`."""
+
+import contextlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from runfold.cli import options, rolling, terminal
+from runfold.cli.reading import Reader
+from runfold.schemas import RunfoldError
+
+if TYPE_CHECKING:
+    from runfold.rollout import Rollout
+
+app = typer.Typer(name="rollout", help="Move a workflow to another bundle in stages, or back.", no_args_is_help=True)
+
+Folder = Annotated[Path, typer.Argument(metavar="[FOLDER]", help="The workflow's, with its manifest.toml.")]
+Actor = Annotated[str, typer.Option(callback=options.name, metavar="NAME", help="Who acts. It is recorded.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is recorded.")]
+File = Annotated[str, typer.Option("--bundle", metavar="NAME", help="From bundles/NAME.toml.")]
+Known = Annotated[str, typer.Option("--bundle", metavar="NAME", help="Its name or version, from `rollout status`.")]
+Capability = Annotated[str, typer.Option(metavar="NAME", help="Such as prompt_caching or hosted_search.")]
+Scripted = Annotated[bool, typer.Option("--scripted", help="The rehearsal on the scripted provider, not real traffic.")]
+Workflow = Annotated[
+    str | None, typer.Option(callback=options.name, metavar="NAME", help="Its name, so that no folder is needed.")
+]
+
+_HERE = Path()
+
+
+@contextlib.contextmanager
+def _rollout(
+    folder: Path, scripted: bool, workflow: str | None = None, *, judges: bool = False, is_first: bool = False
+) -> Iterator["Rollout"]:
+    """Only an act that `judges` evidence reads the policy, so that a broken file cannot jam the kill switch."""
+    from runfold.ledger import Ledger
+    from runfold.rollout import Rollout
+    from runfold.workflows.policy import NoPolicy
+
+    with Ledger(policy=None if judges else NoPolicy()) as ledger:
+        rollout = Rollout(ledger, folder, workflow=workflow, scripted=scripted)
+        if not is_first:
+            Reader(ledger._core).log()
+        yield rollout
+
+
+@app.command()
+def status(folder: Folder = _HERE, scripted: Scripted = False, as_json: options.Json = False) -> None:
+    """Show the bundles, the stage, and what stands in the way of the next."""
+    with _rollout(folder, scripted, judges=True) as rollout:
+        rolling.print_status(rollout.status(), as_json)
+
+
+@app.command()
+def history(
+    folder: Folder = _HERE, workflow: Workflow = None, scripted: Scripted = False, as_json: options.Json = False
+) -> None:
+    """List every act, with its actor and reason. --json has the evidence."""
+    with _rollout(folder, scripted, workflow) as rollout:
+        rolling.print_history(rollout.history(), as_json)
+
+
+@app.command()
+def adopt(
+    folder: Folder = _HERE,
+    *,
+    bundle: File,
+    actor: Actor,
+    reason: Reason,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Name the bundle that the workflow runs today."""
+    with _rollout(folder, scripted, is_first=True) as rollout:
+        rolling.print_event(rollout, rollout.adopt(bundle, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def start(
+    folder: Folder = _HERE,
+    *,
+    bundle: File,
+    actor: Actor,
+    reason: Reason,
+    min_runs: Annotated[int, typer.Option(metavar="N", help="Runs that each step with traffic needs.")] = 20,
+    max_fault_percent: Annotated[float, typer.Option(metavar="N", help="Of those, how many may have a fault.")] = 5,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make a bundle the candidate, if its target shows parity."""
+    with _rollout(folder, scripted, judges=True) as rollout:
+        event = rollout.start(
+            bundle, actor=actor, reason=reason, min_runs=min_runs, max_fault_percent=max_fault_percent
+        )
+        rolling.print_event(rollout, event, as_json)
+
+
+@app.command()
+def advance(
+    folder: Folder = _HERE,
+    *,
+    to: Annotated[
+        str, typer.Option(metavar="STAGE", help="evaluation, shadow, read_only, canary, capabilities or promoted.")
+    ],
+    actor: Actor,
+    reason: Reason,
+    percent: Annotated[
+        float | None, typer.Option(metavar="N", help="Of keys. By default 10 for shadow, and 5 for a canary.")
+    ] = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Go to the next stage, if the ledger has the evidence."""
+    with _rollout(folder, scripted, judges=True) as rollout:
+        rolling.print_event(rollout, rollout.advance(to, actor=actor, reason=reason, percent=percent), as_json)
+
+
+@app.command()
+def share(
+    folder: Folder = _HERE,
+    *,
+    percent: Annotated[float, typer.Option(metavar="N", help="Of keys.")],
+    actor: Actor,
+    reason: Reason,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Change the candidate's share. Widening a canary needs evidence."""
+    with _rollout(folder, scripted, judges=True) as rollout:
+        rolling.print_event(rollout, rollout.share(percent, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def enable(
+    folder: Folder = _HERE,
+    *,
+    capability: Capability,
+    actor: Actor,
+    reason: Reason,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Give the candidate one provider-specific capability."""
+    with _rollout(folder, scripted, judges=True) as rollout:
+        rolling.print_event(rollout, rollout.enable(capability, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def disable(
+    folder: Folder = _HERE,
+    *,
+    capability: Capability,
+    actor: Actor,
+    reason: Reason,
+    workflow: Workflow = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Take a capability from the candidate's new runs."""
+    with _rollout(folder, scripted, workflow) as rollout:
+        rolling.print_event(rollout, rollout.disable(capability, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def flag(
+    folder: Folder = _HERE,
+    *,
+    on: Annotated[bool, typer.Option("--on/--off", help="Off, every new run gets the stable bundle.")],
+    actor: Actor,
+    reason: Reason,
+    workflow: Workflow = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Turn the candidate's traffic off or on. Runs in flight go on."""
+    with _rollout(folder, scripted, workflow) as rollout:
+        rolling.print_event(rollout, rollout.flag(on, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def kill(
+    folder: Folder = _HERE,
+    *,
+    bundle: Known,
+    actor: Actor,
+    reason: Reason,
+    workflow: Workflow = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Stop a bundle: no new run, and no further write by those in flight."""
+    with _rollout(folder, scripted, workflow) as rollout:
+        rolling.print_event(rollout, rollout.kill(bundle, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def revive(
+    folder: Folder = _HERE,
+    *,
+    bundle: Known,
+    actor: Actor,
+    reason: Reason,
+    workflow: Workflow = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Undo a kill, or let a bundle that was rolled back start again."""
+    with _rollout(folder, scripted, workflow) as rollout:
+        rolling.print_event(rollout, rollout.revive(bundle, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def rollback(
+    folder: Folder = _HERE,
+    *,
+    bundle: Known,
+    actor: Actor,
+    reason: Reason,
+    tools: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="A guarded tool or a list of them, to reconcile writes in doubt."),
+    ] = None,
+    workflow: Workflow = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Restore the bundle before this one, and end this one's runs.
+
+    It exits with 1 while anything remains, and is safe to repeat.
+    """
+    given = [tool for name in tools or () for tool in _tools_in(name)]
+    with _rollout(folder, scripted, workflow) as rollout:
+        recall = rollout.roll_back(bundle, actor=actor, reason=reason, tools=given)
+    rolling.print_recall(recall, as_json)
+    if recall.remaining:
+        terminal.note("The rollback holds. Repeat it once what remains is seen to.")
+        raise typer.Exit(1)
+
+
+def _tools_in(name: str) -> list[Callable[..., Any]]:
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:  # Importing runs the application's code.
+        raise RunfoldError(f"Nothing was changed. {name} cannot be imported: {type(error).__name__}: {error}") from None
+    return list(found) if isinstance(found, list | tuple) else [found]

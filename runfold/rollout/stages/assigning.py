@@ -1,0 +1,120 @@
+"""Which bundle a run gets. The choice is pure, and a pin in the database makes it last."""
+
+import hashlib
+from typing import Final, Literal
+
+from runfold.projections.views import View
+from runfold.rollout.stages.book import Book
+from runfold.rollout.stages.events import BundleStoppedError, RolloutError, Stage
+from runfold.rollout.stages.fold import ROLLED_BACK, State
+from runfold.schemas.names import MAX_NAME_CHARS
+from runfold.workflows.pinning import Pin, pin_of, pinned
+
+Role = Literal["stable", "shadow", "read_only", "canary"]
+
+STEP_LABEL: Final = "rollout.step"
+ROLE_LABEL: Final = "rollout.role"
+TWIN_LABEL: Final = "rollout.for"
+
+_ROLES: Final[dict[Stage, Role]] = {
+    Stage.SHADOW: "shadow",
+    Stage.READ_ONLY: "read_only",
+    Stage.CANARY: "canary",
+    Stage.CAPABILITIES: "canary",
+}
+_CONTROL_AGE_S: Final = 5.0
+
+
+class Terms(View):
+    """What a run keeps from its first entry on."""
+
+    version: str
+    role: Role
+    capabilities: tuple[str, ...] = ()
+    step: str | None = None
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.role in ("shadow", "read_only")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels = {ROLE_LABEL: self.role, STEP_LABEL: self.step, "rollout.capabilities": ",".join(self.capabilities)}
+        return {name: value for name, value in labels.items() if value}
+
+
+def stable_terms(state: State) -> Terms:
+    if state.stable is None:
+        raise RolloutError("The workflow has no stable bundle.", "Name today's with: runfold rollout adopt")
+    return Terms(version=state.stable.version, role="stable", capabilities=state.stable.capabilities)
+
+
+def candidate_terms(state: State, key: str) -> Terms | None:
+    """A key's place among all keys is fixed for a candidate, so a wider share keeps those that a narrower one had."""
+    candidate = state.candidate
+    if candidate is None or candidate.stage not in _ROLES or not state.is_on or candidate.version in state.stopped:
+        return None
+    hashed = hashlib.sha256(f"{candidate.version}/{key}".encode(errors="surrogatepass")).digest()
+    if int.from_bytes(hashed[:6]) / 2**48 * 100 >= candidate.percent:
+        return None
+    role = _ROLES[candidate.stage]
+    return Terms(version=candidate.version, role=role, capabilities=candidate.capabilities, step=candidate.step)
+
+
+def twin_id(run_id: str, role: Role) -> str:
+    """Of the run that shadows this one, or that takes its work over."""
+    suffix = f"~{role}"
+    if len(run_id + suffix) > MAX_NAME_CHARS:
+        suffix = f"~{hashlib.sha256(run_id.encode()).hexdigest()[:16]}{suffix}"
+    return run_id[: MAX_NAME_CHARS - len(suffix)] + suffix
+
+
+def stop_of(state: State, version: str) -> str | None:
+    return f"The bundle {state.name_of(version)} was {state.stopped[version]}." if version in state.stopped else None
+
+
+class Assigner:
+    """Every method may wait for the log and the database."""
+
+    def __init__(self, book: Book) -> None:
+        self._book, self._office = book, book.ledger._core.office
+
+    def assign(self, run_id: str, key: str) -> tuple[str, Terms, Terms | None]:
+        """The run to enter, its terms, and those of its shadow if it gets one."""
+        if not self._office.is_shared:
+            raise RolloutError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
+        state = self._book.current(within=_CONTROL_AGE_S)
+        if (pin := pin_of(self._office, run_id)) is not None:
+            pin = (pin.read_only and pin_of(self._office, twin_id(run_id, "stable"))) or pin
+            return pin.run_id, self._resumed(pin), None
+        terms = candidate_terms(state, key)
+        if terms and terms.role != "shadow" and (held := self.pin(run_id, terms)):
+            return run_id, held, None
+        return run_id, self.stable(run_id), terms if terms and terms.role == "shadow" else None
+
+    def stable(self, run_id: str) -> Terms:
+        for within in (_CONTROL_AGE_S, 0):  # A block can be ahead of what this process has read of the log.
+            state = self._book.current(within=within)
+            if state.stable and (terms := self.pin(run_id, stable_terms(state))):
+                return terms
+        stop = stop_of(state, version := stable_terms(state).version) or f"{state.name_of(version)} is still blocked."
+        raise BundleStoppedError(f"No run of {self._book.workflow} can start.", stop, "Roll it back, or revive it.")
+
+    def pin(self, run_id: str, terms: Terms) -> Terms | None:
+        """None if the bundle is stopped."""
+        if terms.version in self._book.remembered().stopped:
+            return None
+        wanted = Pin(run_id, self._book.scope(terms.version), terms.is_read_only, terms.model_dump_json())
+        held = pinned(self._office, wanted)
+        return None if held is None else terms if held == wanted else self._resumed(held)
+
+    def _resumed(self, pin: Pin) -> Terms:
+        terms = Terms.model_validate_json(pin.terms) if pin.terms else None
+        if terms is None or pin.scope != self._book.scope(terms.version):
+            raise RolloutError(f"The run {pin.run_id!r} belongs to another rollout.", "Give this one another id.")
+        state = self._book.current()
+        if stop := stop_of(state, terms.version):
+            is_final = state.stopped[terms.version] == ROLLED_BACK
+            remedy = "Do its work in a new run: no write is repeated." if is_final else "Revive it, or roll it back."
+            raise BundleStoppedError(f"The run {pin.run_id!r} cannot go on.", stop, remedy)
+        return terms

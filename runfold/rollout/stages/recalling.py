@@ -1,0 +1,144 @@
+"""Ends the runs that are in flight on a bundle that was rolled back.
+
+Each step looks at what is left to do, so the whole is safe to repeat after a crash. The bundle is blocked first, so
+nothing here races with a new write.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Final
+
+import sqlalchemy as sa
+
+from runfold.consumers.following import cancel_jobs
+from runfold.consumers.following.cancelling import CancelRefusedError
+from runfold.lag import lag
+from runfold.producers.entries import Errand
+from runfold.projections import tables
+from runfold.projections.authority_tables import approvals, operations, pins, watchers
+from runfold.projections.views import RunSummary, View
+from runfold.schemas import Entry, State
+from runfold.upstreams import Upstreams
+from runfold.workflows.authority import Phase
+from runfold.workflows.guard import Guard, contracts_of
+from runfold.workflows.invoking import Caller
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+_IN_FLIGHT: Final = (State.CREATED, State.IN_PROGRESS, State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
+_UNSETTLED: Final = (Phase.RUNNING, Phase.IN_DOUBT, Phase.UNCONFIRMED)
+
+
+class Recall(View):
+    """What one attempt at a rollback did."""
+
+    bundle: str
+    version: str
+    restored: str
+    """The bundle that new runs get."""
+    scripted: bool
+    cancelled_runs: list[str] = []
+    cancelled_jobs: list[str] = []
+    denied_approvals: list[str] = []
+    settled_operations: dict[str, str] = {}
+    """confirmed or absent, by id."""
+    remaining: list[str] = []
+    """What is not finished, each with its remedy. Roll back again once that is seen to."""
+
+
+class Recaller:
+    def __init__(
+        self, ledger: "Ledger", scope: str, tools: Iterable[Callable[..., Any]], actor: str, reason: str
+    ) -> None:
+        self._ledger, self._core, self._office = ledger, ledger._core, ledger._core.office
+        self._pinned = sa.select(pins.c.run_id).where(pins.c.scope == scope)
+        self._tools, self._actor, self._reason = tuple(tools), actor, f"Its bundle was rolled back. {reason}"
+
+    def recall(self, report: Recall) -> Recall:
+        """Fills the report in."""
+        if behind := self._await_fold():
+            report.remaining.append(f"No run was cancelled, since one that has ended may not read so yet. {behind}")
+        runs, jobs = tables.runs.c, tables.objects.c
+        unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), runs.state.in_(_IN_FLIGHT)))
+        for run_id in () if behind else unended:  # Before a denial or a receipt can change how they read.
+            self._ledger.cancel(run_id, self._reason, actor=self._actor)
+            report.cancelled_runs.append(run_id)
+        self._deny_approvals(report)
+        for run_id in self._ids(sa.select(jobs.run_id).where(jobs.running, jobs.run_id.in_(self._pinned))):
+            self._cancel_jobs(run_id, report)
+        self._reconcile(report)
+        self._core.make_durable("The rollback holds, but telling its runs")
+        return report
+
+    def _await_fold(self) -> str | None:
+        """Until all that the log held at the start is folded. Returns what is amiss if that takes too long."""
+        self._core.refresh()
+        began = time.monotonic()
+        while self._core.settings.kafka:
+            waited, behind = time.monotonic() - began, lag(self._core)
+            if behind.events == 0 or (behind.seconds is not None and behind.seconds < waited):
+                break
+            if waited > self._core.settings.log_timeout:
+                return str(behind)
+            time.sleep(0.2)
+        return None
+
+    def _ids(self, query: sa.Select[Any]) -> list[str]:
+        return sorted({row[0] for row in self._rows(query)})
+
+    def _rows(self, query: sa.Select[Any]) -> Sequence[sa.Row[Any]]:
+        with self._office.authority.transaction() as (db, _):
+            return db.execute(query).all()
+
+    def _deny_approvals(self, report: Recall) -> None:
+        """But none that a run on another bundle waits for too."""
+        met = sa.select(watchers.c.run_id).where(watchers.c.subject_id == approvals.c.id)
+        ours, others = watchers.c.run_id.in_(self._pinned), watchers.c.run_id.not_in(self._pinned)
+        live = sa.select(approvals.c.id).where(approvals.c.state.in_(["open", "granted"]))
+        for approval_id in self._ids(live.where(met.where(ours).exists(), ~met.where(others).exists())):
+            self._ledger.approvals.deny(approval_id, actor=self._actor, reason=self._reason)
+            report.denied_approvals.append(approval_id)
+
+    def _cancel_jobs(self, run_id: str, report: Recall) -> None:
+        try:
+            jobs = cancel_jobs(self._core, Upstreams.from_environment(), run_id, actor=self._actor, reason=self._reason)
+        except CancelRefusedError as error:
+            report.remaining.append(str(error))
+            return
+        for job in jobs:
+            if job.state == State.CANCELLED:
+                report.cancelled_jobs.append(job.object_id)
+            elif job.state is None:
+                report.remaining.append(f"The job {job.object_id} of {run_id} may still be running. {job.problem}")
+
+    def _reconcile(self, report: Recall) -> None:
+        """A run that still counts a write as in doubt is told of it again, even if the database has settled it."""
+        runs = tables.runs.c
+        met = sa.select(watchers.c.run_id, operations.c.id).join(operations, operations.c.id == watchers.c.subject_id)
+        unsettled = self._rows(met.where(watchers.c.run_id.in_(self._pinned), operations.c.state.in_(_UNSETTLED)))
+        untold = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), runs.in_doubt > 0))
+        for run_id in sorted({*untold, *(run_id for run_id, _ in unsettled)}):
+            if run := self._core.queries.summary(run_id):
+                Guard(self._errand(run), self._tools, Caller()).reconcile()
+        given = contracts_of(self._tools)
+        for operation in map(self._ledger.operations.get, sorted({operation_id for _, operation_id in unsettled})):
+            if operation.state not in _UNSETTLED:
+                report.settled_operations[operation.id] = operation.state
+                continue
+            remedy = (
+                f"It may land until {operation.settles_at:%Y-%m-%d %H:%M:%S} UTC. Roll back again after that"
+                if operation.tool in given
+                else f"Roll back again with the tool {operation.tool}"
+            )
+            report.remaining.append(
+                f"The operation {operation.id} is {operation.state}. {remedy}, or use: runfold operations settle"
+            )
+
+    def _errand(self, run: RunSummary) -> Errand:
+        """To enter the run would make this its latest entry, and so hide how the application's ended."""
+        view = self._core.queries.view(run.run_id)
+        keeps = view is not None and all(entry.capture == "full" for entry in view.entries)
+        capture = self._core.settings.capture if keeps else "metadata"
+        entry = Entry(workflow=run.workflow or "", tenant=run.tenant, consequential=run.consequential, capture=capture)
+        return Errand(self._office.desk, run.run_id, entry)

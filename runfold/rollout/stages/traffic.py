@@ -1,0 +1,119 @@
+"""What the candidate's runs since the last step show, by the ledger."""
+
+from typing import TYPE_CHECKING, Final
+
+import sqlalchemy as sa
+
+from runfold.projections import tables
+from runfold.projections.views import RunSummary, RunView, View
+from runfold.rollout.stages.assigning import ROLE_LABEL, STEP_LABEL, TWIN_LABEL, twin_id
+from runfold.rollout.stages.events import Bar
+from runfold.schemas import Access, Reason, State
+from runfold.workflows.authority import READ_ONLY
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+LATEST_RUNS: Final = 1000
+_MOST_NAMED: Final = 5
+_UNENDED: Final = (State.CREATED, State.IN_PROGRESS, State.WAITING_FOR_APPROVAL, State.WAITING_FOR_TOOL)
+
+
+class Traffic(View):
+    sound: list[str]
+    """Run ids, the latest first."""
+    faults: dict[str, str]
+    """What went wrong, by run id."""
+    pending: int
+    """Runs that have not ended, or whose twin has not."""
+    alarms: list[str]
+    """What stops a rollout however rare it is."""
+
+    def objections(self, bar: Bar) -> list[str]:
+        found, judged = list(self.alarms), len(self.sound) + len(self.faults)
+        if len(self.faults) * 100 > bar.max_fault_percent * judged:
+            named = "; ".join(f"{run_id}: {fault}" for run_id, fault in list(self.faults.items())[:_MOST_NAMED])
+            found.append(
+                f"{len(self.faults):,} of {judged:,} runs had a fault, over the {bar.max_fault_percent:g}% allowed. "
+                f"{named}."
+            )
+        if judged < bar.min_runs:
+            found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.")
+        return found
+
+
+def traffic_of(ledger: "Ledger", step: str) -> Traffic:
+    sound, faults, pending = [], {}, 0
+    for run in ledger.runs(labels={STEP_LABEL: step}, limit=LATEST_RUNS):
+        try:
+            fault = _fault_of(ledger, run)
+        except _Pending:
+            pending += 1
+            continue
+        if fault:
+            faults[run.run_id] = fault
+        else:
+            sound.append(run.run_id)
+    return Traffic(sound=sound, faults=faults, pending=pending, alarms=_alarms(ledger, step))
+
+
+class _Pending(Exception):
+    """The run cannot be judged yet."""
+
+
+def _fault_of(ledger: "Ledger", run: RunSummary) -> str | None:
+    if run.state in _UNENDED:
+        raise _Pending
+    ending = None if run.state == State.COMPLETED else f"it reads {run.state} ({run.reason})"
+    role, queries = run.labels.get(ROLE_LABEL), ledger._core.queries
+    if role == "canary" or (role == "read_only" and not ending):
+        return ending
+    view = queries.view(run.run_id)
+    if view is None:
+        raise _Pending
+    held = [use for use in view.tools if use.error and use.error.code == READ_ONLY.code]
+    if ending and not (held and (run.reason == Reason.WRITE_DENIED or _raised_the_refusal(view))):
+        return ending
+    if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
+        return "a request of its own was held back, so it shows nothing"
+    twin = queries.view(run.labels[TWIN_LABEL] if role == "shadow" else twin_id(run.run_id, "stable"))
+    if twin is None or twin.state in (State.CREATED, State.IN_PROGRESS):
+        raise _Pending
+    ours, theirs = _writes(view), _writes(twin)
+    if twin.state == State.FAILED and not theirs:  # The stable bundle never got as far.
+        return None
+    if ours - theirs:
+        return f"it wanted a {min(ours - theirs)[0]} that the stable bundle did not"
+    return f"it left out the stable bundle's {min(theirs)[0]}" if theirs and not held else None
+
+
+def _raised_the_refusal(run: RunView) -> bool:
+    error = run.entries[-1].error if run.reason == Reason.ENTRY_RAISED else None
+    return error is not None and error.type == "ToolRefusedError"
+
+
+def _writes(run: RunView) -> set[tuple[str, str, int]]:
+    """Two writes agree if they have one business key and one amount. Free text may differ."""
+    writes = (use for use in run.tools if use.access == Access.WRITE)
+    return {(use.tool, use.operation_id, use.amount) for use in writes if use.operation_id}
+
+
+def _alarms(ledger: "Ledger", step: str) -> list[str]:
+    """Among all the step's runs, however old."""
+    runs = tables.runs.c
+    ours = runs.run_id.in_(sa.select(tables.labels.c.run_id).filter_by(name=STEP_LABEL, value=step))
+    troubles = {
+        "has a write in doubt. Resume it, or see: runfold operations": sa.and_(
+            runs.in_doubt > 0, runs.reason.is_distinct_from(Reason.TOOL_RUNNING)
+        ),
+        "has a write that is not confirmed. See: runfold operations": runs.reason == Reason.EFFECT_UNCONFIRMED,
+        "met an unknown event. See: runfold quarantine list": runs.quarantined > 0,
+    }
+    with ledger._core.database.transaction() as db:
+        return [
+            f"The run {run_id} {trouble}"
+            for trouble, has_it in troubles.items()
+            for run_id in db.scalars(
+                sa.select(runs.run_id).where(ours, has_it).order_by(runs.run_id).limit(_MOST_NAMED)
+            )
+        ]

@@ -1,0 +1,53 @@
+"""A workflow's folder with two bundles, and a rollout that is put at a stage without its evidence."""
+
+import json
+
+from runfold.rollout import Rollout, Stage
+from runfold.rollout.bundles import Bundle, schemas_of
+from runfold.rollout.manifest import Manifest
+from runfold.rollout.stages.events import Act, Bar
+
+BY = {"actor": "ann", "reason": "For the test."}
+AGENT = {"principal": "agent", "tenant": "acme"}
+MANIFEST = """
+workflow = "refunds"
+
+[targets.old]
+api = "openai.responses"
+model = "old-model"
+
+[targets.new]
+api = "anthropic.messages"
+model = "new-model"
+"""
+
+
+def write_folder(folder, tools):
+    (folder / "bundles").mkdir(parents=True)
+    (folder / "manifest.toml").write_text(MANIFEST)
+    schemas = "".join(
+        f"[tools.{name}]\ndescription = '{each.description}'\nparameters = '{json.dumps(each.parameters)}'\n"
+        for name, each in schemas_of(tools).items()
+    )
+    for name in ("old", "new"):
+        (folder / "bundles" / f"{name}.toml").write_text(f"target = '{name}'\nmax_output_tokens = 500\n{schemas}")
+    return folder
+
+
+def put_at(ledger, folder, stage, percent=100):
+    rollout = Rollout(ledger, folder, scripted=True)
+    book, bundle = rollout._book, Bundle.named(Manifest.load(folder), "new")
+
+    def write(act, **fields):
+        book.append(book.change(book.current(), act, version=bundle.version, **fields), **BY)
+
+    if book.current().stable is None:
+        rollout.adopt("old", **BY)
+        write(Act.START, bundle=bundle.model_dump(mode="json"), bar=Bar(min_runs=2, max_fault_percent=0))
+    while (candidate := book.current().candidate) and candidate.stage != Stage(stage):
+        write(Act.ADVANCE, stage=candidate.stage.next, percent=percent)
+    return rollout
+
+
+def bundle_of(session):
+    return session.bundle.name
