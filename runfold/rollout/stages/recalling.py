@@ -118,11 +118,11 @@ class Recaller:
         met = sa.select(watchers.c.run_id, operations.c.id).join(operations, operations.c.id == watchers.c.subject_id)
         unsettled = self._rows(met.where(watchers.c.run_id.in_(self._pinned), operations.c.state.in_(_UNSETTLED)))
         untold = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), runs.in_doubt > 0))
-        for run_id in sorted({*untold, *(run_id for run_id, _ in unsettled)}):
+        for run_id in sorted({*untold, *(row.run_id for row in unsettled)}):
             if run := self._core.queries.summary(run_id):
                 Guard(self._errand(run), self._tools, Caller()).reconcile()
         given = contracts_of(self._tools)
-        for operation in map(self._ledger.operations.get, sorted({operation_id for _, operation_id in unsettled})):
+        for operation in map(self._ledger.operations.get, sorted({row.id for row in unsettled})):
             if operation.state not in _UNSETTLED:
                 report.settled_operations[operation.id] = operation.state
                 continue
