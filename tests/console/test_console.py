@@ -265,6 +265,7 @@ def test_every_page_draws_and_fits(console, ledger, scheme, width):
         "quarantine": "not_invented_yet",
         "approvals?all=true": "Spent",
         "operations": "Attempt 1",
+        "operations?run=mistyped": "None matches",
         "api": "/api/approvals/grant",
         "charts": "calls unpriced",
     }.items():

@@ -6,13 +6,13 @@ import { moment } from "../format.js";
 import { live } from "../live.js";
 import { action } from "../parts/actions.js";
 import { ago, badge, empty, facts, heading, json, runLink } from "../parts/basics.js";
-import { queueFilters } from "../parts/filters.js";
+import { noMatch, queueFilters } from "../parts/filters.js";
 import { pager } from "../parts/table.js";
 
 const LIFETIMES = [[3600, "1 hour"], [900, "15 minutes"], [28_800, "8 hours"], [86_400, "1 day"]];
 
 export function approvals({ all, run, tenant, cursor }, signal) {
-  const none = () => empty("check", "good", run || tenant ? "None matches" : all ? "No approvals yet" : "Nothing waits for approval", "A write that the policy leaves to a person appears here.");
+  const none = () => run || tenant ? noMatch() : empty("check", "good", all ? "No approvals yet" : "Nothing waits for approval", "A write that the policy leaves to a person appears here.");
   return [
     heading("Approvals", "A grant allows one effect, with exactly these arguments. It runs nothing by itself."),
     queueFilters("Open"),

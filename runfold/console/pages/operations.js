@@ -6,12 +6,12 @@ import { listed, moment, words } from "../format.js";
 import { live } from "../live.js";
 import { action } from "../parts/actions.js";
 import { ago, badge, empty, facts, heading, json, runLink, visible } from "../parts/basics.js";
-import { queueFilters } from "../parts/filters.js";
+import { noMatch, queueFilters } from "../parts/filters.js";
 import { icon } from "../parts/icons.js";
 import { pager } from "../parts/table.js";
 
 export function operations({ all, run, tenant, cursor }, signal) {
-  const none = () => empty("check", "good", run || tenant ? "None matches" : all ? "No operations yet" : "Nothing is in doubt", "A write that was sent, and has no receipt or confirmation, appears here.");
+  const none = () => run || tenant ? noMatch() : empty("check", "good", all ? "No operations yet" : "Nothing is in doubt", "A write that was sent, and has no receipt or confirmation, appears here.");
   return [
     heading("Operations in doubt", "These writes may have happened. Look in the system of record, and say what it shows."),
     queueFilters("Unsettled"),

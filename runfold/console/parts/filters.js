@@ -3,7 +3,7 @@
 import { asked, changed, go } from "../address.js";
 import { session } from "../api.js";
 import { h } from "../dom.js";
-import { choices } from "./basics.js";
+import { choices, empty } from "./basics.js";
 
 const SPAN_NAMES = { "15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days", "30d": "30 days" };
 
@@ -33,3 +33,6 @@ export function queueFilters(waiting) {
   const which = choices("Which", [[waiting, changed({ all: null }), !all], ["All", changed({ all: true }), all]]);
   return h("div.row.filters", which, textFilter("run", "Run", "Run id"), !session.tenant && textFilter("tenant", "Tenant"));
 }
+
+/** A mistyped filter must not look like an empty queue. */
+export const noMatch = () => empty("search", "plain", "None matches", h("a", { href: changed({ run: null, tenant: null }) }, "Clear the filters"));
