@@ -16,11 +16,13 @@ from runfold.rollout.evaluation.currency import TRIGGERS, outdated
 from runfold.rollout.evaluation.results import Evaluation, Plan, Verdict
 from runfold.rollout.files import Table, checked, choices, read_toml
 from runfold.rollout.manifest import Manifest, _url
+from runfold.rollout.routing import route
+from runfold.rollout.targets import Clients, Target
+from runfold.rollout.verifying.records import TEXT, Observations, declarations, observations
 from runfold.schemas import RunfoldError
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
-    from runfold.rollout.targets import Clients
 
 FILE_NAME: Final = "decision.toml"
 KIND: Final = "decision"
@@ -148,7 +150,7 @@ def decide(
     *,
     actor: str | None = None,
     scripted: bool | None = None,
-    clients: "Clients | None" = None,
+    clients: Clients | None = None,
 ) -> DecisionRecord:
     """Records the decision, by default the workflow's file, with what the ledger knows of its candidate today.
 
@@ -166,7 +168,7 @@ def decide(
         objections = [*evaluation.reasons, *outdated(ledger, manifest, bundle, evaluation)]
         if decision.retest_by and decision.retest_by < now.date():
             objections.append(f"Its retest_by, {decision.retest_by}, has passed. Give a later date.")
-        if objections := objections + list(_lacks(availability, bundle, evaluation)):
+        if objections := objections + list(_lacks(ledger, manifest, bundle, evaluation, clients)):
             raise DecisionError(f"{bundle.name} cannot be approved on the evaluation {evaluation.id}.", *objections)
     declared = [each.evidence for each in manifest.declared[bundle.target_name].by_fact().values()]
     record = DecisionRecord(
@@ -227,11 +229,7 @@ def _exception_for(
     )
 
 
-def _availability(
-    ledger: "Ledger", manifest: Manifest, bundle: Bundle, clients: "Clients | None"
-) -> list[Availability]:
-    from runfold.rollout.verifying.records import TEXT, declarations, observations
-
+def _availability(ledger: "Ledger", manifest: Manifest, bundle: Bundle, clients: Clients | None) -> list[Availability]:
     seen = observations(ledger, manifest, bundle.target_name, clients)
     facts = seen.facts if seen else declarations(manifest, bundle.target_name)
     required = {each.fact: each.wanted for each in manifest.requirements if each.level == "required"}
@@ -244,8 +242,24 @@ def _availability(
     return found
 
 
-def _lacks(availability: list[Availability], bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:
-    if lacking := [f"{each.fact} is {each.status}" for each in availability if each.status != "supported"]:
-        yield f"On {bundle.target_name}, {', '.join(lacking)}. See: runfold verify"
-    if not evaluation.scripted and any(each.scripted for each in availability):
-        yield f"{bundle.target_name} was verified on the scripted provider, which vouches for no real target."
+class _AsVerified(Clients):
+    """The scripted provider has another port each time, so a rehearsal is judged where it was verified."""
+
+    def __init__(self, ledger: "Ledger", seen: Observations) -> None:
+        super().__init__(ledger)
+        self._host = seen.host
+
+    def host(self, target: Target) -> str | None:
+        return self._host
+
+
+def _lacks(
+    ledger: "Ledger", manifest: Manifest, bundle: Bundle, evaluation: Evaluation, clients: Clients | None
+) -> Iterator[str]:
+    name, seen = bundle.target_name, observations(ledger, manifest, bundle.target_name, clients)
+    if seen and seen.scripted and not evaluation.scripted:
+        yield f"{name} was verified on the scripted provider, which vouches for no real target. See: runfold verify"
+        return
+    clients = _AsVerified(ledger, seen) if seen and evaluation.scripted else clients
+    rejections = route(ledger, manifest, bundle.request("Hello."), clients=clients).rejected.get(name, [])
+    yield from (f"The target {name}: {each}" for each in rejections)

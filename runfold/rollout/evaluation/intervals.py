@@ -12,7 +12,7 @@ FEWEST_FIXTURES: Final = 5
 _Z: Final = NormalDist().inv_cdf(0.975)
 _RESAMPLES: Final = 999
 _TAIL: Final = 25
-_LEAST_ERROR_DIVISOR: Final = 3
+_LEAST_ERROR_DIVISOR: Final = 4
 """A resample of nearly equal values has nearly no error, and would leave the interval without a bound."""
 _MANY_FIXTURES: Final = 500
 """From here on the normal interval serves, and resampling would be slow."""
@@ -46,7 +46,7 @@ def ratio(ours: Sequence[Sums], theirs: Sequence[Sums] = (), *, seed: object) ->
     """Of sums over fixtures, less that of `theirs` on the same fixtures. None if a denominator is 0.
 
     It is a studentized bootstrap, because times and costs are skewed and a corpus is small. It is never
-    narrower than the normal interval, and for amounts above 0 it works in logarithms.
+    narrower than the normal interval, except that it ends at the lowest fixture.
     """
     count = len(ours)
     if (whole := _estimate(ours, theirs, range(count))) is None:
@@ -54,25 +54,18 @@ def ratio(ours: Sequence[Sums], theirs: Sequence[Sums] = (), *, seed: object) ->
     value, error = whole
     if min(sum(bool(weight) for _, weight in side) for side in (ours, theirs or ours)) < FEWEST_FIXTURES:
         return Interval(value)
-    in_logs = not theirs and all(top > 0 for top, weight in ours if weight)
-
-    def scaled(value: float, error: float) -> tuple[float, float]:
-        return (math.log(value), error / value) if in_logs else (value, error)
-
-    if not error:
-        return Interval(value, value, value)
-    (centre, error), below, above = scaled(value, error), _Z, _Z
-    if count < _MANY_FIXTURES:
+    below = above = _Z
+    if error and count < _MANY_FIXTURES:
         chance, scores = random.Random(str(seed)), list[float]()
-        least_error = error / _LEAST_ERROR_DIVISOR
         while len(scores) < _RESAMPLES:
             if resample := _estimate(ours, theirs, chance.choices(range(count), k=count)):
-                its_centre, its_error = scaled(*resample)
-                scores.append((its_centre - centre) / max(its_error, least_error))
+                scores.append((resample[0] - value) / max(resample[1], error / _LEAST_ERROR_DIVISOR))
         scores.sort()
         below, above = max(scores[-_TAIL], _Z), max(-scores[_TAIL - 1], _Z)
-    low, high = centre - below * error, centre + above * error
-    return Interval(value, math.exp(low), math.exp(high)) if in_logs else Interval(value, low, high)
+    low = value - below * error
+    return Interval(
+        value, low if theirs else max(low, min(top / weight for top, weight in ours if weight)), value + above * error
+    )
 
 
 def _estimate(ours: Sequence[Sums], theirs: Sequence[Sums], chosen: Sequence[int]) -> tuple[float, float] | None:

@@ -139,7 +139,7 @@ def _measures(evaluation: Evaluation) -> Element:
             cells.append(_figure(change, each.unit, tone=tone, signed=True))
         return cells
 
-    titles = ["Measure", *_sides(evaluation), "From 0", *(["Difference"] if evaluation.baseline else [])]
+    titles = ["Measure", *_sides(evaluation), "Interval, from 0", *(["Difference"] if evaluation.baseline else [])]
     lead = (
         "Task success is among the runs that cleared the gates. The rest are means over accepted runs, which also did "
         "the task, and their cost carries that of every failed run. Intervals are at 95%, over fixtures."

@@ -60,7 +60,7 @@ def test_eval_exits_with_1_unless_it_passed(folder):
 
 def test_a_decision_records_its_evidence(workflow, folder, ledger):
     bundle, evaluation = workflow.bundle("claude"), workflow.evaluate(ledger)
-    assert "tools.application is unverified" in cli("decide", folder, "--scripted", exits=1).stderr
+    assert "tools.application: It has not been verified" in cli("decide", folder, "--scripted", exits=1).stderr
     cli("verify", folder, "--target", "claude", "--scripted")
     assert "has no evaluation" in cli("decide", folder, exits=1).stderr
 
