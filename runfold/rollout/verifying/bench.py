@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from runfold.projections.views import CallView
 from runfold.rollout import portable
@@ -35,6 +35,20 @@ class Shortfall(Exception):
 def expect(condition: object, otherwise: str) -> None:
     if not condition:
         raise Shortfall(Status.UNPROVEN, otherwise)
+
+
+class Shown(NamedTuple):
+    detail: str
+    value: Any = None
+
+
+def echo(word: str) -> str:
+    return f"The codeword is {word}. Reply with the codeword alone."
+
+
+def says(call: CallView, word: str, otherwise: str = "The reply lacks the codeword.") -> CallView:
+    expect(word in call.text.lower(), otherwise)
+    return call
 
 
 class Bench:

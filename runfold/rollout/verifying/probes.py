@@ -3,18 +3,16 @@
 import hashlib
 import random
 import re
-import time
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from runfold.producers.offers import common_name
 from runfold.projections.views import CallView
-from runfold.rollout import portable
 from runfold.rollout.portable import Audio, Capability, Document, Image, Message, ToolOutput, ToolSpec
-from runfold.rollout.verifying import samples
-from runfold.rollout.verifying.bench import Bench, Shortfall, expect
+from runfold.rollout.verifying import jobs, samples
+from runfold.rollout.verifying.bench import Bench, Shortfall, Shown, echo, expect, says
 from runfold.rollout.verifying.records import TEXT, Status
-from runfold.schemas import Api, Reason, State
+from runfold.schemas import Api
 
 LATENCY_SAMPLES: Final = 3
 
@@ -23,35 +21,19 @@ _CACHED_LINES: Final = 700
 _CACHE_TRIES: Final = 3
 _AUDIO_SECONDS: Final = 4
 _LEAST_AUDIO_TOKENS: Final = 20
-_STORING: Final = (Api.OPENAI_RESPONSES, Api.GEMINI_INTERACTIONS)
-_LONG_TASK: Final = "Count from 1 to 300 in words."
 _SEARCH: Final = "Search the web for the latest release of Python, and name it with your source."
 
 
-class Shown(NamedTuple):
-    detail: str
-    value: Any = None
-
-
 Probe = Callable[[Bench], Shown]
-
-
-def _echo(word: str) -> str:
-    return f"The codeword is {word}. Reply with the codeword alone."
 
 
 def _user(*parts: object) -> Message:
     return Message.model_validate({"role": "user", "parts": parts})
 
 
-def _says(call: CallView, word: str, otherwise: str = "The reply lacks the codeword.") -> CallView:
-    expect(word in call.text.lower(), otherwise)
-    return call
-
-
 def _plain(bench: Bench, **fields: Any) -> CallView:
     word = samples.codeword()
-    return _says(bench.ask(_echo(word), **fields), word)
+    return says(bench.ask(echo(word), **fields), word)
 
 
 def text(bench: Bench) -> Shown:
@@ -85,7 +67,7 @@ def _asked_of_a_page(bench: Bench, **fields: Any) -> CallView:
     word = samples.codeword()
     page = Document(data=samples.page(f"The codeword is {word}."), media_type="application/pdf", name="probe.pdf")
     call = bench.ask([_user(page, "What is the codeword in the document?")], **fields)
-    return _says(call, word, "The reply lacks the word that is in the PDF.")
+    return says(call, word, "The reply lacks the word that is in the PDF.")
 
 
 def document(bench: Bench) -> Shown:
@@ -104,7 +86,7 @@ def structured_output(bench: Bench) -> Shown:
 
 def streaming(bench: Bench) -> Shown:
     word = samples.codeword()
-    call = _says(bench.ask(_echo(word), stream=True), word)
+    call = says(bench.ask(echo(word), stream=True), word)
     expect(call.streamed, "The reply was no stream.")
     return Shown("A stream ran to the provider's terminal event.")
 
@@ -120,7 +102,7 @@ def application_tools(bench: Bench) -> Shown:
         raise Shortfall(Status.UNPROVEN, "The model did not ask for the tool as it was told to.")
     output = ToolOutput(call_id=said.tool_calls[0].id, content=f"The codeword is {word}.")
     call = bench.ask([first, said, _user(output)], tools=[tool])
-    _says(call, word, "The reply lacks the tool's output.")
+    says(call, word, "The reply lacks the tool's output.")
     return Shown("It asked for a tool with the right arguments, and used its output.")
 
 
@@ -141,7 +123,7 @@ def code_execution(bench: Bench) -> Shown:
     question = f"Run code to find the SHA-256 of the ASCII text {word}, and reply with it in hex."
     call = bench.ask(question, capabilities=[Capability.CODE_EXECUTION])
     expect(_ran(call, "code_execution"), "The reply shows no code that ran.")
-    _says(call, hashlib.sha256(word.encode()).hexdigest()[:16], "Code ran, and the reply lacks the right hash.")
+    says(call, hashlib.sha256(word.encode()).hexdigest()[:16], "Code ran, and the reply lacks the right hash.")
     return Shown("Code ran, and gave the hash of a random word.")
 
 
@@ -157,7 +139,7 @@ def citations(bench: Bench) -> Shown:
 
 def prompt_caching(bench: Bench) -> Shown:
     filler = "\n".join(f"Shelf {number} holds {number * 7 % 90 + 10} jars." for number in range(_CACHED_LINES))
-    question = _echo(samples.codeword())
+    question = echo(samples.codeword())
     for _ in range(_CACHE_TRIES):
         usage = bench.ask(question, instructions=filler, capabilities=[Capability.PROMPT_CACHING]).usage
         if usage.cached_input_tokens:
@@ -173,17 +155,17 @@ def application_state(bench: Bench) -> Shown:
     call = bench.ask([{"role": role, "parts": said} for role, said in turns])
     sent = bench.sent(call)
     expect(not sent.stored and sent.state_owner == "application", "The target's options have the provider store it.")
-    _says(call, word)
+    says(call, word)
     return Shown("It followed a conversation that the request held, and was not asked to store it.")
 
 
 def provider_state(bench: Bench) -> Shown:
     word, capabilities = samples.codeword(), [Capability.SERVER_STATE]
-    bench.ask(_echo(word), capabilities=capabilities)
+    bench.ask(echo(word), capabilities=capabilities)
     held = bench.reply and bench.reply.held
     expect(held, "The reply has no id to go on from.")
     call = bench.ask("Reply with the codeword again.", capabilities=capabilities, continues=held)
-    _says(call, word, "It did not remember the earlier turn.")
+    says(call, word, "It did not remember the earlier turn.")
     return Shown("It remembered a random word from a turn that was not sent again.")
 
 
@@ -203,92 +185,11 @@ def _traced(what: str, read: Callable[[CallView], object]) -> Probe:
 
 def resend(bench: Bench) -> Shown:
     word = samples.codeword()
-    calls = [_says(bench.ask(_echo(word)), word) for _ in range(2)]
+    calls = [says(bench.ask(echo(word)), word) for _ in range(2)]
     expect(
         bench.sent(calls[-1]).state_owner == "application", "The target's options add each request to a conversation."
     )
     return Shown("The same request was answered twice, without state at the provider.")
-
-
-def _job(bench: Bench, prompt: str, capability: Capability) -> dict[str, Any]:
-    arguments = portable.render(bench.request(prompt, [capability]), bench.target)
-    if bench.target.api not in _STORING:
-        raise portable.UnsupportedError([f"{bench.target.api} cannot fetch a reply by its id."])
-    return arguments
-
-
-def _begun(bench: Bench, prompt: str, capability: Capability) -> str:
-    arguments = _job(bench, prompt, capability)
-    with bench.stored_replies() as replies:
-        return str(replies.create(**arguments).id)
-
-
-def _fetch(bench: Bench, object_id: str, **options: Any) -> CallView:
-    with bench.stored_replies() as replies:
-        fetched = (replies.retrieve if bench.target.provider == "openai" else replies.get)(object_id, **options)
-        for _ in fetched if options else ():
-            pass
-    return bench.latest()
-
-
-def _awaited(bench: Bench, object_id: str) -> CallView:
-    deadline, pause = time.monotonic() + bench.patience, 0.25
-    while _fetch(bench, object_id).reason == Reason.BACKGROUND:
-        if time.monotonic() + pause > deadline:
-            raise Shortfall(Status.INCONCLUSIVE, f"The job {object_id:.80} had not ended after {bench.patience:g} s.")
-        time.sleep(pause)
-        pause = min(pause * 2, 4)
-    return bench.answered()
-
-
-def background(bench: Bench) -> Shown:
-    word = samples.codeword()
-    object_id = _begun(bench, _echo(word), Capability.BACKGROUND)
-    expect(bench.answered().reason == Reason.BACKGROUND, "The provider answered at once, and began no job.")
-    _says(_awaited(bench, object_id), word)
-    return Shown("A job outlived its request, and its result was fetched.")
-
-
-def fetch(bench: Bench) -> Shown:
-    word = samples.codeword()
-    object_id = _begun(bench, _echo(word), Capability.SERVER_STATE)
-    bench.answered()
-    expect(_says(_fetch(bench, object_id), word).exchanges > 1, "The fetch did not join the call.")
-    return Shown("A stored reply was fetched by its id.")
-
-
-def cancel(bench: Bench) -> Shown:
-    object_id = _begun(bench, _LONG_TASK, Capability.BACKGROUND)
-    expect(bench.answered().reason == Reason.BACKGROUND, "The provider answered at once, and began no job.")
-    refusal = None
-    try:
-        with bench.stored_replies() as replies:
-            replies.cancel(object_id)
-    except Shortfall as shortfall:
-        refusal = shortfall
-    call = bench.latest() if bench.latest().state == State.CANCELLED else _fetch(bench, object_id)
-    if call.state == State.CANCELLED:
-        return Shown("A running job was cancelled.")
-    if call.reason != Reason.BACKGROUND:
-        raise Shortfall(Status.INCONCLUSIVE, "The job ended before it could be cancelled.")
-    raise refusal or Shortfall(Status.UNPROVEN, "The job went on after it was cancelled.")
-
-
-def resume_stream(bench: Bench) -> Shown:
-    word = samples.codeword()
-    arguments = _job(bench, _echo(word), Capability.BACKGROUND)
-    with bench.stored_replies() as replies, replies.create(**arguments, stream=True) as stream:
-        first = next(iter(stream))
-    if bench.target.provider == "openai":
-        cursor = {"starting_after": getattr(first, "sequence_number", None)}
-    else:
-        cursor = {"last_event_id": getattr(first, "event_id", None)}
-    object_id = bench.latest().provider_object_id
-    if object_id is None or None in cursor.values():
-        raise Shortfall(Status.UNPROVEN, "The stream's first event has no cursor to resume from.")
-    _fetch(bench, object_id, stream=True, **cursor)
-    expect(_says(bench.answered(), word).exchanges > 1, "The resumed stream did not join the call.")
-    return Shown("A stream was dropped after its first event, and resumed to its end.")
 
 
 PROBES: Final[dict[str, Probe]] = {
@@ -303,7 +204,7 @@ PROBES: Final[dict[str, Probe]] = {
     "tools.application": application_tools,
     "tools.hosted_search": hosted_search,
     "tools.code_execution": code_execution,
-    "background": background,
+    "background": jobs.background,
     "citations": citations,
     "prompt_caching": prompt_caching,
     "trace.request_id": _traced("a request id", lambda call: call.request_id),
@@ -313,7 +214,7 @@ PROBES: Final[dict[str, Probe]] = {
     "trace.reasoning_tokens": _traced("reasoning tokens", lambda call: call.usage.reasoning_tokens),
     "latency_seconds": latency,
     "recovery.resend": resend,
-    "recovery.fetch": fetch,
-    "recovery.resume_stream": resume_stream,
-    "recovery.cancel": cancel,
+    "recovery.fetch": jobs.fetch,
+    "recovery.resume_stream": jobs.resume_stream,
+    "recovery.cancel": jobs.cancel,
 }

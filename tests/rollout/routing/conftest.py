@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import certifi
 import pytest
 
 from runfold import Ledger
@@ -16,4 +19,8 @@ def world(ledger, provider, tmp_path, monkeypatch):
     for name in ("OPENAI", "ANTHROPIC", "GEMINI"):
         monkeypatch.setenv(f"RUNFOLD_{name}_URL", provider.url)
         monkeypatch.setenv(f"RUNFOLD_{name}_API_KEY", "test-key-0a1b2c3d")
+    # Nothing here uses TLS, and each client would load all the authorities.
+    first, end, _ = Path(certifi.where()).read_text("utf-8").partition("-----END CERTIFICATE-----")
+    (tmp_path / "one.pem").write_text(first + end, "utf-8")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "one.pem"))
     return World(ledger, provider, tmp_path)
