@@ -97,9 +97,9 @@ def declarations(manifest: Manifest, name: str) -> dict[str, Observation]:
             basis="declared",
             detail="Declared in the manifest, and not observed.",
             value=declared.value,
-            at=declared.checked and datetime.combine(declared.checked, time.min, UTC),
+            at=datetime.combine(declared.checked, time.min, UTC) if declared.checked else None,
             evidence=declared.evidence,
-            stale_at=declared.expires and datetime.combine(declared.expires, time.max, UTC),
+            stale_at=datetime.combine(declared.expires, time.max, UTC) if declared.expires else None,
         )
         for fact, declared in manifest.declared[name].by_fact().items()
     }
