@@ -113,6 +113,9 @@ def test_an_operator_settles_what_is_in_doubt(cli, refund, shop):
     assert f"runfold operations show {operation}" in cli("show", "r").stdout.partition("Tool 1")[0]
     looked = ["--actor", "ann", "--reason", "It is in the dashboard."]
     assert "may land until" in cli("operations", "settle", operation, "absent", *looked, exits=1).stderr
+    assert (
+        "at attempt 2 now" in cli("operations", "settle", operation, "done", *looked, "--attempt", "1", exits=1).stderr
+    )
     assert "Give a reason" in cli("operations", "settle", operation, "done", *looked[:3], " ", exits=1).stderr
 
     shown = cli("operations", "settle", operation, "done", *looked, "--external-id", "re_1").stdout

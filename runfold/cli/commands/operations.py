@@ -77,12 +77,16 @@ def settle(
     external_id: Annotated[
         str | None, typer.Option(callback=options.name, metavar="ID", help="With done: the effect's id there.")
     ] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The attempt that you looked up. If there is a later one, stop."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Say what became of a write. After `absent`, the next call sends it again."""
     with reading() as reader:
         settled = reader.operations(acts=True).settle(
-            operation_id, finding.value, actor=actor, reason=reason, external_id=external_id
+            operation_id, finding.value, actor=actor, reason=reason, external_id=external_id, attempt=attempt
         )
     _print(settled, as_json)
 
