@@ -64,7 +64,7 @@ def _show(record: "DecisionRecord") -> None:
     for url in record.evidence_urls:
         field("evidence", url)
     field("retest on", ", ".join(record.retest_triggers))
-    field("retest by", record.retest_by and str(record.retest_by))
+    field("retest by", str(record.retest_by or ""))
     columns = [Column("CAPABILITY"), Column("STATUS"), Column("BASIS"), Column("DATE"), Column("EVIDENCE")]
     table(columns, map(_row, record.observed_availability))
     terminal.say()

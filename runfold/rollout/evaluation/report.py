@@ -151,7 +151,8 @@ def _figure(figure: Figure, unit: Unit, *, tone: str = "", signed: bool = False)
     said = wording.value(figure, unit, signed=signed)
     if figure.value is None:
         return [_tag("span", said, look="soft")]
-    basis = ", ".join(filter(None, [figure.runs and f"{figure.runs:,} run{'s' * (figure.runs != 1)}", figure.note]))
+    runs = f"{figure.runs:,} run{'s' * (figure.runs != 1)}" if figure.runs else None
+    basis = ", ".join(filter(None, [runs, figure.note]))
     lines = wording.interval(figure, unit, signed=signed), basis
     look = f"figure toned {tone}" if tone else "figure"
     return [_tag("span", said, look=look), *(_tag("small", line) for line in lines if line)]

@@ -88,7 +88,7 @@ def evaluate(
             **dict(terms),
             id=f"ev-{secrets.token_hex(5)}",
             actor=actor,
-            exception=exception and str(exception),
+            exception=str(exception) if exception else None,
             runfold_version=version("runfold"),
             price_version=prices.version,
             started_at=datetime.now(UTC),

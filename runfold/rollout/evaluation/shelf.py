@@ -87,4 +87,6 @@ def _whole(ledger: "Ledger", plan: Plan) -> Evaluation:
     def its(kind: str) -> list[Control]:
         return [each for each in ledger._core.controls.list(kind) if each.name.startswith(f"{plan.id}/")]
 
-    return Evaluation(**dict(plan) | {"results": read(Result, its(RESULT)), "reviews": read(Review, its(REVIEW))})
+    return Evaluation.model_validate(
+        dict(plan) | {"results": read(Result, its(RESULT)), "reviews": read(Review, its(REVIEW))}
+    )
