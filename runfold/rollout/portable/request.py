@@ -1,5 +1,7 @@
 """A request that can go to any API."""
 
+import functools
+import json
 from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, Self
@@ -34,15 +36,22 @@ class UnsupportedError(RunfoldError):
 
 
 def _checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    _check_schema(json.dumps(schema))
+    return schema
+
+
+@functools.lru_cache(maxsize=256)
+def _check_schema(text: str) -> None:
+    """It takes milliseconds, and a workflow uses the same few schemas in every run."""
     import jsonschema
 
+    schema = json.loads(text)
     try:
         jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator).check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(f"It is not a JSON Schema at {error.json_path}: {error.message:.200}. Mend that.") from None
     except RecursionError:
         raise ValueError("It is nested too deeply to check. Flatten it with $defs.") from None
-    return schema
 
 
 class ToolSpec(Value):

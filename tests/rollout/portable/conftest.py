@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from runfold import Ledger
+from runfold.projections.database import Database
 from runfold.rollout.targets import Clients
 from tests.workflows.shop import POLICY, Shop
 
@@ -16,10 +19,22 @@ def settings():
     return {}
 
 
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    """An empty database. Copying it is quicker than making one."""
+    path = tmp_path_factory.mktemp("portable") / "empty.db"
+    database = Database(f"sqlite:///{path}")
+    with database.transaction():
+        pass
+    database.close()
+    return path
+
+
 @pytest.fixture
-def ledger(clean_environment, tmp_path, settings):
+def ledger(clean_environment, tmp_path, settings, migrated):
+    url = f"sqlite:///{shutil.copy(migrated, tmp_path)}"
     (tmp_path / "policy.cedar").write_text(POLICY)
-    with Ledger(policy=tmp_path / "policy.cedar", **settings) as ledger:
+    with Ledger(policy=tmp_path / "policy.cedar", database_url=url, **settings) as ledger:
         yield ledger
 
 
