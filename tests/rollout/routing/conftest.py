@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import certifi
@@ -8,8 +9,18 @@ from tests.rollout.routing.world import World
 from tests.workflows.conftest import policy_file, shop  # noqa: F401
 
 
+@pytest.fixture(scope="session")
+def empty_ledger(tmp_path_factory):
+    """Copying it costs less than making its tables for each test."""
+    folder = tmp_path_factory.mktemp("empty")
+    with Ledger(dir=folder, kafka=None, database_url=None) as ledger:
+        ledger.runs()
+    return folder
+
+
 @pytest.fixture
-def ledger(clean_environment, policy_file):  # noqa: F811
+def ledger(clean_environment, policy_file, empty_ledger, tmp_path):  # noqa: F811
+    shutil.copytree(empty_ledger, tmp_path / ".runfold")
     with Ledger(policy=policy_file) as ledger:
         yield ledger
 
