@@ -19,7 +19,7 @@ from runfold.log.records import LogError
 from runfold.producers.entries import OpenEntry, message_of
 from runfold.projections.database import DatabaseError
 from runfold.projections.views import ToolRequestView
-from runfold.schemas import Access, Approval, Attempt, Closing, Detail, Kind, Reason, Receipt, State, ToolStatus, Use
+from runfold.schemas import Approval, Attempt, Closing, Detail, Kind, Reason, Receipt, State, ToolStatus, Use
 from runfold.workflows.authority import READ_ONLY, Claim, Phase, Row, Subject, Survey
 from runfold.workflows.authorizing import ALLOWED, DENIED, Authorizer
 from runfold.workflows.contracts import ToolContract, running
@@ -183,7 +183,7 @@ class Execution:
             block = f"The run was stopped at the unknown {unknown.category} {unknown.type!r}."
         if block:
             raise _End(ToolStatus.REFUSED, "blocked", block)
-        if self._contract.access != Access.READ and (refusal := held_back(self._entry)):
+        if self._contract.access != "read" and (refusal := held_back(self._entry)):
             raise _End(ToolStatus.REFUSED, *refusal)
         if self._caller.gone.is_set():
             raise self._cut_short("interrupted", "The caller was cancelled.")

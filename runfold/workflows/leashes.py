@@ -37,7 +37,7 @@ def check_offers(entry: OpenEntry, packet: Packet, offers: list[Offer]) -> None:
 def check_endpoint(entry: OpenEntry, outgoing: Outgoing) -> None:
     """Raises unless a read-only run's request is a model call, or changes nothing that another run could see."""
     route = outgoing.route
-    is_known = (route.api is not None or route.harmless) and _FILLS_A_STORE not in outgoing.path
+    is_known = (route.api is not None or route.harmless) and _FILLS_A_STORE not in (outgoing.path or "")
     if not (outgoing.method in ("GET", "HEAD") or (outgoing.method == "POST" and is_known)):
         _refuse(entry, READ_ONLY, f"is a {outgoing.method} that could change something at the provider")
 

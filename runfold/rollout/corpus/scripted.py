@@ -85,6 +85,10 @@ class ScriptedClients(Clients):
             self._made[key] = self._new(target, self._upstream, is_async)
         return self._made[key]
 
+    def host(self, target: Target) -> str:
+        """Its own, so that what is observed through it never replaces what was observed of the real target."""
+        return self._upstream.host
+
 
 def _nodes(value: Any) -> Iterator[Any]:
     yield value

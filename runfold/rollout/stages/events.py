@@ -62,8 +62,8 @@ class Act(StrEnum):
 class Bar(View):
     """What each step with traffic must show. It is fixed at the start, before any result is known."""
 
-    min_runs: int = Field(20, ge=1, le=1000)
-    max_fault_percent: float = Field(5, ge=0, lt=100)
+    min_runs: int = Field(default=20, ge=1, le=1000)
+    max_fault_percent: float = Field(default=5, ge=0, lt=100)
 
 
 class Change(View):

@@ -2,6 +2,7 @@
 
 from pydantic import JsonValue
 
+from runfold.ledger import Ledger
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.decisions import Decision, DecisionError, check_layers, decision_for
 from runfold.rollout.evaluation import latest_evaluation, outdated
@@ -12,8 +13,19 @@ from runfold.rollout.stages.book import Book
 from runfold.rollout.stages.events import Change, RolloutError
 from runfold.rollout.stages.fold import Candidate, State
 from runfold.rollout.stages.traffic import Traffic, traffic_of
-from runfold.rollout.targets import Clients
+from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying import observations
+
+
+class _At(Clients):
+    """The scripted provider has another port each time, so a rehearsal takes its findings wherever they were made."""
+
+    def __init__(self, ledger: Ledger, host: str | None) -> None:
+        super().__init__(ledger)
+        self._host = host
+
+    def host(self, target: Target) -> str | None:
+        return self._host
 
 
 class Proof:
@@ -46,15 +58,17 @@ class Proof:
             self.objections.append(f"The manifest's target {name} is no longer the bundle's. Restore it, or roll back.")
             return
         request = self._bundle.request("Hello.", capabilities=capabilities)
-        rejections = route(ledger, manifest, request, clients=self._clients).rejected.get(name, [])
+        known = observations(ledger, manifest, name, self._clients)
+        clients = _At(ledger, known.host) if known and known.scripted and self._is_rehearsal else self._clients
+        rejections = route(ledger, manifest, request, clients=clients).rejected.get(name, [])
         self.objections += [f"The target {name}: {reason}" for reason in rejections]
-        if known := observations(ledger, manifest, name, self._clients):
+        if known:
             self._note_source(f"The verification of {name}", is_scripted=known.scripted)
             self._evidence["parity"] = {"target": name, "model": known.served_model, "verified": known.at.isoformat()}
 
     def of_verdict(self) -> None:
         ledger, bundle, stable = self._ledger, self._bundle, self._stable
-        wanted = None if not self._is_rehearsal else True
+        wanted = True if self._is_rehearsal else None
         evaluation = latest_evaluation(ledger, bundle.workflow, bundle.version, scripted=wanted)
         if evaluation is None:
             self.objections.append(f"{bundle.name} has no evaluation. See: runfold eval")

@@ -129,6 +129,7 @@ class Serving:
             options["tools"] = tools(bundle)
         twin = {TWIN_LABEL: ask.run_id} if run_id != ask.run_id else {}
         options["labels"] = {**(options.get("labels") or {}), **bundle.labels, **terms.labels, **twin}
+        options["consequential"] = options["consequential"] or terms.is_read_only  # So every entry looks for its pin.
         run = book.ledger.run(book.workflow, run_id=run_id, **options)
         run._leash = Leash(book.scope(terms.version), terms.is_read_only, lambda: self._halted(terms.version))
         return Session(book.ledger, run, self._clients, bundle, terms.role, terms.capabilities, handed_over_from)

@@ -65,16 +65,14 @@ def test_a_child_run_is_no_way_out(in_shadow, ledger, refund, shop, is_same_ledg
     assert (in_shadow(in_a_child).result.error, shop.sends) == ("read_only", 0)
 
 
-@pytest.mark.parametrize("consequential", [True, False])
-def test_nor_is_entering_the_run_by_its_id_elsewhere(in_shadow, refund, shop, consequential):
-    in_shadow(lambda: "done", consequential=consequential)
-    with (
-        Ledger() as elsewhere,
-        elsewhere.run("refunds", run_id="t~shadow", **AGENT),
-        pytest.raises(ToolRefusedError, match="read-only"),
-    ):
-        refund("1", 100)
-    assert shop.sends == 0
+def test_nor_is_entering_the_run_by_its_id_elsewhere(in_shadow, refund, shop, provider):
+    in_shadow(lambda: "done", consequential=False)
+    with Ledger() as elsewhere, elsewhere.run("refunds", run_id="t~shadow", **AGENT):
+        with pytest.raises(ToolRefusedError, match="read-only"):
+            refund("1", 100)
+        with pytest.raises(HostedToolError, match="read-only"):
+            Sdks(elsewhere, provider.url).openai.responses.create(model="m", input="Hi", conversation="conv_1")
+    assert (shop.sends, provider.requests) == (0, [])
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,16 @@ def test_scripted_evidence_moves_no_real_rollout(operator):
     assert "vouches only for a rehearsal" in operator.cli("start", "--bundle", NAME, exits=1, scripted=False)
 
 
+def test_a_rehearsal_needs_only_the_command_line(operator):
+    folder = str(operator.folder)
+    for command in (["verify", "--target", "anthropic-latest"], ["eval", "--candidate", NAME, "--baseline", "gpt"]):
+        assert CliRunner().invoke(app, [*command, folder, "--scripted"]).exit_code == 0
+    assert CliRunner().invoke(app, ["decide", folder]).exit_code == 0
+    operator.cli("start", "--bundle", NAME)
+    operator.cli("advance", "--to", "evaluation")
+    assert operator.provider.requests == []
+
+
 def test_stopping_needs_no_sound_file(started):
     for name in ("policy.cedar", "manifest.toml"):
         (started.folder / name).write_text("broken (")

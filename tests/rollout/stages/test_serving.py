@@ -9,6 +9,7 @@ from runfold.rollout import Rollout, RolloutError
 from runfold.rollout.bundles import BundleError
 from runfold.rollout.stages import serving
 from runfold.rollout.stages.assigning import candidate_terms, twin_id
+from runfold.rollout.stages.events import Act
 from runfold.testing import HttpError, Reply, ToolCall
 from tests.rollout.stages.staging import AGENT, BY, bundle_of
 
@@ -144,6 +145,18 @@ def test_shadows_that_hang_hold_nothing_up_and_are_bounded(at, ledger, refund, m
     released.set()
     assert rollout.wait_for_shadows()
     assert len(ledger.runs(labels={"rollout.role": "shadow"})) == 2
+
+
+def test_a_capability_reaches_the_requests_of_new_runs_only(at, provider, refund):
+    provider.responder, rollout = lambda request: Reply("Hello."), at("capabilities")
+    rollout.converse("Hi.", run_id="earlier", tools=[refund])
+    book, state = rollout._book, rollout._book.current()
+    book.append(book.change(state, Act.ENABLE, version=state.candidate.version, capability="prompt_caching"), **BY)
+    for run_id in ("earlier", "later"):
+        rollout.converse("Hi.", run_id=run_id, tools=[refund])
+    rollout.disable("prompt_caching", **BY)
+    rollout.converse("Hi.", tools=[refund])
+    assert [b"cache_control" in each.body for each in provider.requests] == [False, False, True, False]
 
 
 def test_a_rehearsal_moves_no_real_traffic(at, ledger, folder, refund):
