@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from runfold import Ledger
 from runfold.cli import app
 from runfold.examples.migration import __main__ as migration
+from tests.quick import quick_start  # noqa: F401
 
 STEPS = [*("parity", "evaluation", "shadow", "read_only", "canary", "capabilities"), "enable"]
 

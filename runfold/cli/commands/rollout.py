@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from runfold.cli import options, rolling, terminal
+from runfold.cli.for_real import refuse_in_playback
 from runfold.cli.reading import Reader
 from runfold.schemas import RunfoldError
 
@@ -41,6 +42,7 @@ def _rollout(
     from runfold.rollout import Rollout
     from runfold.workflows.policy import NoPolicy
 
+    refuse_in_playback("rolled out")
     with Ledger(policy=None if judges else NoPolicy()) as ledger:
         rollout = Rollout(ledger, folder, workflow=workflow, scripted=scripted)
         if not is_first:

@@ -141,6 +141,7 @@ class Operating:
     def _proof(self, state: State, capabilities: Iterable[str]) -> "Proof":
         candidate = _candidate(state)
         proof = self._new_proof(state, self._book.bundle(state, candidate.version))
+        proof.of_projections()
         proof.of_parity(list(capabilities))
         proof.of_verdict()
         if candidate.stage in WITH_TRAFFIC:

@@ -12,7 +12,7 @@ from runfold.rollout.routing import route
 from runfold.rollout.stages.book import Book
 from runfold.rollout.stages.events import Change, RolloutError
 from runfold.rollout.stages.fold import Candidate, State
-from runfold.rollout.stages.traffic import Traffic, traffic_of
+from runfold.rollout.stages.traffic import Traffic, await_fold, traffic_of
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying import observations
 
@@ -50,6 +50,10 @@ class Proof:
         except DecisionError as error:
             self.objections.append(str(error))
         self._evidence["layers"] = ", ".join(changed)
+
+    def of_projections(self) -> None:
+        if behind := await_fold(self._ledger._core):
+            self.objections.append(f"The latest runs are not folded, and may hold a fault. {behind}")
 
     def of_parity(self, capabilities: list[str]) -> None:
         """The target was seen to take what the manifest requires, and what this bundle's requests use."""

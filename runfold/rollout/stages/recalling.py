@@ -4,7 +4,6 @@ Each step looks at what is left to do, so the whole is safe to repeat after a cr
 nothing here races with a new write.
 """
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
@@ -12,11 +11,11 @@ import sqlalchemy as sa
 
 from runfold.consumers.following import cancel_jobs
 from runfold.consumers.following.cancelling import CancelRefusedError
-from runfold.lag import lag
 from runfold.producers.entries import Errand
 from runfold.projections import tables
 from runfold.projections.authority_tables import approvals, operations, pins, watchers
 from runfold.projections.views import RunSummary, View
+from runfold.rollout.stages.traffic import await_fold
 from runfold.schemas import Entry, State
 from runfold.upstreams import Upstreams
 from runfold.workflows.authority import Phase
@@ -57,7 +56,7 @@ class Recaller:
 
     def recall(self, report: Recall) -> Recall:
         """Fills the report in."""
-        if behind := self._await_fold():
+        if behind := await_fold(self._core):
             report.remaining.append(f"No run was cancelled, since one that has ended may not read so yet. {behind}")
         runs, jobs = tables.runs.c, tables.objects.c
         unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), runs.state.in_(_IN_FLIGHT)))
@@ -70,19 +69,6 @@ class Recaller:
         self._reconcile(report)
         self._core.make_durable("The rollback holds, but telling its runs")
         return report
-
-    def _await_fold(self) -> str | None:
-        """Until all that the log held at the start is folded. Returns what is amiss if that takes too long."""
-        self._core.refresh()
-        began = time.monotonic()
-        while self._core.settings.kafka:
-            waited, behind = time.monotonic() - began, lag(self._core)
-            if behind.events == 0 or (behind.seconds is not None and behind.seconds < waited):
-                break
-            if waited > self._core.settings.log_timeout:
-                return str(behind)
-            time.sleep(0.2)
-        return None
 
     def _ids(self, query: sa.Select[Any]) -> list[str]:
         return sorted({row[0] for row in self._rows(query)})

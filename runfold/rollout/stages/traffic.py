@@ -1,9 +1,12 @@
 """What the candidate's runs since the last step show, by the ledger."""
 
+import time
 from typing import TYPE_CHECKING, Final
 
 import sqlalchemy as sa
 
+from runfold.core import Core
+from runfold.lag import lag
 from runfold.projections import tables
 from runfold.projections.views import RunSummary, RunView, View
 from runfold.rollout.stages.assigning import ROLE_LABEL, STEP_LABEL, TWIN_LABEL, twin_id
@@ -40,6 +43,20 @@ class Traffic(View):
         if judged < bar.min_runs:
             found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.")
         return found
+
+
+def await_fold(core: Core) -> str | None:
+    """Until all that the log held at the start is folded. Returns what is amiss if that takes too long."""
+    core.refresh()
+    began = time.monotonic()
+    while core.settings.kafka:
+        waited, behind = time.monotonic() - began, lag(core)
+        if behind.events == 0 or (behind.seconds is not None and behind.seconds < waited):
+            break
+        if waited > core.settings.log_timeout:
+            return str(behind)
+        time.sleep(0.2)
+    return None
 
 
 def traffic_of(ledger: "Ledger", step: str) -> Traffic:

@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from runfold import Ledger
+from tests.quick import quick_start  # noqa: F401
 from tests.rollout.stages.staging import put_at, write_folder
 from tests.workflows.shop import POLICY, Shop
 

@@ -34,8 +34,8 @@ def write_folder(folder, tools):
     return folder
 
 
-def put_at(ledger, folder, stage, percent=100):
-    rollout = Rollout(ledger, folder, scripted=True)
+def put_at(ledger, folder, stage, percent=100, scripted=True):
+    rollout = Rollout(ledger, folder, scripted=scripted)
     book, bundle = rollout._book, Bundle.named(Manifest.load(folder), "new")
 
     def write(act, **fields):

@@ -139,7 +139,7 @@ def test_a_rehearsal_needs_only_the_command_line(operator):
     folder = str(operator.folder)
     for command in (["verify", "--target", "anthropic-latest"], ["eval", "--candidate", NAME, "--baseline", "gpt"]):
         assert CliRunner().invoke(app, [*command, folder, "--scripted"]).exit_code == 0
-    assert CliRunner().invoke(app, ["decide", folder]).exit_code == 0
+    assert CliRunner().invoke(app, ["decide", folder, "--scripted"]).exit_code == 0
     operator.cli("start", "--bundle", NAME)
     operator.cli("advance", "--to", "evaluation")
     assert operator.provider.requests == []

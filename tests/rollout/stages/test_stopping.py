@@ -24,8 +24,14 @@ APPLICATION = """
 import sys, time
 from runfold import Ledger
 from runfold.rollout import Rollout
-from runfold.workflows import ToolRefusedError
-from tests.workflows.shop import Shop
+from runfold.workflows import ToolRefusedError, tool
+
+sent = []
+
+@tool("write", key="order", postcondition=lambda operation, result: True)
+def refund(order: str, cents: int) -> None:
+    "Refund an order."
+    sent.append(order)
 
 def step(said):
     print(said, flush=True)
@@ -43,10 +49,8 @@ def in_flight(session):
     try:
         refund("3", 100)
     except ToolRefusedError as error:
-        print(error.result.error, shop.sends)
+        print(error.result.error, len(sent))
 
-shop = Shop()
-refund = shop.refund_tool()
 with Ledger() as ledger:
     rollout = Rollout(ledger, workflow="refunds", scripted=True)
     rollout.serve(in_flight, run_id="t", tools=[refund], principal="agent")
@@ -198,7 +202,7 @@ def test_a_rollback_ends_all_that_is_in_flight(any_ledger, folder, provider, sho
         rollout.serve(bundle_of, run_id="asks", tools=[refund])
 
 
-@pytest.mark.parametrize("step", ["_mirror", "_await_fold", "_deny_approvals", "_cancel_jobs", "_reconcile"])
+@pytest.mark.parametrize("step", ["_mirror", "recall", "_deny_approvals", "_cancel_jobs", "_reconcile"])
 def test_a_rollback_that_died_is_finished_by_the_same_again(at, ledger, provider, shop, refund, monkeypatch, step):
     rollout = at("canary")
     leave_in_flight(rollout, ledger, provider, shop, refund)
@@ -211,6 +215,18 @@ def test_a_rollback_that_died_is_finished_by_the_same_again(at, ledger, provider
     assert_all_is_ended(ledger, shop)
     third = rollout.roll_back("new", tools=[refund], **BY)
     assert (third.restored, third.cancelled_runs, third.cancelled_jobs, third.denied_approvals) == ("old", [], [], [])
+
+
+def test_without_a_worker_nothing_is_judged_or_cancelled_by_what_was_last_folded(
+    surroundings, kafka, topic_prefix, postgres_url, folder, refund
+):
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger:
+        rollout = put_at(ledger, folder, "canary")
+        rollout.serve(bundle_of, tools=[refund])
+        ledger.flush()
+        ledger._core.settings = ledger.settings.model_copy(update={"log_timeout": 0.5})
+        assert "The latest runs are not folded" in rollout.status().objections[0]
+        assert "No run was cancelled" in rollout.roll_back("new", **BY).remaining[0]
 
 
 def test_a_rollback_says_what_it_could_not_end(at, ledger, provider, shop, refund):

@@ -49,6 +49,12 @@ def test_a_direct_call_that_is_held_back_is_no_fault_and_runs_count_for_one_step
     assert at("canary").status().traffic.sound == []
 
 
+def test_runs_on_the_scripted_provider_vouch_for_no_real_rollout(at, provider, refund):
+    provider.responder, rollout = model(0), at("canary", scripted=False)
+    rollout.converse("Hi.", run_id="t", tools=[refund])
+    assert "The run t came from the scripted provider" in rollout.status().objections[-1]
+
+
 @pytest.mark.parametrize(("sound", "faults", "is_met"), [(19, 1, True), (18, 2, False), (19, 0, False), (0, 0, False)])
 def test_the_bar(sound, faults, is_met):
     traffic = Traffic(sound=["s"] * sound, faults={f"f{n}": "bad" for n in range(faults)}, pending=50, alarms=[])
