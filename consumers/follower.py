@@ -27,7 +27,8 @@ from runfold.log.kafka.settings import KafkaSettings
 from runfold.projections.analytics.pricing import BUNDLED, Prices
 from runfold.projections.database import DatabaseError
 from runfold.projections.store import Store
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 
 logger: Final = logging.getLogger("runfold")
 

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from runfold.projections.fold import understood
 from runfold.schemas import Detail, Event, Kind, ModelEvent, Quarantined, Unknown
-from runfold.schemas.codec import Decoder, UndecodableError
+from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.schemas.events import LATEST_TIME
 from runfold.schemas.names import MAX_STREAM_ID_BYTES, InvalidNameError, checked_name, clipped
 

@@ -28,7 +28,8 @@ from runfold.projections.outbox import tombstone
 from runfold.projections.removing import PRUNED_STREAM
 from runfold.projections.store import Batch, ConflictError, Message, Store
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot, State
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 
 CACHED_STREAMS: Final = 20_000
 """The facts of about this many streams stay in memory, some 3 kB each. Other runs are loaded when they are needed."""

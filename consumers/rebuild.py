@@ -45,7 +45,7 @@ from runfold.projections.switching import (
     switching,
 )
 from runfold.schemas import RunfoldError
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 
 Stage = Literal["folding", "comparing", "switching"]

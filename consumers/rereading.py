@@ -10,7 +10,7 @@ from runfold.log.control import Controls, local_controls
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.local import LocalLog
 from runfold.schemas import Control
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 
 if TYPE_CHECKING:

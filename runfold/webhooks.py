@@ -20,7 +20,7 @@ from runfold.producers.webhooks.settings import Trust, WebhookSettings, WebhookS
 from runfold.producers.webhooks.signatures import Claim, Verifier
 from runfold.projections.deliveries import DeliveryView
 from runfold.schemas import Delivery
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 
 _WATCH_S: Final = 0.5
 

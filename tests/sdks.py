@@ -7,7 +7,7 @@ import openai
 from google import genai
 
 from runfold.schemas import Api, Kind
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 
 KEY = "sk-test-0a1b2c3d4e5f6a7b8c9d0e1f"
 

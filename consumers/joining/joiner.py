@@ -24,7 +24,7 @@ from runfold.producers.webhooks.known import KNOWN_TYPES
 from runfold.projections.database import Database
 from runfold.projections.deliveries import Arrival, Deliveries, Match, Position
 from runfold.schemas import Delivery, Quarantined, Webhook
-from runfold.schemas.codec import Decoder, UndecodableError
+from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.schemas.events import LATEST_TIME
 from runfold.schemas.names import InvalidNameError, checked_name, clipped
 

@@ -11,7 +11,7 @@ from runfold.log.kafka.sender import Sender
 from runfold.log.records import Bundle, Record
 from runfold.projections.database import Database
 from runfold.schemas import Quarantined
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 
 

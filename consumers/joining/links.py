@@ -7,7 +7,8 @@ from runfold.consumers.intake import MAX_COPY_BYTES
 from runfold.log.records import Bundle, Owner, Record
 from runfold.projections.deliveries import Match, digest_of
 from runfold.schemas import Detail, Event, Kind, Quarantined, Unknown, Webhook
-from runfold.schemas.codec import UndecodableError, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import UndecodableError
 from runfold.schemas.events import LATEST_TIME
 
 _MAX_KEY_BYTES: Final = 4096

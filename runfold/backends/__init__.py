@@ -7,7 +7,7 @@ from runfold.consumers.intake import Record
 from runfold.log.control import ControlLog
 from runfold.log.feeds import Feed, Wanted
 from runfold.log.local import LocalLog
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 
 
 class Backend(Protocol):

@@ -13,7 +13,8 @@ from runfold.consumers.intake import Intake
 from runfold.log.feeds import Fetched
 from runfold.log.history import whole
 from runfold.schemas import Detail, Event, Kind, ModelEvent, RunSnapshot, Unknown
-from runfold.schemas.codec import UndecodableError, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import UndecodableError
 
 logger: Final = logging.getLogger("runfold")
 

@@ -21,7 +21,8 @@ from runfold.log.records import Bundle, LogError, Owner, Record
 from runfold.projections.analytics.overrides import load_prices
 from runfold.projections.store import Store
 from runfold.schemas import RunfoldError
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 
 logger: Final = logging.getLogger("runfold")

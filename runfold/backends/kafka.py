@@ -18,7 +18,7 @@ from runfold.log.records import LogError
 from runfold.log.spool import Spool
 from runfold.projections.database import DatabaseError
 from runfold.projections.store import Store
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ from runfold.log.kafka.loop import LoopThread
 from runfold.log.local import LocalLog
 from runfold.log.records import LogError
 from runfold.schemas import Control
-from runfold.schemas.codec import Decoder, UndecodableError, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.schemas.names import InvalidNameError, checked_name
 
 logger: Final = logging.getLogger("runfold")

@@ -10,7 +10,7 @@ from runfold.projections.views import moment
 from runfold.quarantine.shelf import bytes_of, is_event
 from runfold.quarantine.views import Inspection, Record, Release
 from runfold.schemas import Control, Delivery, Event, Kind
-from runfold.schemas.codec import UndecodableError
+from runfold.schemas.decoding import UndecodableError
 
 MAX_RAW_BYTES: Final = 1 << 20
 

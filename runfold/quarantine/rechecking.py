@@ -18,7 +18,7 @@ from runfold.quarantine.inspecting import is_from_a_reply
 from runfold.quarantine.shelf import bytes_of
 from runfold.quarantine.views import Finding, Record
 from runfold.schemas import Api, Closing, Delivery, Detail, Draft, Ending, Event, Kind, Purpose, Request
-from runfold.schemas.codec import UndecodableError
+from runfold.schemas.decoding import UndecodableError
 
 
 class _Copy(NamedTuple):

@@ -21,7 +21,8 @@ from runfold.replay import container
 from runfold.replay.container import ArchiveError, Listed
 from runfold.replay.history import Fetched, Refold, history
 from runfold.schemas import Event, Kind
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 
 
 class Exported(View):

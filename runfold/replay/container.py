@@ -16,7 +16,8 @@ import msgspec
 from fastavro.write import Writer
 
 from runfold.schemas import Event, RunfoldError, avro
-from runfold.schemas.codec import HEADER_BYTES, Decoder, encode, header_of, own_schemas
+from runfold.schemas.codec import HEADER_BYTES, encode, header_of, own_schemas
+from runfold.schemas.decoding import Decoder
 from runfold.schemas.names import checked_name
 
 FORMAT: Final = "1"

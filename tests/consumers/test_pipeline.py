@@ -14,7 +14,7 @@ from runfold.projections.database import Database, DatabaseError
 from runfold.projections.store import Store
 from runfold.projections.views import RunSummary
 from runfold.schemas import Kind, RunSnapshot
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from tests.events import Story, finished, in_batches, random_story, records_of, redelivered
 
 

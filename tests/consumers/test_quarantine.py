@@ -4,7 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from runfold.schemas import Closing, Event, Kind, Quarantined, Unknown, Usage
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 from runfold.schemas.events import LATEST_TIME
 from tests.events import START, Story, finished
 

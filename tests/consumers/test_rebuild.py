@@ -15,7 +15,8 @@ from runfold.log.local import LocalLog
 from runfold.log.records import Bundle, Owner
 from runfold.projections import authority_tables, tables
 from runfold.projections.queries import rows_of
-from runfold.schemas.codec import Decoder, UndecodableError, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.settings import Settings
 from tests.events import Story, finished, in_batches, random_story, redelivered
 from tests.kafka.support import environment, eventually

@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from runfold.log.kafka.topics import ensure_topics
 from runfold.schemas import Event, RunSnapshot
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 from tests import events
 

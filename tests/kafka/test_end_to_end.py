@@ -15,7 +15,8 @@ from openai import OpenAI
 from runfold import Ledger
 from runfold.log.records import Bundle, Owner
 from runfold.schemas import Quarantined
-from runfold.schemas.codec import HEADER_BYTES, Decoder, encode, header_of, own_schemas
+from runfold.schemas.codec import HEADER_BYTES, encode, header_of, own_schemas
+from runfold.schemas.decoding import Decoder
 from runfold.testing import UNKNOWN_TYPE, Raw, Reply
 from tests.kafka.support import (
     accept,

@@ -19,7 +19,8 @@ from runfold.log.kafka.sender import partition_of
 from runfold.log.kafka.topics import ensure_topics
 from runfold.projections.database import Database
 from runfold.schemas import Event, Quarantined, RunSnapshot, avro
-from runfold.schemas.codec import HEADER_BYTES, Decoder, encode, header_of
+from runfold.schemas.codec import HEADER_BYTES, encode, header_of
+from runfold.schemas.decoding import Decoder
 from tests.events import records_of
 from tests.kafka.support import admin, consume, eventually, finished, produce, reaches, snapshots
 

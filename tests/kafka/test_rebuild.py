@@ -18,7 +18,7 @@ from runfold.projections.database import Database
 from runfold.projections.queries import Queries
 from runfold.projections.store import Store
 from runfold.schemas import RunSnapshot
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from tests.kafka.support import accept, admin, changed, consume, eventually, finished, produce
 
 

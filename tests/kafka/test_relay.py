@@ -13,7 +13,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from runfold import Ledger
 from runfold.log.records import LogError
 from runfold.log.spool import Spool
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from tests.kafka.support import accept, admin, changed, consume, eventually, finish, python
 
 ACCEPTED = ["entry_opened", "verdict", "entry_closed"]

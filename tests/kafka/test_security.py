@@ -19,7 +19,7 @@ from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.reader import scan
 from runfold.log.kafka.topics import ensure_topics
 from runfold.schemas import RunSnapshot
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 from tests import events
 from tests.conftest import skipped_without_server

@@ -6,7 +6,7 @@ import pytest
 from runfold.log.records import Bundle, LogError, Owner
 from runfold.log.spool import LEASE_S, OWNERS_KEPT_S, Receipt, Spool
 from runfold.log.writer import Writer
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from tests.events import finished
 
 

@@ -14,7 +14,7 @@ from runfold.log.kafka.catalog import Catalog
 from runfold.log.kafka.clients import BrokerError
 from runfold.log.kafka.settings import ROLES
 from runfold.log.kafka.topics import ensure_topics, planned
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings, SettingsError
 from tests.kafka.support import admin, changed, eventually
 

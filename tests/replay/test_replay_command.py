@@ -8,7 +8,8 @@ from runfold.log.records import Bundle, Owner
 from runfold.projections import tables
 from runfold.projections.viewing import view_of_events
 from runfold.replay.verifying import verify
-from runfold.schemas.codec import MARKER, Decoder, encode
+from runfold.schemas.codec import MARKER, encode
+from runfold.schemas.decoding import Decoder
 from runfold.testing import Reply, WebSearch
 from tests.events import Story, finished, random_story
 from tests.replay.logs import append, forget_first, record

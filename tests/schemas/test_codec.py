@@ -11,8 +11,21 @@ import pytest
 from fastavro.schema import to_parsing_canonical_form
 from msgspec import inspect
 
-from runfold.schemas import Detail, Draft, Event, Kind, ModelEvent, Quarantined, RunEvent, RunSnapshot, avro, codec
-from runfold.schemas.codec import Decoder, StreamEncoder, UndecodableError, encode, header_of
+from runfold.schemas import (
+    Detail,
+    Draft,
+    Event,
+    Kind,
+    ModelEvent,
+    Quarantined,
+    RunEvent,
+    RunSnapshot,
+    avro,
+    codec,
+    decoding,
+)
+from runfold.schemas.codec import StreamEncoder, encode, header_of
+from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.schemas.vocabulary import MODEL_KINDS, RUN_KINDS
 
 SCHEMA = avro.checked_in(Event)[-1]
@@ -110,8 +123,8 @@ def test_the_fast_encoder_writes_the_bytes_that_fastavro_does():
 
 def test_the_fast_reader_and_fastavro_read_the_same_values(monkeypatch):
     events, decoder = [random_event(seed) for seed in range(300)], Decoder()
-    assert [codec._quick_event(encode(event), {}, {}) for event in events] == events
-    monkeypatch.setattr(codec, "_quick_event", None)
+    assert [decoding._quick_event(encode(event), {}, {}) for event in events] == events
+    monkeypatch.setattr(decoding, "_quick_event", None)
     assert [decoder.event(encode(event)) for event in events] == events
 
 
@@ -202,6 +215,6 @@ def test_garbage_is_read_as_fastavro_reads_it_or_is_undecodable(monkeypatch):
         return events
 
     with_fast_reader = readable()
-    monkeypatch.setattr(codec, "_quick_event", None)
+    monkeypatch.setattr(decoding, "_quick_event", None)
     assert with_fast_reader == readable()
     assert 0 < len(with_fast_reader) < len(values) / 2

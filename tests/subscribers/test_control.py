@@ -6,7 +6,8 @@ import pytest
 from runfold import Ledger, LogError, UnknownEventError
 from runfold.quarantine import NoSuchRecordError, QuarantineError
 from runfold.schemas import Control
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 from runfold.schemas.names import InvalidNameError
 from runfold.testing import UNKNOWN_TYPE, Reply
 from tests.kafka.support import accept, consume, eventually, finish, produce, python

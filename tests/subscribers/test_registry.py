@@ -6,7 +6,8 @@ from runfold import Ledger, LogError, Settings
 from runfold.consumers.inline import folding
 from runfold.log.kafka.registry import Registry, RegistryError
 from runfold.schemas import Event, avro
-from runfold.schemas.codec import HEADER_BYTES, Decoder, UndecodableError, encode, registry_header
+from runfold.schemas.codec import HEADER_BYTES, encode, registry_header
+from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.settings import SettingsError
 from tests.events import random_story
 from tests.kafka.support import accept, changed, consume, eventually, finished, produce, reaches

@@ -11,7 +11,7 @@ from standardwebhooks import Webhook
 
 from runfold.log.local import LocalLog
 from runfold.schemas import Delivery
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.testing import Raw, Reply, Usage
 
 SECRET = "whsec_" + base64.b64encode(bytes(range(24))).decode()

@@ -6,7 +6,7 @@ from runfold import Ledger
 from runfold.projections import deliveries
 from runfold.projections.deliveries import Deliveries
 from runfold.schemas import Delivery, Kind, Quarantined
-from runfold.schemas.codec import Decoder
+from runfold.schemas.decoding import Decoder
 from runfold.testing import Reply
 from runfold.webhooks import joining, receiver, recorded
 from tests.kafka.support import Worker, changed, consume, eventually, settings_for

@@ -12,7 +12,8 @@ from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.log.kafka.topics import ensure_topics
 from runfold.schemas import Control
-from runfold.schemas.codec import Decoder, encode
+from runfold.schemas.codec import encode
+from runfold.schemas.decoding import Decoder
 
 logger: Final = logging.getLogger("runfold")
 
