@@ -1,7 +1,8 @@
 """A run ledger for LLM workflows: a run reads completed only when the log proves it."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from runfold import lazy
 
 if TYPE_CHECKING:
     from runfold.carrying import carry
@@ -43,8 +44,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'runfold' has no attribute {name!r}")
-        return getattr(import_module(f"runfold.{_HOMES[name]}"), name)
+    __getattr__ = lazy.exports(__name__, _HOMES)

@@ -1,7 +1,8 @@
 """Moving a workflow between providers, one layer at a time, on evidence from the ledger. See docs/rollout.md."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from runfold import lazy
 
 if TYPE_CHECKING:
     from runfold.rollout.bundles import Bundle
@@ -63,8 +64,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'runfold.rollout' has no attribute {name!r}")
-        return getattr(import_module(f"runfold.rollout.{_HOMES[name]}"), name)
+    __getattr__ = lazy.exports(__name__, _HOMES)

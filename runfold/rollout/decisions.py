@@ -15,7 +15,7 @@ from runfold.rollout.evaluation import shelf
 from runfold.rollout.evaluation.currency import TRIGGERS, outdated
 from runfold.rollout.evaluation.results import Evaluation, Plan, Verdict
 from runfold.rollout.files import Table, checked, choices, read_toml
-from runfold.rollout.manifest import Manifest, _url
+from runfold.rollout.manifest import Manifest, checked_url
 from runfold.rollout.routing import route
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying.records import TEXT, Observations, declarations, observations
@@ -73,7 +73,7 @@ class Decision(Table):
     owner: _Line
     outcome: Outcome = "approve"
     rationale: _Prose | None = None
-    evidence: list[Annotated[_Prose, AfterValidator(_url)]] = Field([], max_length=20)
+    evidence: list[Annotated[_Prose, AfterValidator(checked_url)]] = Field([], max_length=20)
     exceptions: list[LayerException] = Field([], max_length=5)
     retest_triggers: list[_Line] = Field([], max_length=20)
     """For the owner to watch, beside those that runfold does."""

@@ -32,7 +32,7 @@ class UnknownTargetError(RunfoldError, LookupError):
     """The manifest has no target of that name."""
 
 
-def _url(text: str) -> str:
+def checked_url(text: str) -> str:
     parts = urlsplit(text)
     if parts.scheme not in ("http", "https") or not parts.hostname or not text.isprintable() or " " in text:
         raise ValueError(f"{text!r:.80} is no URL. Give the https:// address of the contract or the page that says so.")
@@ -83,7 +83,7 @@ class Declaration(Table, Generic[_Value]):
     """What no probe can show, and who says so."""
 
     value: _Value
-    evidence: Annotated[str, Field(max_length=2000), AfterValidator(_url)]
+    evidence: Annotated[str, Field(max_length=2000), AfterValidator(checked_url)]
     checked: date | None = None
     expires: date | None = None
     """The last day on which it holds."""

@@ -1,8 +1,8 @@
 """A frozen set of fixtures, on which bundles are tried. docs/corpus.md describes it."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from runfold import lazy
 from runfold.rollout.corpus.fixtures import Fixture, FixtureKind
 from runfold.rollout.corpus.loading import Corpus, CorpusError
 from runfold.rollout.corpus.starting import write_starter
@@ -21,9 +21,8 @@ __all__ = [
     "write_starter",
 ]
 
+# An application loads a corpus for its version alone, and needs no scripted provider.
+_HOMES = dict.fromkeys(("Behaviour", "ScriptedClients", "scripted_model"), "scripted")
 
-def __getattr__(name: str) -> Any:
-    """An application loads a corpus for its version alone, and needs no scripted provider."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.scripted"), name)
+if not TYPE_CHECKING:
+    __getattr__ = lazy.exports(__name__, _HOMES)

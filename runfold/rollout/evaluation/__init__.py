@@ -1,7 +1,8 @@
 """Tries a candidate bundle beside a baseline on a frozen corpus. See `docs/evaluation.md`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
+
+from runfold import lazy
 
 if TYPE_CHECKING:
     from runfold.rollout.evaluation.budgets import Budget
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from runfold.rollout.evaluation.shelf import enter_effort, evaluation_named, evaluations, latest_evaluation
     from runfold.rollout.evaluation.sitting import Progress
 
+# Reading a verdict needs none of what runs trials.
 _HOMES: Final = {
     "Budget": "budgets",
     "compare": "comparing",
@@ -41,9 +43,5 @@ __all__ = [
     "outdated",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    """Reading a verdict needs none of what runs trials."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+if not TYPE_CHECKING:
+    __getattr__ = lazy.exports(__name__, _HOMES)

@@ -1,14 +1,12 @@
 """A workflow's folder with the starter corpus, and a way to try its fixtures."""
 
-from pathlib import Path
-
 import pytest
 
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus import Corpus, ScriptedClients, scripted_model, write_starter
-from runfold.rollout.corpus.standins import _empty_tables
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.trials import run_trial
+from tests.quick import quick_start  # noqa: F401
 
 TARGETS = """
 [targets]
@@ -54,7 +52,4 @@ class Bench:
 
 @pytest.fixture
 def bench(tmp_path, ledger, provider):
-    database = Path(ledger._core.database.url.database)
-    database.parent.mkdir(exist_ok=True)
-    database.write_bytes(_empty_tables())  # Migrating would take longer than most of these tests.
     return Bench(tmp_path, ledger, provider)
