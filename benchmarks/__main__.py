@@ -14,8 +14,11 @@ from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
 BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = {
-    "tap": (tap.embedded, 9),
-    "tap-kafka": (tap.on_kafka, 9),
+    "tap": (tap.long, 9),
+    "tap-short": (tap.short, 15),
+    "tap-paced": (tap.paced, 7),
+    "tap-consequential": (tap.consequential, 7),
+    "tap-kafka": (tap.on_kafka, 7),
     "worker": (worker.measure, 3),
     "scale": (scale.measure, 9),
     "startup": (startup.measure, 9),

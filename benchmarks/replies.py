@@ -24,18 +24,20 @@ def reply_of(deltas: int, seed: int = 0) -> Reply:
 
 
 @contextlib.contextmanager
-def provider_process(deltas: int) -> Iterator[str]:
-    """Its URL. It is another process so that its CPU is not counted."""
-    command = [sys.executable, "-m", __name__, str(deltas)]
+def provider_process(deltas: int, pause_s: float = 0) -> Iterator[str]:
+    """Its URL. It is another process so that its CPU is not counted. It pauses after each frame."""
+    command = [sys.executable, "-m", __name__, str(deltas), str(pause_s)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         yield process.stdout.readline().strip()
 
 
-def _serve(deltas: int) -> None:
+def _serve(deltas: int, pause_s: float) -> None:
     @functools.cache
     def stream(api: Api) -> Raw:
-        return Raw(render(reply_of(deltas), api), headers={"content-type": "text/event-stream"})
+        frames = render(reply_of(deltas), api)
+        paced: list[bytes | float] = [step for frame in frames for step in (frame, pause_s)]
+        return Raw(paced[:-1] if pause_s else frames, headers={"content-type": "text/event-stream"})
 
     with ScriptedProvider(lambda request: stream(request.api)) as provider:
         print(provider.url, flush=True)
@@ -43,4 +45,4 @@ def _serve(deltas: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), float(sys.argv[2]))

@@ -5,7 +5,7 @@ import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
 from tempfile import TemporaryDirectory
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import anthropic
 import openai
@@ -19,10 +19,20 @@ from runfold.backends.embedded import Embedded
 from runfold.consumers.inline import folding
 from runfold.schemas import Api
 
-DELTAS: Final = 2000
-GOAL: Final = 1.5
 
-_WARM_UP_ROUNDS: Final = 2
+class Load(NamedTuple):
+    """What one sample reads: `calls` streams, one after another, and each in a run of its own."""
+
+    deltas: int
+    calls: int = 1
+    pause_s: float = 0
+    consequential: bool = False
+
+
+LONG: Final = Load(2000)
+SHORT: Final = Load(50, calls=10)
+PACED: Final = Load(500, pause_s=0.001)
+
 _Stream = Callable[[], Iterable[object]]
 
 
@@ -42,64 +52,98 @@ def _streams(url: str, ledger: Ledger | None) -> dict[Api, _Stream]:
     }
 
 
-def _read(stream: _Stream) -> None:
-    if sum(1 for _ in stream()) < DELTAS:
+def _read(stream: _Stream, load: Load) -> None:
+    if sum(1 for _ in stream()) < load.deltas:
         raise WrongResultError("The SDK did not get every delta.")
 
 
-def _record(ledger: Ledger, run_id: str, stream: _Stream) -> None:
-    with ledger.run("benchmark", run_id=run_id):
-        _read(stream)
+def _read_bare(stream: _Stream, load: Load) -> None:
+    for _ in range(load.calls):
+        _read(stream, load)
+
+
+def _record(ledger: Ledger, name: str, stream: _Stream, load: Load) -> None:
+    for call in range(load.calls):
+        with ledger.run("benchmark", run_id=f"{name}/{call}", consequential=load.consequential):
+            _read(stream, load)
     if remaining := ledger.flush():
         raise WrongResultError(str(remaining))
 
 
-def _cpu_ms(work: Callable[..., object], *arguments: object) -> float:
+def _cpu_us(load: Load, work: Callable[..., object], *arguments: object) -> float:
+    """For each call."""
     gc.collect()
     began = time.process_time()
     work(*arguments)
-    return (time.process_time() - began) * 1000
+    return (time.process_time() - began) * 1e6 / load.calls
 
 
-def _rounds(ledger: Ledger, rounds: int) -> Iterator[tuple[Api, list[float], list[float], list[float]]]:
-    """For each API, the milliseconds of the bare SDK, of the SDK with the tap, and of the fold that follows."""
+def _rounds(ledger: Ledger, load: Load, rounds: int) -> Iterator[tuple[Api, list[float], list[float], list[float]]]:
+    """For each API, the CPU of the bare SDK, of the SDK with the tap, and of the fold that follows."""
     backend = ledger._core.backend
     # The embedded fold runs once a second. Held off, it is charged to its own figure and to no other.
     fold_held = backend._folding if isinstance(backend, Embedded) else contextlib.nullcontext()
-    with provider_process(DELTAS) as url:
+    with provider_process(load.deltas, load.pause_s) as url:
         bare, tapped = _streams(url, None), _streams(url, ledger)
         for api in bare:
-            samples = []
-            for number in range(-_WARM_UP_ROUNDS, rounds):
+            sdk, tap, fold = [], [], []
+            for number in range(-1, rounds):  # The first only warms up.
                 with fold_held:
-                    sdk_ms = _cpu_ms(_read, bare[api])
-                    tap_ms = _cpu_ms(_record, ledger, f"{api}/{number}", tapped[api])
-                    samples.append((sdk_ms, tap_ms, _cpu_ms(backend.refresh)))
-            sdk, tap, fold = map(list, zip(*samples[_WARM_UP_ROUNDS:], strict=True))
-            yield api, sdk, tap, fold
+                    for is_bare in (True, False) if number % 2 else (False, True):
+                        if is_bare:
+                            sdk.append(_cpu_us(load, _read_bare, bare[api], load))
+                        else:
+                            name = f"{api}/{load.deltas}/{number}"
+                            tap.append(_cpu_us(load, _record, ledger, name, tapped[api], load))
+                    fold.append(_cpu_us(load, backend.refresh))
+            yield api, sdk[1:], tap[1:], fold[1:]
 
 
-def _check(ledger: Ledger, apis: Iterable[Api], rounds: int) -> None:
-    text = "".join(reply_of(DELTAS).text)
-    for run_id in (f"{api}/{number}" for api in apis for number in range(rounds)):
+def _check(ledger: Ledger, load: Load, api: Api, rounds: int) -> None:
+    text = "".join(reply_of(load.deltas).text)
+    for run_id in (f"{api}/{load.deltas}/{number}/{call}" for number in range(rounds) for call in range(load.calls)):
         view = ledger.wait(run_id, 120)
         if view.state != "completed" or [call.text for call in view.calls] != [text]:
             raise WrongResultError(f"Run {run_id} reads {view.state}, or lacks some of its text.")
 
 
-def embedded(rounds: int) -> Iterator[Comparison]:
-    """CPU of an SDK reading 2,000 deltas through the tap into the embedded log, against the bare SDK."""
+def _embedded(load: Load, rounds: int, goal: float | None) -> Iterator[Comparison]:
     with TemporaryDirectory() as folder, Ledger(dir=folder) as ledger:
-        for api, sdk, tap, fold in _rounds(ledger, rounds):
-            _check(ledger, [api], rounds)
-            yield Comparison(f"{api}, fold excluded", "ms", tap, sdk, at_most=GOAL)
-            yield Comparison(f"{api}, fold included", "ms", [*map(sum, zip(tap, fold, strict=True))], sdk, at_most=GOAL)
+        for api, sdk, tap, fold in _rounds(ledger, load, rounds):
+            _check(ledger, load, api, rounds)
+            yield Comparison(api, "µs", tap, sdk, at_most=goal)
+            yield Comparison(f"{api}, with the fold", "µs", [*map(sum, zip(tap, fold, strict=True))], sdk)
+
+
+def long(rounds: int) -> Iterator[Comparison]:
+    """CPU of an SDK reading 2,000 deltas through the tap into the embedded log, against the bare SDK."""
+    return _embedded(LONG, rounds, goal=1.15)
+
+
+def short(rounds: int) -> Iterator[Comparison]:
+    """CPU of an SDK reading 50 deltas in a run of their own, through the tap, against the bare SDK."""
+    return _embedded(SHORT, rounds, goal=1.25)
+
+
+def paced(rounds: int) -> Iterator[Comparison]:
+    """CPU of an SDK reading 500 deltas, one a millisecond, through the tap, against the bare SDK."""
+    return _embedded(PACED, rounds, goal=1.10)
+
+
+def consequential(rounds: int) -> Iterator[Comparison]:
+    """CPU of an SDK reading 2,000 deltas in a consequential run, where each frame is judged before it is handed on."""
+    return _embedded(LONG._replace(consequential=True), rounds, goal=None)
 
 
 def on_kafka(rounds: int) -> Iterator[Comparison]:
-    """CPU of an SDK reading 2,000 deltas through the tap, the spool and the relay into Kafka, against the bare SDK."""
+    """CPU of an SDK reading a stream through the tap, the spool and the relay into Kafka, against the bare SDK."""
     with kafka_settings() as settings, Ledger(settings) as ledger:
-        measured = {api: Comparison(api, "ms", tap, sdk, at_most=GOAL) for api, sdk, tap, _ in _rounds(ledger, rounds)}
+        measured = {
+            (load, api): Comparison(f"{api}, {load.deltas:,} deltas", "µs", tap, sdk)
+            for load in (LONG, SHORT)
+            for api, sdk, tap, _ in _rounds(ledger, load, rounds)
+        }
         with folding(settings):
-            _check(ledger, measured, rounds)
+            for load, api in measured:
+                _check(ledger, load, api, rounds)
         yield from measured.values()
