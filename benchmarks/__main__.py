@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 import infra
-from benchmarks import scale, startup, tap, worker
+from benchmarks import rebuild, scale, startup, tap, worker
 from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
@@ -20,6 +20,7 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = 
     "tap-consequential": (tap.consequential, 7),
     "tap-kafka": (tap.on_kafka, 7),
     "worker": (worker.measure, 3),
+    "rebuild": (rebuild.measure, 5),
     "scale": (scale.measure, 9),
     "startup": (startup.measure, 9),
 }

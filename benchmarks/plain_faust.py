@@ -1,4 +1,4 @@
-"""The worker's baseline: a faust agent as its manual would have it, which decodes each record and does no more."""
+"""A baseline of the worker: a faust agent as its manual would have it, which decodes each record and does no more."""
 
 import asyncio
 import io
@@ -10,12 +10,12 @@ from collections.abc import AsyncIterable
 import fastavro
 import faust
 
-from runfold.schemas.codec import HEADER_BYTES, own_schemas
+from runfold.schemas.codec import HEADER_BYTES
 from runfold.settings import Settings
 
 
-async def _decode(settings: Settings, total: int) -> None:
-    schemas = {header: fastavro.parse_schema(json.loads(text)) for header, text in own_schemas().items()}
+async def _decode(settings: Settings, schema_text: str, total: int) -> None:
+    schema = fastavro.parse_schema(json.loads(schema_text))
     app = faust.App(
         settings.worker_group,
         broker=[f"kafka://{server}" for server in str(settings.kafka).split(",")],
@@ -30,7 +30,7 @@ async def _decode(settings: Settings, total: int) -> None:
         async for value in values:
             if not count:
                 print("Decoding.", file=sys.stderr, flush=True)
-            fastavro.schemaless_reader(io.BytesIO(value[HEADER_BYTES:]), schemas[value[:HEADER_BYTES]], None)
+            fastavro.schemaless_reader(io.BytesIO(value[HEADER_BYTES:]), schema, None)
             count += 1
             if count == total:
                 print("Decoded.", file=sys.stderr, flush=True)
@@ -42,4 +42,4 @@ async def _decode(settings: Settings, total: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_decode(Settings.load(), int(sys.argv[1])))
+    asyncio.run(_decode(Settings.load(), sys.argv[1], int(sys.argv[2])))

@@ -8,59 +8,47 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from tempfile import TemporaryDirectory
+from pathlib import Path
 from typing import Final
 
 import infra
-from benchmarks.replies import reply_of
+from benchmarks.backlog import baseline_schema, check, recorded
+from benchmarks.peers import peer_python
 from benchmarks.report import Comparison, WrongResultError
 from benchmarks.servers import kafka_settings
-from runfold import Ledger, RunView, Settings
+from runfold import Settings
 from runfold.log.kafka.sender import Sender
 from runfold.log.records import Record
 from runfold.projections.database import Database
-from runfold.projections.queries import Queries
 from runfold.projections.store import Store
-from runfold.schemas import Api
-from runfold.testing import render
 
-RUNS: Final = 1000
-DELTAS: Final = 100
-GOAL: Final = 4
+GOAL_QUIX: Final = 2
+GOAL_FAUST: Final = 8
 
 _RUN_WORKER: Final = "from runfold.consumers.worker import Settings, run_worker; run_worker(Settings.load())"
+_QUIX_SCRIPT: Final = Path(__file__).with_name("quix_count.py")
 _POLL_S: Final = 0.02
 
 
-def _recorded() -> tuple[list[Record], dict[str, RunView]]:
-    """The adapters' events for each run, dealt out in turn so that all runs are open at once; and the right views."""
-    with TemporaryDirectory() as folder, Ledger(dir=folder) as ledger:
-        for number, api in zip(range(RUNS), itertools.cycle(Api)):
-            with ledger.run("support", run_id=f"run-{number}", tenant=f"t{number % 7}", labels={"n": number}) as run:
-                run.ingest(render(reply_of(DELTAS, seed=number), api), api=api)
-        views = {f"run-{number}": ledger.wait(f"run-{number}") for number in range(RUNS)}
-        by_run: dict[bytes, list[Record]] = {}
-        for record in ledger._core.backend.log.read(0, limit=sys.maxsize, limit_bytes=sys.maxsize):
-            by_run.setdefault(record.key, []).append(record)
-    for number, view in enumerate(views.values()):
-        if (view.state, view.calls[0].text) != ("completed", "".join(reply_of(DELTAS, seed=number).text)):
-            raise WrongResultError(f"Run {view.run_id} reads {view.state} even when embedded, or lacks its text.")
-    return [record for turn in itertools.zip_longest(*by_run.values()) for record in turn if record], views
-
-
 async def _fill(settings: Settings, records: list[Record]) -> dict[int, int]:
-    sender = Sender(settings, "benchmark")
+    """Each send has the next event of every run, so that all runs are open at once."""
+    by_run: dict[bytes, list[Record]] = {}
+    for record in records:
+        by_run.setdefault(record.key, []).append(record)
+    sender, ends = Sender(settings, "benchmark"), {}
     try:
-        return (await sender.send(records)).next_offsets
+        for turn in itertools.zip_longest(*by_run.values()):
+            ends.update((await sender.send([record for record in turn if record])).next_offsets)
     finally:
         await sender.close()
+    return ends
 
 
 class _Child:
-    def __init__(self, settings: Settings, arguments: list[str], **more: str) -> None:
+    def __init__(self, settings: Settings, command: list[str], **more: str) -> None:
         chosen = {"kafka": settings.kafka, "topic_prefix": settings.topic_prefix, "dir": settings.dir, **more}
         env = os.environ | {f"RUNFOLD_{name.upper()}": str(value) for name, value in chosen.items()}
-        self.process = subprocess.Popen([sys.executable, *arguments], env=env, stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
 
     def when_it_says(self, text: str) -> float:
         said = []
@@ -78,7 +66,9 @@ class _Child:
 def _worker_seconds(settings: Settings, group: str, url: str, ends: dict[int, int]) -> float:
     with (
         contextlib.closing(Database(url)) as database,
-        contextlib.closing(_Child(settings, ["-c", _RUN_WORKER], group=group, database_url=url)) as child,
+        contextlib.closing(
+            _Child(settings, [sys.executable, "-c", _RUN_WORKER], group=group, database_url=url)
+        ) as child,
     ):
         store, topic = Store(database), settings.topic("events")
         store.positions(topic)
@@ -90,28 +80,27 @@ def _worker_seconds(settings: Settings, group: str, url: str, ends: dict[int, in
         return time.perf_counter() - began
 
 
-def _faust_seconds(settings: Settings, group: str, total: int) -> float:
-    with contextlib.closing(_Child(settings, ["-m", "benchmarks.plain_faust", str(total)], group=group)) as child:
+def _peer_seconds(settings: Settings, group: str, command: list[str], total: int) -> float:
+    with contextlib.closing(_Child(settings, [*command, baseline_schema(), str(total)], group=group)) as child:
         began = child.when_it_says("Decoding.")
         return child.when_it_says("Decoded.") - began
 
 
-def _check(url: str, views: dict[str, RunView]) -> None:
-    with contextlib.closing(Database(url)) as database:
-        queries = Queries(database)
-        if wrong := [run_id for run_id, view in views.items() if queries.view(run_id) != view]:
-            raise WrongResultError(f"The worker's views of {len(wrong)} runs are wrong, among them {wrong[0]}.")
-
-
 def measure(rounds: int) -> Iterator[Comparison]:
-    """One worker folding 1,000 interleaved runs into PostgreSQL, against a plain faust agent that only decodes."""
+    """One worker folding 1,000 interleaved runs into PostgreSQL, against engines that only decode, or also count."""
+    quix_python = peer_python("quixstreams")
     with kafka_settings() as settings, infra.postgres_server() as server:
-        records, views = _recorded()
-        ends, ours, baseline = asyncio.run(_fill(settings, records)), [], []
+        records, views = recorded(settings.dir / "embedded")
+        ends, total, ours, quix, faust = asyncio.run(_fill(settings, records)), len(records), [], [], []
         for number in range(rounds):
             group = f"{settings.topic_prefix}-{number}"
+            command = [str(quix_python), "-I", str(_QUIX_SCRIPT), str(settings.kafka), settings.topic("events")]
+            command += [f"{group}-quix", str(settings.dir / "quix")]
+            quix.append(total / _peer_seconds(settings, group, command, total))
             with infra.fresh_database(server) as url:
-                ours.append(len(records) / _worker_seconds(settings, f"{group}-worker", url, ends))
-                _check(url, views)
-            baseline.append(len(records) / _faust_seconds(settings, f"{group}-faust", len(records)))
-        yield Comparison(f"{len(records):,} events", "events/s", ours, baseline, at_least=GOAL)
+                ours.append(total / _worker_seconds(settings, f"{group}-worker", url, ends))
+                check(url, views)
+            command = [sys.executable, "-m", "benchmarks.plain_faust"]
+            faust.append(total / _peer_seconds(settings, f"{group}-faust", command, total))
+    yield Comparison("Against Quix Streams, counting by key", "events/s", ours, quix, at_least=GOAL_QUIX)
+    yield Comparison("Against a plain faust agent", "events/s", ours, faust, at_least=GOAL_FAUST)

@@ -1,0 +1,53 @@
+"""The events that the worker and a rebuild are timed on, and the check of what they make of them."""
+
+import contextlib
+import itertools
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from benchmarks.replies import reply_of
+from benchmarks.report import WrongResultError
+from runfold import Ledger, RunView
+from runfold.log.records import Record
+from runfold.projections.database import Database
+from runfold.projections.queries import Queries
+from runfold.schemas import Api, Event, avro
+from runfold.testing import render
+
+RUNS: Final = 1000
+DELTAS: Final = 100
+
+
+class Backlog(NamedTuple):
+    records: list[Record]
+    views: dict[str, RunView]
+
+
+def recorded(folder: Path) -> Backlog:
+    """By an embedded ledger in that folder. Each run has one call, and the five APIs take turns."""
+    with Ledger(dir=folder) as ledger:
+        for number, api in zip(range(RUNS), itertools.cycle(Api)):
+            with ledger.run("support", run_id=f"run-{number}", tenant=f"t{number % 7}", labels={"n": number}) as run:
+                run.ingest(render(reply_of(DELTAS, seed=number), api), api=api)
+        views = {f"run-{number}": ledger.wait(f"run-{number}") for number in range(RUNS)}
+        records = ledger._core.backend.log.read(0, limit=sys.maxsize, limit_bytes=sys.maxsize)
+    for number, view in enumerate(views.values()):
+        if (view.state, view.calls[0].text) != ("completed", "".join(reply_of(DELTAS, seed=number).text)):
+            raise WrongResultError(f"Run {view.run_id} reads {view.state} even when embedded, or lacks its text.")
+    return Backlog(records, views)
+
+
+def check(url: str, views: Mapping[str, RunView]) -> None:
+    with contextlib.closing(Database(url)) as database:
+        queries = Queries(database)
+        if wrong := [run_id for run_id, view in views.items() if queries.view(run_id) != view]:
+            raise WrongResultError(f"The views of {len(wrong)} runs are wrong, among them {wrong[0]}.")
+
+
+def baseline_schema() -> str:
+    """The events' schema without logical types, so that no baseline spends time on making datetimes."""
+    schema = json.loads(avro.checked_in(Event)[-1], object_hook=lambda node: "long" if "logicalType" in node else node)
+    return json.dumps(schema)
