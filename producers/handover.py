@@ -32,6 +32,18 @@ def handing_over(entry: OpenEntry, replaces: str | None) -> Iterator[Handover]:
         _current.reset(token)
 
 
+@contextlib.contextmanager
+def replacing(entry: OpenEntry, call_id: str) -> Iterator[None]:
+    """For one use of an SDK's method. A handover around it still sees what was sent."""
+    outer = handover_in(entry)
+    with handing_over(entry, call_id) as inner:
+        try:
+            yield
+        finally:
+            if outer:
+                outer.sent += inner.sent
+
+
 def handover_in(entry: OpenEntry) -> Handover | None:
     handover = _current.get()
     return handover if handover is not None and handover.entry is entry else None

@@ -39,7 +39,7 @@ class FileError(RunfoldError, ValueError):
 class Table(BaseModel):
     """A table of such a file. A validator's ValueError says the problem, and then the remedy."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 _Table = TypeVar("_Table", bound=Table)
@@ -57,7 +57,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         mistake = Mistake("", "It is not UTF-8.", "Save it as UTF-8.")
     except (ValueError, RecursionError) as error:
-        mistake = Mistake("", f"It is not TOML: {error}.", "Put text in straight quotes, and give each name once.")
+        remedy = "Write NAME = VALUE with plain spaces, put text in straight quotes, and give each name once."
+        mistake = Mistake("", f"It is not TOML: {error}.", remedy)
     raise FileError(path, mistake)
 
 
@@ -104,6 +105,8 @@ def _mistake(kind: type[Table], error: ErrorDetails) -> Mistake:
             return Mistake(field, f"It is {error['input']!r:.80}.", remedy)
         case "list_type" | "tuple_type" | "frozen_set_type":
             return Mistake(field, f"It is {error['input']!r:.80}.", "Make it a list, between [ and ].")
+        case "string_type" if not isinstance(error["input"], list | dict):
+            return Mistake(field, f"It is {error['input']!s:.80}, which is no text.", "Put it in quotes.")
         case "int_type" | "float_type" | "bool_type" if isinstance(error["input"], str):
             wanted = "true or false" if error["type"] == "bool_type" else "a number"
             return Mistake(field, f"It is {error['input']!r:.80}.", f"Write {wanted}, without quotes.")

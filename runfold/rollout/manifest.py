@@ -212,6 +212,13 @@ def _mistakes(file: _File) -> Iterator[Mistake]:
             yield Mistake(
                 f"targets.{name:.80}", "That cannot be a name.", "Use up to 64 letters, digits, -, _ and dots."
             )
+    for field in ("account", "region"):
+        first: dict[str, Target] = {}
+        for name, target in file.targets.items():
+            upstream, value = target.upstream_name, getattr(target, field)
+            if value and (other := getattr(first.setdefault(upstream, target), field)) != value:
+                problem = f"It uses the address and key of the upstream {upstream}, as a target in {other:.80} does."
+                yield Mistake(f"targets.{name:.80}.{field}", problem, f"Give each {field} an upstream of its own.")
     for name in file.declared:
         if name not in file.targets:
             yield Mistake(f"declared.{name:.80}", "There is no such target.", choices(name, file.targets))

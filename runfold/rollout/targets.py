@@ -45,11 +45,13 @@ class Target(Table):
         return self.api.partition(".")[0]
 
     @property
+    def upstream_name(self) -> str:
+        return self.upstream or self.provider
+
+    @property
     def identity(self) -> str:
         """What is observed of one target says nothing of another that differs in any of these."""
-        return digest(
-            [self.api, self.model, self.upstream or self.provider, self.account, self.region, self.api_revision]
-        )
+        return digest([self.api, self.model, self.upstream_name, self.account, self.region, self.api_revision])
 
 
 class Clients:
@@ -72,19 +74,27 @@ class Clients:
         self._made: dict[tuple[str, str, str | None, bool], Any] = {}
 
     def client(self, target: Target, *, is_async: bool = False) -> Any:
-        name = target.upstream or target.provider
+        name = target.upstream_name
         if name in self._given[is_async]:
             return self._given[is_async][name]
+        if name in self._given[not is_async]:  # The one in settings may be another cloud, with other terms.
+            if target.provider == "gemini":
+                return self._given[not is_async][name]
+            lacking = "given_async" if is_async else "given"
+            raise TargetError(f"The upstream {name} has a client of yours, but none in {lacking}. Give both.")
         if (key := (name, target.provider, target.api_revision, is_async)) not in self._made:
             upstreams = self._upstreams or Upstreams.from_environment()
             if name not in upstreams:
-                raise TargetError(f"There is no upstream {name!r} in settings. {choices(name, upstreams)}")
+                variable = f"RUNFOLD_UPSTREAM_{name.upper().replace('-', '_')}_URL"
+                raise TargetError(
+                    f"There is no upstream {name!r} in settings. {choices(name, upstreams)} A new one needs {variable}."
+                )
             self._made[key] = self._new(target, upstreams[name], is_async)
         return self._made[key]
 
     def host(self, target: Target) -> str | None:
         """Where its requests would go, with any port. None if that is not known here."""
-        name = target.upstream or target.provider
+        name = target.upstream_name
         if client := self._given[False].get(name) or self._given[True].get(name):
             url = client._api_client._http_options.base_url if target.provider == "gemini" else client.base_url
         elif upstream := (self._upstreams or Upstreams.from_environment()).get(name):
@@ -119,10 +129,19 @@ class Clients:
         if target.provider == "anthropic":
             import anthropic
 
-            headers = {"anthropic-version": revision} if revision else None
-            claude = anthropic.AsyncAnthropic if is_async else anthropic.Anthropic
-            return claude(base_url=upstream.url, default_headers=headers, **common)
+            claude = (anthropic.AsyncAnthropic if is_async else anthropic.Anthropic)(base_url=upstream.url, **common)
+            return _with_only(claude, {"anthropic-version": revision} if revision else {})
         import openai
 
-        gpt = openai.AsyncOpenAI if is_async else openai.OpenAI
-        return gpt(base_url=f"{upstream.url}/{revision or 'v1'}", **common)
+        gpt = (openai.AsyncOpenAI if is_async else openai.OpenAI)(
+            base_url=f"{upstream.url}/{revision or 'v1'}", **common
+        )
+        if upstream.provider != "openai":
+            gpt.organization = gpt.project = None
+        return _with_only(gpt, {})
+
+
+def _with_only(client: Any, headers: dict[str, str]) -> Any:
+    """The SDK adds those in OPENAI_CUSTOM_HEADERS or ANTHROPIC_CUSTOM_HEADERS, which may hold another address's key."""
+    client._custom_headers = headers
+    return client

@@ -69,7 +69,7 @@ def _rehearsal(ledger: "Ledger", manifest: "Manifest", stack: contextlib.ExitSta
 
     answer = ProbeResponder()
     url = stack.enter_context(ScriptedProvider(lambda request: answer(request) or HttpError(400))).url
-    names = {target.upstream or target.provider for target in manifest.targets.values()}
+    names = {target.upstream_name for target in manifest.targets.values()}
     return Clients(ledger, upstreams=Upstreams({name: Upstream(name, url, "scripted") for name in names}))
 
 

@@ -1,10 +1,12 @@
 """The ready loop for a portable request, and the handover of a conversation from one API to another."""
 
-from collections.abc import Generator
+import contextlib
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from runfold import workflows
+from runfold.producers.handover import replacing
 from runfold.rollout.portable.hearing import Hearing, tool_call
 from runfold.rollout.portable.parts import Message, ToolOutput
 from runfold.rollout.portable.recording import Recording
@@ -13,11 +15,11 @@ from runfold.rollout.portable.reply import Failure, Reply
 from runfold.rollout.portable.request import Capability, Request, ToolSpec, UnsupportedError
 from runfold.rollout.portable.sending import for_client
 from runfold.rollout.targets import Clients, Target
-from runfold.schemas import Reason, State
+from runfold.schemas import Api, Reason, State
 from runfold.workflows.loop.conversation import Conversation, Run, Step, Wait
 from runfold.workflows.loop.dialects import dialect_of
 from runfold.workflows.loop.driving import DEFAULT_MAX_TURNS, adrive, drive
-from runfold.workflows.loop.restoring import was_answered
+from runfold.workflows.loop.restoring import CannotResumeError, was_answered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ def converse(
     talk = _Talk(run, clients, target, request, max_turns, is_async=False)
 
     def create(**arguments: Any) -> Any:
-        with talk.next_hearing().listening():
+        with talk.asking():
             try:
                 return talk.method(**arguments)
             except Exception as error:
@@ -61,7 +63,7 @@ async def aconverse(
     talk = _Talk(run, clients, target, request, max_turns, is_async=True)
 
     async def create(**arguments: Any) -> Any:
-        with talk.next_hearing().listening():
+        with talk.asking():
             try:
                 return await talk.method(**arguments)
             except Exception as error:
@@ -73,14 +75,18 @@ async def aconverse(
         return talk.failed(failed.reply)
 
 
+def with_tools_of(run: Run, request: Request) -> Request:
+    named = {tool.name for tool in request.tools}
+    return request.but(
+        tools=[*request.tools, *(each for each in map(ToolSpec.of, run.tools) if each.name not in named)]
+    )
+
+
 class _Talk(Conversation):
     def __init__(
         self, run: Run, clients: Clients, target: Target, request: Request, max_turns: int, *, is_async: bool
     ) -> None:
-        named = {tool.name for tool in request.tools}
-        request = request.but(
-            tools=[*request.tools, *(each for each in map(ToolSpec.of, run.tools) if each.name not in named)]
-        )
+        request = with_tools_of(run, request)
         reasons = unsupported(request, target)
         if Capability.BACKGROUND in request.capabilities:
             reasons.append("The loop takes one whole reply at a time. Start a background job with send.")
@@ -88,12 +94,15 @@ class _Talk(Conversation):
             raise UnsupportedError(reasons)
         self._target, self._request, self._caveats = target, request, caveats(request, target)
         self.method, self.hearing = clients.method(target, is_async=is_async), Hearing(run.run_id)
+        self._replaces: str | None = None
         arguments = for_client(clients.client(target, is_async=is_async), settings(request, target))
         super().__init__(run, dialect_of(self.method, target.api), arguments, max_turns, offers_tools=False)
 
-    def next_hearing(self) -> Hearing:
-        self.hearing = Hearing(self._run.run_id)
-        return self.hearing
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        self.hearing, replaces, self._replaces = Hearing(self._run.run_id), self._replaces, None
+        with self.hearing.listening(), replacing(self._entry, replaces) if replaces else contextlib.nullcontext():
+            yield
 
     def steps(self) -> Generator[Step, Any, workflows.Outcome]:
         request = self._request
@@ -106,14 +115,27 @@ class _Talk(Conversation):
         recording = Recording(self._office, view)
         last = recording.last
         if not request.messages:
-            if (last.api, last.requested_model) == (self._target.api, self._target.model) and not last.streamed:
+            if (yield Wait(lambda: self._goes_on_as_it_was(recording))):
                 return (yield from super().steps())  # As it was on the wire, signed reasoning included.
             if was_answered(last) and not recording.asked and last.reason != Reason.PAUSED:
                 output = last.structured_output if last.state == State.COMPLETED else None
                 return (yield from self._concluded((last.state, last.reason), recording.text, output))
             request = yield Wait(lambda: recording.resumed(self._request))
+            self._replaces = recording.replaced_by(self._request)
             self._links = {name: link for name, link in self._links.items() if name == "container"}  # All is sent anew.
         return (yield from self._from((yield from self._answered(request, recording))))
+
+    def _goes_on_as_it_was(self, recording: Recording) -> bool:
+        last, request = recording.last, self._request
+        if (last.api, last.requested_model) != (self._target.api, self._target.model) or last.streamed:
+            return False
+        with contextlib.suppress(CannotResumeError):  # What is not portable can still go back where it came from.
+            if last.api == Api.OPENAI_CHAT:  # Its instructions are among the messages.
+                if request.instructions and request.instructions != recording.request.instructions:
+                    return False
+                request = request.but(instructions=recording.request.instructions)
+            self._caveats += recording.lost_by(request)
+        return True
 
     def _answered(self, request: Request, recording: Recording) -> Generator[Step, Any, Request | workflows.Outcome]:
         """Runs the tools that the run's latest call still waits for, if those are what the request ends with."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final
 
+from runfold.producers.exchanges import Exchange
 from runfold.producers.recorder import current_entry
 from runfold.producers.turns import listener
 from runfold.projections.viewing import view_of_events
@@ -12,7 +13,7 @@ from runfold.projections.views import CallView, ToolRequestView, UsageView
 from runfold.rollout.portable.parts import ToolCall
 from runfold.rollout.portable.reply import ErrorKind, Failure, Reply
 from runfold.rollout.portable.request import Held
-from runfold.schemas import Api, Draft, Event, Kind, Reason, RunfoldError, State
+from runfold.schemas import Api, Draft, Ending, Event, Kind, Reason, RunfoldError, State
 from runfold.schemas.text import joined
 from runfold.schemas.vocabulary import BAD_STATES, SCRIPTED_HEADER
 from runfold.workflows.errors import WorkflowError
@@ -90,6 +91,12 @@ class Hearing:
                     on_text(event.text)
         finally:
             listener.reset(token)
+
+    def leave(self) -> None:
+        """Ends what the SDK left open as it raised. Google's async generateContent leaves that to the collector."""
+        for exchange in list(self._entry.live):
+            if isinstance(exchange, Exchange) and exchange.turn.stream_id in self._streams:
+                exchange.end(Ending.CLOSED)
 
     def reply(self, raised: Exception | None = None) -> Reply:
         """What the SDK raised is raised again, unless it is only its way to say that the call ended badly."""

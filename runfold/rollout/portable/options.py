@@ -8,11 +8,14 @@ from pydantic.alias_generators import to_snake
 
 from runfold.producers.adapters.shapes import dig, objects
 from runfold.rollout.portable.request import Capability, Request
+from runfold.rollout.portable.wires import WIRES
 from runfold.rollout.portable.wires.base import Json, Wire
 from runfold.schemas import Api
 
 _NEVER: Final = ("model", "agent", "stream", "request", "config.automatic_function_calling")
 _CHOICES: Final = ("n", "config.candidate_count")
+_HELD: Final = ("conversation", "thread")
+_BRINGING: Final = ("tools", "config.tools", "mcp_servers", "prompt", "container", "config.cached_content")
 _HOSTED_PREFIXES: Final = {
     Capability.HOSTED_SEARCH: ("web_search", "google_search", "enterprise_web_search"),
     Capability.CODE_EXECUTION: ("code_interpreter", "code_execution"),
@@ -23,6 +26,30 @@ def capability_of(tool: Json) -> Capability | None:
     """Of a tool in any API's spelling."""
     names = [str(tool["type"])] if "type" in tool else [to_snake(key) for key in tool]
     return next((each for each, starts in _HOSTED_PREFIXES.items() if any(n.startswith(starts) for n in names)), None)
+
+
+def used_by(wire: Wire, options: Json) -> set[Capability]:
+    """The capabilities that a request must name in order to have these options."""
+    switched = {capability for path, capability in wire.gated.items() if _at(options, path) not in (None, False)}
+    return switched | set(filter(None, map(capability_of, objects(_at(options, wire.tools_at)))))
+
+
+def sets(wire: Wire, options: Json, field: str) -> bool:
+    """Whether they stand in for that field of a request."""
+    return any(_is_set(options, path) for path, reserved in wire.reserved.items() if reserved == field)
+
+
+def stranded(request: Request, api: Api) -> Iterator[str]:
+    """Other APIs' options tune those APIs, and are passed over. What they give the model to work with is not."""
+    for other, given in request.options.items():
+        options = spelled(WIRES[other], given) if other != api else {}
+        if any(_at(options, path) for path in _HELD):
+            yield f"cannot continue a conversation that {other} holds."
+        if api not in request.options and (brought := [path for path in _BRINGING if _at(options, path)]):
+            yield (
+                f"would lack the {', '.join(brought)} in the options for {other}. "
+                "Give it options of its own, which may be empty."
+            )
 
 
 def merged(under: Any, over: Any) -> Any:
@@ -62,7 +89,10 @@ def applied(wire: Wire, arguments: Json, options: Json) -> Json:
 def conflicts(wire: Wire, request: Request, rendered: Json, options: Json) -> Iterator[str]:
     yield from _conflicts(wire, request, rendered, options, "")
     if wire.api == Api.GEMINI_GENERATE_CONTENT:
-        body = _snake(dig(_snake(dig(options, "config", "http_options"), 1), "extra_body"), 3)
+        http = _snake(dig(options, "config", "http_options"), 1)
+        if dig(http, "base_url"):
+            yield "The option config.http_options.base_url would send the key elsewhere. Give the target an upstream."
+        body = _snake(dig(http, "extra_body"), 3)
         if isinstance(body, dict):
             inner = body.pop("generation_config", None)
             as_options = body | {"config": body | (inner if isinstance(inner, dict) else {})}

@@ -26,7 +26,7 @@ from runfold.rollout.portable.wires import WIRES
 from runfold.rollout.portable.wires.base import Json
 from runfold.schemas import Api, Event, Kind, Reason, State
 from runfold.schemas.text import joined
-from runfold.workflows.loop.restoring import CannotResumeError, Lacks, latest_calls
+from runfold.workflows.loop.restoring import CannotResumeError, Lacks, latest_calls, was_answered
 from runfold.workflows.office import Office
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def recorded(ledger: "Ledger", run_id: str, *, allow_redacted: bool = False) -> 
 
     Raises `CannotResumeError` if the log lacks part of the conversation, or no portable part can hold it.
     """
-    return Recording(ledger._core.office, ledger.wait(run_id), allow_redacted=allow_redacted).request()
+    return Recording(ledger._core.office, ledger.wait(run_id), allow_redacted=allow_redacted).request
 
 
 def is_scripted(ledger: "Ledger", run_id: str) -> bool:
@@ -81,6 +81,7 @@ class Recording:
     def asked(self) -> list[ToolRequestView]:
         return self.last.tool_requests if self.last.state in _WAITING else []
 
+    @functools.cached_property
     def request(self) -> Request:
         with self._explained():
             said = Transcript()
@@ -96,10 +97,20 @@ class Recording:
 
     def resumed(self, request: Request) -> Request:
         """That request, with this conversation."""
-        was = self.request()
+        notes = [*self.request.left_behind, *self.lost_by(request)]
+        return request.but(messages=self.request.messages, continues=None, left_behind=notes)
+
+    def lost_by(self, request: Request) -> list[str]:
+        """What the recorded request asked for, and that one does not."""
+        was, tools = self.request, {tool.name for tool in request.tools}
         lost = [name for name in ("instructions", "output_schema") if getattr(was, name) and not getattr(request, name)]
-        notes = [f"The recorded request had {name}, and this one has none." for name in lost]
-        return request.but(messages=was.messages, continues=None, left_behind=[*was.left_behind, *notes])
+        lost += sorted(was.capabilities - request.capabilities - {Capability.PROMPT_CACHING})
+        lost += [f"the tool {tool.name}" for tool in was.tools if tool.name not in tools]
+        return [f"The recorded request had {name}, and this one does not." for name in lost]
+
+    def replaced_by(self, request: Request) -> str | None:
+        """The latest call, if it got no answer and that request, resumed, asks for all that it did."""
+        return None if was_answered(self.last) or self.lost_by(request) else self.last.id
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

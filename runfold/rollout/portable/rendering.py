@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from runfold.producers.adapters.shapes import dig
-from runfold.rollout.portable.options import applied, conflicts, merged, spelled
+from runfold.rollout.portable.options import applied, conflicts, merged, spelled, stranded
 from runfold.rollout.portable.request import Capability, Request, UnsupportedError
 from runfold.rollout.portable.turns import arranged
 from runfold.rollout.portable.wires import WIRES
@@ -27,7 +27,7 @@ def supported(api: Api | str) -> Support:
 
 def unsupported(request: Request, target: Target) -> list[str]:
     """Every reason why this target cannot take the request."""
-    wire, options = WIRES[target.api], _options(request, target)
+    wire, options = WIRES[target.api], options_of(request, target)
     reasons = [f"{target.api} {each}" for each in (*_lacks(wire, request, options), *wire.limits(request, options))]
     rendered = wire.arguments(request.model_copy(update={"messages": ()}), target.model)
     return list(dict.fromkeys([*reasons, *conflicts(wire, request, rendered, options)]))
@@ -54,10 +54,11 @@ def _rendered(request: Request, target: Target, faults: list[str]) -> Json:
     if reasons := unsupported(request, target) + faults:
         raise UnsupportedError(reasons)
     wire = WIRES[target.api]
-    return applied(wire, copy.deepcopy(wire.arguments(request, target.model)), _options(request, target))
+    return applied(wire, copy.deepcopy(wire.arguments(request, target.model)), options_of(request, target))
 
 
-def _options(request: Request, target: Target) -> Json:
+def options_of(request: Request, target: Target) -> Json:
+    """The target's, with the request's on top."""
     wire = WIRES[target.api]
     options: Json = merged(spelled(wire, target.options), spelled(wire, request.options.get(target.api, {})))
     return options
@@ -78,8 +79,7 @@ def _lacks(wire: Wire, request: Request, options: Json) -> Iterator[str]:
             yield f"cannot continue what {request.continues.api} holds. Pass the conversation from recorded()."
         if Capability.SERVER_STATE not in asked:
             yield "continues a stored reply only with server_state among the request's capabilities."
-    if wire.api != Api.OPENAI_RESPONSES and request.options.get(Api.OPENAI_RESPONSES, {}).get("conversation"):
-        yield f"cannot continue a conversation that {Api.OPENAI_RESPONSES} holds."
+    yield from stranded(request, wire.api)
     if Capability.CITATIONS in asked and request.messages and not _can_cite(wire, request, options):
         sources = "hosted_search, or a document" if wire.api == Api.ANTHROPIC_MESSAGES else "hosted_search"
         yield f"has nothing to cite. Citations need {sources}."

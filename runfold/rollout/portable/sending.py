@@ -95,8 +95,10 @@ class _Call:
             self._is_telling = False
 
     def reply(self, raised: Exception | None) -> Reply:
-        if raised is not None and self._is_telling:
-            raise raised
+        if raised is not None:
+            self.hearing.leave()
+            if self._is_telling:
+                raise raised
         reply, schema = self.hearing.reply(raised), self._request.output_schema
         self.tell()
         changes: Json = {"caveats": tuple(caveats(self._request, self._target))}

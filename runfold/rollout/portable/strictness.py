@@ -45,7 +45,7 @@ def closed(schema: Json) -> Json:
 
 def beyond_openai(schema: Json) -> list[str]:
     """Why `strict` cannot be set."""
-    found = list(_beyond(schema, _OPENAI, _FORMATS))
+    found = list(_beyond(schema, _OPENAI, _FORMATS)) + ["anyOf at #"] * ("anyOf" in schema)
     for path, node in nodes(schema):
         if optional := [name for name in node.get("properties", ()) if name not in node.get("required", ())]:
             found.append(f"the optional {', '.join(optional)} at {path}")

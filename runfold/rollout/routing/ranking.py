@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Final
 
+from runfold.producers.adapters.shapes import dig
 from runfold.rollout import portable
 from runfold.rollout.manifest import BOUNDARIES, DATA_TERMS, Manifest, Requirement
 from runfold.rollout.portable import Capability, Request
-from runfold.rollout.targets import Clients
+from runfold.rollout.portable.rendering import options_of
+from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying.records import TEXT, Observation, Observations, Status, declarations, observations
-from runfold.schemas import RunfoldError
+from runfold.schemas import Api, RunfoldError
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -84,7 +86,7 @@ def route(
         elsewhere = _seen_elsewhere(known, clients.host(target))
         facts = known.facts if known and not elsewhere else declarations(manifest, name)
         judge = _Judge(manifest, name, facts, now)
-        reasons = [*filter(None, [elsewhere, *map(judge.objection, required)]), *_conflicts(manifest, request)]
+        reasons = [*filter(None, [elsewhere, *map(judge.objection, required)]), *_conflicts(manifest, target, request)]
         if request and manifest.declared[name].is_agent and Capability.MANAGED_AGENTS not in request.capabilities:
             reasons.append("It is an agent, and the request does not ask for managed_agents.")
         if reasons := reasons + (portable.unsupported(request, target) if request else []):
@@ -122,7 +124,7 @@ def _seen_elsewhere(known: Observations | None, host: str | None) -> str | None:
     return f"It was verified {where}, which says nothing of {host or 'a real one'}."
 
 
-def _conflicts(manifest: Manifest, request: Request | None) -> Iterator[str]:
+def _conflicts(manifest: Manifest, target: Target, request: Request | None) -> Iterator[str]:
     """With what the manifest requires of where content rests."""
     needs = manifest.required
     keeps_nothing = needs.retention_boundary == "application" or needs.retention_days == 0
@@ -132,6 +134,10 @@ def _conflicts(manifest: Manifest, request: Request | None) -> Iterator[str]:
     forbidden = HELD_BY_PROVIDER if keeps_nothing else HELD_BY_PROVIDER - {Capability.BACKGROUND}
     for capability in sorted(request.capabilities & forbidden if request else ()):
         yield f"The request asks for {capability}, which the required {rule} forbids."
+    if keeps_nothing and target.api == Api.OPENAI_CHAT:  # It has no capability that the option would need.
+        options = options_of(request or Request(), target)
+        if options.get("store") or dig(options, "extra_body", "store"):
+            yield "The option store has the provider keep content, which the required retention forbids."
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What ties a run to the target that it has used. What the log cannot rule out counts as having happened."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any, Final
 
 from runfold.log.history import whole
@@ -23,13 +23,17 @@ _MOST_RUNS: Final = 100
 
 
 def ties_of(
-    ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted: HostedPolicy | None = None
+    ledger: "Ledger", run: RunView, sent: Mapping[str, Packet], hosted: HostedPolicy | None, accounted_for: Set[str]
 ) -> list[str]:
-    """Of all its entries and its child runs. `sent` holds requests by call id, as the log may keep no bodies."""
+    """Of all its entries and its child runs. `sent` holds requests by call id, as the log may keep no bodies.
+
+    `accounted_for` names the tools that cannot run without the ledger knowing.
+    """
     ties, waiting, seen = [], [run], {run.run_id}
     while waiting:
         view = waiting.pop()
         found = [*filter(None, map(_of_use, view.tools)), *_of_others(view), *_of_calls(ledger, view, sent, hosted)]
+        found += _of_unguarded(view, accounted_for)
         ties += found if view is run else [f"In the child run {view.run_id}: {tie}" for tie in found]
         children = set(view.child_run_ids) - seen
         if len(seen := seen | children) > _MOST_RUNS:
@@ -46,6 +50,14 @@ def _of_use(use: ToolUseView) -> str | None:
     if use.status not in (ToolStatus.REFUSED, ToolStatus.FAILED):
         return f"The write {use.tool} may have happened ({use.status})."
     return f"The write {use.tool} is {use.status}, which no other target can make good." if use.standing else None
+
+
+def _of_unguarded(run: RunView, accounted_for: Set[str]) -> Iterator[str]:
+    known = {*accounted_for, *(use.tool for use in run.tools)}
+    for call in run.calls:
+        for asked in call.tool_requests if call.state in _WHOLE else ():
+            if asked.name not in known:
+                yield f"The model asked for {asked.name}, which is no tool of the run's and may have had an effect."
 
 
 def _of_others(run: RunView) -> Iterator[str]:

@@ -10,14 +10,18 @@ from runfold.producers.packet import Packet
 from runfold.producers.recorder import current_entry
 from runfold.projections.views import RunView
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request, ToolSpec
+from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request
+from runfold.rollout.portable.conversing import with_tools_of
+from runfold.rollout.portable.recording import Recording
 from runfold.rollout.portable.sending import OnText
-from runfold.rollout.routing.ranking import HELD_BY_PROVIDER, NoRouteError, Routing, route
+from runfold.rollout.routing.ranking import HELD_BY_PROVIDER, NoRouteError, route
 from runfold.rollout.routing.ties import ties_of
 from runfold.rollout.targets import Clients, Target, TargetError
 from runfold.run import Run, UsageError
 from runfold.schemas import Reason, RunfoldError, State
 from runfold.schemas.names import MAX_LABEL_CHARS
+from runfold.workflows import CannotResumeError
+from runfold.workflows.guard import contracts_of
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -28,6 +32,7 @@ TARGET: Final = "route.target"
 LEFT: Final = "route.left"
 STAYED: Final = "route.stayed"
 
+_NO_OTHER: Final = "No other target can take the request."
 _CUTS: Final = (Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.GAP)
 _OF_THE_REQUEST: Final = (ErrorKind.INVALID_REQUEST, ErrorKind.TOO_LONG)
 
@@ -53,8 +58,7 @@ class Trip:
             raise UsageError("Call the router directly inside the `with ledger.run(...)` that gave this run.")
         self._ledger, self._manifest, self._clients, self._run, self.entry = ledger, manifest, clients, run, entry
         self._only, self._stream, self._is_async = only, stream, is_async
-        self._tools = [ToolSpec.of(each) for each in run.tools] if with_tools else []
-        self.request, self.name = request, ""
+        self.request, self.name = with_tools_of(run, request) if with_tools else request, ""
         self._left: dict[str, str] = {}
         self._sent: dict[str, Packet] = {}
         self._handover = Handover(entry, None)
@@ -63,21 +67,22 @@ class Trip:
 
     def plan(self, previous: str | None) -> None:
         """A run keeps the target that it has used. Starting on another is a failover too, and as strictly judged."""
-        routing = self._route(self.request)
-        ranked, rejected = routing.ranked, dict(routing.rejected)
-        if self._only is not None:
-            self._manifest.target(self._only)
-            ranked = [name for name in ranked if name == self._only]
-            rejected = {name: reasons for name, reasons in rejected.items() if name == self._only}
+        ranked, rejected = self._route(self.request)
         previous = previous or self._previous()
         if previous in ranked and self._has_client(previous, rejected):
             self.name = previous
             return
-        if not (name := next((name for name in ranked if self._has_client(name, rejected)), None)):
-            raise NoRouteError(f"No target can take this request of {self._manifest.workflow}.", rejected)
-        if previous and (ties := self._ties(self._view())):
+        if previous and ranked and (ties := self._ties(self._view())):
             why = rejected.get(previous, ["It is not the target that was asked for, or has left the manifest."])
             raise NoRouteError(f"The run cannot leave {previous}. {' '.join(ties)}", {previous: why})
+        if previous and ranked and not self.request.messages:
+            recording = self._recording(self._view())
+            moved = recording.resumed(self.request)
+            ranked, rejected = self._route(moved)
+            if moved.messages[-1].role == "user" or moved.messages[-1].tool_calls:
+                self.request, self._replaces = moved, recording.replaced_by(self.request)
+        if not (name := next((name for name in ranked if self._has_client(name, rejected)), None)):
+            raise NoRouteError(f"No target can take this request of {self._manifest.workflow}.", rejected)
         if self.request.continues and len({self._account(each) for each in ranked}) > 1:
             raise NoRouteError(f"Any of {', '.join(ranked)} may hold the conversation. Say which with target=.", {})
         self.name = name
@@ -110,6 +115,8 @@ class Trip:
         self._left[self.name] = outage
         try:
             name, ties = self._next()
+        except CannotResumeError as trouble:
+            name, ties = None, [str(trouble)]
         except (RunfoldError, TimeoutError) as trouble:
             name, ties = None, [f"The ledger cannot show that nothing has happened. {trouble}"]
         if name is None:
@@ -119,16 +126,14 @@ class Trip:
         logger.warning("The run %r fails over from %s (%s) to %s.", self._run.run_id, self.name, outage, name)
         self._run.label({LEFT: ", ".join(f"{each} ({why})" for each, why in self._left.items())[:MAX_LABEL_CHARS]})
         self.name, self._replaces = name, self._handover.sent[-1][1].stream_id
-        if self.request.messages and self.request.messages[-1].tool_calls:  # Those have run, and the ledger has them.
-            self.request = self.request.but(messages=())
         return True
 
     def _next(self) -> tuple[str | None, list[str]]:
         """A target, or why there is none."""
         if self._only is not None:
             return None, ["The request names its target."]
-        if not (others := [name for name in self._route(self.request).ranked if name not in self._left]):
-            return None, ["No other target can take the request."]
+        if not self._others():
+            return None, [_NO_OTHER]
         view = self._view()
         ties = [f"The request needs {each}." for each in sorted(self.request.capabilities & HELD_BY_PROVIDER)]
         if view.state == State.CANCELLED or view.reason == Reason.UNKNOWN_EVENT or self.entry.stopped_by:
@@ -137,17 +142,36 @@ class Trip:
             ties.append("Part of the reply has reached the application.")
         if ties := ties + self._ties(view):
             return None, ties
+        if not self.request.messages or self.request.messages[-1].tool_calls:  # The ledger has more than the request.
+            recording = self._recording(view)
+            if lost := recording.lost_by(self.request):
+                return None, lost
+            self.request = recording.resumed(self.request)
+        if not (others := self._others()):
+            return None, [_NO_OTHER]
         return next((name for name in others if self._has_client(name, {})), None), ["No other target has a key."]
 
-    def _route(self, request: Request) -> Routing:
-        named = {tool.name for tool in request.tools}
-        asked = request.but(tools=[*request.tools, *(tool for tool in self._tools if tool.name not in named)])
-        return route(self._ledger, self._manifest, asked, clients=self._clients, stream=self._stream)
+    def _others(self) -> list[str]:
+        ranked, _ = self._route(self.request)
+        return [name for name in ranked if name not in self._left]
+
+    def _route(self, request: Request) -> tuple[list[str], dict[str, list[str]]]:
+        """The ranked and the rejected."""
+        found = route(self._ledger, self._manifest, request, clients=self._clients, stream=self._stream)
+        if self._only is None:
+            return found.ranked, dict(found.rejected)
+        self._manifest.target(self._only)
+        return ([self._only], {}) if self._only in found.ranked else ([], {self._only: found.rejected[self._only]})
+
+    def _recording(self, view: RunView) -> Recording:
+        """A target is judged by the conversation that it would get, and is sent no other account's signatures."""
+        return Recording(self._ledger._core.office, view)
 
     def _ties(self, view: RunView) -> list[str]:
         is_required = self._manifest.required.state_owner == "provider"
         required = ["The workflow requires the provider to hold its state."] if is_required else []
-        return required + ties_of(self._ledger, view, self._sent, self.entry.hosted)
+        accounted_for = {*contracts_of(self._run.tools), *self.entry.entry.output_tools}
+        return required + ties_of(self._ledger, view, self._sent, self.entry.hosted, accounted_for)
 
     def _previous(self) -> str | None:
         """Only a run that can have effects, or that resumes, waits for the fold. Others take what is there."""
@@ -166,7 +190,7 @@ class Trip:
 
     def _account(self, name: str) -> tuple[str | None, ...]:
         target = self._manifest.targets[name]
-        return target.upstream or target.provider, target.account, target.region
+        return target.upstream_name, target.account, target.region
 
     def _has_client(self, name: str, rejected: dict[str, list[str]]) -> bool:
         try:

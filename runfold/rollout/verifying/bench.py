@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 from runfold.projections.views import CallView
 from runfold.rollout import portable
 from runfold.rollout.portable import Capability, ErrorKind, Reply, Request
+from runfold.rollout.portable.options import sets, used_by
+from runfold.rollout.portable.rendering import options_of
+from runfold.rollout.portable.wires import WIRES
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying.records import Status
 from runfold.schemas import Reason, RunfoldError, State
@@ -69,13 +72,14 @@ class Bench:
         self.reply: Reply | None = None
 
     def request(self, messages: Any, capabilities: Iterable[Capability] = (), **fields: Any) -> Request:
+        """It makes room for the target's own options, as the workflow's requests must."""
+        wire, options = WIRES[self.target.api], options_of(Request(), self.target)
+        named = {*capabilities, *used_by(wire, options) - {Capability.BACKGROUND, Capability.MANAGED_AGENTS}}
         if self._is_agent:
-            return Request(
-                messages=messages, capabilities=frozenset([*capabilities, Capability.MANAGED_AGENTS]), **fields
-            )
-        return Request(
-            messages=messages, capabilities=frozenset(capabilities), max_output_tokens=MAX_OUTPUT_TOKENS, **fields
-        )
+            named.add(Capability.MANAGED_AGENTS)
+        elif not sets(wire, options, "max_output_tokens"):
+            fields["max_output_tokens"] = MAX_OUTPUT_TOKENS
+        return Request(messages=messages, capabilities=frozenset(named), **fields)
 
     def ask(self, messages: Any, *, stream: bool = False, **fields: Any) -> CallView:
         """The call as the log has it, if the provider answered."""
@@ -92,6 +96,12 @@ class Bench:
         """The call's input packet."""
         events = (event for event in self._ledger._core.events(self._run.run_id) if event.stream_id == call.id)
         return next(event.detail.request for event in events if event.detail and event.detail.request)
+
+    def content_type(self, call: CallView) -> str:
+        """Of its reply."""
+        events = (event for event in self._ledger._core.events(self._run.run_id) if event.stream_id == call.id)
+        replies = (event.detail.reply for event in events if event.detail and event.detail.reply)
+        return next((reply.headers.get("content-type", "") for reply in replies), "")
 
     def latest(self) -> CallView:
         calls = self._ledger.wait(self._run.run_id, self._ledger.settings.log_timeout).calls

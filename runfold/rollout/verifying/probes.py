@@ -87,7 +87,7 @@ def structured_output(bench: Bench) -> Shown:
 def streaming(bench: Bench) -> Shown:
     word = samples.codeword()
     call = says(bench.ask(echo(word), stream=True), word)
-    expect(call.streamed, "The reply was no stream.")
+    expect("stream" in bench.content_type(call), "The reply came whole, and was no stream.")
     return Shown("A stream ran to the provider's terminal event.")
 
 

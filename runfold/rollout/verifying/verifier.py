@@ -4,9 +4,12 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Final
 
+from pydantic import ValidationError
+
 from runfold.rollout import portable
+from runfold.rollout.files import FileError, Mistake
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.targets import Clients
+from runfold.rollout.targets import Clients, TargetError
 from runfold.rollout.verifying.bench import Bench, Shortfall
 from runfold.rollout.verifying.probes import PROBES
 from runfold.rollout.verifying.records import TEXT, Observation, Observations, Status, observations, record
@@ -72,6 +75,10 @@ def _probe(
             status, detail = shortfall.status, shortfall.detail
         except portable.UnsupportedError as error:
             status, detail, is_inexpressible = Status.UNSUPPORTED, str(error)[:500], True
+        except (TypeError, ValueError) as error:
+            if isinstance(error, RunfoldError) or run._entered.turns or not manifest.targets[name].options:
+                raise
+            raise TargetError(str(FileError(manifest.path, _refused_options(name, error)))) from error
         run.label({"verify.status": status})
         if status == Status.UNPROVEN:  # Or a reply that proves nothing would read completed.
             run.verdict("rejected", detail, actor="runfold")
@@ -86,3 +93,11 @@ def _probe(
         served_model=next((call.model for call in reversed(calls) if call.model), None),
         scripted=bool(calls) and portable.is_scripted(ledger, run.run_id),
     )
+
+
+def _refused_options(name: str, error: Exception) -> Mistake:
+    said = str(error)
+    if isinstance(error, ValidationError):
+        said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    remedy = "Spell each as an argument of the SDK's method, and put what the SDK does not know in extra_body."
+    return Mistake(f"targets.{name}.options", f"The SDK refuses them: {said.rstrip('.'):.300}.", remedy)

@@ -1,10 +1,8 @@
-import shutil
-
 import pytest
 
 from runfold import Ledger
-from runfold.projections.database import Database
 from runfold.rollout.targets import Clients
+from tests.quick import quick_start  # noqa: F401
 from tests.workflows.shop import POLICY, Shop
 
 
@@ -19,22 +17,10 @@ def settings():
     return {}
 
 
-@pytest.fixture(scope="session")
-def migrated(tmp_path_factory):
-    """An empty database. Copying it is quicker than making one."""
-    path = tmp_path_factory.mktemp("portable") / "empty.db"
-    database = Database(f"sqlite:///{path}")
-    with database.transaction():
-        pass
-    database.close()
-    return path
-
-
 @pytest.fixture
-def ledger(clean_environment, tmp_path, settings, migrated):
-    url = f"sqlite:///{shutil.copy(migrated, tmp_path)}"
+def ledger(clean_environment, tmp_path, settings):
     (tmp_path / "policy.cedar").write_text(POLICY)
-    with Ledger(policy=tmp_path / "policy.cedar", database_url=url, **settings) as ledger:
+    with Ledger(policy=tmp_path / "policy.cedar", **settings) as ledger:
         yield ledger
 
 

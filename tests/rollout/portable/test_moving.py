@@ -134,13 +134,15 @@ def test_signed_reasoning_goes_back_only_to_the_model_that_made_it(ledger, provi
     assert (REASONING in outcome.caveats) != is_kept
 
 
-@pytest.mark.parametrize(("consequential", "state"), [(False, "completed"), (True, "failed")])
-def test_a_move_after_a_failed_call_does_not_repeat_the_write(ledger, provider, clients, shop, consequential, state):
+@pytest.mark.parametrize(("resume", "state"), [(RESUME, "completed"), (Request(), "failed")])
+def test_a_move_replaces_the_failed_call_if_it_asks_as_much_and_repeats_no_write(
+    ledger, provider, clients, shop, resume, state
+):
     provider.script(Reply(tool_calls=[ToolCall("refund", {"order": "1", "cents": 9})]), HttpError(403), Reply("Done."))
 
     async def talk():
-        async with entered(ledger, shop, consequential=consequential) as run:
-            return [await aconverse(run, clients, at(api), each) for api, each in ((CHAT, ASK), (MESSAGES, RESUME))]
+        async with entered(ledger, shop, consequential=True) as run:
+            return [await aconverse(run, clients, at(api), each) for api, each in ((CHAT, ASK), (MESSAGES, resume))]
 
     failed, outcome = asyncio.run(talk())
 
@@ -148,6 +150,25 @@ def test_a_move_after_a_failed_call_does_not_repeat_the_write(ledger, provider, 
     assert (outcome.state, outcome.results, shop.sends) == ("completed", [], 1)
     assert b"re_1" in provider.requests[-1].body
     assert ledger.wait("r").state == state
+
+
+@pytest.mark.parametrize("api", [RESPONSES, MESSAGES])
+def test_what_a_resuming_request_no_longer_asks_for_is_said(ledger, provider, clients, api):
+    provider.script(HttpError(403), Reply("Done."))
+    with entered(ledger) as run:
+        converse(run, clients, at(RESPONSES), ASK.but(capabilities=["hosted_search"], tools=[{"name": "f"}]))
+        outcome = converse(run, clients, at(api), Request())
+    lost = ("instructions", "hosted_search", "the tool f")
+    assert outcome.caveats == [f"The recorded request had {each}, and this one does not." for each in lost]
+    assert ledger.wait("r").state == "failed"
+
+
+def test_new_instructions_reach_a_resumed_chat(ledger, provider, clients):
+    provider.script(HttpError(403), Reply("Done."))
+    with entered(ledger) as run:
+        for request in (ASK, Request(instructions="Be kind.")):
+            converse(run, clients, at(CHAT), request)
+    assert [each["content"] for each in provider.requests[1].json["messages"]] == ["Be kind.", "Refund 1042"]
 
 
 def test_a_move_waits_for_an_open_approval_and_reports_a_denied_one(ledger, provider, clients, shop):

@@ -166,6 +166,17 @@ def test_every_reason_is_given_at_once():
         (at(INTERACTIONS), HI.but(capabilities=["managed_agents"], max_output_tokens=20), "for an agent"),
         (at(MESSAGES, thinking={"type": "enabled", "budget_tokens": 1024}), FULL, "signed thinking"),
         (at(CHAT), HI.but(options={RESPONSES: {"conversation": "conv_1"}}), "cannot continue a conversation"),
+        (at(CHAT), HI.but(options={GENERATE: {"config": {"cachedContent": "c"}}}), "would lack the config.cached"),
+        (at(CHAT), HI.but(options={RESPONSES: {"prompt": {"id": "p"}}}), "would lack the prompt"),
+        (at(GENERATE, config={"httpOptions": {"baseUrl": "https://example.com"}}), HI, "send the key elsewhere"),
+        *(
+            (
+                at(api),
+                HI.but(tools=[{"name": "f", "parameters": {"type": "object", "anyOf": [{}]}}]),
+                "anyOf at the root",
+            )
+            for api in (RESPONSES, CHAT, MESSAGES)
+        ),
         (at(CHAT), Request(messages=" \n"), "no message that says anything"),
         (at(CHAT), HI.then(model("Well,")), "ends with the assistant"),
         (at(CHAT), HI.then(model(call("a"), call("b")), user(output("a"))), "'b' of lookup has no output"),

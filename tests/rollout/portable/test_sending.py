@@ -9,7 +9,7 @@ from google import genai
 
 from runfold.producers.stopping import UnknownEventError
 from runfold.rollout.portable import Request, ToolCall, UnsupportedError, asend, converse, is_scripted, recorded, send
-from runfold.rollout.targets import Clients
+from runfold.rollout.targets import Clients, Target, TargetError
 from runfold.schemas import Api
 from runfold.testing import HttpError, Raw, Reply, Stop, Usage, WebSearch, render
 from runfold.testing import ToolCall as Asks
@@ -165,6 +165,26 @@ def test_vertex_is_not_sent_the_setting_that_it_refuses(ledger, provider, sent):
     with ledger.run("w") as run:
         assert send(run, Clients(ledger, {"gemini": vertex}), at(GENERATE), request).text == "b"
     assert [b"includeServerSideToolInvocations" in each.body for each in provider.requests] == [True, False]
+
+
+@pytest.mark.parametrize("api", [CHAT, MESSAGES])
+def test_an_upstream_gets_its_own_key_and_nothing_from_the_sdk_s_variables(ledger, provider, clients, monkeypatch, api):
+    for name in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.setenv(f"{name}_CUSTOM_HEADERS", "Authorization: Bearer foreign\nX-Gateway-Key: foreign")
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "ANTHROPIC_AUTH_TOKEN"):
+        monkeypatch.setenv(name, "foreign")
+    monkeypatch.setenv("RUNFOLD_UPSTREAM_OTHER_URL", provider.url)
+    monkeypatch.setenv("RUNFOLD_UPSTREAM_OTHER_API_KEY", "its-own-key")
+    provider.script(Reply("Hi"))
+    with ledger.run("w") as run:
+        send(run, clients, Target(api=api, model="m", upstream="other"), HI)
+    headers = str(dict(provider.requests[0].headers))
+    assert ("its-own-key" in headers, "foreign" in headers) == (True, False)
+
+
+def test_settings_never_stand_in_for_the_async_half_of_a_given_client(ledger, clients, sdks):
+    with pytest.raises(TargetError, match="none in given_async"):
+        Clients(ledger, {"openai": sdks.openai}).client(at(CHAT), is_async=True)
 
 
 def test_a_run_is_scripted_only_if_a_reply_said_so(ledger, sent):

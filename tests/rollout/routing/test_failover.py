@@ -4,9 +4,9 @@ import contextlib
 import pytest
 
 from runfold import Ledger
-from runfold.rollout.portable import Request
+from runfold.rollout.portable import Audio, Message, Request, ToolOutput, ToolSpec
 from runfold.rollout.routing import NoRouteError
-from runfold.testing import HttpError, Reply, WebSearch
+from runfold.testing import HttpError, Reply, ToolCall, WebSearch
 from runfold.workflows import HostedPolicy
 from tests.kafka.support import Worker, settings_for
 from tests.rollout.routing.world import World, down
@@ -15,7 +15,7 @@ from tests.workflows.shop import DONE, asks
 
 HI, TOOLS = Request(messages="Refund order 1042."), 'tools = ["application"]'
 MCP = {"type": "mcp", "server_label": "crm", "server_url": "https://crm.example.com", "require_approval": "never"}
-WITH_MCP = HI.but(options={"openai.responses": {"tools": [MCP]}})
+WITH_MCP = HI.but(options={"openai.responses": {"tools": [MCP]}, "anthropic.messages": {}, "openai.chat": {}})
 
 
 def enter(world, *tools, run_id="r", **options):
@@ -185,6 +185,57 @@ def test_a_request_that_was_harmless_once_is_judged_again(world, status, asked):
         for _ in range(2):
             call(world, run, "send", WITH_MCP)
     assert world.asked() == ["gpt", "claude", "claude", *asked]
+
+
+def test_not_to_a_target_that_would_lack_the_request_s_tools(world):
+    world.write().verified().provider.script(down(429))
+    with enter(world, consequential=False) as run:
+        call(world, run, "send", HI.but(options={"openai.responses": {"tools": [MCP]}}))
+    assert stayed(world) == "No other target can take the request."
+
+
+def test_not_after_a_tool_that_the_application_ran_unguarded(world):
+    world.write(TOOLS).verified().provider.script(asks(), down())
+    request = HI.but(tools=[ToolSpec(name="refund")])
+    with enter(world) as run:
+        reply = call(world, run, "send", request)
+        output = Message(role="user", parts=[ToolOutput(call_id=reply.tool_calls[0].id, content="Refunded.")])
+        call(world, run, "send", request.then(reply.message, output))
+    assert "asked for refund" in stayed(world, ["gpt", "gpt"])
+
+
+@pytest.mark.parametrize(("left", "asked"), [(["chat"], ["chat", "gemini"]), ([], ["gemini"])])
+def test_a_resumed_conversation_moves_only_to_a_target_that_can_take_it(world, left, asked):
+    sound = Request(messages=[Message(role="user", parts=[Audio(data=b"RIFF", media_type="audio/wav")])])
+    world.write("", 'modalities = ["audio"]', ["chat"]).verified().provider.script(down())
+    with enter(world) as run:
+        call(world, run, "converse", sound)
+    world.write("", 'modalities = ["audio"]', [*left, "claude", "gemini"]).verified()
+    world.write(targets=[*left, "claude", "gemini"]).provider.script(*[down()] * len(left), DONE)
+    with enter(world) as run:
+        call(world, run, "converse", Request())
+    assert (world.asked(), world.ledger.wait("r").state) == (asked, "completed")
+
+
+def test_another_account_is_not_sent_the_first_one_s_signatures(world, shop, monkeypatch):
+    monkeypatch.setenv("RUNFOLD_UPSTREAM_SECOND_URL", world.provider.url)
+    monkeypatch.setenv("RUNFOLD_UPSTREAM_SECOND_API_KEY", "test-key-second")
+    second = '[targets.second]\napi = "anthropic.messages"\nmodel = "m"\nupstream = "second"'
+    thought = Reply(reasoning="Hm.", signature="c2lnbmVk", tool_calls=[ToolCall("read_note", {"order": "1"})])
+    world.write(TOOLS, "", ["claude"], second).verified().provider.script(thought, down(), DONE)
+    for request, max_turns in ((HI, 1), (Request(), 5)):
+        with enter(world, *shop.other_tools()) as run:
+            call(world, run, "converse", request, max_turns=max_turns)
+    assert [b"c2lnbmVk" in each.body for each in world.provider.requests] == [False, True, False]
+    assert world.ledger.wait("r").state == "completed"
+
+
+@pytest.mark.parametrize("first", ["gemini", "steps", "chat", "claude"])
+def test_a_stream_that_broke_on_any_api_is_made_up_for(world, first):
+    world.write("streaming = true", "", [first, "gpt"]).verified().provider.script(Reply("It", error="Lost."), DONE)
+    with enter(world) as run:
+        call(world, run, "asend", stream=True)
+    assert (world.asked(), world.ledger.wait("r").state) == ([first, "gpt"], "completed")
 
 
 def test_a_search_is_no_effect(world):

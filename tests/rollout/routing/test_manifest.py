@@ -55,6 +55,8 @@ def test_every_need_is_documented_and_can_be_shown():
         ("background = true", 'state_owner = "provider"', "capabilities.preferred.state_owner", "Remove one"),
         ("retention_days = 30", "retention_days = 0", "capabilities.preferred.background", "allow retention"),
         ('"openai.responses"', '"openai.response"', "targets.gpt.api", "Did you mean openai.responses?"),
+        ('region = "eu"', "api_revision = 2023-06-01", "targets.gpt.api_revision", "in quotes"),
+        ('"anthropic.messages"', '"openai.chat"\nregion = "us"', "targets.claude.region", "an upstream of its own"),
         ("[declared.claude]", "[declared.claud]", "declared.claud", "Did you mean claude?"),
         (', evidence = "https://example.com/anthropic-dpa#4"', "", "declared.claude.retention_days.evidence", "Add"),
         ("https://example.com/anthropic-dpa#4", "our contract", "declared.claude.retention_days.evidence", "https://"),

@@ -67,3 +67,10 @@ def test_a_declaration_expires(world):
     terms = '[declared.gpt]\nretention_days = { value = 0, evidence = "https://example.com/dpa", expires = 2020-01-31 }'
     (reason,) = world.write("retention_days = 0", "", ["gpt"], terms).verified().route().rejected["gpt"]
     assert reason.startswith("retention_days: Its declaration expired on 2020-01-31.")
+
+
+def test_no_option_has_chat_store_what_may_not_be_kept(world):
+    world.write("retention_days = 0", "", ["chat"], declare("chat", retention_days=0)).verified()
+    stored = Request(messages="Hi", options={"openai.chat": {"store": True}})
+    assert world.route(Request(messages="Hi")).ranked == ["chat"]
+    assert "The option store" in world.route(stored).rejected["chat"][0]

@@ -5,7 +5,7 @@ import pytest
 
 from runfold.rollout.verifying import observations
 from runfold.rollout.verifying.probes import PROBES
-from runfold.testing import Reply
+from runfold.testing import Raw, Reply, render
 from tests.cli.conftest import Cli
 from tests.rollout.routing.world import down
 
@@ -61,6 +61,30 @@ def test_a_200_without_evidence_proves_nothing(world):
 def test_a_right_answer_is_not_enough(world, need, change):
     world.write(need).provider.responder = lambda request: replace(world.probes(request), **change)
     assert [found.status for found in world.verify().facts.values()] == ["supported", "unproven"]
+
+
+def test_a_server_that_ignores_stream_does_not_stream(world):
+    def answer(request):
+        whole = render(world.probes(request), request.api, streamed=False)
+        return Raw(whole, headers={"content-type": "application/json"})
+
+    world.write("streaming = true", targets=["chat"]).provider.responder = answer
+    assert [found.status for found in world.verify("chat").facts.values()] == ["supported", "unproven"]
+
+
+@pytest.mark.parametrize("option", ["max_output_tokens = 500", 'tools = [{ type = "web_search" }]', "store = true"])
+def test_probes_make_room_for_the_target_s_options(world, option):
+    known = world.write(targets=["gpt"], more=f"options.{option}").verify()
+    assert known.facts["modalities.text"].status == "supported"
+    assert world.provider.requests[0].json.items() >= world.manifest.targets["gpt"].options.items()
+
+
+@pytest.mark.parametrize(("name", "option"), [("gpt", "temprature"), ("gemini", "config.temprature")])
+def test_an_option_that_the_sdk_refuses_gets_file_field_and_remedy(world, name, option):
+    world.write(targets=[name], more=f"options.{option} = 1")
+    (reason,) = Cli().json("verify", world.folder, exits=1)["targets"][name]["rejected"]
+    assert reason.startswith(f"{world.manifest.path}: targets.{name}.options: The SDK refuses them")
+    assert "temprature" in reason
 
 
 def answer_images_with(world, answer):

@@ -3,6 +3,7 @@
 from runfold.rollout import Clients, Manifest
 from runfold.rollout.routing import Router, route
 from runfold.rollout.verifying import verify
+from runfold.rollout.verifying.records import TEXT, record
 from runfold.rollout.verifying.scripted import ProbeResponder
 from runfold.testing import HttpError
 
@@ -13,6 +14,7 @@ APIS = {
     "chat": "openai.chat",
     "steps": "gemini.interactions",
 }
+_FOUND = {}
 
 
 def down(status=503):
@@ -36,8 +38,15 @@ class World:
         return verify(self.ledger, self.manifest, name, self.clients, **options)
 
     def verified(self):
-        for name in self.manifest.targets:
-            self.verify(name)
+        """The probes are sent once for each target and set of needs. Later tests record what those found."""
+        for name, target in self.manifest.targets.items():
+            key = target.model_dump_json(), frozenset(each.fact for each in self.manifest.requirements)
+            if key in _FOUND and self.provider.responder is self.probes:
+                record(self.ledger, target, self.clients.host(target), _FOUND[key], "test")
+            else:
+                facts = {fact: each for fact, each in self.verify(name).facts.items() if each.basis != "declared"}
+                if self.provider.responder is self.probes:
+                    _FOUND[key] = {fact: each for fact, each in facts.items() if fact in {TEXT, *key[1]}}
         self.provider.requests.clear()
         return self
 

@@ -52,6 +52,7 @@ class Messages(Wire):
                 yield f"refuses an output schema with {'; '.join(found[:10])}. Say that in a description instead."
             if Capability.CITATIONS in request.capabilities:
                 yield "cannot give citations together with an output schema."
+        yield from self.refused_roots(request, ("oneOf", "anyOf", "allOf"))
         for part in request.media:
             if part.media_type == "text/plain" and _text_of(part) is None:
                 yield "takes a text document only as data in UTF-8."

@@ -49,6 +49,11 @@ class Wire(ABC):
     def caveats(self, request: Request) -> Iterator[str]:
         yield from ()
 
+    def refused_roots(self, request: Request, keywords: tuple[str, ...]) -> Iterator[str]:
+        for tool in request.tools:
+            if found := [keyword for keyword in keywords if keyword in tool.parameters]:
+                yield f"refuses {', '.join(found)} at the root of the parameters of {tool.name}. Put it in a property."
+
     def hosted_tools(self, request: Request) -> list[Json]:
         return [dict(tool) for capability, tool in self.hosted.items() if capability in request.capabilities]
 
@@ -68,6 +73,7 @@ class OpenAIWire(Wire):
             yield "would not cache, because the option prompt_cache_options wants breakpoints and the request has none."
         if request.output_schema is not None and request.output_schema.get("type") != "object":
             yield "needs an output schema whose root is an object. Wrap it in one."
+        yield from self.refused_roots(request, ("oneOf", "anyOf", "allOf", "enum", "not"))
 
     def caveats(self, request: Request) -> Iterator[str]:
         if request.output_schema is not None and (found := beyond_openai(closed(request.output_schema))):
