@@ -90,7 +90,7 @@ class Request(Value):
     """A string stands for one message of the user's."""
     output_schema: dict[str, JsonValue] | None = None
     tools: tuple[ToolSpec, ...] = ()
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: int | None = Field(default=None, ge=1)
     capabilities: frozenset[Capability] = frozenset()
     options: dict[Api, dict[str, JsonValue]] = {}
     """Arguments of the SDK's method, by API. They go on top of the target's."""
