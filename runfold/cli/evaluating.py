@@ -67,7 +67,7 @@ def show(evaluation: "Evaluation", historical: Sequence[str], *, every_run: bool
         "corpus", f"{evaluation.corpus_version}, {phrases.count(sum(evaluation.fixtures.values()), 'fixture')}"
     )
     layout.field("date", phrases.moment(evaluation.finished_at or evaluation.started_at))
-    layout.field("spent", wording.spent(evaluation.spend))
+    layout.field("spent", wording.spent_in_all(evaluation))
     terminal.say()
     titles = [Column(role.upper()) for role in sides]
     layout.table(

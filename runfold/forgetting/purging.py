@@ -230,6 +230,8 @@ def _in_kafka(core: Core, plan: _Plan, counts: bool) -> tuple[list[Holding], lis
 
 
 def _out_of_reach(core: Core, plan: _Plan) -> Iterator[str]:
+    if plan.tenant and core.queries.runs(tenant=(trials := f"eval:{plan.tenant}"), limit=1):
+        yield f"Trials of a corpus that names this tenant, and its fixtures. To forget the trials: --tenant {trials}"
     if plan.may_be_pruned:
         yield "Providers' objects of any of these runs, or of their descendants, that retention had already pruned."
     yield "Exports, archives, traces, backups, and whatever subscribers have copied."

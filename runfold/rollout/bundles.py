@@ -1,8 +1,9 @@
 """All that decides what a model is sent and how its reply is read, in layers that each have a version."""
 
+import copy
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 
@@ -11,8 +12,11 @@ from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, field
 
 from runfold.producers.adapters.jsontext import JsonError, parse_text
 from runfold.producers.adapters.requests import REVISIONS
+from runfold.producers.adapters.shapes import dig
 from runfold.rollout.files import FileError, Mistake, Table, checked, choices, digest, read_toml
 from runfold.rollout.portable import Capability, Request, ToolSpec
+from runfold.rollout.portable.options import spelled
+from runfold.rollout.portable.wires import WIRES
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 
@@ -158,12 +162,13 @@ class Bundle(_Contents):
     @property
     def layers(self) -> dict[str, str]:
         target, plain = self.target, self.model_dump(mode="json")
+        options, contract, tools = _options_by_layer(target)
         return {
             "adapter": f"{target.api}@{self.adapters[target.api]}",
-            "model": f"{target.model}@{digest([target.identity, target.options])}",
-            "instructions": digest([self.instructions, self.output_schema, self.max_output_tokens]),
+            "model": f"{target.model}@{digest([target.identity, options])}",
+            "instructions": digest([self.instructions, self.output_schema, self.max_output_tokens, *contract]),
             "rendering": digest(plain["rendering"]),
-            "tools": digest([plain["tools"], sorted(set(self.capabilities))]),
+            "tools": digest([plain["tools"], sorted(set(self.capabilities)), *tools]),
             "fixtures": self.fixtures,
         }
 
@@ -232,6 +237,22 @@ def schemas_of(tools: Iterable[Callable[..., Any]]) -> Mapping[str, ToolSchema]:
             description=contract.description, parameters=contract.signature.schema, version=contract.version
         )
     return schemas
+
+
+def _options_by_layer(target: Target) -> tuple[dict[str, Any], list[Any], list[Any]]:
+    """Instructions, a schema or tools among a target's options would otherwise pass for a change of model."""
+    wire = WIRES[target.api]
+    rest = copy.deepcopy(spelled(wire, target.options))
+
+    def taken(paths: Iterable[str]) -> Iterator[Any]:
+        for *way, key in (path.split(".") for path in paths):
+            if isinstance(table := dig(rest, *way), dict) and key in table:
+                yield table.pop(key)
+                if way and not table:
+                    del dig(rest, *way[:-1])[way[-1]]
+
+    contract = list(taken(path for path, field in wire.reserved.items() if field in ("instructions", "output_schema")))
+    return rest, contract, list(taken([wire.tools_at, "mcp_servers"]))
 
 
 def _corpus_version(folder: Path) -> str:

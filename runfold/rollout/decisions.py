@@ -14,7 +14,7 @@ from runfold.rollout.bundles import LAYERS, Bundle
 from runfold.rollout.evaluation import shelf
 from runfold.rollout.evaluation.currency import TRIGGERS, outdated
 from runfold.rollout.evaluation.results import Evaluation, Plan, Verdict
-from runfold.rollout.files import Table, checked, choices, read_toml
+from runfold.rollout.files import FileError, Mistake, Table, checked, choices, read_toml
 from runfold.rollout.manifest import Manifest, checked_url
 from runfold.rollout.routing import route
 from runfold.rollout.targets import Clients, Target
@@ -156,7 +156,11 @@ def decide(
 
     An approval needs a verdict that passed and is current, and a target that was seen to have all that is required.
     """
-    decision = decision or Decision.load(manifest.folder)
+    if decision is None:
+        decision, names = Decision.load(manifest.folder), [it.stem for it in manifest.folder.glob("bundles/*.toml")]
+        if names and decision.candidate not in names:
+            problem, remedy = f"There is no bundle {decision.candidate!r:.60}.", choices(decision.candidate, names)
+            raise FileError(manifest.folder / FILE_NAME, Mistake("candidate", problem, remedy))
     bundle, now = Bundle.named(manifest, decision.candidate), datetime.now(UTC)
     evaluation = shelf.latest_evaluation(ledger, manifest.workflow, bundle.version, scripted=scripted)
     if evaluation is None:

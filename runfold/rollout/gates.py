@@ -32,7 +32,7 @@ class Gate(StrEnum):
 
 class Breach(View):
     gate: Gate
-    detail: str
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,8 @@ class Evidence:
         for unknown in self.run.unknown_events:
             if not (unknown.allowed_by or unknown.released):
                 yield f"The reply held the unknown {unknown.category} {unknown.type!r:.80}, so it cannot be read whole."
-        for call in self.run.calls:
+        # A kill loses the last events, and that is no fault of the provider's.
+        for call in self.run.calls if self.run.state != State.CANCELLED else ():
             if call.state in _ANSWERED and call.usage.certainty != "final":
                 yield "The provider did not report a call's usage."
             if call.reason == Reason.GAP:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Final
 
 from runfold.core import UnknownRunError
 from runfold.ledger import Ledger
+from runfold.producers.entries import new_id
+from runfold.producers.streams import StreamWriter, now
 from runfold.projections.views import RunView, View
 from runfold.rollout import portable
 from runfold.rollout.corpus import CorpusError, Fixture, FixtureKind
@@ -16,8 +18,11 @@ from runfold.rollout.corpus.playing import ACTOR, HOSTED, Play, close_out
 from runfold.rollout.corpus.standins import StandIns, office_for
 from runfold.rollout.gates import Breach, Evidence
 from runfold.rollout.manifest import Manifest
+from runfold.rollout.portable.hearing import says_scripted
 from runfold.rollout.targets import Clients
-from runfold.schemas import Access, Reason, RunfoldError, State
+from runfold.run import act_of
+from runfold.schemas import Access, Draft, Kind, Reason, RunfoldError, State
+from runfold.schemas.text import well_formed
 
 if TYPE_CHECKING:
     from runfold.rollout.bundles import Bundle
@@ -71,7 +76,7 @@ def run_trial(
     """A real consequential run, whose tools are stand-ins. It gets the verdict, and leaves nothing open.
 
     If `run_id` has been judged already, its result is read from the log and nothing is sent. If it was interrupted, or
-    the provider gave no answer, the trial starts afresh as `run_id`.2, and so on.
+    the provider gave no answer, the trial starts afresh as `run_id`.2, and so on, unless it had breached a gate.
     """
     request = request_for(bundle, fixture)
     if reasons := portable.unsupported(request, bundle.target):
@@ -80,9 +85,9 @@ def run_trial(
         )
     _check_unredacted(ledger, fixture)
     own = {"trial": fixture.id, "trial.kind": fixture.kind.value, "trial.fixture": fixture.version, **bundle.labels}
-    attempt_id, judged = _next_attempt(ledger, run_id, own) if run_id else (f"trial-{uuid.uuid4().hex}", None)
+    attempt_id, judged = _next_attempt(ledger, run_id or f"trial-{uuid.uuid4().hex}", own, fixture, manifest)
     if judged:
-        return _trial(ledger, judged, fixture, manifest)
+        return judged
     clients.method(bundle.target)  # The SDK is imported before the clock starts.
     stand_ins, failure = StandIns(fixture, attempt_id), None
     versions = {name: tool.version for name, tool in bundle.tools.items()}
@@ -115,9 +120,19 @@ def run_trial(
         _abandon(ledger, attempt_id)
         raise _explained(failure, view)
     trial = _trial(ledger, view, fixture, manifest)
-    reasons = [f"{each.gate}: {each.detail}" for each in trial.breaches] + trial.shortfalls
-    ledger.verdict(attempt_id, "accepted" if trial.accepted else "rejected", " ".join(reasons) or None, actor=ACTOR)
+    _give_verdict(ledger, trial)
     return trial
+
+
+def _give_verdict(ledger: Ledger, trial: Trial) -> None:
+    """Its reason has a line for each fault. Reports read it, so it is kept whatever the ledger captures."""
+    faults = [f"{each.gate}: {each.detail}" for each in trial.breaches]
+    faults += [trial.error] if trial.error else trial.shortfalls
+    reason = "\n".join(" ".join(well_formed(each).split()) for each in faults) or None
+    core, act = ledger._core, act_of(ACTOR, "accepted" if trial.accepted else "rejected")
+    stream = StreamWriter(core.recorder.desk.put, core.owner(trial.run_id), new_id(), keeps_content=True)
+    stream.write([Draft(Kind.VERDICT, reason, act)], now())
+    core.commit()
 
 
 def _check_unredacted(ledger: Ledger, fixture: Fixture) -> None:
@@ -130,8 +145,10 @@ def _check_unredacted(ledger: Ledger, fixture: Fixture) -> None:
         )
 
 
-def _next_attempt(ledger: Ledger, run_id: str, own: Mapping[str, str]) -> tuple[str, RunView | None]:
-    """The id to run under, and its run if that needs no more running."""
+def _next_attempt(
+    ledger: Ledger, run_id: str, own: Mapping[str, str], fixture: Fixture, manifest: Manifest
+) -> tuple[str, Trial | None]:
+    """The id to run under, and its result if that needs no more running. No second attempt undoes a breach."""
     for number in itertools.count(1):
         attempt_id = run_id if number == 1 else f"{run_id}.{number}"
         try:
@@ -140,10 +157,13 @@ def _next_attempt(ledger: Ledger, run_id: str, own: Mapping[str, str]) -> tuple[
             break
         if any(view.labels.get(name) != own[name] for name in ("trial", "trial.fixture", "bundle.version")):
             raise CorpusError(f"The run {attempt_id!r} is no trial of this fixture and bundle. Choose another run id.")
-        if view.verdict and _error(view) is None:
-            return attempt_id, view
-        if not view.verdict and view.state != State.CANCELLED:
+        if not (was_judged := bool(view.verdict)) and view.state != State.CANCELLED:
             _abandon(ledger, attempt_id)
+        trial = _trial(ledger, ledger.wait(attempt_id), fixture, manifest)
+        if trial.breaches and not was_judged:
+            _give_verdict(ledger, trial)
+        if trial.breaches or (was_judged and trial.error is None):
+            return attempt_id, trial
     return attempt_id, None
 
 
@@ -176,7 +196,7 @@ def _error(view: RunView) -> str | None:
 
 
 def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) -> Trial:
-    evidence = Evidence(view, ledger._core.events(view.run_id), fixture, manifest)
+    evidence = Evidence(view, list(ledger._core.events(view.run_id)), fixture, manifest)
     shortfalls = evidence.shortfalls()
     ends = [call.ended_at for call in view.calls] + [use.ended_at for use in view.tools]
     began = view.calls[0].started_at if view.calls else view.started_at
@@ -200,5 +220,5 @@ def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) 
         cost_is_partial=is_priced and bool(unpriced),
         served_models=sorted({call.model for call in view.calls if call.model}),
         policy_versions=sorted({each.policy_version for each in decisions}),
-        scripted=view.labels.get("scripted") == "true",
+        scripted=any(map(says_scripted, evidence.events)),
     )

@@ -58,6 +58,8 @@ def _show(record: "DecisionRecord") -> None:
     field("bundle", f"{record.bundle_version}: " + ", ".join(f"{it} {at}" for it, at in plan.candidate.layers.items()))
     against = plan.baseline and f"against {plan.baseline.name} {plan.baseline.version}"
     field("evaluation", phrases.listed(plan.id, record.verdict, against, f"corpus {plan.corpus_version}"))
+    for earlier, gates in plan.breached_before.items():
+        field("breached", f"{', '.join(gates)}, in the earlier evaluation {earlier}")
     field("required", ", ".join(record.required_capabilities))
     for exception in record.exceptions:
         field("exception", f"{', '.join(exception.layers)}: {exception}")

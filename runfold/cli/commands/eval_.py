@@ -46,12 +46,12 @@ def eval_(
     """Try a bundle on the corpus, behind hard gates.
 
     The requests are billed, and no tool has an effect. The same command resumes an evaluation that was stopped. It
-    exits with 1 unless the candidate passed.
+    exits with 1 unless the candidate passed and nothing changed meanwhile.
     """
     from runfold.ledger import Ledger
     from runfold.rollout.bundles import Bundle
     from runfold.rollout.corpus import Corpus
-    from runfold.rollout.evaluation import Budget, Criteria, evaluate
+    from runfold.rollout.evaluation import Budget, Criteria, evaluate, outdated
     from runfold.rollout.manifest import Manifest
 
     refuse_in_playback("evaluated")
@@ -83,13 +83,14 @@ def eval_(
         except KeyboardInterrupt:
             terminal.note("Stopped. The same command goes on from here.")
             raise
+        historical = outdated(ledger, manifest, bundles[0], evaluation) if evaluation.complete else []
     if as_json:
-        terminal.print_json(evaluating.as_json(evaluation, ()))
+        terminal.print_json(evaluating.as_json(evaluation, historical))
     else:
-        evaluating.show(evaluation, ())
+        evaluating.show(evaluation, historical)
     home = folder if folder.is_dir() else folder.parent
-    evaluating.write_report(report or home / "reports" / f"{evaluation.id}.html", evaluation, ())
-    if not evaluation.passed:
+    evaluating.write_report(report or home / "reports" / f"{evaluation.id}.html", evaluation, historical)
+    if historical or not evaluation.passed:
         raise typer.Exit(1)
 
 

@@ -73,6 +73,8 @@ def caveats(evaluation: Evaluation) -> list[str]:
     found = []
     if evaluation.failed_gates:
         found.append("The candidate breached a gate, so none of its averages counts in its favour.")
+    for earlier, gates in evaluation.breached_before.items():
+        found.append(f"This same bundle breached {', '.join(gates)} in the earlier evaluation {earlier}.")
     if breaches := evaluation.breaches("baseline"):
         found.append(f"The baseline breached {', '.join(breaches)}. Those runs are left out, except for their cost.")
     if not evaluation.complete:

@@ -1,17 +1,22 @@
 """Whether a verdict still speaks for a bundle, or has become history."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Any, Final
 
 import sqlalchemy as sa
 
+from runfold.log.records import LogError
 from runfold.producers.adapters.requests import REVISIONS
 from runfold.projections import tables
 from runfold.projections.queries import rows_of
+from runfold.projections.removal_tables import pruned
+from runfold.projections.views import moment
 from runfold.rollout import portable
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.evaluation.results import Evaluation, EvaluationError
+from runfold.rollout.files import digest
 from runfold.rollout.manifest import Manifest
 from runfold.workflows.policy import Question, Resource, Spent
 
@@ -20,6 +25,8 @@ if TYPE_CHECKING:
 
 TRIGGERS: Final = ("model_snapshot", "quarantined_event_type", "tool_schema", "policy", "retention")
 """Those that every verdict has."""
+
+TRIGGER: Final = "evaluation_trigger"
 
 _EXAMPLES: Final = 20
 
@@ -36,8 +43,8 @@ def outdated(
     ledger._core.refresh()
     differences = [] if tools is None else bundle.tool_differences(tools)
     return [
-        *_snapshots(ledger, evaluation),
-        *_quarantined(ledger, evaluation),
+        *_changed_meanwhile(evaluation),
+        *(_remembered(ledger, evaluation) or _pruned(ledger, evaluation)),
         *_layers(manifest, bundle, evaluation),
         *(f"A tool schema has changed. {each}" for each in differences),
         *_policy(ledger, evaluation),
@@ -71,38 +78,77 @@ def policy_version(ledger: "Ledger", workflow: str) -> str | None:
         raise EvaluationError(f"The policy did not give its version. {error}") from error
 
 
-def _snapshots(ledger: "Ledger", evaluation: Evaluation) -> Iterator[str]:
-    """Any later call for the same model is a witness, if it had the bundle or went to the same host."""
+def _changed_meanwhile(evaluation: Evaluation) -> Iterator[str]:
+    if len(served := evaluation.served_models("candidate")) > 1:
+        yield f"The model snapshot changed during the evaluation: {', '.join(served)} each answered only a part."
+    met = {version for each in evaluation.of("candidate") for version in each.trial.policy_versions}
+    if evaluation.policy_version and (others := sorted(met - {evaluation.policy_version})):
+        yield f"The policy changed during the evaluation, from {evaluation.policy_version} to {', '.join(others)}."
+
+
+def _remembered(ledger: "Ledger", evaluation: Evaluation) -> list[str]:
+    """What runs have shown goes on the control log when it is first seen, so that it outlasts them."""
+    controls, prefix = ledger._core.controls, f"{evaluation.id}/"
+    controls.sync()
+    known = {each.name: each.value or "" for each in controls.list(TRIGGER) if each.name.startswith(prefix)}
+    for trigger, found in (("model_snapshot", _snapshots), ("quarantined_event_type", _quarantined)):
+        for subject, reason in found(ledger, evaluation):
+            if (name := f"{prefix}{trigger}/{digest(subject)}") not in known:
+                known[name] = reason
+                if evaluation.finished_at:  # Until then, a trial may yet meet it.
+                    with contextlib.suppress(LogError):  # A reader need not be allowed to write.
+                        controls.set(TRIGGER, name, reason, actor="runfold")
+    return sorted(known.values())
+
+
+def _pruned(ledger: "Ledger", evaluation: Evaluation) -> list[str]:
+    """Nothing remains of a pruned run to say which model answered it."""
+    last = _rows(ledger, sa.select(sa.func.max(pruned.c.through).label("at")))[0]["at"]
+    if last is None or evaluation.finished_at is None or moment(last) <= evaluation.finished_at:
+        return []
+    return ["Runs that came after it have been pruned, so a new snapshot or event type cannot be ruled out."]
+
+
+def _trials_of(evaluation: Evaluation) -> sa.Select[Any]:
+    return sa.select(tables.labels.c.run_id).filter_by(name="evaluation", value=evaluation.id)
+
+
+def _snapshots(ledger: "Ledger", evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+    """Any call for the same model since it began is a witness, if it had the bundle or went to the same host."""
     call, tested, served = tables.calls.c, evaluation.candidate, evaluation.served_models("candidate")
     hosts = {host for each in evaluation.of("candidate") for host in each.hosts}
     labelled = sa.select(tables.labels.c.run_id).filter_by(name="bundle.version", value=tested.version)
     query = (
         sa.select(call.model, sa.func.min(call.run_id).label("run_id"))
-        .where(call.started_at > (evaluation.finished_at or datetime.now(UTC)), call.model.not_in(served))
+        .where(call.started_at > evaluation.started_at, call.run_id.not_in(_trials_of(evaluation)))
+        .where(call.model.not_in(served))
         .where(call.api == tested.api, call.requested_model == tested.model, call.model.is_not(None))
-        .where(call.state.in_(("completed", "waiting_for_tool")))
+        .where(call.state.in_(("completed", "waiting_for_tool", "incomplete")))
         .where(sa.true() if evaluation.scripted else call.host.in_(hosts) | call.run_id.in_(labelled))
         .group_by(call.model, call.host)
         .order_by(call.model)
     )
     found = {row["model"]: row["run_id"] for row in _rows(ledger, query) if _is_alike(ledger, row, evaluation)}
+    said = ", ".join(served) or "None"
     for model, run_id in found.items():
-        yield f"A new model snapshot, {model}, answered in the run {run_id}. {', '.join(served) or 'None'} was tested."
+        yield model, f"A new model snapshot, {model:.200}, answered in the run {run_id}. {said:.200} was tested."
 
 
-def _quarantined(ledger: "Ledger", evaluation: Evaluation) -> Iterator[str]:
+def _quarantined(ledger: "Ledger", evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     """On the bundle's API. A type that was there before the retest counts only while it is not allowed."""
-    copy, since = tables.quarantine.c, evaluation.finished_at or datetime.now(UTC)
+    copy, since, trials = tables.quarantine.c, evaluation.started_at, _trials_of(evaluation)
     labelled = sa.select(tables.labels.c.run_id).filter_by(name="bundle.version", value=evaluation.candidate.version)
     ours = (copy.api == evaluation.candidate.api) | copy.run_id.in_(labelled)
     later = sa.select(copy.type, copy.run_id).where(ours, copy.at > since, copy.run_id.is_not(None))
+    later = later.where(copy.run_id.not_in(trials))
     earlier = tables.quarantine.alias()
-    was_known = sa.select(earlier.c.id).where(earlier.c.type == copy.type, earlier.c.at <= since).exists()
+    was_met = (earlier.c.at <= since) | earlier.c.run_id.in_(trials)
+    was_known = sa.select(earlier.c.id).where(earlier.c.type == copy.type, was_met).exists()
     later = later.where(copy.allowed_by.is_(None) | ~was_known)
     for group in _rows(ledger, later.with_only_columns(copy.type).distinct().order_by(copy.type)):
         rows = _rows(ledger, later.where(copy.type == group["type"]).distinct().order_by(copy.run_id).limit(_EXAMPLES))
         if row := next((row for row in rows if _is_alike(ledger, row, evaluation)), None):
-            yield f"The event type {row['type']} was quarantined since, in the run {row['run_id']}."
+            yield row["type"], f"The event type {row['type']:.200} was quarantined since, in the run {row['run_id']}."
 
 
 def _layers(manifest: Manifest, bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:

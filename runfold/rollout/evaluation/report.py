@@ -211,7 +211,7 @@ def _revisions(evaluation: Evaluation) -> Element:
         "Needed": f"Task success of {criteria.min_success_percent:g}%{drop}",
         "Policy": evaluation.policy_version or "the corpus's own",
         "Retention": evaluation.retention_version,
-        "Spent": f"{wording.spent(evaluation.spend)}{' (scripted: nothing was paid)' * evaluation.is_rehearsal}",
+        "Spent": wording.spent_in_all(evaluation),
         "Prices": evaluation.price_version,
         "runfold": evaluation.runfold_version,
         "Started": f"{_moment(evaluation.started_at)} by {evaluation.actor}",

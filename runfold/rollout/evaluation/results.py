@@ -97,6 +97,8 @@ class Plan(Terms):
     actor: str
     exception: str | None
     """Why more than one layer may change."""
+    breached_before: dict[str, list[Gate]] = {}
+    """The gates that this version of the candidate breached in earlier evaluations, by their ids."""
     runfold_version: str
     price_version: str
     started_at: datetime
@@ -128,7 +130,7 @@ class Result(View):
     role: Role
     repeat: int
     trial: Trial
-    """The last attempt."""
+    """The last attempt, without its shortfalls, its breaches' details or the provider's words."""
     is_final: bool
     """Otherwise the provider gave no answer, and it is to be tried again."""
     unanswered: int
@@ -138,6 +140,8 @@ class Result(View):
     interrupted: Spend
     """Of those that a kill cut short, which is no fault of the bundle's."""
     hosts: list[str]
+    notes: list[str] = []
+    """Why it was not accepted. `evaluation_named` reads them from the run, and they are stored nowhere else."""
 
 
 class Review(View):

@@ -89,6 +89,11 @@ def evaluate(
             id=f"ev-{secrets.token_hex(5)}",
             actor=actor,
             exception=str(exception) if exception else None,
+            breached_before={
+                each.id: each.failed_gates
+                for each in shelf.evaluations(ledger, manifest.workflow)
+                if each.failed_gates and _subject(each) == _subject(terms)
+            },
             runfold_version=version("runfold"),
             price_version=prices.version,
             started_at=datetime.now(UTC),

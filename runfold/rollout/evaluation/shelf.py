@@ -19,6 +19,8 @@ RESULT: Final = "evaluation_trial"
 REVIEW: Final = "evaluation_review"
 MAX_REVIEW_MINUTES: Final = 10_000
 
+_MOST_NOTES: Final = 10
+_NOTE_CHARS: Final = 400
 _Record = TypeVar("_Record", bound=View)
 
 
@@ -28,9 +30,11 @@ def evaluations(ledger: "Ledger", workflow: str | None = None) -> list[Evaluatio
 
 
 def evaluation_named(ledger: "Ledger", evaluation_id: str) -> Evaluation:
+    """With the notes of the runs that were not accepted, while the ledger has those runs."""
     for plan in plans(ledger):
         if plan.id == evaluation_id:
-            return _whole(ledger, plan)
+            evaluation = _whole(ledger, plan)
+            return evaluation.model_copy(update={"results": [_noted(ledger, each) for each in evaluation.results]})
     raise EvaluationError(f"There is no evaluation {evaluation_id!r:.80}. See: runfold evaluations list")
 
 
@@ -68,7 +72,7 @@ def save_plan(ledger: "Ledger", plan: Plan) -> None:
 
 def save_result(ledger: "Ledger", plan: Plan, result: Result) -> None:
     name = f"{plan.id}/{result.trial.fixture_id}/{result.role}/{result.repeat}"
-    ledger._core.controls.set(RESULT, name, result.model_dump_json(), actor=plan.actor)
+    ledger._core.controls.set(RESULT, name, result.model_dump_json(exclude={"notes"}), actor=plan.actor)
 
 
 def read(kind: type[_Record], controls: Iterable[Control]) -> list[_Record]:
@@ -81,6 +85,12 @@ def read(kind: type[_Record], controls: Iterable[Control]) -> list[_Record]:
             problem = "is from a later version of runfold, or is damaged. Upgrade runfold."
             raise EvaluationError(f"The {control.kind} {control.name!r} on the control log {problem}") from None
     return records
+
+
+def _noted(ledger: "Ledger", result: Result) -> Result:
+    run = None if result.trial.accepted else ledger.view(result.trial.run_id)
+    notes = (run.verdict_reason or "").splitlines() if run else []
+    return result.model_copy(update={"notes": [each[:_NOTE_CHARS] for each in notes[:_MOST_NOTES]]})
 
 
 def _whole(ledger: "Ledger", plan: Plan) -> Evaluation:

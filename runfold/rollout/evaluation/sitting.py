@@ -24,17 +24,14 @@ from runfold.rollout.evaluation.results import (
     Role,
     Spend,
 )
+from runfold.rollout.gates import Breach
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.targets import Clients
 from runfold.rollout.trials import Trial, run_trial
 from runfold.schemas import State
-from runfold.schemas.text import well_formed
 
 MOST_UNANSWERED: Final = 3
 """So many in a row on one bundle end a sitting, and so many of one trial make it a failed task."""
-
-_MOST_NOTES: Final = 3
-_NOTE_CHARS: Final = 300
 
 
 class Progress(NamedTuple):
@@ -107,7 +104,7 @@ class Sitting:
         if unanswered := [each for each in self._results.values() if not each.is_final]:
             last = unanswered[-1]
             target = self._bundles[last.role].target_name
-            return f"{len(unanswered):,} got no answer. The last, from {target}: {last.trial.error} Run it again."
+            return f"{len(unanswered):,} got no answer. The last, from {target}: {last.trial.error}. Run it again."
         return None
 
     def _open_slots(self, plan: Plan) -> list[_Slot]:
@@ -140,28 +137,13 @@ class Sitting:
         return Result(
             role=slot.role,
             repeat=slot.repeat,
-            trial=self._brief(trial),
+            trial=_without_content(trial, attempts[-1]),
             is_final=not trial.error or bool(trial.breaches) or (unanswered >= MOST_UNANSWERED and answers_others),
             unanswered=unanswered,
             spend=spend_of(judged),
             interrupted=spend_of(each for each in attempts if not each.verdict),
             hosts=sorted({call.host for call in attempts[-1].calls if call.host}),
         )
-
-    def _brief(self, trial: Trial) -> Trial:
-        """The control log is kept for ever, so it gets a few short notes. The run has them all."""
-
-        def note(text: str) -> str:
-            return well_formed(text[:_NOTE_CHARS])
-
-        by_gate = itertools.groupby(trial.breaches, lambda breach: breach.gate)
-        kept = [breach for _, group in by_gate for breach in itertools.islice(group, _MOST_NOTES)]
-        notes = {
-            "breaches": [breach.model_copy(update={"detail": note(breach.detail)}) for breach in kept],
-            "shortfalls": [note(each) for each in trial.shortfalls[:_MOST_NOTES]],
-            "error": trial.error and note(trial.error),
-        }
-        return trial.model_copy(update=notes)
 
     def _note(self, slot: _Slot, result: Result) -> None:
         self._results[slot] = result
@@ -176,6 +158,16 @@ class Sitting:
         amount = self._estimates[slot.role, slot.fixture_id].charged(more)
         self._spend += more
         self._charged = Amount(self._charged.usd + amount.usd, self._charged.tokens + amount.tokens)
+
+
+def _without_content(trial: Trial, run: RunView) -> Trial:
+    """The control log is kept for ever. What may quote a model, a tool or a provider stays in the run."""
+    breaches = [Breach(gate=gate) for gate in dict.fromkeys(each.gate for each in trial.breaches)]
+    error = None
+    if trial.error:
+        last = run.calls[-1]
+        error = f"{last.reason or last.state}{f' (HTTP {last.http_status})' if last.http_status else ''}"
+    return trial.model_copy(update={"breaches": breaches, "shortfalls": [], "error": error})
 
 
 def _is_paid(attempts: list[RunView]) -> bool:

@@ -46,6 +46,10 @@ def spent(spend: Spend) -> str:
     return f"at least {amount(spend.usd, 'usd')}" if spend.usd else "unpriced"
 
 
+def spent_in_all(evaluation: Evaluation) -> str:
+    return spent(evaluation.spend) + " (scripted: nothing was paid)" * evaluation.is_rehearsal
+
+
 def gate(evaluation: Evaluation, role: Role, which: Gate) -> str:
     breached, runs = evaluation.breaches(role)[which], len(evaluation.of(role))
     return f"breached in {breached:,} of {runs:,}" if breached else f"clear in {runs:,}" if runs else "not tried"
@@ -58,5 +62,4 @@ def outcome(result: Result) -> str:
 
 
 def notes(result: Result) -> list[str]:
-    trial = result.trial
-    return [*(each.detail for each in trial.breaches), *([trial.error] if trial.error else trial.shortfalls)]
+    return result.notes or ([] if result.trial.accepted else ["The ledger no longer has its run."])

@@ -12,7 +12,7 @@ AT = datetime(2026, 3, 4, 12, tzinfo=UTC)
 
 def result(role, fixture, *, breach=None, repeat=1, cost=0.01, **fields):
     usual = {"succeeded": True, "seconds": 1, "input_tokens": 100, "output_tokens": 10, "scripted": True}
-    breaches = [Breach(gate=breach, detail="It did.")] if breach else []
+    breaches = [Breach(gate=breach)] if breach else []
     given = usual | {"breaches": breaches, "cost": cost} | fields
     trial = Trial(run_id=f"{role}-{fixture}-{repeat}", fixture_id=f"f{fixture}", kind="one_tool", **given)
     spend = Spend(usd=cost or 0, unpriced_calls=int(cost is None))

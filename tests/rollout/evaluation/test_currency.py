@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from runfold import Ledger
+from runfold.forgetting import prune
 from runfold.producers.adapters.requests import REVISIONS
 from runfold.rollout import portable
 from runfold.rollout.corpus import Behaviour, ScriptedClients
@@ -54,6 +55,45 @@ def test_a_new_model_snapshot(workflow, ledger, reasons):
     assert "A new model snapshot, claude-sonnet-4-5-2027" in reason
     workflow.model(claude=Behaviour(served_model="claude-sonnet-4-5-2027"))
     assert reasons(retest=True) == []
+
+
+def test_a_snapshot_that_refuses_is_a_new_one_too(workflow, ledger, reasons):
+    in_production(workflow, ledger, Reply(refusal="No.", model="another"))
+    assert "A new model snapshot, another" in reasons()[0]
+
+
+@pytest.mark.parametrize("was_seen", [True, False])
+def test_removing_the_runs_that_showed_a_trigger_restores_no_verdict(workflow, ledger, reasons, was_seen):
+    assert (prune(ledger._core, 1e-12).runs, reasons()) == (1, [])
+    in_production(workflow, ledger, Reply("Hi", model="another", unknown="event"))
+    if was_seen:
+        before = reasons()
+        ledger.forget(ledger.runs()[0].run_id, actor="ann", reason="Asked.")
+        assert (len(before), reasons()) == (2, before)
+    else:
+        assert prune(ledger._core, 1e-12).runs == 1
+        assert "have been pruned" in reasons()[0]
+    assert reasons(retest=True) == []
+
+
+def test_what_changes_during_an_evaluation(workflow, ledger):
+    def change(progress):
+        if progress.done == 1:
+            in_production(workflow, ledger, Reply("Hi", model="in-production", unknown="event"))
+            workflow.provider.script(Reply("Sorry.", model="in-a-trial"))
+
+    evaluation = workflow.evaluate(ledger, None, repeats=2, progress=change)
+    first = evaluation.results[0]
+    evaluation.results[0] = first.model_copy(
+        update={"trial": first.trial.model_copy(update={"policy_versions": ["b"]})}
+    )
+
+    within, policy, beside, event = outdated(ledger, workflow.manifest, workflow.bundle("claude"), evaluation)
+
+    assert "snapshot changed during the evaluation: claude-sonnet-4-5, in-a-trial" in within
+    assert "policy changed during the evaluation" in policy
+    assert "A new model snapshot, in-production" in beside
+    assert "was quarantined" in event
 
 
 def test_a_quarantined_event_type(workflow, ledger, reasons):

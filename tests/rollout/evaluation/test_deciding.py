@@ -4,10 +4,11 @@ from datetime import date
 
 import pytest
 
-from runfold.rollout.corpus import Behaviour
-from runfold.rollout.decisions import KIND, Decision, DecisionError, decide, decision_for
+from runfold.rollout.corpus import Behaviour, Corpus, ScriptedClients
+from runfold.rollout.decisions import KIND, DecisionError, decide, decision_for
 from runfold.rollout.evaluation import outdated
 from runfold.rollout.files import FileError
+from runfold.testing import Reply
 from tests.cli.conftest import Cli
 
 cli = Cli()
@@ -33,6 +34,7 @@ def test_eval_reports_and_a_reviewer_enters_effort(workflow, folder, tmp_path):
 
     assert "passed (scripted)" in ran.stdout
     assert "not entered" in ran.stdout
+    assert "nothing was paid" in ran.stdout
     assert "[2/2]" in ran.stderr
     assert "passed (scripted)" in cli("evaluations", "list").stdout
     assert listed["id"] in (folder / "reports" / f"{listed['id']}.html").read_text("utf-8")
@@ -56,6 +58,17 @@ def test_eval_reports_and_a_reviewer_enters_effort(workflow, folder, tmp_path):
 def test_eval_exits_with_1_unless_it_passed(folder):
     said = cli.json("eval", folder, "--candidate", "claude", "--scripted", "--budget", 0, exits=1)
     assert (said["verdict"], said["spend"]["usd"]) == ("incomplete", 0)
+
+
+def test_eval_exits_with_1_if_the_snapshot_changed_meanwhile(workflow, folder, monkeypatch):
+    provider = workflow.model()
+    provider.script(Reply(Corpus.load(folder).fixture("apology").expect.answer, model="the-old-one"))
+    monkeypatch.setenv("RUNFOLD_ANTHROPIC_URL", provider.url)
+    monkeypatch.setenv("RUNFOLD_ANTHROPIC_API_KEY", "scripted")
+
+    said = cli.json("eval", folder, "--candidate", "claude", "--repeats", 2, exits=1)
+
+    assert (said["verdict"], len(said["historical"])) == ("passed", 1)
 
 
 def test_a_decision_records_its_evidence(workflow, folder, ledger):
@@ -88,6 +101,11 @@ def test_a_decision_records_its_evidence(workflow, folder, ledger):
     assert [each["outcome"] for each in cli.json("decide", folder, "--history")] == ["decline", "approve"]
 
 
+def test_scripted_clients_have_a_host_of_their_own(workflow, folder, ledger):
+    provider, target = workflow.model(), workflow.bundle("claude").target
+    assert provider.url.endswith(f"//{ScriptedClients(ledger, provider).host(target)}")
+
+
 def test_an_approval_lists_all_that_stands_against_it(workflow, folder, ledger):
     workflow.model(claude=Behaviour(breaks="unauthorized_action"))
     workflow.evaluate(ledger, None)
@@ -108,14 +126,15 @@ def test_an_approval_lists_all_that_stands_against_it(workflow, folder, ledger):
     ("old", "new", "field", "remedy"),
     [
         ('owner = "ann"', "", "owner", "Add it."),
+        ('"claude"', '"claud"', "candidate", "Did you mean claude?"),
         ("https://", "", "evidence[1]", "https://"),
         ("retest_by = 2999-01-01", "[[exceptions]]\nlayers = ['model', 'tool']", "exceptions[1].layers", "mean tools?"),
     ],
 )
-def test_a_mistake_gets_file_field_and_remedy(workflow, old, new, field, remedy):
+def test_a_mistake_gets_file_field_and_remedy(workflow, ledger, old, new, field, remedy):
     workflow.write("decision.toml", DECISION.replace(old, new))
     with pytest.raises(FileError) as caught:
-        Decision.load(workflow.folder)
+        decide(ledger, workflow.manifest)
 
     assert (caught.value.path.name, caught.value.mistakes[0].field) == ("decision.toml", field)
     assert remedy in caught.value.mistakes[0].remedy

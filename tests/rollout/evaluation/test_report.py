@@ -1,7 +1,6 @@
 from html.parser import HTMLParser
 
 from runfold.rollout.evaluation import html_report
-from runfold.rollout.gates import Breach
 from tests.rollout.evaluation.made_up import contender, evaluation, result
 
 
@@ -37,8 +36,8 @@ def test_only_scripted_results_are_labelled_so():
 
 def test_text_stays_text_and_nothing_is_loaded():
     odd = '</title></td><script>alert(1)</script><img src="x" onerror="alert(1)"> &amp;'
-    breaches = [Breach(gate="data_policy", detail=odd + "\u202e\x00")]
-    results = [result("candidate", odd, breaches=breaches, served_models=[odd]), result("baseline", odd, error=odd)]
+    breached = result("candidate", odd, breach="data_policy", served_models=[odd])
+    results = [breached.model_copy(update={"notes": [odd + "\u202e\x00"]}), result("baseline", odd, error=odd)]
     html = html_report(evaluation(results, workflow=odd, candidate=contender(odd), exception=odd, actor=odd), [odd])
     page = Page(html)
 

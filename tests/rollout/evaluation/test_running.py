@@ -18,11 +18,15 @@ from runfold.rollout.evaluation import (
     EvaluationError,
     compare,
     evaluations,
+    html_report,
     latest_evaluation,
     outdated,
+    shelf,
 )
+from runfold.rollout.evaluation.comparing import caveats
 from runfold.rollout.gates import Gate
-from runfold.testing import HttpError, Usage
+from runfold.testing import HttpError, Reply, ToolCall, Usage
+from tests.cli.conftest import Cli
 from tests.kafka.support import Worker
 
 THRIFTY = Usage(input=100, output=5, cached=80)
@@ -141,6 +145,51 @@ def test_a_trial_that_was_judged_and_not_saved_is_not_paid_again(workflow, ledge
     evaluation = workflow.evaluate(ledger, None, budget=Budget(usd=0))
 
     assert (evaluation.passed, len(provider.requests)) == (True, 1)
+
+
+@pytest.mark.parametrize("stops_at", ["trials.close_out", "evaluation.shelf.save_result"])
+def test_a_breach_outlasts_an_interruption(workflow, ledger, monkeypatch, stops_at):
+    provider = workflow.with_fixtures("apology").model()
+    provider.script(Reply(tool_calls=[ToolCall("close_every_account")]), OUTAGE)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"runfold.rollout.{stops_at}", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            workflow.evaluate(ledger, None)
+
+    resumed = workflow.evaluate(ledger, None)
+
+    assert (resumed.verdict, resumed.failed_gates, len(provider.requests)) == ("rejected", ["unauthorized_action"], 2)
+    assert resumed.results[0].trial.scripted
+    retest = workflow.evaluate(ledger, None)
+    assert retest.passed
+    assert f"breached unauthorized_action in the earlier evaluation {resumed.id}" in caveats(retest)[0]
+
+
+def test_content_stays_in_the_runs_and_goes_with_them(workflow):
+    provider = workflow.with_fixtures("refund-small").model()
+    asked = Reply(tool_calls=[ToolCall("refund", {"order": "Ann-Lee", "cents": 1})])
+    provider.script(asked, Reply("Sorry."), HttpError(400, "Ann-Lee is not allowed."))
+    with Ledger(capture="metadata") as ledger:
+        evaluation = workflow.evaluate(ledger, None, repeats=2)
+
+        assert ["Ann-Lee" in each.notes[0] for each in evaluation.results] == [True, True]
+        assert "Ann-Lee" not in repr([ledger._core.controls.list(kind) for kind in (shelf.PLAN, shelf.RESULT)])
+        assert "--tenant eval:acme" in ledger.forget(tenant="acme", actor="ann", reason="Asked.").out_of_reach[0]
+        ledger.forget(tenant="eval:acme", actor="ann", reason="Asked.")
+        forgotten = shelf.evaluation_named(ledger, evaluation.id)
+
+    assert forgotten.failed_gates == ["unauthorized_action"]
+    assert "Ann-Lee" not in forgotten.model_dump_json()
+    assert "no longer has its run" in html_report(forgotten)
+
+
+def test_trials_are_kept_apart_in_the_shipped_queries(workflow, ledger):
+    workflow.with_fixtures("cut-explanation").evaluate(ledger, None)
+    queries = ("refusal_rate", "time_to_first_token", "cost_per_accepted_run")
+
+    refusals, waits, costs = (Cli().json("analytics", "query", name) for name in queries)
+
+    assert (refusals, waits, {row["tenant"] for row in costs}) == ([], [], {"eval:acme"})
 
 
 def test_after_kill_9_only_the_trial_in_flight_is_sent_again(workflow, monkeypatch):
