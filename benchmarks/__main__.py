@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 import infra
-from benchmarks import rebuild, scale, startup, tap, worker
+from benchmarks import gateway, rebuild, scale, startup, storage, tap, worker
 from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
@@ -21,6 +21,10 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = 
     "tap-kafka": (tap.on_kafka, 7),
     "worker": (worker.measure, 3),
     "rebuild": (rebuild.measure, 5),
+    "gateway": (gateway.measure, 3),
+    "bytes-kafka": (storage.on_kafka, 3),
+    "bytes-embedded": (storage.embedded, 2),
+    "bytes-postgres": (storage.in_postgres, 3),
     "scale": (scale.measure, 9),
     "startup": (startup.measure, 9),
 }

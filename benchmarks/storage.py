@@ -1,0 +1,192 @@
+"""The bytes that a call of 500 deltas leaves in each log and in the projections, against its raw reply."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Final, NamedTuple
+
+import httpx2
+import psycopg
+
+import infra
+from benchmarks.lifelike import HABITS, Call, call_of, request_of
+from benchmarks.log_dirs import partition_bytes
+from benchmarks.report import Comparison, WrongResultError
+from benchmarks.servers import kafka_settings
+from runfold import Ledger
+from runfold.consumers.inline import folding
+from runfold.log.kafka.sender import partition_of
+from runfold.schemas import Api
+
+DELTAS: Final = 500
+GOAL: Final = 0.5
+
+_CROWD: Final = 10
+"""Calls that stream at the same time into one partition, or into one embedded log."""
+
+_WORKER_CALLS: Final = 60
+_PACES: Final = {"at once": False, "paced": True}
+_PROMPT: Final = "Explain how Python looks up a name, for a reader who knows another language."
+_seeds: Final = itertools.count()
+
+
+class _Sample(NamedTuple):
+    """Calls whose bytes are counted together."""
+
+    ledger: Ledger
+    is_paced: bool
+    calls: dict[str, Call]
+    """By run id."""
+
+    @property
+    def raw_bytes(self) -> float:
+        return sum(len(frame) for call in self.calls.values() for frame in call.frames) / len(self.calls)
+
+
+def _sample(ledger: Ledger, api: Api, count: int, *, is_paced: bool, partition: int | None = None) -> _Sample:
+    ids = (uuid.uuid4().hex for _ in itertools.count())
+    fitting = (each for each in ids if partition in (None, partition_of(each.encode(), ledger.settings.partitions)))
+    return _Sample(ledger, is_paced, {next(fitting): call_of(api, DELTAS, next(_seeds)) for _ in range(count)})
+
+
+async def _record(ledger: Ledger, run_id: str, call: Call, gap_s: float) -> None:
+    async def frames() -> AsyncIterator[bytes]:
+        began = time.monotonic()
+        for number, frame in enumerate(call.frames):
+            if gap_s:
+                await asyncio.sleep(began + (number + random.random()) * gap_s - time.monotonic())
+            yield frame
+
+    headers = {"content-type": "text/event-stream", "x-request-id": f"req_{uuid.uuid4().hex}"}
+    provider = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=headers, content=frames()))
+    client = httpx2.AsyncClient(transport=ledger.transport(provider), base_url="http://127.0.0.1")
+    async with client, ledger.run("support", run_id=run_id, tenant="acme"):
+        await client.post(HABITS[call.api].path, json=request_of(call.api, _PROMPT))
+
+
+async def _play(samples: Sequence[_Sample]) -> None:
+    """The replies that come at once, one after another. Then all that are paced, together."""
+    paced = []
+    for sample in samples:
+        for run_id, call in sample.calls.items():
+            if sample.is_paced:
+                paced.append(_record(sample.ledger, run_id, call, HABITS[call.api].seconds_a_delta))
+            else:
+                await _record(sample.ledger, run_id, call, 0)
+                sample.ledger.flush()
+    await asyncio.gather(*paced)
+
+
+def _check(samples: Iterable[_Sample]) -> None:
+    for sample in samples:
+        for run_id, call in sample.calls.items():
+            view = sample.ledger.wait(run_id, 60)
+            if view.state != "completed" or [each.text for each in view.calls] != [call.text]:
+                raise WrongResultError(f"Run {run_id} reads {view.state}, or lacks some of its text.")
+
+
+def _compared(label: str, samples: Sequence[_Sample], sizes: Iterable[int], goal: float | None) -> Comparison:
+    per_call = [size / len(sample.calls) for sample, size in zip(samples, sizes, strict=True)]
+    return Comparison(label, "bytes", per_call, [sample.raw_bytes for sample in samples], at_most=goal)
+
+
+def on_kafka(rounds: int) -> Iterator[Comparison]:
+    """Bytes in the broker's log for a call of 500 deltas, against its raw reply."""
+    ways = {"at once": (1, False), "paced, alone": (1, True), f"paced, {_CROWD} together": (_CROWD, True)}
+    with kafka_settings() as usual:  # Each sample has a partition to itself, so the rounds can run together.
+        settings = usual.model_copy(update={"partitions": len(HABITS) * len(ways) * rounds})
+        with Ledger(settings) as ledger:
+            partitions = itertools.count()
+            rows = {
+                f"{api}, {way}": [
+                    _sample(ledger, api, count, is_paced=is_paced, partition=next(partitions)) for _ in range(rounds)
+                ]
+                for api in HABITS
+                for way, (count, is_paced) in ways.items()
+            }
+            samples = [sample for row in rows.values() for sample in row]
+            asyncio.run(_play(samples))
+            with folding(settings):
+                _check(samples)
+        sizes = (size for _, size in sorted(asyncio.run(partition_bytes(settings, "events")).items()))
+        for label, row in rows.items():
+            yield _compared(label, row, itertools.islice(sizes, rounds), GOAL)
+
+
+def _file_bytes(folder: Path) -> tuple[int, int]:
+    """The log's, and all the rest."""
+    log = sum(file.stat().st_size for file in folder.glob("log.db*"))
+    return log, sum(file.stat().st_size for file in folder.iterdir()) - log
+
+
+def embedded(rounds: int) -> Iterator[Comparison]:
+    """Bytes by which an embedded ledger's files grow for a call of 500 deltas, against its raw reply."""
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        with Ledger(dir=folder / "empty") as ledger, ledger.run("support"):
+            pass
+        empty = _file_bytes(folder / "empty")
+        with contextlib.ExitStack() as stack:
+            rows = {
+                f"{api}, {way}": [
+                    _sample(stack.enter_context(Ledger(dir=folder / uuid.uuid4().hex)), api, _CROWD, is_paced=is_paced)
+                    for _ in range(rounds)
+                ]
+                for api in HABITS
+                for way, is_paced in _PACES.items()
+            }
+            samples = [sample for row in rows.values() for sample in row]
+            asyncio.run(_play(samples))
+            _check(samples)
+        for label, row in rows.items():
+            log, rest = zip(*(_file_bytes(sample.ledger.settings.dir) for sample in row), strict=True)
+            yield _compared(f"{label}: log", row, [size - empty[0] for size in log], GOAL)
+            yield _compared(f"{label}: projections", row, [size - empty[1] for size in rest], None)
+
+
+@contextlib.contextmanager
+def _followed_ledger(url: str) -> Iterator[Ledger]:
+    """On Kafka, with a worker that folds into that database."""
+    with kafka_settings() as usual:
+        prefix = usual.topic_prefix
+        chosen: dict[str, Any] = {"kafka": usual.kafka, "topic_prefix": prefix, "dir": usual.dir, "database_url": url}
+        env = os.environ | {f"RUNFOLD_{name.upper()}": str(value) for name, value in chosen.items()}
+        command = [sys.executable, "-m", "runfold", "worker"]
+        with subprocess.Popen(command, env=env | {"RUNFOLD_GROUP": prefix}, stderr=subprocess.DEVNULL) as worker:
+            try:
+                with Ledger(**chosen) as ledger:
+                    yield ledger
+            finally:
+                worker.terminate()
+
+
+def _projected_bytes(url: str, sample: _Sample) -> tuple[int, int]:
+    """Once it is folded: of all tables and indexes, with their dead rows, and of the runs topic."""
+    asyncio.run(_play([sample]))
+    _check([sample])
+    time.sleep(1)  # For the last snapshots.
+    with psycopg.connect(url) as connection:
+        ours = "relnamespace::regnamespace::text IN ('public', 'pg_toast')"
+        tables = sum(size for [size] in connection.execute(f"SELECT pg_relation_size(oid) FROM pg_class WHERE {ours}"))
+    return tables, sum(asyncio.run(partition_bytes(sample.ledger.settings, "runs")).values())
+
+
+def in_postgres(rounds: int) -> Iterator[Comparison]:
+    """Bytes that a worker adds to PostgreSQL and Kafka for a Responses call of 500 deltas, against its raw reply."""
+    api = Api.OPENAI_RESPONSES
+    with infra.postgres_server() as server, infra.fresh_database(server) as url, _followed_ledger(url) as ledger:
+        sizes = [_projected_bytes(url, _sample(ledger, api, _CROWD, is_paced=False))]
+        for way, is_paced in _PACES.items():
+            row = [_sample(ledger, api, _WORKER_CALLS, is_paced=is_paced) for _ in range(rounds)]
+            sizes = [sizes[-1], *(_projected_bytes(url, sample) for sample in row)]
+            for place, series in zip(("PostgreSQL", "the runs topic"), zip(*sizes, strict=True), strict=True):
+                yield _compared(f"{way}: {place}", row, [b - a for a, b in itertools.pairwise(series)], None)
