@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 import infra
-from benchmarks import gateway, rebuild, scale, startup, storage, tap, worker
+from benchmarks import gateway, growth, latency, rebuild, scale, startup, storage, tap, worker
 from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
@@ -25,6 +25,9 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = 
     "bytes-kafka": (storage.on_kafka, 3),
     "bytes-embedded": (storage.embedded, 2),
     "bytes-postgres": (storage.in_postgres, 3),
+    "latency": (latency.measure, 5),
+    "longer-runs": (growth.longer_runs, 3),
+    "more-runs": (growth.more_runs, 3),
     "scale": (scale.measure, 9),
     "startup": (startup.measure, 9),
 }

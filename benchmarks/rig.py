@@ -88,7 +88,7 @@ class Rig:
     def check(self, shape: Shape, numbers: range) -> None:
         """Every run must have completed with all its events, and a sample must have the right text."""
         runs, ids = tables.runs.c, sa.literal([*map(run_id_of, numbers)], sa.ARRAY(sa.Text))
-        query = sa.select(runs.run_id, runs.state, runs.calls, runs.revision).where(runs.run_id == sa.any_(ids))
+        query = sa.select(runs.run_id, runs.state, runs.call_count, runs.revision).where(runs.run_id == sa.any_(ids))
         with self.database.transaction() as connection:
             found = {run_id: tuple(rest) for run_id, *rest in connection.execute(query)}
         for number in numbers:
