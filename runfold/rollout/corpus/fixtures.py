@@ -1,5 +1,6 @@
 """The tables of a corpus's files. docs/corpus.md describes them."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -42,9 +43,15 @@ def _json(value: object) -> object:
     return parse_text(value)
 
 
+@functools.lru_cache(maxsize=256)
+def _check_schema(text: str) -> None:
+    """It is the slowest part of loading a corpus, and fixtures share their schemas."""
+    jsonschema.Draft202012Validator.check_schema(json.loads(text))
+
+
 def _schema(schema: dict[str, Any]) -> dict[str, Any]:
     try:
-        jsonschema.Draft202012Validator.check_schema(schema)
+        _check_schema(json.dumps(schema))
     except jsonschema.SchemaError as error:
         raise ValueError(f"It is no JSON Schema at {error.json_path}. Mend that: {error.message:.200}.") from None
     if schema.get("type") != "object":

@@ -1,6 +1,7 @@
 """A workflow's folder with a few of the starter's fixtures, and a scripted model for it."""
 
 import contextlib
+import shutil
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,8 @@ template = "<rules>{{instructions}}</rules>"
 
 
 class Workflow:
-    def __init__(self, folder: Path, stack):
-        self.folder, self._stack, self.provider = folder, stack, None
+    def __init__(self, folder: Path, stack, starter: Path):
+        self.folder, self._stack, self._starter, self.provider = folder, stack, starter, None
         (folder / "bundles").mkdir(parents=True)
         self.write("manifest.toml", MANIFEST)
         for name in ("gpt", "claude"):
@@ -57,10 +58,10 @@ class Workflow:
         self.write(name, text.replace(old, new))
 
     def with_fixtures(self, *ids):
-        write_starter(self.folder)
-        for path in (self.folder / "corpus/fixtures").iterdir():
-            if path.stem not in ids:
-                path.unlink()
+        def others(folder, names):
+            return [name for name in names if Path(folder).name == "fixtures" and Path(name).stem not in ids]
+
+        shutil.copytree(self._starter, self.folder / "corpus", ignore=others)
         return self
 
     @property
@@ -83,7 +84,12 @@ class Workflow:
         return evaluate(ledger, self.manifest, *bundles, Corpus.load(self.folder), **options)
 
 
+@pytest.fixture(scope="session")
+def starter(tmp_path_factory):
+    return write_starter(tmp_path_factory.mktemp("starter")).folder
+
+
 @pytest.fixture
-def workflow(tmp_path):
+def workflow(tmp_path, starter):
     with contextlib.ExitStack() as stack:
-        yield Workflow(tmp_path / "refunds", stack)
+        yield Workflow(tmp_path / "refunds", stack, starter)
