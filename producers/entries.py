@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -47,6 +47,8 @@ class Leash:
     read_only: bool
     halted: Callable[[], str | None] = lambda: None
     """Why no write may start now. It answers from memory."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """For its children."""
     strained: threading.Event = field(default_factory=threading.Event)
     """Set once something was refused because the run is read-only."""
 

@@ -75,6 +75,8 @@ class Link(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         self.allowed: dict[str, str] = {}
         session = self.ask(SESSION_PATH, {})
         self.run_id: str = session["run_id"]
+        self.served: list[Any] = session.get("served", [])
+        """The recorded runs that a rollout began, which only runfold.rollout reads."""
         self.dir = Path(session["dir"])
         """For the ledgers of all the processes of this playback, so that one can resume what another began."""
 

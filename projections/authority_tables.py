@@ -114,4 +114,5 @@ pins: Final = sa.Table(
     sa.Column("terms", sa.Text, nullable=False),
     sa.Index("runfold_pins_by_scope", "scope"),
 )
-"""What binds a run of a rollout for good, however it is entered. A block on its scope stops its writes."""
+"""What binds a run of a rollout, however it is entered. A block on its scope stops its writes. A row goes when its
+run is pruned or forgotten."""

@@ -107,7 +107,7 @@ def delivery_keys(connection: sa.Connection, run_ids: Collection[str]) -> set[st
 
 
 def drop_runs(connection: sa.Connection, run_ids: Collection[str]) -> None:
-    """From every projection. Each partition that they came from publishes a tombstone, after all it has of them."""
+    """From every projection, with their pins. Each partition of theirs publishes a tombstone, after all it has."""
     increments, objects = tables.increments, tables.objects
     places = sa.select(increments.c.source, increments.c.partition, increments.c.run_id).distinct()
     tombstones: defaultdict[tuple[str, int], list[outbox.Message]] = defaultdict(list)
@@ -126,7 +126,7 @@ def drop_runs(connection: sa.Connection, run_ids: Collection[str]) -> None:
     ]
     for some in in_chunks(copies):
         connection.execute(tables.quarantine.delete().where(tables.quarantine.c.id.in_(some)))
-    for table in (leases, *reversed(tables.of_runs())):
+    for table in (leases, authority.pins, *reversed(tables.of_runs())):
         connection.execute(table.delete().where(table.c.run_id.in_(run_ids)))
 
 

@@ -28,6 +28,7 @@ class Migration:
         self.ledger, self.clients, self.models, self.books = ledger, clients, models, books
         self.manifest, self.rollout = Manifest.load(FOLDER), Rollout(ledger, FOLDER, clients=clients, scripted=True)
         self.desk, self.orders, self.tickets = Desk(self.rollout, books), iter(ORDERS), itertools.count(1)
+        models.before_stable_asks = self.rollout.wait_for_shadows
         self.asked: list[str] = []
         """The orders that customers want refunded."""
         self.in_canary = ""
@@ -141,12 +142,17 @@ def main() -> int:
         books = Books(home / "payments.db")
         migration = Migration(ledger, ScriptedClients(ledger, provider), models, books)
         migration.play()
-        by_order, by_role = books.audit()
+        return audit(books, migration.asked)
+
+
+def audit(books: Books, asked: list[str]) -> int:
+    """Prints the counts, and returns the exit status."""
+    by_order, by_role = books.audit()
     wrong = {
         "duplicate effects": sum(by_order.values()) - len(by_order),
         "effects from shadow runs": by_role["shadow"],
         "effects from read-only runs": by_role["read_only"],
-        "refunds that were asked for and not paid": len(set(migration.asked) - by_order.keys()),
+        "refunds that were asked for and not paid": len(set(asked) - by_order.keys()),
     }
     print(f"\nIn the system of record (scripted provider): {by_order.total()} refunds")
     for what, count in wrong.items():

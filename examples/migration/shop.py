@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,8 +28,8 @@ class Books(Payments):
     """The orders whose payment lands, and is then heard of no more."""
 
     def query(self, sql: str, *values: object) -> list[dict[str, Any]]:
-        rows = super().query(sql, *values)
         super().query("CREATE TABLE IF NOT EXISTS payers (refund, role)")
+        rows = super().query(sql, *values)
         if sql.startswith("INSERT"):
             super().query("INSERT INTO payers VALUES (?, ?)", rows[0]["id"], _role.get())
         if "refunds" in sql and any(row.get("order_id") in self.is_failing for row in rows):
@@ -64,6 +65,8 @@ class Models:
 
     def __init__(self) -> None:
         self._probes = ProbeResponder()
+        self.before_stable_asks: Callable[[], object] = lambda: None
+        """Lets a shadow reach the write first. If it came second, the claim would hide that it was not held back."""
         self.drifted: str | None = None
         """The model that now ends its conversations with something that runfold does not know."""
 
@@ -75,4 +78,6 @@ class Models:
             return Reply("You have 30 days.")
         if "tool_result" in body or "function_call_output" in body:
             return Reply("It is refunded.", unknown="item" if request.model == self.drifted else None)
+        if request.model == "scripted-gpt":
+            self.before_stable_asks()
         return Reply(tool_calls=[ToolCall("refund", {"order": asked[2], "cents": int(asked[1])})])

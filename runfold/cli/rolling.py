@@ -35,6 +35,7 @@ def print_status(status: "Status", as_json: bool) -> None:
     field("stage", listed(status.stage, status.percent and f"{status.percent:g}% of keys"))
     if (traffic := status.traffic) and status.bar:
         counts = f"{len(traffic.sound):,} sound, {len(traffic.faults):,} with a fault, {traffic.pending:,} pending"
+        counts += f", {traffic.idle:,} without a call to its model" if traffic.idle else ""
         bar = f"{status.bar.min_runs:,} must end, at most {status.bar.max_fault_percent:g}% with a fault"
         field("runs", f"{counts} ({bar})")
         for run_id, fault in itertools.islice(traffic.faults.items(), _MOST_FAULTS):

@@ -17,6 +17,7 @@ from runfold.projections.evidence import Evidence
 from runfold.projections.removing import in_chunks
 from runfold.projections.store import Store
 from runfold.schemas import Kind
+from runfold.workflows.pinning import TWIN_LABEL
 
 _RUNS_AT_ONCE: Final = 200
 _POLL_S: Final = 0.1
@@ -56,18 +57,27 @@ def catch_up(core: Core) -> tuple[str, list[int]]:
 
 
 def with_children(database: Database, runs: dict[str, str | None]) -> dict[str, str | None]:
-    """Each with its tenant. A child of another tenant is that tenant's, and is left out."""
-    column, found, parents = tables.runs.c, dict(runs), list(runs)
-    query = sa.select(column.run_id, column.tenant, column.parent_run_id)
+    """Each with its tenant. A child of another tenant is that tenant's, and is left out.
+
+    The runs that a rollout made of one request hold the same words, so each counts as a child of the other.
+    """
+    column, label, found, parents = tables.runs.c, tables.labels.c, dict(runs), list(runs)
+    query, is_twin = sa.select(column.run_id, column.tenant), label.name == TWIN_LABEL
+    links = [
+        (query, column.parent_run_id),
+        (query.where(is_twin, label.run_id == column.run_id), label.value),
+        (query.where(is_twin, label.value == column.run_id), label.run_id),
+    ]
     with database.transaction() as connection:
         while parents:
             rows = [
                 row
                 for some in in_chunks(parents)
-                for row in connection.execute(query.where(column.parent_run_id.in_(some)))
-                if row.run_id not in found and row.tenant in (None, found[row.parent_run_id])
+                for linked, kin in links
+                for row in connection.execute(linked.add_columns(kin.label("kin")).where(kin.in_(some)))
+                if row.run_id not in found and row.tenant in (None, found[row.kin])
             ]
-            found |= {row.run_id: found[row.parent_run_id] for row in rows}
+            found |= {row.run_id: found[row.kin] for row in rows}
             parents = [row.run_id for row in rows]
     return found
 

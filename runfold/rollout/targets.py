@@ -1,5 +1,6 @@
 """Where a request can go, and the official SDK that takes it there."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Final
@@ -113,6 +114,8 @@ class Clients:
 
     def _new(self, target: Target, upstream: Upstream, is_async: bool) -> Any:
         """The key is the upstream's own, so that one provider's key never goes to another address."""
+        if self._ledger._core.recorder.playback:  # It is sent no key, and a responder need have none.
+            upstream = dataclasses.replace(upstream, key="playback")
         if upstream.key is None:
             stem = upstream.name if upstream.provider else f"upstream_{upstream.name.replace('-', '_')}"
             raise TargetError(f"The upstream {upstream.name} has no key. Set RUNFOLD_{stem.upper()}_API_KEY.")

@@ -1,14 +1,22 @@
 """Pins: a run's leash, kept in the database so that it holds in every process and for every entry."""
 
 import contextlib
-from typing import NamedTuple
+import hashlib
+from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
 from runfold.producers.entries import Leash, OpenEntry
 from runfold.projections.authority_tables import blocks, pins
 from runfold.projections.database import DatabaseError
+from runfold.schemas import Detail, Kind
+from runfold.schemas.names import MAX_NAME_CHARS
 from runfold.workflows.office import Office
+
+ROLLOUT: Final = "rollout"
+"""The kind of the controls that are a rollout's events."""
+ROLE_LABEL: Final = "rollout.role"
+TWIN_LABEL: Final = "rollout.for"
 
 
 class Pin(NamedTuple):
@@ -17,6 +25,14 @@ class Pin(NamedTuple):
     read_only: bool
     terms: str
     """What the rollout chose, as JSON. Empty for a child of such a run."""
+
+
+def twin_id(run_id: str, role: str) -> str:
+    """Of the run that shadows this one, or that takes its work over."""
+    suffix = f"~{role}"
+    if len(run_id + suffix) > MAX_NAME_CHARS:
+        suffix = f"~{hashlib.sha256(run_id.encode()).hexdigest()[:16]}{suffix}"
+    return run_id[: MAX_NAME_CHARS - len(suffix)] + suffix
 
 
 def pin_of(office: Office, run_id: str) -> Pin | None:
@@ -38,17 +54,25 @@ def bind(office: Office, entry: OpenEntry, *, is_new: bool) -> None:
     """For an entry that no rollout made: a child of a run on a leash, or a pinned run that is entered by its id.
 
     A shadow does what the real run does, and may name the same child. So a read-only run pins only a child whose id
-    was made up for it: any other is read-only for this entry alone.
+    was made up for it or begins with its parent's: any other is read-only for this entry alone. And such a pin gives
+    way to a parent that may write, as when the stable bundle does the work again.
     """
-    run_id = entry.owner.run_id
-    if entry.leashes and (is_new or not entry.is_read_only):
+    run_id, parent_id = entry.owner.run_id, entry.entry.parent_run_id
+    is_own = is_new or (parent_id is not None and run_id.startswith(parent_id))
+    if entry.leashes and (is_own or not entry.is_read_only):
+        leash = entry.leashes[-1]
         with office.authority.transaction(writes=True, synced=False) as (db, _):
-            _insert(office, db, Pin(run_id, entry.leashes[-1].scope, entry.is_read_only, ""))
+            if not entry.is_read_only:
+                db.execute(pins.delete().filter_by(run_id=run_id, read_only=True, terms=""))
+            is_first = _insert(office, db, Pin(run_id, leash.scope, entry.is_read_only, ""))
+        if is_first and leash.labels:
+            entry.note(Kind.LABELLED, Detail(labels=dict(leash.labels)))
     elif not entry.leashes and office.is_shared:
         with contextlib.suppress(DatabaseError):  # Without the database no write is claimed either.
             if pin := pin_of(office, run_id):
                 entry.leashes = (Leash(pin.scope, pin.read_only),)
 
 
-def _insert(office: Office, db: sa.Connection, pin: Pin) -> None:
-    db.execute(office.authority.database.insert(pins).on_conflict_do_nothing(), pin._asdict())
+def _insert(office: Office, db: sa.Connection, pin: Pin) -> bool:
+    insert = office.authority.database.insert(pins).on_conflict_do_nothing().returning(pins.c.run_id)
+    return db.execute(insert, pin._asdict()).first() is not None

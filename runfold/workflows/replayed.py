@@ -11,6 +11,7 @@ from msgspec import structs
 from runfold.producers.entries import OpenEntry
 from runfold.producers.replaying import OPERATIONS_PATH, TOOL_PATH, Link, PlaybackError
 from runfold.schemas import Closing, Detail, Draft, Kind, Receipt, ToolStatus, Use
+from runfold.workflows.authority import READ_ONLY
 from runfold.workflows.contracts import ToolContract
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.executor import Proposal, name_of, subject_of
@@ -96,6 +97,8 @@ class Replayed:
             if detail.use:  # It names the model's request by a stream, which is another here.
                 detail = structs.replace(detail, use=structs.replace(detail.use, request=use.request))
             journal.write(Kind(draft.kind), detail, draft.text)
+            if detail.closing and detail.closing.error_type == READ_ONLY.code:
+                self._entry.strain_leashes()
         self._office.commit()
 
 

@@ -1,13 +1,16 @@
+import contextvars
 import json
 import sqlite3
 import sys
 from contextlib import closing
 
+import pytest
 from typer.testing import CliRunner
 
 from runfold import Ledger
 from runfold.cli import app
 from runfold.examples.migration import __main__ as migration
+from runfold.examples.migration import shop
 from tests.quick import quick_start  # noqa: F401
 
 STEPS = [*("parity", "evaluation", "shadow", "read_only", "canary", "capabilities"), "enable"]
@@ -36,3 +39,24 @@ def test_it_goes_through_every_stage_and_back_with_no_duplicate_and_no_shadow_ef
         assert [ledger.wait(name).state for name in ("large", "lost", "drifted")] == ["cancelled"] * 2 + ["failed"]
         assert all("bundle.version" in run.labels for run in ledger.runs(workflow="refunds", limit=1000))
         assert (ledger.wait("last").calls[0].provider, ledger.operations.list()) == ("anthropic", [])
+
+
+@pytest.mark.parametrize(
+    ("roles", "count"),
+    [
+        (["stable", "canary"], "1 duplicate effects"),
+        (["shadow"], "1 effects from shadow runs"),
+        (["read_only"], "1 effects from read-only runs"),
+        ([], "1 refunds that were asked for and not paid"),
+    ],
+)
+def test_each_count_can_fail(tmp_path, capsys, roles, count):
+    books = shop.Books(tmp_path / "payments.db")
+
+    def pay(role):
+        shop._role.set(role)
+        books.query("INSERT INTO refunds VALUES (NULL, 'op_1', '2000', 100) RETURNING *")
+
+    for role in roles:
+        contextvars.copy_context().run(pay, role)
+    assert (migration.audit(books, ["2000"]), count in capsys.readouterr().out) == (1, True)

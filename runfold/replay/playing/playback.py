@@ -9,6 +9,7 @@ from runfold.core import Core
 from runfold.producers.replaying import BASE_URL_VARIABLES, PREFIX, PlaybackError
 from runfold.replay.playing.player import Player, Summary
 from runfold.replay.playing.recording import recording_of
+from runfold.replay.playing.rollouts import served_in
 from runfold.replay.playing.server import Server
 
 _KEY_VARIABLES: Final = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY")
@@ -18,10 +19,11 @@ class Playback:
     """Serves the run at `url`, from construction until `close`. `tell` gets a line for each request."""
 
     def __init__(self, core: Core, run_id: str, *, port: int = 0, tell: Callable[[str], None] | None = None) -> None:
-        self._player = Player(recording_of(core, run_id), tell or (lambda line: None))
+        recording = recording_of(core, run_id)
+        self._player, served = Player(recording, tell or (lambda line: None)), served_in(core, recording)
         self._dir = tempfile.TemporaryDirectory(prefix="runfold-playback-", ignore_cleanup_errors=True)
         try:
-            self._server = Server(port, self._player, {"run_id": run_id, "dir": self._dir.name})
+            self._server = Server(port, self._player, {"run_id": run_id, "dir": self._dir.name, "served": served})
         except (OSError, OverflowError) as error:
             self._dir.cleanup()
             raise PlaybackError(f"Nothing can listen on the port {port}: {error}") from None

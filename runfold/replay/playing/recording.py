@@ -12,6 +12,7 @@ from runfold.log.history import whole
 from runfold.producers.adapters import JsonError, Route, eventstream, parse_json, route
 from runfold.producers.replaying import PREFIX, PlaybackError
 from runfold.schemas import Access, Closing, Detail, Draft, Ending, Event, Kind, Reply, Request, ToolStatus, Use
+from runfold.workflows.pinning import TWIN_LABEL, twin_id
 from runfold.workflows.sending_once import TOOL as HOSTED_REQUEST
 
 _REDIRECTS: Final = (301, 302, 303, 307, 308)
@@ -117,6 +118,8 @@ def draft_of(event: Event) -> Draft:
 @dataclass
 class Recording:
     run_id: str
+    run_ids: list[str] = field(default_factory=list)
+    """Its own, that of a run that took its work over in a rollout, and their children's."""
     items: list[Item] = field(default_factory=list)
     """In the order they began."""
     news: list[Event] = field(default_factory=list)
@@ -135,7 +138,10 @@ def recording_of(core: Core, run_id: str) -> Recording:
     core.refresh()
     if core.queries.summary(run_id) is None:
         raise UnknownRunError(f"There is no run {run_id!r} in {core.database}.")
-    recording, run_ids, parents = Recording(run_id), [run_id], {}
+    run_ids, parents = [run_id], {}
+    if (successor := core.queries.summary(twin_id(run_id, "stable"))) and successor.labels.get(TWIN_LABEL) == run_id:
+        run_ids.append(successor.run_id)
+    recording = Recording(run_id, run_ids)
     for each in run_ids:  # It grows.
         for child in _add_run(recording, core, each):
             if child not in run_ids:

@@ -30,7 +30,7 @@ class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, port: int, player: Player, session: dict[str, str]) -> None:
+    def __init__(self, port: int, player: Player, session: dict[str, Any]) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
         self.player, self.session = player, session
 

@@ -1,20 +1,22 @@
 """Which bundle a run gets. The choice is pure, and a pin in the database makes it last."""
 
 import hashlib
-from typing import Final, Literal
+from collections.abc import Mapping
+from typing import Final, Literal, Self
 
 from runfold.projections.views import View
+from runfold.rollout.bundles import Bundle
 from runfold.rollout.stages.book import Book
 from runfold.rollout.stages.events import BundleStoppedError, RolloutError, Stage
 from runfold.rollout.stages.fold import ROLLED_BACK, State
-from runfold.schemas.names import MAX_NAME_CHARS
-from runfold.workflows.pinning import Pin, pin_of, pinned
+from runfold.workflows.pinning import ROLE_LABEL, Pin, pin_of, pinned, twin_id
 
 Role = Literal["stable", "shadow", "read_only", "canary"]
 
 STEP_LABEL: Final = "rollout.step"
-ROLE_LABEL: Final = "rollout.role"
-TWIN_LABEL: Final = "rollout.for"
+REDO: Final = "Do its work in a new run: no guarded tool repeats a write."
+
+_CAPABILITIES_LABEL: Final = "rollout.capabilities"
 
 _ROLES: Final[dict[Stage, Role]] = {
     Stage.SHADOW: "shadow",
@@ -39,8 +41,14 @@ class Terms(View):
 
     @property
     def labels(self) -> dict[str, str]:
-        labels = {ROLE_LABEL: self.role, STEP_LABEL: self.step, "rollout.capabilities": ",".join(self.capabilities)}
+        labels = {ROLE_LABEL: self.role, STEP_LABEL: self.step, _CAPABILITIES_LABEL: ",".join(self.capabilities)}
         return {name: value for name, value in labels.items() if value}
+
+    @classmethod
+    def named_in(cls, labels: Mapping[str, str]) -> Self:
+        capabilities = tuple(filter(None, labels.get(_CAPABILITIES_LABEL, "").split(",")))
+        named = {"version": labels.get("bundle.version"), "role": labels[ROLE_LABEL], "step": labels.get(STEP_LABEL)}
+        return cls.model_validate(named | {"capabilities": capabilities})
 
 
 def stable_terms(state: State) -> Terms:
@@ -61,14 +69,6 @@ def candidate_terms(state: State, key: str) -> Terms | None:
     return Terms(version=candidate.version, role=role, capabilities=candidate.capabilities, step=candidate.step)
 
 
-def twin_id(run_id: str, role: Role) -> str:
-    """Of the run that shadows this one, or that takes its work over."""
-    suffix = f"~{role}"
-    if len(run_id + suffix) > MAX_NAME_CHARS:
-        suffix = f"~{hashlib.sha256(run_id.encode()).hexdigest()[:16]}{suffix}"
-    return run_id[: MAX_NAME_CHARS - len(suffix)] + suffix
-
-
 def stop_of(state: State, version: str) -> str | None:
     return f"The bundle {state.name_of(version)} was {state.stopped[version]}." if version in state.stopped else None
 
@@ -84,15 +84,28 @@ class Assigner:
         if not self._office.is_shared:
             raise RolloutError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
         state = self._book.current(within=_CONTROL_AGE_S)
-        if (pin := pin_of(self._office, run_id)) is not None:
-            pin = (pin.read_only and pin_of(self._office, twin_id(run_id, "stable"))) or pin
+        if pin := self._pin_for(run_id):
             return pin.run_id, self._resumed(pin), None
         terms = candidate_terms(state, key)
+        if terms and self._book.ledger._core.owner(run_id).workflow:  # It began before the rollout, or beside it.
+            terms = None
         if terms and terms.role != "shadow" and (held := self.pin(run_id, terms)):
             return run_id, held, None
-        return run_id, self.stable(run_id), terms if terms and terms.role == "shadow" else None
+        return run_id, self._stable(run_id), terms if terms and terms.role == "shadow" else None
 
-    def stable(self, run_id: str) -> Terms:
+    def successor(self, earlier_id: str) -> Terms:
+        """Of the run that takes a read-only run's work over."""
+        return self._stable(twin_id(earlier_id, "stable"))
+
+    def bundle(self, version: str) -> Bundle:
+        return self._book.bundle(self._book.remembered(), version)
+
+    def _pin_for(self, run_id: str) -> Pin | None:
+        """That of the run that took over, if one did: it may outlive the first, which retention prunes sooner."""
+        pin = pin_of(self._office, run_id)
+        return pin if pin and not pin.read_only else pin_of(self._office, twin_id(run_id, "stable")) or pin
+
+    def _stable(self, run_id: str) -> Terms:
         for within in (_CONTROL_AGE_S, 0):  # A block can be ahead of what this process has read of the log.
             state = self._book.current(within=within)
             if state.stable and (terms := self.pin(run_id, stable_terms(state))):
@@ -104,9 +117,11 @@ class Assigner:
         """None if the bundle is stopped."""
         if terms.version in self._book.remembered().stopped:
             return None
-        wanted = Pin(run_id, self._book.scope(terms.version), terms.is_read_only, terms.model_dump_json())
-        held = pinned(self._office, wanted)
+        held = pinned(self._office, wanted := self._pin(run_id, terms))
         return None if held is None else terms if held == wanted else self._resumed(held)
+
+    def _pin(self, run_id: str, terms: Terms) -> Pin:
+        return Pin(run_id, self._book.scope(terms.version), terms.is_read_only, terms.model_dump_json())
 
     def _resumed(self, pin: Pin) -> Terms:
         terms = Terms.model_validate_json(pin.terms) if pin.terms else None
@@ -115,6 +130,6 @@ class Assigner:
         state = self._book.current()
         if stop := stop_of(state, terms.version):
             is_final = state.stopped[terms.version] == ROLLED_BACK
-            remedy = "Do its work in a new run: no write is repeated." if is_final else "Revive it, or roll it back."
+            remedy = REDO if is_final else "Revive it, or roll it back."
             raise BundleStoppedError(f"The run {pin.run_id!r} cannot go on.", stop, remedy)
         return terms

@@ -2,7 +2,7 @@
 
 import secrets
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -15,11 +15,10 @@ from runfold.rollout.stages.events import Act, Change, Event, RolloutError
 from runfold.rollout.stages.fold import State, Void, applied, fold
 from runfold.schemas import Control, Draft, Kind
 from runfold.schemas.names import checked_name
+from runfold.workflows.pinning import ROLLOUT
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
-
-KIND: Final = "rollout"
 
 
 class Book:
@@ -33,7 +32,7 @@ class Book:
 
     def remembered(self) -> State:
         """From memory, which a thread keeps about a second behind the log."""
-        controls = [each for each in self._controls.in_order(KIND) if each.name.startswith(self._prefix)]
+        controls = [each for each in self._controls.in_order(ROLLOUT) if each.name.startswith(self._prefix)]
         known, state = self._folded
         if controls != known:
             state = _folded(controls)
@@ -73,7 +72,7 @@ class Book:
         if redactor := self.ledger._core.recorder.desk.redactor:
             redact([said], redactor)
         event_id, value = secrets.token_hex(6), change.model_dump_json(exclude_none=True)
-        self._controls.set(KIND, self._prefix + event_id, value, actor=actor, reason=said.text or None)
+        self._controls.set(ROLLOUT, self._prefix + event_id, value, actor=actor, reason=said.text or None)
         event = next(each for each in self.remembered().history if each.id == event_id)
         if event.void:
             raise RolloutError("Nothing was changed.", event.void, "Look at the rollout's status again.")

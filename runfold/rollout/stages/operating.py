@@ -92,14 +92,14 @@ class Operating:
 
     def kill(self, bundle: str, *, actor: str, reason: str) -> Event:
         """No run begins or resumes on the bundle, and those in flight start no further write."""
-        return self._switch(Act.KILL, bundle, actor, reason)
+        return self._mirrored(self._switch(Act.KILL, bundle, actor, reason))
 
     def revive(self, bundle: str, *, actor: str, reason: str) -> Event:
         """Undoes a kill. A bundle that was rolled back may then `start` again."""
         state = self._book.current()
         if (version := self._version(state, bundle)) not in state.stopped:
             self._mirror(version)  # An earlier revival may have died before it lifted the block.
-        return self._switch(Act.REVIVE, bundle, actor, reason)
+        return self._mirrored(self._switch(Act.REVIVE, bundle, actor, reason))
 
     def roll_back(self, bundle: str, *, actor: str, reason: str, tools: Iterable[Callable[..., Any]] = ()) -> Recall:
         """Restores the bundle before this one, and ends this one's runs. Repeat it until nothing is `remaining`.
@@ -111,6 +111,8 @@ class Operating:
         book, state = self._book, self._book.remembered()
         restored = state.name_of(state.releases[-1].version)
         report = Recall(bundle=state.name_of(version), version=version, restored=restored, scripted=book.scripted)
+        if state.releases[-1].version in state.stopped:
+            report.remaining.append(f"{restored} is killed, so no run starts on it. Revive it, or roll it back too.")
         if not book.ledger._core.office.is_shared:
             report.remaining.append("Its runs are in PostgreSQL. Set RUNFOLD_DATABASE_URL, and roll back again.")
             return report
@@ -162,9 +164,12 @@ class Operating:
         try:
             self._mirror(version)
         except DatabaseError as error:
-            raise DatabaseError(
-                f"The log has the {act}, and every process follows it. Repeat it later. {error}"
-            ) from None
+            raise _unmirrored(event, f"Repeat it later. {error}") from None
+        return event
+
+    def _mirrored(self, event: Event) -> Event:
+        if not self._book.ledger._core.office.is_shared:
+            raise _unmirrored(event, "Set RUNFOLD_DATABASE_URL, and repeat it.")
         return event
 
     def _mirror(self, version: str) -> None:
@@ -190,6 +195,11 @@ class Operating:
             listed = ", ".join(each + roles.get(each, "") for each in versions)
             raise RolloutError(f"Several bundles are named {bundle}.", f"Give a version: {listed}.")
         return versions[0]
+
+
+def _unmirrored(event: Event, remedy: str) -> DatabaseError:
+    """A run that is entered by its id, and not through a Rollout, goes by the database alone."""
+    return DatabaseError(f"The log has the {event.act}, and every Rollout follows it. The database lacks it. {remedy}")
 
 
 def _whole(bundle: Bundle) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from runfold.rollout.routing import route
 from runfold.rollout.stages.book import Book
 from runfold.rollout.stages.events import Change, RolloutError
 from runfold.rollout.stages.fold import Candidate, State
-from runfold.rollout.stages.traffic import Traffic, await_fold, traffic_of
+from runfold.rollout.stages.traffic import Traffic, await_fold, callers_of, traffic_of
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying import observations
 
@@ -30,7 +30,7 @@ class _At(Clients):
 
 class Proof:
     def __init__(self, book: Book, manifest: Manifest, clients: Clients, state: State, bundle: Bundle) -> None:
-        self._ledger, self._is_rehearsal = book.ledger, book.scripted
+        self._book, self._ledger, self._is_rehearsal = book, book.ledger, book.scripted
         self._manifest, self._clients, self._bundle = manifest, clients, bundle
         self._stable = book.bundle(state, state.releases[-1].version)
         self._evidence: dict[str, JsonValue] = {}
@@ -95,10 +95,11 @@ class Proof:
             self._evidence["decision"] = {"id": record.id, "owner": record.owner}
 
     def of_traffic(self, candidate: Candidate) -> None:
-        self.traffic = traffic = traffic_of(self._ledger, candidate.step)
+        self.traffic = traffic = traffic_of(self._book, candidate, self._bundle.target.model)
         self.objections += traffic.objections(candidate.bar)
-        vouching = () if self._is_rehearsal else traffic.sound[: candidate.bar.min_runs]
-        if run_id := next((each for each in vouching if is_scripted(self._ledger, each)), None):
+        sound = () if self._is_rehearsal else traffic.sound[: candidate.bar.min_runs]
+        vouching = callers_of(self._ledger, candidate.step, self._bundle.target.model)
+        if run_id := next((each for run in sound for each in vouching[run] if is_scripted(self._ledger, each)), None):
             self._note_source(f"The run {run_id}", is_scripted=True)
         counts = {"sound": len(traffic.sound), "faults": len(traffic.faults), "pending": traffic.pending}
         self._evidence["runs"] = {"step": candidate.step, **counts}

@@ -16,7 +16,7 @@ from runfold.projections import tables
 from runfold.projections.authority_tables import approvals, operations, pins, watchers
 from runfold.projections.views import RunSummary, View
 from runfold.rollout.stages.traffic import await_fold
-from runfold.schemas import Entry, State
+from runfold.schemas import Entry, Reason, State
 from runfold.upstreams import Upstreams
 from runfold.workflows.authority import Phase
 from runfold.workflows.guard import Guard, contracts_of
@@ -59,7 +59,8 @@ class Recaller:
         if behind := await_fold(self._core):
             report.remaining.append(f"No run was cancelled, since one that has ended may not read so yet. {behind}")
         runs, jobs = tables.runs.c, tables.objects.c
-        unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), runs.state.in_(_IN_FLIGHT)))
+        may_go_on = runs.state.in_(_IN_FLIGHT) | (runs.reason == Reason.EXPIRED)  # An expiry is void if it does.
+        unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), may_go_on))
         for run_id in () if behind else unended:  # Before a denial or a receipt can change how they read.
             self._ledger.cancel(run_id, self._reason, actor=self._actor)
             report.cancelled_runs.append(run_id)

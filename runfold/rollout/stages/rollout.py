@@ -5,9 +5,11 @@ import os
 from typing import TYPE_CHECKING
 
 from runfold.rollout.manifest import Manifest
+from runfold.rollout.stages.assigning import Assigner
 from runfold.rollout.stages.book import Book
 from runfold.rollout.stages.events import RolloutError
 from runfold.rollout.stages.operating import Operating
+from runfold.rollout.stages.replaying import ReplayingAssigner
 from runfold.rollout.stages.serving import Serving
 from runfold.rollout.targets import Clients
 from runfold.schemas.names import checked_name
@@ -36,8 +38,11 @@ class Rollout(Serving, Operating):
         self.workflow = Manifest.load(folder).workflow if workflow is None else checked_name("workflow", workflow)
         book = Book(ledger, self.workflow, scripted=bool(scripted))
         clients = clients or Clients(ledger)
-        Serving.__init__(self, book, clients)
-        Operating.__init__(self, book, clients, functools.partial(_manifest_of, self.workflow, folder))
+        manifest, playback = functools.partial(_manifest_of, self.workflow, folder), ledger._core.recorder.playback
+        Serving.__init__(
+            self, book, clients, ReplayingAssigner(book, playback, manifest) if playback else Assigner(book)
+        )
+        Operating.__init__(self, book, clients, manifest)
 
 
 def _manifest_of(workflow: str, folder: str) -> Manifest:

@@ -13,14 +13,16 @@ import anyio
 
 from runfold.producers.entries import Leash
 from runfold.rollout import portable
-from runfold.rollout.stages.assigning import TWIN_LABEL, Assigner, Terms, stop_of, twin_id
+from runfold.rollout.stages.assigning import REDO, Assigner, Terms, stop_of
 from runfold.rollout.stages.book import Book
-from runfold.rollout.stages.events import RolloutError
+from runfold.rollout.stages.events import BundleStoppedError, RolloutError
+from runfold.rollout.stages.fold import ROLLED_BACK
 from runfold.rollout.stages.sessions import RunOptions, Served, Session, Value
 from runfold.rollout.targets import Clients
 from runfold.schemas.names import checked_name
 from runfold.workflows.invoking import in_thread
 from runfold.workflows.loop.driving import DEFAULT_MAX_TURNS
+from runfold.workflows.pinning import TWIN_LABEL, twin_id
 
 logger: Final = logging.getLogger("runfold")
 
@@ -37,8 +39,8 @@ class _Ask(NamedTuple):
 
 
 class Serving:
-    def __init__(self, book: Book, clients: Clients) -> None:
-        self._book, self._clients, self._assigner = book, clients, Assigner(book)
+    def __init__(self, book: Book, clients: Clients, assigner: Assigner) -> None:
+        self._book, self._clients, self._assigner = book, clients, assigner
         self._shadows: set[concurrent.futures.Future[None] | asyncio.Task[None]] = set()
         self._lock = threading.Lock()
 
@@ -64,12 +66,12 @@ class Serving:
             self._cast(lambda: in_thread(lambda: self._shadow(work, ask, shadow)))
         session = self._session(ask, run_id, terms)
         if terms.role != "read_only":
-            return _do(work, session)
+            return self._do(work, session)
         with _forgiven(session.run.run_id):
-            served = _do(work, session)
+            served = self._do(work, session)
             if _may_answer(session, served.value):
                 return served
-        return _do(work, self._successor(ask, session))
+        return self._do(work, self._successor(ask, session))
 
     async def aserve(self, work: Callable[[Session], Awaitable[Value]], **options: Unpack[RunOptions]) -> Served[Value]:
         """`serve`, for async work. A shadow is a task on the running asyncio loop."""
@@ -79,12 +81,12 @@ class Serving:
             self._cast(lambda: asyncio.get_running_loop().create_task(self._ashadow(work, ask, shadow)))
         session = self._session(ask, run_id, terms)
         if terms.role != "read_only":
-            return await _ado(work, session)
+            return await self._ado(work, session)
         with _forgiven(session.run.run_id):
-            served = await _ado(work, session)
+            served = await self._ado(work, session)
             if _may_answer(session, served.value):
                 return served
-        return await _ado(work, await anyio.to_thread.run_sync(self._successor, ask, session))
+        return await self._ado(work, await anyio.to_thread.run_sync(self._successor, ask, session))
 
     def wait_for_shadows(self, timeout: float = 60) -> bool:
         """Whether those of `serve` have all ended. Call it before the ledger closes, which fails any that is open."""
@@ -106,32 +108,53 @@ class Serving:
     def _shadow(self, work: Callable[[Session], object], ask: _Ask, terms: Terms) -> None:
         with _forgiven(run_id := twin_id(ask.run_id, "shadow")):
             if self._assigner.pin(run_id, terms) == terms:
-                _do(work, self._session(ask, run_id, terms))
+                self._do(work, self._session(ask, run_id, terms))
 
     async def _ashadow(self, work: Callable[[Session], Awaitable[object]], ask: _Ask, terms: Terms) -> None:
         with _forgiven(run_id := twin_id(ask.run_id, "shadow")):
             try:
                 if await anyio.to_thread.run_sync(self._assigner.pin, run_id, terms) == terms:
-                    await _ado(work, self._session(ask, run_id, terms))
+                    await self._ado(work, self._session(ask, run_id, terms))
             except SystemExit as error:  # From a task, it would stop the application's loop.
                 raise RuntimeError("It tried to exit.") from error
 
     def _successor(self, ask: _Ask, earlier: Session) -> Session:
         """The read-only run had no effect, so the stable bundle can do the work from its start."""
-        run_id = twin_id(earlier.run.run_id, "stable")
-        terms = self._assigner.stable(run_id)
-        return self._session(ask, run_id, terms, handed_over_from=earlier.run.run_id)
+        run_id = earlier.run.run_id
+        return self._session(ask, twin_id(run_id, "stable"), self._assigner.successor(run_id), handed_over_from=run_id)
+
+    def _do(self, work: Callable[[Session], Value], session: Session) -> Served[Value]:
+        with session.run as run:
+            session.bundle.check_tools(run.tools)
+            served = Served(work(session), run.run_id, session.bundle, session.role)
+            if self._is_recalled(session):
+                _give_up(session)
+            return served
+
+    async def _ado(self, work: Callable[[Session], Awaitable[Value]], session: Session) -> Served[Value]:
+        async with session.run as run:
+            session.bundle.check_tools(run.tools)
+            served = Served(await work(session), run.run_id, session.bundle, session.role)
+            if self._is_recalled(session):
+                await anyio.to_thread.run_sync(_give_up, session)
+            return served
+
+    def _is_recalled(self, session: Session) -> bool:
+        with contextlib.suppress(RolloutError):  # The work is done, and nothing says that it was in vain.
+            return self._book.remembered().stopped.get(session.bundle.version) == ROLLED_BACK
+        return False
 
     def _session(self, ask: _Ask, run_id: str, terms: Terms, handed_over_from: str | None = None) -> Session:
         book = self._book
-        bundle, options = book.bundle(book.remembered(), terms.version), dict(ask.options)
+        bundle, options = self._assigner.bundle(terms.version), dict(ask.options)
         if callable(tools := options.get("tools")):
             options["tools"] = tools(bundle)
         twin = {TWIN_LABEL: ask.run_id} if run_id != ask.run_id else {}
         options["labels"] = {**(options.get("labels") or {}), **bundle.labels, **terms.labels, **twin}
         options["consequential"] = options["consequential"] or terms.is_read_only  # So every entry looks for its pin.
         run = book.ledger.run(book.workflow, run_id=run_id, **options)
-        run._leash = Leash(book.scope(terms.version), terms.is_read_only, lambda: self._halted(terms.version))
+        scope = book.scope(terms.version)
+        run._leash = Leash(scope, terms.is_read_only, lambda: self._halted(terms.version), bundle.labels)
         return Session(book.ledger, run, self._clients, bundle, terms.role, terms.capabilities, handed_over_from)
 
     def _halted(self, version: str) -> str | None:
@@ -157,16 +180,14 @@ def _shareable(given: Any) -> Any:
     return tuple(given) if isinstance(given, Iterator | Sequence) and not isinstance(given, str) else given
 
 
-def _do(work: Callable[[Session], Value], session: Session) -> Served[Value]:
-    with session.run as run:
-        session.bundle.check_tools(run.tools)
-        return Served(work(session), run.run_id, session.bundle, session.role)
-
-
-async def _ado(work: Callable[[Session], Awaitable[Value]], session: Session) -> Served[Value]:
-    async with session.run as run:
-        session.bundle.check_tools(run.tools)
-        return Served(await work(session), run.run_id, session.bundle, session.role)
+def _give_up(session: Session) -> None:
+    """A rollback cannot cancel a run that it does not see yet, nor keep the answer of one from the application."""
+    session.run.cancel("Its bundle was rolled back.", actor="runfold")
+    raise BundleStoppedError(
+        f"The run {session.run.run_id!r} is cancelled.",
+        f"The bundle {session.bundle.name} was rolled back meanwhile.",
+        REDO,
+    )
 
 
 def _may_answer(session: Session, value: object) -> bool:

@@ -1,6 +1,7 @@
 """What the candidate's runs since the last step show, by the ledger."""
 
 import time
+from collections import defaultdict
 from typing import TYPE_CHECKING, Final
 
 import sqlalchemy as sa
@@ -8,11 +9,15 @@ import sqlalchemy as sa
 from runfold.core import Core
 from runfold.lag import lag
 from runfold.projections import tables
+from runfold.projections.authority_tables import pins
 from runfold.projections.views import RunSummary, RunView, View
-from runfold.rollout.stages.assigning import ROLE_LABEL, STEP_LABEL, TWIN_LABEL, twin_id
+from runfold.rollout.stages.assigning import STEP_LABEL
+from runfold.rollout.stages.book import Book
 from runfold.rollout.stages.events import Bar
+from runfold.rollout.stages.fold import Candidate
 from runfold.schemas import Access, Reason, State
 from runfold.workflows.authority import READ_ONLY
+from runfold.workflows.pinning import ROLE_LABEL, TWIN_LABEL, twin_id
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -29,6 +34,8 @@ class Traffic(View):
     """What went wrong, by run id."""
     pending: int
     """Runs that have not ended, or whose twin has not."""
+    idle: int = 0
+    """Runs without a fault that never called the candidate's model, and so say nothing of it."""
     alarms: list[str]
     """What stops a rollout however rare it is."""
 
@@ -41,7 +48,8 @@ class Traffic(View):
                 f"{named}."
             )
         if judged < bar.min_runs:
-            found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.")
+            idle = f" {self.idle:,} more never called the candidate's model." if self.idle else ""
+            found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.{idle}")
         return found
 
 
@@ -59,9 +67,11 @@ def await_fold(core: Core) -> str | None:
     return None
 
 
-def traffic_of(ledger: "Ledger", step: str) -> Traffic:
-    sound, faults, pending = [], {}, 0
-    for run in ledger.runs(labels={STEP_LABEL: step}, limit=LATEST_RUNS):
+def traffic_of(book: Book, candidate: Candidate, model: str) -> Traffic:
+    ledger, sound, faults, pending, idle = book.ledger, [], {}, 0, 0
+    runs = ledger.runs(labels={STEP_LABEL: candidate.step}, limit=LATEST_RUNS)
+    callers = callers_of(ledger, candidate.step, model)
+    for run in runs:
         try:
             fault = _fault_of(ledger, run)
         except _Pending:
@@ -69,9 +79,27 @@ def traffic_of(ledger: "Ledger", step: str) -> Traffic:
             continue
         if fault:
             faults[run.run_id] = fault
-        else:
+        elif run.run_id in callers:
             sound.append(run.run_id)
-    return Traffic(sound=sound, faults=faults, pending=pending, alarms=_alarms(ledger, step))
+        else:
+            idle += 1
+    alarms = _alarms(ledger, book.scope(candidate.version))
+    return Traffic(sound=sound, faults=faults, pending=pending, idle=idle, alarms=alarms)
+
+
+def callers_of(ledger: "Ledger", step: str, model: str) -> defaultdict[str, list[str]]:
+    """For each run of the step that asked the model: itself, or those of its children that did."""
+    runs, calls, labels = tables.runs.c, tables.calls.c, tables.labels.c
+    asked = sa.select(labels.run_id, calls.run_id, calls.requested_model).distinct()
+    asked = asked.where(labels.name == STEP_LABEL, labels.value == step)
+    own = asked.where(calls.run_id == labels.run_id)
+    childrens = asked.where(runs.parent_run_id == labels.run_id, calls.run_id == runs.run_id)
+    callers: defaultdict[str, list[str]] = defaultdict(list)
+    with ledger._core.database.transaction() as db:
+        for run_id, caller, requested in (*db.execute(own), *db.execute(childrens)):
+            if (requested or "").rpartition("/")[2] == model.rpartition("/")[2]:  # An SDK may add or drop a path.
+                callers[run_id].append(caller)
+    return callers
 
 
 class _Pending(Exception):
@@ -115,10 +143,10 @@ def _writes(run: RunView) -> set[tuple[str, str, int]]:
     return {(use.tool, use.operation_id, use.amount) for use in writes if use.operation_id}
 
 
-def _alarms(ledger: "Ledger", step: str) -> list[str]:
-    """Among all the step's runs, however old."""
+def _alarms(ledger: "Ledger", scope: str) -> list[str]:
+    """Among all the bundle's runs and their children, so that a new step forgets none."""
     runs = tables.runs.c
-    ours = runs.run_id.in_(sa.select(tables.labels.c.run_id).filter_by(name=STEP_LABEL, value=step))
+    ours = runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope))
     troubles = {
         "has a write in doubt. Resume it, or see: runfold operations": sa.and_(
             runs.in_doubt > 0, runs.reason.is_distinct_from(Reason.TOOL_RUNNING)

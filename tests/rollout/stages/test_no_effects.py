@@ -1,10 +1,12 @@
 """Each way to an effect, tried from a shadow. A read-only canary is on the same leash."""
 
+import concurrent.futures
+
 import pytest
 
-from runfold import Ledger
+from runfold import Ledger, carry
 from runfold.testing import Reply
-from runfold.workflows import HostedPolicy, HostedToolError, ToolRefusedError, tool
+from runfold.workflows import Compensation, HostedPolicy, HostedToolError, ToolRefusedError, tool
 from tests.rollout.stages.staging import AGENT
 from tests.sdks import Sdks
 
@@ -110,3 +112,42 @@ def test_search_and_a_server_that_is_declared_read_only_may_be_offered(in_shadow
     hosted = HostedPolicy(tools=["web_search"], read_only_mcp_servers=[MCP["server_url"]])
     reply = in_shadow(lambda: create(model="m", input="Hi", tools=[MCP, {"type": "web_search"}]), hosted=hosted)
     assert reply.output_text == "Found."
+
+
+def test_nor_is_entering_its_child_by_the_id_that_it_gave(in_shadow, ledger, refund, shop):
+    def names_children():
+        with ledger.run("child", run_id="t~shadow/child"):
+            pass
+        with ledger.run("child", run_id="anybodys"):
+            return "done"
+
+    in_shadow(names_children)
+    with ledger.run("child", run_id="t~shadow/child", **AGENT), pytest.raises(ToolRefusedError, match="read-only"):
+        refund("1", 100)
+    with ledger.run("child", run_id="anybodys", **AGENT):
+        refund("2", 100)
+    assert shop.sends == 1
+
+
+def test_a_child_that_both_runs_of_a_handover_name_pays_once_and_names_who_paid(at, ledger, refund, shop):
+    def work(session):
+        with ledger.run("child", run_id="t/child"):
+            refund("1", 100)
+
+    at("read_only").serve(work, run_id="t", tools=[refund], **AGENT)
+    assert (shop.sends, ledger.wait("t/child").labels["bundle"]) == (1, "old")
+
+
+def test_a_thread_that_is_given_the_context_and_a_compensation_are_held_back(in_shadow, ledger, refund, shop):
+    with ledger.run("earlier", **AGENT):
+        refund("1", 100)
+    (operation,) = ledger.operations.list(only_unsettled=False)
+
+    def attempts():
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            raised = pool.submit(carry(refund), "2", 100).exception()
+        with ledger.run("undo", tools=[undoable]) as run:
+            return raised.result.error, run.compensate(operation.id).error
+
+    undoable = shop.refund_tool(compensation=Compensation(refund, lambda *_: {"order": "3", "cents": 100}))
+    assert (in_shadow(attempts), shop.sends) == (("read_only", "read_only"), 1)

@@ -9,21 +9,25 @@ from typer.testing import CliRunner
 from runfold import Ledger
 from runfold.cli import app
 from runfold.examples.migration.__main__ import FOLDER
-from runfold.examples.migration.shop import Models
+from runfold.examples.migration.shop import Books, Desk, Models
 from runfold.examples.refunds.workflow import POLICY
 from runfold.rollout import Bundle, Corpus, Decision, Manifest, Rollout, RolloutError, decide, evaluate, verify
 from runfold.rollout.corpus.scripted import Behaviour, scripted_model
+from runfold.rollout.stages.assigning import candidate_terms
+from runfold.testing import ScriptedProvider
 from tests.rollout.stages.staging import BY
 
 NAME = "claude-latest"
 
 
 class Operator:
-    def __init__(self, ledger, folder, provider):
+    def __init__(self, ledger, folder, provider, scripted):
+        self.scripted = scripted
         self.ledger, self.folder, self.provider, self.manifest = ledger, folder, provider, Manifest.load(folder)
-        self.rollout = Rollout(ledger, folder, scripted=True)
+        self.rollout = Rollout(ledger, folder, scripted=scripted)
 
-    def cli(self, *arguments, exits=0, scripted=True):
+    def cli(self, *arguments, exits=0, scripted=None):
+        scripted = self.scripted if scripted is None else scripted
         by = [] if arguments[0] in ("status", "history") else ["--actor", "ann", "--reason", "Because \x1b[31m."]
         command = ["rollout", arguments[0], str(self.folder), *arguments[1:], *by, *["--scripted"] * scripted]
         result = CliRunner().invoke(app, command, catch_exceptions=False)
@@ -47,7 +51,10 @@ class Operator:
 
 
 @pytest.fixture
-def operator(clean_environment, monkeypatch, tmp_path):
+def operator(request, clean_environment, monkeypatch, tmp_path):
+    """Of a rehearsal. Or of an ordinary rollout, for which the provider leaves its marker off every reply."""
+    if not (scripted := getattr(request, "param", "rehearsal") == "rehearsal"):
+        monkeypatch.setattr(ScriptedProvider, "_answer", ScriptedProvider._next)
     folder = shutil.copytree(FOLDER, tmp_path / "refunds")
     for name in ("large-refund", "lost-reply"):
         (folder / "corpus" / "fixtures" / f"{name}.toml").unlink()
@@ -57,7 +64,7 @@ def operator(clean_environment, monkeypatch, tmp_path):
             monkeypatch.setenv(f"RUNFOLD_{name}_URL", provider.url)
             monkeypatch.setenv(f"RUNFOLD_{name}_API_KEY", "scripted-key-0a1b2c3d")
         with Ledger() as ledger:
-            operator = Operator(ledger, folder, provider)
+            operator = Operator(ledger, folder, provider, scripted)
             operator.cli("adopt", "--bundle", "gpt")
             yield operator
 
@@ -69,10 +76,11 @@ def started(operator):
     return operator
 
 
+@pytest.mark.parametrize("operator", ["ordinary"], indirect=True)
 def test_each_piece_of_evidence_is_asked_for_until_it_is_there(operator):
     assert "has not been verified" in operator.cli("start", "--bundle", NAME, exits=1)
     operator.verify()
-    assert "Scripted provider" in operator.cli("start", "--bundle", NAME, "--min-runs", "3")
+    assert "Scripted" not in operator.cli("start", "--bundle", NAME, "--min-runs", "1")
     assert "no stage can be skipped" in operator.cli("advance", "--to", "canary", exits=1)
     said = operator.cli("advance", "--to", "evaluation", exits=1)
     assert all(each in said for each in ("has no evaluation", "has no decision record"))
@@ -86,13 +94,36 @@ def test_each_piece_of_evidence_is_asked_for_until_it_is_there(operator):
     assert "no decision record that approves" in operator.cli("advance", "--to", "evaluation", exits=1)
     operator.decide()
     event = json.loads(operator.cli("advance", "--to", "evaluation", "--json"))
-    assert (event["actor"], event["scripted"], event["evidence"]["evaluation"]) == ("ann", True, evaluation.id)
+    assert (event["actor"], event["scripted"], event["evidence"]["evaluation"]) == ("ann", False, evaluation.id)
 
     assert "no stage can be skipped" in operator.cli("advance", "--to", "evaluation", exits=1)
     operator.cli("advance", "--to", "shadow")
-    assert "0 of the 3 runs" in operator.cli("advance", "--to", "read_only", exits=1)
+    assert "0 of the 1 runs" in operator.cli("advance", "--to", "read_only", exits=1)
     assert "shadow, 10% of keys" in operator.cli("status")
     assert "advance claude-latest to shadow 10%  Because \\x1b[31m." in operator.cli("history")
+
+    operator.cli("share", "--percent", "5")
+    desk, state = Desk(operator.rollout, Books(operator.folder / "payments.db")), operator.rollout._book.current()
+    key = next(key for key in map(str, range(1000)) if candidate_terms(state, key))
+    for order, step in enumerate(
+        [
+            ("advance", "--to", "read_only"),
+            ("advance", "--to", "canary"),
+            ("share", "--percent", "50"),
+            ("advance", "--to", "capabilities"),
+            ("enable", "--capability", "prompt_caching"),
+            ("advance", "--to", "promoted"),
+        ],
+        start=2000,
+    ):
+        assert "0 of the 1 runs" in operator.cli(*step, exits=1)
+        operator.rollout.history()  # Or the application would hear of the last step up to a second later.
+        desk.handle(f"ticket-{order}", key, f"Refund 100 cents of order {order}.")
+        assert operator.rollout.wait_for_shadows()
+        operator.cli(*step)
+    stable = json.loads(operator.cli("status", "--json"))["stable"]
+    assert (stable["name"], stable["capabilities"]) == (NAME, ["prompt_caching"])
+    assert Books(operator.folder / "payments.db").audit()[1] == {"stable": 2, "canary": 4}
 
 
 def test_a_candidate_that_failed_its_evaluation_goes_no_further(started):
@@ -140,7 +171,7 @@ def test_a_rehearsal_needs_only_the_command_line(operator):
     for command in (["verify", "--target", "anthropic-latest"], ["eval", "--candidate", NAME, "--baseline", "gpt"]):
         assert CliRunner().invoke(app, [*command, folder, "--scripted"]).exit_code == 0
     assert CliRunner().invoke(app, ["decide", folder, "--scripted"]).exit_code == 0
-    operator.cli("start", "--bundle", NAME)
+    assert "Scripted provider" in operator.cli("start", "--bundle", NAME)
     operator.cli("advance", "--to", "evaluation")
     assert operator.provider.requests == []
 

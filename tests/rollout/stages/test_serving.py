@@ -1,6 +1,8 @@
 import asyncio
+import re
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -8,10 +10,13 @@ from runfold import Ledger
 from runfold.rollout import Rollout, RolloutError
 from runfold.rollout.bundles import BundleError
 from runfold.rollout.stages import serving
-from runfold.rollout.stages.assigning import candidate_terms, twin_id
+from runfold.rollout.stages.assigning import candidate_terms
 from runfold.rollout.stages.events import Act
 from runfold.testing import HttpError, Reply, ToolCall
+from runfold.workflows import ApprovalRequiredError
+from runfold.workflows.pinning import twin_id
 from tests.rollout.stages.staging import AGENT, BY, bundle_of
+from tests.workflows.shop import POLICY
 
 
 def refunding(request, cents=900):
@@ -178,3 +183,32 @@ def test_tools_that_are_not_the_bundles_are_refused_before_a_model_is_paid(at, p
 def test_long_ids_get_twins_of_their_own():
     twins = {twin_id("x" * 255 + last, "shadow") for last in "ab"}
     assert [len(each) for each in twins] == [256, 256]
+
+
+def test_a_run_that_began_before_the_rollout_stays_with_the_stable_bundle(at, ledger, refund, shop):
+    with pytest.raises(ApprovalRequiredError), ledger.run("refunds", run_id="t", **AGENT):
+        refund("1", 9000)
+    ledger.approvals.grant(ledger.approvals.list()[0].id, actor="bob")
+    served = at("read_only").serve(lambda session: refund("1", 9000), run_id="t", tools=[refund], **AGENT)
+    assert (served.run_id, served.role, shop.sends) == ("t", "stable", 1)
+
+
+def test_a_child_run_names_the_bundle_too(at, ledger, refund):
+    def work(session):
+        with ledger.run("child") as child:
+            return child.run_id
+
+    served = at("canary").serve(work, tools=[refund])
+    assert ledger.wait(served.value).labels == served.bundle.labels
+
+
+def test_the_python_of_the_manual_runs(ledger, folder, provider, refund, shop, monkeypatch, tmp_path, capsys):
+    page = (Path(__file__).parents[3] / "docs/rollout.md").read_text("utf-8")
+    shutil.copytree(folder, tmp_path / "workflows/refunds")
+    monkeypatch.chdir(tmp_path)
+    Path("policy.cedar").write_text(POLICY.replace('"agent"', '"support-agent"'))
+    provider.responder = refunding
+    Rollout(ledger, folder).adopt("old", **BY)
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, {"ledger": ledger, "refund": refund, "ticket": "t", "customer": "c"})
+    assert (capsys.readouterr().out, shop.sends) == ("Refunded, says old-model. old\n", 1)

@@ -1,19 +1,26 @@
 """The flag, the kill switch and rollback."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from runfold import Ledger
 from runfold.consumers.inline import folding
+from runfold.consumers.sweeper import sweep
+from runfold.log.records import Bundle, LogError
+from runfold.projections.database import Database, DatabaseError
+from runfold.projections.store import Store
 from runfold.rollout import BundleStoppedError, Rollout, RolloutError
 from runfold.rollout.stages import recalling
 from runfold.rollout.stages.events import Act
 from runfold.rollout.stages.operating import Operating
+from runfold.schemas.codec import encode
 from runfold.testing import HttpError, Reply
 from runfold.workflows import ApprovalRequiredError, HostedToolError, InDoubtError, ToolRefusedError
 from tests.rollout.stages.staging import AGENT, BY, bundle_of, put_at
@@ -66,6 +73,20 @@ def any_ledger(request, surroundings, monkeypatch):
         yield ledger
 
 
+def test_a_kill_on_the_embedded_log_reaches_another_ledger_unasked(at, refund, monkeypatch):
+    rollout = at("canary")
+    monkeypatch.setattr(Operating, "_mirror", lambda self, version: None)
+    with Ledger() as other:
+        serve = Rollout(other, workflow="refunds", scripted=True).serve
+        assert serve(bundle_of, tools=[refund]).value == "new"
+        heard = threading.Event()
+        other._core.controls.watch("rollout", lambda control: heard.set())
+        rollout.kill("new", **BY)
+        assert heard.wait(30)
+        assert serve(bundle_of, tools=[refund]).value == "old"
+
+
+@pytest.mark.parametrize("any_ledger", ["kafka"], indirect=True)
 def test_the_flag_and_then_the_kill_switch_reach_another_process(any_ledger, folder):
     rollout = put_at(any_ledger, folder, "canary")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -152,6 +173,9 @@ def test_with_the_stable_bundle_killed_no_run_starts_until_a_rollback(at, refund
     rollout.kill("new", **BY)
     with pytest.raises(BundleStoppedError, match="No run of refunds can start"):
         rollout.serve(bundle_of, tools=[refund])
+    rollout.kill("old", **BY)
+    assert "old is killed, so no run starts" in rollout.roll_back("new", **BY).remaining[0]
+    rollout.revive("old", **BY)
     assert rollout.roll_back("new", **BY).restored == rollout.serve(bundle_of, tools=[refund]).value == "old"
     with pytest.raises(RolloutError, match="No bundle came before old"):
         rollout.roll_back("old", **BY)
@@ -202,13 +226,14 @@ def test_a_rollback_ends_all_that_is_in_flight(any_ledger, folder, provider, sho
         rollout.serve(bundle_of, run_id="asks", tools=[refund])
 
 
-@pytest.mark.parametrize("step", ["_mirror", "recall", "_deny_approvals", "_cancel_jobs", "_reconcile"])
-def test_a_rollback_that_died_is_finished_by_the_same_again(at, ledger, provider, shop, refund, monkeypatch, step):
+def test_a_rollback_that_died_at_each_step_in_turn_is_finished_by_the_same_again(
+    at, ledger, provider, shop, refund, monkeypatch
+):
     rollout = at("canary")
     leave_in_flight(rollout, ledger, provider, shop, refund)
-    with monkeypatch.context() as patch:
-        patch.setattr(Operating if step == "_mirror" else recalling.Recaller, step, lambda *_: sys.exit())
-        with pytest.raises(SystemExit):
+    for step in ("_mirror", "recall", "_deny_approvals", "_cancel_jobs", "_reconcile"):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
+            patch.setattr(Operating if step == "_mirror" else recalling.Recaller, step, lambda *_: sys.exit())
             rollout.roll_back("new", tools=[refund], **BY)
 
     assert rollout.roll_back("new", tools=[refund], **BY).remaining == []
@@ -253,3 +278,77 @@ def test_an_event_that_cannot_be_read_stops_runs_since_it_may_be_a_kill(at, ledg
     ledger._core.controls.set("rollout", rollout._book._prefix + "1", '{"format": 2}', actor="later")
     with pytest.raises(RolloutError, match="later version of runfold"):
         rollout.serve(bundle_of, tools=[refund])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_run_that_the_rollback_did_not_see_neither_answers_nor_completes(at, ledger, refund, monkeypatch, is_async):
+    rollout = at("canary")
+    monkeypatch.setattr(recalling.Recaller, "recall", lambda self, report: report)  # As if it were still in a spool.
+
+    def work(session):
+        rollout.roll_back("new", **BY)
+        session.run.verdict("accepted")
+
+    options = {"run_id": "t", "tools": [refund]}
+    with pytest.raises(BundleStoppedError, match="rolled back meanwhile"):  # noqa: PT012
+        if is_async:
+            asyncio.run(rollout.aserve(lambda session: asyncio.to_thread(work, session), **options))
+        rollout.serve(work, **options)
+    assert ledger.wait("t").state == "cancelled"
+
+
+def test_a_run_that_only_stalled_is_cancelled_though_it_reads_expired(at, ledger, refund):
+    rollout, core = at("canary"), ledger._core
+    rollout.serve(bundle_of, run_id="t", tools=[refund])
+    with ledger.run("refunds", run_id="t") as run:
+        ledger.wait("t")
+        much_later = (time.time_ns() + 10**14) // 1000
+        ((_, expiry),) = sweep(Store(core.database), core.backend.log.source(), [0], much_later)
+        core.backend.log.append([Bundle(core.owner("t"), [expiry.kind], [encode(expiry)])])
+        assert ledger.wait("t").reason == "expired"
+        rollout.roll_back("new", **BY)
+        run.verdict("accepted")
+    assert ledger.wait("t").state == "cancelled"
+
+
+def test_without_the_database_no_run_starts_and_a_kill_still_holds(at, ledger, refund, monkeypatch):
+    rollout = at("canary")
+
+    def is_down(*_, **__):
+        raise DatabaseError("It is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Database, "transaction", is_down)
+        with pytest.raises(DatabaseError, match="It is down"):
+            rollout.serve(pytest.fail, tools=[refund])
+        with pytest.raises(DatabaseError, match="The log has the kill"):
+            rollout.kill("new", **BY)
+    assert rollout.serve(bundle_of, tools=[refund]).value == "old"
+
+
+def test_a_kill_from_a_machine_without_the_database_says_so(surroundings, kafka, topic_prefix, folder):
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix) as ledger:
+        rollout = put_at(ledger, folder, "parity")
+        with pytest.raises(DatabaseError, match=r"The log has the kill.* Set RUNFOLD_DATABASE_URL"):
+            rollout.kill("new", **BY)
+
+
+def test_without_the_control_log_no_write_and_no_run_starts(at, ledger, refund, shop, monkeypatch):
+    rollout, controls = at("canary"), ledger._core.controls
+
+    async def is_down():
+        raise LogError("It is down.")
+
+    def work(session):
+        monkeypatch.setattr(controls._log, "changes", is_down)
+        monkeypatch.setattr(controls, "_timeout", 0.2)
+        with pytest.raises(LogError):
+            controls.sync()
+        controls._as_of -= 60
+        with pytest.raises(Exception, match="control log cannot be read"):
+            refund("1", 100)
+
+    rollout.serve(work, tools=[refund], **AGENT)
+    with pytest.raises(LogError, match="control log cannot be read"):
+        rollout.serve(pytest.fail, tools=[refund])
+    assert shop.sends == 0

@@ -3,7 +3,9 @@ import pytest
 from runfold.rollout.stages.events import Bar
 from runfold.rollout.stages.traffic import Traffic
 from runfold.testing import HttpError, Reply, ToolCall
+from runfold.workflows import InDoubtError
 from tests.rollout.stages.staging import AGENT
+from tests.sdks import Sdks
 
 
 def model(cents):
@@ -42,9 +44,9 @@ def test_a_run_is_judged_beside_its_twin(at, provider, refund, stage, old, new, 
     assert (list(traffic.faults.values()), len(traffic.sound)) == (([fault], 0) if fault else ([], 1))
 
 
-def test_a_direct_call_that_is_held_back_is_no_fault_and_runs_count_for_one_step(at, refund):
-    rollout = at("read_only")
-    rollout.serve(lambda session: refund("1", 100), run_id="t", tools=[refund], **AGENT)
+def test_a_direct_call_that_is_held_back_is_no_fault_and_runs_count_for_one_step(at, provider, refund):
+    provider.responder, rollout = model(0), at("read_only")
+    rollout.serve(lambda session: (session.converse("Hi."), refund("1", 100)), run_id="t", tools=[refund], **AGENT)
     assert rollout.status().traffic.sound == ["t"]
     assert at("canary").status().traffic.sound == []
 
@@ -59,3 +61,33 @@ def test_runs_on_the_scripted_provider_vouch_for_no_real_rollout(at, provider, r
 def test_the_bar(sound, faults, is_met):
     traffic = Traffic(sound=["s"] * sound, faults={f"f{n}": "bad" for n in range(faults)}, pending=50, alarms=[])
     assert (traffic.objections(Bar()) == []) == is_met
+
+
+def test_only_a_run_that_asked_the_candidates_model_vouches_for_it(at, ledger, provider, refund):
+    provider.responder, rollout = model(0), at("canary", scripted=False)
+    create = Sdks(ledger, provider.url).openai.responses.create
+
+    def in_a_child(session):
+        with ledger.run("child", run_id="child"):
+            create(model=session.bundle.target.model, input="Hi")
+        session.run.verdict("accepted")
+
+    rollout.serve(lambda session: session.run.verdict("accepted"), tools=[refund])
+    rollout.serve(lambda session: create(model="old-model", input="Hi"), tools=[refund])
+    rollout.serve(in_a_child, run_id="t", tools=[refund])
+    status = rollout.status()
+    assert status.traffic.sound == ["t"]
+    assert status.objections[-2:] == [
+        "1 of the 2 runs that this step needs have ended. 2 more never called the candidate's model.",
+        "The run child came from the scripted provider, so it vouches only for a rehearsal.",
+    ]
+
+
+def test_a_childs_write_in_doubt_stops_the_rollout_and_a_new_step_does_not_forget_it(at, ledger, refund, shop):
+    def work(session):
+        shop.after.append(ConnectionError())
+        with pytest.raises(InDoubtError), ledger.run("child", run_id="child"):
+            shop.refund_tool(reconcile=None, postcondition=lambda *_: True)("3", 100)
+
+    at("canary").serve(work, tools=[refund], **AGENT)
+    assert at("capabilities").status().traffic.alarms[0].startswith("The run child has a write in doubt")
