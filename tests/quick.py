@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import tempfile
 from pathlib import Path
 
@@ -44,3 +45,11 @@ def quick_start(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(Database, "_migrate", _copy_or_migrate)
     (roots := tmp_path_factory.getbasetemp() / "one-root.pem").write_text(_one_certificate())
     monkeypatch.setenv("SSL_CERT_FILE", str(roots))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Import this too, and the collector does not walk the SDKs' classes again and again."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

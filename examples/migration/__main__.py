@@ -32,7 +32,7 @@ class Migration:
         self.asked: list[str] = []
         """The orders that customers want refunded."""
         self.in_canary = ""
-        """A customer who is."""
+        """A customer who is. The canary is sticky, so that customer's later tickets reach it too."""
 
     def play(self) -> None:
         self.rollout.adopt("gpt", actor=ACTOR, reason="It is what runs today.")
@@ -46,6 +46,7 @@ class Migration:
     def bring_to_capabilities(self, name: str) -> None:
         ledger, manifest, clients = self.ledger, self.manifest, self.clients
         candidate, baseline = Bundle.named(manifest, name), Bundle.named(manifest, "gpt")
+        self.in_canary = ""
         print(f"\nFrom gpt to {name}")
         verify(ledger, manifest, candidate.target_name, clients)
         self.rollout.start(name, actor=ACTOR, reason="A second provider.", min_runs=RUNS_A_STEP, max_fault_percent=0)
@@ -102,7 +103,8 @@ class Migration:
     def customers_write(self) -> str:
         """Until the candidate has had enough tickets. The first to reach it is a refund, the next a question."""
         for count in itertools.count(1):
-            customer = f"customer-{(number := next(self.tickets))}"
+            number = next(self.tickets)
+            customer = self.in_canary or f"customer-{number}"
             had = len(self.candidate_runs())
             served = self.desk.handle(f"ticket-{number}", customer, "How long can I wait?" if had else self.refund())
             self.rollout.wait_for_shadows()
