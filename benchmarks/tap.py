@@ -33,15 +33,17 @@ LONG: Final = Load(2000)
 SHORT: Final = Load(50, calls=10)
 PACED: Final = Load(500, pause_s=0.001)
 
+_KEY: Final = "made-up-" + "0123456789abcdef" * 6
+"""As long as a real one. The tap looks for it in every frame, which it would not do for a placeholder."""
 _Stream = Callable[[], Iterable[object]]
 
 
 def _streams(url: str, ledger: Ledger | None) -> dict[Api, _Stream]:
     """The plainest loop that each SDK offers. Its accumulating helpers cost more, and would flatter the tap."""
-    gpt = openai.OpenAI(base_url=f"{url}/v1", api_key="x", http_client=ledger.http_client() if ledger else None)
-    claude = anthropic.Anthropic(base_url=url, api_key="x", http_client=ledger.http_client() if ledger else None)
+    gpt = openai.OpenAI(base_url=f"{url}/v1", api_key=_KEY, http_client=ledger.http_client() if ledger else None)
+    claude = anthropic.Anthropic(base_url=url, api_key=_KEY, http_client=ledger.http_client() if ledger else None)
     options = ledger.genai_options(base_url=url) if ledger else genai.types.HttpOptions(base_url=url)
-    gemini: Any = genai.Client(api_key="x", http_options=options)
+    gemini: Any = genai.Client(api_key=_KEY, http_options=options)
     said: Any = [{"role": "user", "content": "Hi"}]
     return {
         Api.OPENAI_RESPONSES: lambda: gpt.responses.create(model="m", input="Hi", stream=True),

@@ -12,6 +12,9 @@ from runfold.schemas import Draft, Kind
 
 MASK: Final = "[removed]"
 
+_ERROR_KINDS: Final = frozenset({Kind.ERROR, Kind.CALL_CLOSED})
+_FEW_DRAFTS: Final = 8
+
 _KEPT_HEADERS: Final = re.compile(
     r"""content-type | content-encoding | user-agent | traceparent | retry-after(-ms)? | x-should-retry
       | (x-|apim-|x-amzn-)?request-?id | x-client-request-id | x-stainless-(retry-count|package-version)
@@ -167,7 +170,7 @@ class Credentials:
     def scrub(self, drafts: list[Draft]) -> None:
         """In place: what the request's credentials are anywhere, and what looks like a key in an error."""
         frame = None
-        for draft in drafts:
+        for draft in drafts if len(drafts) < _FEW_DRAFTS or self._may_change(drafts) else ():
             text, raw = draft.text, draft.raw
             if raw is not None:
                 frame = draft
@@ -178,11 +181,21 @@ class Credentials:
                 if (raw is not None and data in raw) or (text is not None and value in text):
                     text, raw = text and text.replace(value, MASK), raw and raw.replace(data, MASK.encode())
                     amend(draft, text, raw)
-            if draft.detail is not None and draft.kind in (Kind.ERROR, Kind.CALL_CLOSED):
+            if draft.detail is not None and draft.kind in _ERROR_KINDS:
                 amend(draft, text and without_keys(text), raw)
                 if draft.kind == Kind.ERROR and frame is not None and frame.raw:
                     cleaned = without_keys(frame.raw.decode("latin-1")).encode("latin-1")
                     amend(frame, frame.text, None if self._is_encoded and draft.text != text else cleaned)
+
+    def _may_change(self, drafts: list[Draft]) -> bool:
+        """Looks at them all at once, which is much quicker than at each."""
+        raws = [draft.raw for draft in drafts if draft.raw]
+        if self._is_encoded or (raws and min(raws)[0] <= eventstream.HIGHEST_FIRST_BYTE):
+            return True
+        if not _ERROR_KINDS.isdisjoint([draft.kind for draft in drafts if draft.detail is not None]):
+            return True
+        wire, said = b"".join(raws), "".join([draft.text for draft in drafts if draft.text])
+        return any(data in wire or value in said for data, value in self._values.items())
 
     def _must_drop(self, frame: bytes) -> bool:
         """Nothing can be masked inside base64, so such a frame is kept whole or not at all."""

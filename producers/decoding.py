@@ -1,7 +1,7 @@
 """Brings an exchange the bytes of the wire, whatever their content encoding."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
 
 import httpx2
@@ -24,6 +24,16 @@ class Inflow:
     @property
     def hands_on_decoded(self) -> bool:
         return self._decoder is not None and self._exchange.guards
+
+    @property
+    def read_chunk(self) -> Callable[[bytes], bytes | None]:
+        """`read` for any chunk but the end. In the usual case it leaves out the steps that would do nothing."""
+        exchange = self._exchange
+        return (
+            exchange.queue
+            if self._decoder is None and not exchange.guards and type(exchange) is Exchange
+            else self.read
+        )
 
     def read(self, chunk: bytes | None) -> bytes | None:
         """What the application may have: the chunk as it came, or if the exchange guards, the frames now judged.

@@ -5,9 +5,9 @@ import os
 import re
 import threading
 import time
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 from msgspec import structs
 
@@ -23,6 +23,7 @@ from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reason, Reply,
 
 logger: Final = logging.getLogger("runfold")
 
+_MARKER: Final = Kind.MARKER
 _SHARE_A_TIME_S: Final = 0.001
 _MAX_UNREAD_BYTES: Final = 128 << 10
 OPENING_EVENT: Final = re.compile(rb'"(?:event_)?type"\s*:\s*"(?:response\.created|interaction\.(?:created|start))"')
@@ -73,7 +74,8 @@ class Exchange:
         self._lock = threading.RLock()
         self._reader: ReplyReader | None = None
         self._was_read = self._reads_closed = self._is_deferred = False
-        self._unread: deque[tuple[float, bytes]] = deque()
+        self._unread: list[Any] = []
+        """Each queued chunk, after the `time.monotonic()` at which it came."""
         self._unread_bytes = self._latest_at = 0
         self._held: list[tuple[int, list[Draft]]] = []
         self._redactor = entry.desk.redactor if entry.entry.capture == "full" else None
@@ -107,13 +109,7 @@ class Exchange:
 
     def feed(self, chunk: bytes) -> bytes:
         if not self.guards:
-            self._unread.append((time.monotonic(), chunk))
-            self._unread_bytes += len(chunk)
-            if self._unread_bytes > _MAX_UNREAD_BYTES:
-                self.catch_up()
-            elif not self._is_deferred:
-                self._is_deferred = True
-                self.entry.desk.defer(self._catch_up_for_commit)
+            self.queue(chunk)
             return b""
         with self._lock:
             if self._reader is None:
@@ -123,6 +119,17 @@ class Exchange:
             if self.error is not None:
                 self.end(Ending.STOPPED)
             return passed
+
+    def queue(self, chunk: bytes) -> bytes:
+        """`feed` for an exchange that does not guard. Returns the chunk, which the application may have at once."""
+        self._unread += (time.monotonic(), chunk)
+        self._unread_bytes += len(chunk)
+        if self._unread_bytes > _MAX_UNREAD_BYTES:
+            self.catch_up()
+        elif not self._is_deferred:
+            self._is_deferred = True
+            self.entry.desk.defer(self._catch_up_for_commit)
+        return chunk
 
     def _catch_up_for_commit(self) -> None:
         self._is_deferred = False
@@ -141,19 +148,23 @@ class Exchange:
             self._unread.clear()
             return
         with self._lock:
-            self._unread_bytes = 0
-            groups: list[tuple[float, list[bytes]]] = []
-            for _ in range(len(self._unread)):
-                came, chunk = self._unread.popleft()
-                if not groups or came - groups[-1][0] > _SHARE_A_TIME_S:
-                    groups.append((came, []))
-                groups[-1][1].append(chunk)
-            if not groups or self._reader is None:
+            self._unread_bytes, count = 0, len(self._unread)
+            times, chunks = self._unread[:count:2], self._unread[1:count:2]
+            del self._unread[:count]
+            if not chunks or (reader := self._reader) is None:
                 return
             self._was_read, epoch = True, now() - int(time.monotonic() * 1e6)
+            drafts: list[Draft] = []
             try:
-                for came, chunks in groups:
-                    self._take(self._reader.feed(b"".join(chunks)), epoch + int(came * 1e6))
+                start, at = 0, self._latest_at
+                while start < len(chunks):
+                    stop = bisect_right(times, times[start] + _SHARE_A_TIME_S, start)
+                    at = max(epoch + int(times[start] * 1e6), at)
+                    for draft in (fresh := reader.feed(b"".join(chunks[start:stop]))):
+                        draft.at = at
+                    drafts += fresh
+                    start = stop
+                self._take(drafts, at)
             except Exception as error:
                 logger.exception("The rest of a reply is not recorded.")
                 self._reader = None
@@ -216,7 +227,7 @@ class Exchange:
             if warden is not None and draft.kind in _EVIDENCE_KINDS and self.error is None:
                 self.error, safe = warden.inspect(draft), frame
             if (detail := draft.detail) is None:
-                if draft.kind is Kind.MARKER and draft.text is not None:
+                if draft.kind is _MARKER and draft.text is not None:
                     self.turn.has_fragment = True
             elif (unknown := detail.unknown) is None:
                 if self.packet.route.cursor is not None and detail.outcome and draft.kind is Kind.STATUS:

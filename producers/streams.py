@@ -42,7 +42,7 @@ class StreamWriter:
 
     def write(self, drafts: Sequence[Draft], at: int) -> None:
         if not self._keeps_content:
-            drafts = [Draft(draft.kind, None, draft.detail) for draft in drafts]
+            drafts = [Draft(draft.kind, None, draft.detail, None, draft.at) for draft in drafts]
         with self._lock:
             while True:
                 seq = self._next_seq
@@ -63,18 +63,18 @@ class StreamWriter:
 def _in_parts(draft: Draft) -> Iterator[Draft]:
     text, raw = draft.text and joined([draft.text]), draft.raw
     if len(text or "") * 8 + len(raw or b"") <= _PART_BYTES:
-        yield Draft(draft.kind, text, draft.detail, raw)
+        yield Draft(draft.kind, text, draft.detail, raw, draft.at)
         return
     parts = [Draft(Kind.PART, raw=raw[at : at + _PART_BYTES]) for at in range(0, len(raw), _PART_BYTES)] if raw else []
     texts = [text[at : at + _PART_CHARS] for at in range(0, len(text), _PART_CHARS)] if text else []
     parts += [Draft(Kind.PART, piece) for piece in texts[:-1]]
-    yield from parts
+    yield from (structs.replace(part, at=draft.at) for part in parts)
     detail = structs.replace(draft.detail or Detail(), parts=len(parts))
-    yield Draft(draft.kind, texts[-1] if texts else text, detail, raw and b"")
+    yield Draft(draft.kind, texts[-1] if texts else text, detail, raw and b"", draft.at)
 
 
 def _encodable(draft: Draft) -> Draft:
     if draft.text is None or (text := well_formed(draft.text)) == draft.text:
         return draft
     detail = structs.replace(draft.detail or Detail(), exact_text=draft.text.encode("utf-8", "surrogatepass"))
-    return Draft(draft.kind, text, detail, draft.raw)
+    return Draft(draft.kind, text, detail, draft.raw, draft.at)

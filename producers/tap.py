@@ -174,45 +174,45 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """An ordinary run gets each chunk as it came. A consequential run gets whole frames, once they are judged."""
 
     def __init__(self, source: Any, exchange: Exchange, recorder: Recorder, inflow: Inflow) -> None:
-        self._source, self._exchange, self._recorder, self._read = source, exchange, recorder, inflow.read
+        self._source, self._exchange, self._recorder, self._inflow = source, exchange, recorder, inflow
 
     def __iter__(self) -> Iterator[bytes]:
-        exchange = self._exchange
+        exchange, read, monotonic = self._exchange, self._inflow.read_chunk, time.monotonic
         try:
             exchange.idle_since = None
             for chunk in self._source:
-                if passed := self._read(chunk):
-                    exchange.idle_since = time.monotonic()
+                if passed := read(chunk):
+                    exchange.idle_since = monotonic()
                     yield passed
                     exchange.idle_since = None
-                self._raise_if_stopped()
-            if passed := self._read(None):
+                if exchange.error is not None:
+                    raise exchange.error
+            if passed := self._inflow.read(None):
                 yield passed
-            self._raise_if_stopped()
+            if exchange.error is not None:
+                raise exchange.error
         except BaseException as error:
             self._interrupted(error)
             raise
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        exchange = self._exchange
+        exchange, read, monotonic = self._exchange, self._inflow.read_chunk, time.monotonic
         try:
             exchange.idle_since = None
             async for chunk in self._source:
-                if passed := self._read(chunk):
-                    exchange.idle_since = time.monotonic()
+                if passed := read(chunk):
+                    exchange.idle_since = monotonic()
                     yield passed
                     exchange.idle_since = None
-                self._raise_if_stopped()
-            if passed := self._read(None):
+                if exchange.error is not None:
+                    raise exchange.error
+            if passed := self._inflow.read(None):
                 yield passed
-            self._raise_if_stopped()
+            if exchange.error is not None:
+                raise exchange.error
         except BaseException as error:
             self._interrupted(error)
             raise
-
-    def _raise_if_stopped(self) -> None:
-        if self._exchange.error is not None:
-            raise self._exchange.error
 
     def _interrupted(self, error: BaseException) -> None:
         self._exchange.end(_ending(error), None if isinstance(error, GeneratorExit) else error)

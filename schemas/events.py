@@ -42,6 +42,8 @@ class Draft(Struct, gc=False):
     text: str | None = None
     detail: Detail | None = None
     raw: bytes | None = None
+    at: int = 0
+    """When its frame came, if it waited to be written. Otherwise it gets the time of the write."""
 
 
 class RunSnapshot(Payload, kw_only=True):

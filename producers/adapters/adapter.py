@@ -11,10 +11,15 @@ from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import Json, WrongShape, label
 from runfold.producers.adapters.stops import Stop
 from runfold.producers.adapters.transcript import Transcript
-from runfold.schemas import AgentApi, Api, RunfoldError, Usage
+from runfold.schemas import AgentApi, Api, Draft, Kind, RunfoldError, Usage
 
 HEARTBEATS: Final = frozenset({"ping", "keepalive", "keep-alive", "heartbeat"})
 """Events that providers and proxies send to hold a connection open."""
+
+# For the hot path, since looking up an enum's member is slow.
+TEXT_DELTA: Final = Kind.TEXT_DELTA
+REASONING: Final = Kind.REASONING
+MARKER: Final = Kind.MARKER
 
 
 class SecondReply(RunfoldError):
@@ -36,12 +41,12 @@ class Adapter(ABC):
     def read_usage(counts: Json, /) -> Usage:
         """Normalises what the adapter gave to `Transcript.meter`."""
 
-    @abstractmethod
-    def plain_text(self, data: bytes) -> str | None:
-        """The hot path: the text of a frame that holds nothing else, by a typed decoder.
+    def delta(self, data: bytes, raw: bytes) -> Draft | None:
+        """The hot path: by a typed decoder, the one draft of a frame that only extends text, reasoning or arguments.
 
         For any other frame it changes nothing, and returns None or lets the decoder raise. `event` then reads it.
         """
+        return None
 
     @abstractmethod
     def event(self, event: Json, name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal
 import msgspec
 
 from runfold.producers.adapters import hosted, stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter
+from runfold.producers.adapters.adapter import HEARTBEATS, MARKER, REASONING, TEXT_DELTA, Adapter
 from runfold.producers.adapters.jsontext import JsonError, dump, parse_text
 from runfold.producers.adapters.requests import Body
 from runfold.producers.adapters.routes import Route
@@ -24,7 +24,7 @@ from runfold.producers.adapters.shapes import (
     type_of,
 )
 from runfold.producers.adapters.transcript import HostedCall
-from runfold.schemas import Api, Kind, Tool
+from runfold.schemas import Api, Draft, Kind, Tool
 from runfold.schemas.text import joined
 
 EVENTS: Final = frozenset(
@@ -70,18 +70,20 @@ _BEDROCK_METRICS: Final = {"amazon-bedrock-invocationMetrics"}
 _GOOD_STOPS: Final = (stops.DONE, stops.WANTS_TOOL, stops.PAUSED)
 
 
-class _Text(msgspec.Struct, gc=False):
-    type: Literal["text_delta"]
-    text: str
+class _Piece(msgspec.Struct, gc=False):
+    type: Literal["text_delta", "thinking_delta", "input_json_delta"]
+    text: str = ""
+    thinking: str = ""
+    partial_json: str | None = None
 
 
-class _TextDelta(msgspec.Struct, gc=False):
+class _Delta(msgspec.Struct, gc=False):
     type: Literal["content_block_delta"]
     index: int
-    delta: _Text
+    delta: _Piece
 
 
-_decode_text_delta: Final = msgspec.json.Decoder(_TextDelta).decode
+_decode_delta: Final = msgspec.json.Decoder(_Delta).decode
 
 
 @dataclass(slots=True, eq=False)
@@ -101,15 +103,25 @@ class MessagesAdapter(Adapter):
     def __init__(self, route: Route, request: Body) -> None:
         super().__init__(route, request)
         self._open: dict[int, _Block] = {}
-        self._speaking: int | None = None
         self._stop, self._stop_word = stops.UNKNOWN, ""
         self._has_blocks = False
         self._unproven: _Block | None = None
         """A tool call whose input came whole or not at all. Only what follows shows that it was not cut short."""
 
-    def plain_text(self, data: bytes) -> str | None:
-        event = _decode_text_delta(data)
-        return event.delta.text if event.index == self._speaking else None
+    def delta(self, data: bytes, raw: bytes) -> Draft | None:
+        event = _decode_delta(data)
+        block, delta = self._open.get(event.index), event.delta
+        if block is None or block.type not in BLOCKS:
+            return None
+        if delta.type == "text_delta" and delta.text:
+            self.out.said.append(delta.text)
+            return Draft(TEXT_DELTA, delta.text, None, raw)
+        if delta.type == "thinking_delta" and delta.thinking:
+            return Draft(REASONING, delta.thinking, None, raw)
+        if delta.type == "input_json_delta" and delta.partial_json is not None:
+            block.fragments.append(delta.partial_json)
+            return Draft(MARKER, None, None, raw)
+        return None
 
     def event(self, event: Json, name: str) -> None:
         match string(event.get("type")) or name:
@@ -175,7 +187,6 @@ class MessagesAdapter(Adapter):
         if index in self._open:
             self._abandon(self._open[index])
         block = self._open[index] = _Block(kind, wire, out.text_mark())
-        self._speaking = index if kind == "text" else None
         if kind == "text":
             out.say(string(wire.get("text")))
             block.citations += map(record, array(wire.get("citations")))
@@ -214,7 +225,6 @@ class MessagesAdapter(Adapter):
             block.citations.append(record(delta.get("citation")))
 
     def _stop_block(self, index: int, *, is_retracted: bool) -> None:
-        self._speaking = None
         if (block := self._open.pop(index, None)) is None:
             return
         arguments = joined(block.fragments)
@@ -254,7 +264,6 @@ class MessagesAdapter(Adapter):
         for block in self._open.values():
             self._abandon(block)
         self._open.clear()
-        self._speaking = None
 
     def _abandon(self, block: _Block) -> None:
         for citation in block.citations:

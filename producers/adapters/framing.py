@@ -2,7 +2,7 @@
 
 The first bytes tell the layout: server-sent events, Amazon's binary event stream, a JSON array whose elements are the
 frames, or one body.
-Every byte goes into exactly one frame, and no byte is searched twice.
+Every byte goes into exactly one frame, and the work is linear in the bytes.
 """
 
 import codecs
@@ -31,22 +31,23 @@ class Form(Enum):
 
 
 Frame = tuple[Form, bytes, str, bytes]
-"""Form, the bytes on the wire, the SSE event name or "", and the data. A tuple, since every delta makes one."""
+"""Form, the bytes on the wire, the SSE event name or "", and the data."""
 
 SLICE_BYTES: Final = 1024 * 1024
 
-_LF: Final = 10
 _CR: Final = 13
-_EVENT: Final = Form.EVENT
 _LOOKBACK: Final = 3
 """The longest `_BLANK_LINE`."""
-_MAX_KNOWN_HEADS: Final = 128
 
 _BLANK_LINE: Final = re.compile(rb"\n\n|[\r\n]\r\n?")
 _SPACE: Final = re.compile(rb"[ \t\r\n]*")
 _SSE_STARTS: Final = (b"data:", b"event:", b"id:", b"retry:", b":")
 _SSE_FIELDS: Final = (b"", b"id", b"retry")
-_PLAIN_HEAD: Final = re.compile(rb"event: ([\w.]{1,100})\r?\n")
+_PLAIN_LF: Final = re.compile(rb"((?:event: (?!\s*+error).*+\n)?data: (.*+)\n\n|:.*+\n\n)|(?s:.+)")
+_PLAIN_CRLF: Final = re.compile(
+    rb"((?:event: (?!\s*+error)[^\r\n]*+\r\n)?data: ([^\r\n]*+)\r\n\r\n|:[^\r\n]*+\r\n\r\n)|(?s:.+)"
+)
+"""A plain frame and its data, or else all that is left, with both groups empty."""
 _UP_TO_BRACKET: Final = re.compile(rb'(?:[^"\[\]{}]++|"[^"\\]*+")*+')
 _REST_OF_STRING: Final = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _BEFORE_ELEMENT: Final = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[,]?\s*")
@@ -61,21 +62,32 @@ class Framer:
         self._find_end: Callable[[], int | None] = self._no_end if one_body else self._detect_layout
         self._is_sse = self._is_array = self._is_binary = self._is_oversized = False
         self._depth, self._in_string = 0, False
-        self._heads = {b"": ""}
+
+    def take_plain(self, chunk: bytes) -> tuple[list[tuple[bytes, bytes]], bytes]:
+        """The hot path: the bytes and the data of each plain frame at the start, and the rest, which is for `feed`.
+
+        A plain frame is a one-line comment, or one data line after at most a name that is not `error`.
+        """
+        held = len(self._buffer)
+        if not self._is_sse:
+            if held or not chunk.startswith(_SSE_STARTS) or self._find_end != self._detect_layout:
+                return [], chunk
+            self._is_sse, self._find_end = True, self._end_of_event
+        # What is held is searched again, so it must be small for the work to stay linear.
+        if self._is_oversized or held > len(chunk) or held + len(chunk) > MAX_FRAME_BYTES:
+            return [], chunk
+        if held:
+            chunk, self._buffer, self._searched = bytes(self._buffer) + chunk, bytearray(), 0
+        found = (_PLAIN_CRLF if _CR in chunk else _PLAIN_LF).findall(chunk)
+        if not found or found[-1][0]:
+            return found, b""
+        return found[:-1], chunk[sum([len(raw) for raw, _ in found]) :]
 
     def feed(self, chunk: bytes) -> list[Frame]:
         frames: list[Frame] = []
-        if self._is_sse and not self._buffer and len(chunk) <= MAX_FRAME_BYTES:
-            chunk = self._take_plain_events(chunk, frames)
-            if not chunk:
-                return frames
         self._buffer += chunk
-        may_be_plain = True
         while (end := self._find_end()) is not None:
             frames.append(self._take(self._shed(end, frames)))
-            if may_be_plain and self._is_sse and len(self._buffer) <= MAX_FRAME_BYTES:
-                # Chunks seldom end where frames do. Trying only once keeps the copying linear.
-                self._buffer, may_be_plain = bytearray(self._take_plain_events(bytes(self._buffer), frames)), False
         self._shed(len(self._buffer), frames)
         return frames
 
@@ -96,22 +108,6 @@ class Framer:
             form = Form.UNENDED_EVENT
         return [(form, raw, name, data)]
 
-    def _take_plain_events(self, chunk: bytes, frames: list[Frame]) -> bytes:
-        """The hot path, for events of one data line after at most a name. Returns what it leaves."""
-        blank = b"\r\n\r\n" if _CR in chunk else b"\n\n"
-        start, size = 0, len(chunk)
-        while start < size and (end := chunk.find(blank, start)) >= 0:
-            head, found, data = chunk[start:end].partition(b"data: ")
-            name = self._heads.get(head)
-            if name is None and len(self._heads) < _MAX_KNOWN_HEADS and (plain := _PLAIN_HEAD.fullmatch(head)):
-                name = self._heads[head] = plain[1].decode()
-            if name is None or not found or _LF in data or _CR in data:
-                break
-            end += len(blank)
-            frames.append((_EVENT, chunk[start:end], name, data))
-            start = end
-        return chunk[start:]
-
     def _take(self, size: int) -> Frame:
         raw = self._cut(size)
         self._searched = 0
@@ -123,7 +119,7 @@ class Framer:
         if self._is_binary:
             return self._message(raw)
         if self._is_sse:
-            return _event(raw)
+            return sse_frame(raw)
         return Form.BODY if raw.removeprefix(codecs.BOM_UTF8).strip() else Form.FILLER, raw, "", raw
 
     def _message(self, raw: bytes) -> Frame:
@@ -221,7 +217,7 @@ def _element(raw: bytes) -> bytes:
     return raw[_skip(_BEFORE_ELEMENT, raw, 0) :]
 
 
-def _event(raw: bytes) -> Frame:
+def sse_frame(raw: bytes) -> Frame:
     text = raw.removeprefix(codecs.BOM_UTF8).lstrip()
     if text.startswith((b"{", b"[")):
         return Form.BODY, raw, "", text

@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 from runfold.producers.adapters import hosted, stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
+from runfold.producers.adapters.adapter import HEARTBEATS, REASONING, TEXT_DELTA, Adapter, SecondReply
 from runfold.producers.adapters.choices import Choices
 from runfold.producers.adapters.grounding import Grounding
 from runfold.producers.adapters.jsontext import dump
@@ -15,7 +15,7 @@ from runfold.producers.adapters.partial_args import PartialArguments
 from runfold.producers.adapters.requests import Body, alternatives
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.shapes import Json, WrongShape, array, dig, label, mapping, position, record, string
-from runfold.schemas import Api, Kind, Tool
+from runfold.schemas import Api, Draft, Kind, Tool
 
 PART_FIELDS: Final = frozenset(
     {"text", "thought", "thoughtSignature", "functionCall", "functionResponse", "toolCall", "toolResponse"}
@@ -51,6 +51,7 @@ _REPLY_FIELDS: Final = frozenset(
 
 class _Part(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     text: str
+    thought: bool = False
 
 
 class _Content(msgspec.Struct, gc=False):
@@ -97,18 +98,21 @@ class GenerateContentAdapter(Adapter):
         self._block_reason: str | None = None
         self._is_stream = False
 
-    def plain_text(self, data: bytes) -> str | None:
+    def delta(self, data: bytes, raw: bytes) -> Draft | None:
         chunk, out, choices = _decode_text_chunk(data), self.out, self._choices
         candidate, counts = chunk.candidates[0], chunk.usage_metadata
-        if candidate.index != choices.lead or candidate.index not in choices.open:
+        (part,) = candidate.content.parts
+        if candidate.index != choices.lead or candidate.index not in choices.open or not part.text:
             return None
-        if chunk.response_id != out.object_id or chunk.model_version != out.model or not out.said:
+        if chunk.response_id != out.object_id or chunk.model_version != out.model:
             return None
         if counts is not None and _has_counts(counts):
             if out.counts is None:
                 return None
             out.counts = counts
-        return candidate.content.parts[0].text
+        if not part.thought:
+            out.said.append(part.text)
+        return Draft(REASONING if part.thought else TEXT_DELTA, part.text, None, raw)
 
     def event(self, event: Json, name: str) -> None:
         self._is_stream = True

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal
 import msgspec
 
 from runfold.producers.adapters import hosted, stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, identity, pair_with_streamed
+from runfold.producers.adapters.adapter import HEARTBEATS, TEXT_DELTA, Adapter, identity, pair_with_streamed
 from runfold.producers.adapters.hosted import Profile
 from runfold.producers.adapters.jsontext import dump
 from runfold.producers.adapters.requests import Body
@@ -24,7 +24,7 @@ from runfold.producers.adapters.shapes import (
     type_of,
 )
 from runfold.producers.adapters.transcript import HostedCall
-from runfold.schemas import Api, Kind, State, Tool
+from runfold.schemas import Api, Draft, Kind, State, Tool
 from runfold.schemas.text import joined
 
 EVENTS: Final = frozenset(
@@ -117,9 +117,12 @@ class InteractionsAdapter(Adapter):
         """Drafted only at the end, because an agent may answer its own function call in a later step."""
         self._answered: set[str | None] = set()
 
-    def plain_text(self, data: bytes) -> str | None:
+    def delta(self, data: bytes, raw: bytes) -> Draft | None:
         event = _decode_text_delta(data)
-        return event.delta.text if event.index == self._speaking else None
+        if event.index != self._speaking or not (text := event.delta.text):
+            return None
+        self.out.said.append(text)
+        return Draft(TEXT_DELTA, text, None, raw)
 
     def event(self, event: Json, name: str) -> None:
         kind = string(event.get("event_type")) or name

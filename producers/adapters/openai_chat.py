@@ -1,12 +1,12 @@
 """Chat Completions, from OpenAI and from the servers that imitate it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 import msgspec
 
 from runfold.producers.adapters import stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
+from runfold.producers.adapters.adapter import HEARTBEATS, MARKER, REASONING, TEXT_DELTA, Adapter, SecondReply
 from runfold.producers.adapters.choices import Choices
 from runfold.producers.adapters.jsontext import dump, parses
 from runfold.producers.adapters.requests import Body, alternatives, needs_no_arguments
@@ -25,7 +25,7 @@ from runfold.producers.adapters.shapes import (
     type_of,
 )
 from runfold.producers.adapters.stops import Stop
-from runfold.schemas import Api, Kind, Tool
+from runfold.schemas import Api, Draft, Kind, Tool
 from runfold.schemas.text import joined
 from runfold.schemas.vocabulary import BAD_STATES
 
@@ -43,12 +43,25 @@ _QUIET_PARTS: Final = frozenset({"image_url", "reference"})
 _LEGACY_CALL: Final = "function_call"
 
 
+class _Function(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    arguments: str
+    name: None = None
+
+
+class _Fragment(msgspec.Struct, gc=False):
+    index: int
+    function: _Function
+    id: None = None
+    type: Literal["function"] | None = None
+    custom: None = None
+
+
 class _Delta(msgspec.Struct, gc=False):
-    content: str
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[_Fragment] | None = None
     refusal: None = None
-    reasoning: None = None
-    reasoning_content: None = None
-    tool_calls: None = None
     function_call: None = None
     annotations: None = None
 
@@ -60,7 +73,7 @@ class _Choice(msgspec.Struct, gc=False):
     error: None = None
 
 
-class _TextChunk(msgspec.Struct, gc=False):
+class _Chunk(msgspec.Struct, gc=False):
     choices: tuple[_Choice]
     id: str | None = None
     model: str | None = None
@@ -69,7 +82,7 @@ class _TextChunk(msgspec.Struct, gc=False):
     error: None = None
 
 
-_decode_text_chunk: Final = msgspec.json.Decoder(_TextChunk).decode
+_decode_chunk: Final = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass(slots=True, eq=False)
@@ -98,14 +111,30 @@ class ChatAdapter(Adapter):
         self._keeps_id: bool | None = None
         """Whether this server gives all its chunks one id. The second chunk tells."""
 
-    def plain_text(self, data: bytes) -> str | None:
-        chunk, out = _decode_text_chunk(data), self.out
-        choice = chunk.choices[0]
-        is_named = (out.object_id or not chunk.id) and (out.model or not chunk.model)
-        if chunk.id and self._keeps_id is not False and (self._keeps_id is None or chunk.id != out.object_id):
+    def delta(self, data: bytes, raw: bytes) -> Draft | None:
+        chunk, out, choices = _decode_chunk(data), self.out, self._choices
+        (choice,) = chunk.choices
+        if choice.index != choices.lead or choice.index not in choices.open or (chunk.model and not out.model):
             return None
-        is_speaking = out.said and choice.index == self._choices.lead and choice.index in self._choices.open
-        return choice.delta.content if is_named and is_speaking else None
+        if chunk.id and self._keeps_id is not False:
+            if chunk.id != out.object_id:
+                return None
+            self._keeps_id = True  # As `event` would find.
+        delta = choice.delta
+        text, reasoning = delta.content, delta.reasoning_content or delta.reasoning
+        if delta.tool_calls is not None:
+            return None if text or reasoning else self._fragment(choice.index, delta.tool_calls[0], raw)
+        if text and not reasoning:
+            out.said.append(text)
+            return Draft(TEXT_DELTA, text, None, raw)
+        return Draft(REASONING, reasoning, None, raw) if reasoning and not text else None
+
+    def _fragment(self, choice: int, wire: _Fragment, raw: bytes) -> Draft | None:
+        call = self._calls[choice].by_index.get(wire.index) if choice in self._calls else None
+        if call is None or not wire.function.arguments:
+            return None
+        call.fragments.append(wire.function.arguments)
+        return Draft(MARKER, None, None, raw)
 
     def event(self, event: Json, name: str) -> None:
         if event.keys() & {"choices", "usage", "error"} or str(event.get("object")).startswith("chat.completion"):

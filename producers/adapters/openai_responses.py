@@ -6,7 +6,7 @@ from typing import Any, Final, Literal
 import msgspec
 
 from runfold.producers.adapters import hosted, stops, usage
-from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, identity, pair_with_streamed
+from runfold.producers.adapters.adapter import HEARTBEATS, MARKER, Adapter, identity, pair_with_streamed
 from runfold.producers.adapters.hosted import Profile
 from runfold.producers.adapters.jsontext import dump
 from runfold.producers.adapters.openai_responses_types import (
@@ -40,7 +40,7 @@ from runfold.producers.adapters.shapes import (
     type_of,
 )
 from runfold.producers.adapters.transcript import HostedCall
-from runfold.schemas import Api, Kind, Purpose, State, Tool
+from runfold.schemas import Api, Draft, Kind, Purpose, State, Tool
 from runfold.schemas.text import joined
 
 EVENTS: Final = frozenset(
@@ -52,14 +52,14 @@ EVENTS: Final = frozenset(
 _ENVELOPE: Final = ("type", "id", "call_id", "status", "execution")
 
 
-class _TextDelta(msgspec.Struct, gc=False):
-    type: Literal["response.output_text.delta"]
+class _Delta(msgspec.Struct, gc=False):
+    type: str
     delta: str
     output_index: int
     sequence_number: int
 
 
-_decode_text_delta: Final = msgspec.json.Decoder(_TextDelta).decode
+_decode_delta: Final = msgspec.json.Decoder(_Delta).decode
 
 
 @dataclass(slots=True, eq=False)
@@ -84,19 +84,26 @@ class ResponsesAdapter(Adapter):
         super().__init__(route, request)
         self._items: dict[int, _Item] = {}
         self._sequence: int | None = None
-        self._speaking: int | None = None
+        self._lane: tuple[str, int, Kind, list[str] | None] | None = None
+        """If the last event was a delta: its type and index, the kind of its draft, and where its pieces collect."""
         self._is_resumed = route.cursor is not None
         self._tools = objects(dig(request, "tools"))
         self._answered: set[str | None] = set()
 
-    def plain_text(self, data: bytes) -> str | None:
-        event = _decode_text_delta(data)
-        if event.sequence_number - 1 != self._sequence or event.output_index != self._speaking or not event.delta:
+    def delta(self, data: bytes, raw: bytes) -> Draft | None:
+        if self._lane is None:
             return None
-        self._sequence = event.sequence_number
-        return event.delta
+        event, (name, index, kind, pieces) = _decode_delta(data), self._lane
+        text, number = event.delta, event.sequence_number
+        if number - 1 != self._sequence or event.type != name or event.output_index != index or not text:
+            return None
+        self._sequence = number
+        if pieces is not None:
+            pieces.append(text)
+        return Draft(kind, None if kind is MARKER else text, None, raw)
 
     def event(self, event: Json, name: str) -> None:
+        self._lane = None
         kind = string(event.get("type")) or name
         if kind == "response.created":
             is_numbered = type(event.get("sequence_number")) is int  # Only then can a replay be dropped.
@@ -110,6 +117,7 @@ class ResponsesAdapter(Adapter):
             self._known_event(kind, event)
 
     def body(self, body: Json) -> None:
+        self._lane = None
         if body.get("object") == "response.compaction":
             self._compaction(body)
         elif body.get("status") is None and (body.get("error") or body.get("type") == "error"):
@@ -161,12 +169,15 @@ class ResponsesAdapter(Adapter):
             text, spoken = piece(event.get("delta")), PIECE_EVENTS[kind]
             if text:
                 self._item(index, "reasoning" if spoken is Kind.REASONING else "message").spoke.add(spoken)
-                self._speaking = index if spoken is Kind.TEXT_DELTA else None
+                self._lane = kind, index, spoken, self.out.said if spoken is Kind.TEXT_DELTA else None
                 self.out.say(text, spoken)
         elif kind in ARGUMENT_EVENTS:
             item = self._item(index, ARGUMENT_EVENTS[kind])
             item.is_for_client = True
             item.fragments.append(piece(event.get("delta")))
+            self._lane = kind, index, Kind.MARKER, item.fragments
+        elif kind in QUIET_EVENTS and kind.endswith(".delta"):
+            self._lane = kind, index, Kind.MARKER, None
         elif kind in PROGRESS_EVENTS:
             if index in self._items and (call := self._items[index].call):
                 self.out.update_hosted(call, kind.rpartition(".")[2])
@@ -200,7 +211,6 @@ class ResponsesAdapter(Adapter):
             # A server reused the index. The earlier item moves to a key that no event names.
             self._items[-1 - len(self._items)] = item
             item = self._items[index] = _Item(wire["type"])
-            self._speaking = None
         if item.type == "message" and not item.spoke:
             self.out.begin_answer()
         self._read_item(item, wire, "done" if is_done else "open")

@@ -11,7 +11,7 @@ from runfold.producers.adapters.adapter import HEARTBEATS, Adapter, SecondReply
 from runfold.producers.adapters.agents.anthropic_sessions import AnthropicSessionsAdapter
 from runfold.producers.adapters.agents.openai_sessions import OpenAISessionsAdapter
 from runfold.producers.adapters.anthropic_messages import MessagesAdapter
-from runfold.producers.adapters.framing import Form, Frame, Framer
+from runfold.producers.adapters.framing import Form, Frame, Framer, sse_frame
 from runfold.producers.adapters.gemini_generate_content import GenerateContentAdapter
 from runfold.producers.adapters.gemini_interactions import InteractionsAdapter
 from runfold.producers.adapters.jsontext import (
@@ -40,8 +40,6 @@ _ADAPTERS: Final[dict[Api | AgentApi | None, type[Adapter]]] = {
     AgentApi.ANTHROPIC_SESSIONS: AnthropicSessionsAdapter,
 }
 
-_EVENT: Final = Form.EVENT
-_TEXT_DELTA: Final = Kind.TEXT_DELTA
 _SURELY_SHALLOW_BYTES: Final = 2 * MAX_NESTING
 _MAX_MESSAGE_BYTES: Final = 2000
 
@@ -65,22 +63,32 @@ class ReplyReader:
 
     def feed(self, chunk: bytes) -> list[Draft]:
         """The drafts of every frame that these decompressed bytes complete."""
-        out = self._out
-        drafts = out.drafts = []
-        for frame in self._framer.feed(chunk):
-            form, raw, name, data = frame
-            may_be_plain = form is _EVENT and not (out.halves or self._said_done or self._is_second_reply)
-            if may_be_plain and (len(data) <= _SURELY_SHALLOW_BYTES or not may_be_too_deep(data)):
-                try:
-                    text = None if name == "error" else self._adapter.plain_text(data)
-                except (msgspec.DecodeError, ValueError, RecursionError):
-                    text = None
-                if text:
-                    out.said.append(text)
-                    drafts.append(Draft(_TEXT_DELTA, text, None, raw))
-                    continue
-            self._read(frame)
+        drafts = self._out.drafts = []
+        plain, rest = self._framer.take_plain(chunk)
+        self._read_plain(plain)
+        for frame in self._framer.feed(rest) if rest else ():
+            if frame[0] is Form.EVENT and frame[1] and frame[2] != "error":
+                self._read_plain([(frame[1], frame[3])], frame)
+            else:
+                self._read(frame)
         return drafts
+
+    def _read_plain(self, plain: list[tuple[bytes, bytes]], frame: Frame | None = None) -> None:
+        """Offers each frame's bytes and data to the hot path. One that is not plain comes alone, with its `frame`."""
+        delta, append, is_usual = self._adapter.delta, self._out.drafts.append, self._is_usual()
+        for raw, data in plain:
+            if is_usual and (len(data) <= _SURELY_SHALLOW_BYTES or not may_be_too_deep(data)):
+                try:
+                    if (draft := delta(data, raw)) is not None:
+                        append(draft)
+                        continue
+                except (msgspec.DecodeError, ValueError, RecursionError):
+                    pass
+            self._read(frame or sse_frame(raw))
+            is_usual = self._is_usual()
+
+    def _is_usual(self) -> bool:
+        return not (self._out.halves or self._said_done or self._is_second_reply)
 
     def finish(self, clean: bool) -> list[Draft]:
         """The last drafts. `clean` is a real EOF, as against an early close or a broken connection."""

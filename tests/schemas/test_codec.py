@@ -121,6 +121,16 @@ def test_the_fast_encoder_writes_the_bytes_that_fastavro_does():
         assert values[0] == by_fastavro(SCHEMA, fields_of(event)), f"seed {seed}"
 
 
+def test_a_draft_that_waited_keeps_its_own_time():
+    times, kinds = [0, 5, 5, 0, 7], ["text_delta", "text_delta", "marker", "marker", "text_delta"]
+    drafts = [Draft(kind, "a", None, b"b", at) for kind, at in zip(kinds, times, strict=True)]
+
+    values = StreamEncoder("r", "s").encode(4094, 9, drafts)
+
+    events = [ModelEvent("r", "s", seq, d.kind, d.at or 9, "a", b"b") for seq, d in enumerate(drafts, 4094)]
+    assert values == [encode(event) for event in events]
+
+
 def test_the_fast_reader_and_fastavro_read_the_same_values(monkeypatch):
     events, decoder = [random_event(seed) for seed in range(300)], Decoder()
     assert [decoding._quick_event(encode(event), {}, {}) for event in events] == events

@@ -49,9 +49,6 @@ class SessionAdapter(Adapter):
     @abstractmethod
     def read_body(self, body: Json) -> None: ...
 
-    def plain_text(self, data: bytes) -> None:
-        return None
-
     def event(self, event: Json, name: str) -> None:
         self._is_live = True
         kind = type_of({"type": name} | event)

@@ -71,7 +71,7 @@ class Hearing:
                 run_id=self._run_id,
                 stream_id=stream_id,
                 seq=len(stream),
-                at=at,
+                at=draft.at or at,
                 kind=draft.kind,
                 text=draft.text,
                 detail=draft.detail,

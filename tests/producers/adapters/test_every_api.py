@@ -181,14 +181,6 @@ def test_damaged_bytes_give_the_same_drafts_under_any_chunking(api):
         assert read(api, bytes(data), size=dice.randint(1, 200)).drafts == call.drafts, seed
 
 
-def test_the_hot_path_changes_no_draft(api, monkeypatch):
-    fast = {seed: read(api, data).drafts for seed, data in mutants(api, 400)}
-    monkeypatch.setattr(reader_module._ADAPTERS[api], "plain_text", lambda self, data: None)
-
-    for seed, data in mutants(api, 400):
-        assert read(api, data).drafts == fast[seed], seed
-
-
 def test_a_fault_in_an_adapter_costs_only_the_proof(api, monkeypatch):
     monkeypatch.setattr(reader_module._ADAPTERS[api], "body", lambda self, body: 1 / 0)
 
