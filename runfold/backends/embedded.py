@@ -17,6 +17,7 @@ from runfold.log.control import ControlLog, LocalControlLog, local_controls
 from runfold.log.erasing import EmbeddedFiles, scrub
 from runfold.log.feeds import Feed, LocalFeed, Wanted
 from runfold.log.local import LocalLog
+from runfold.log.packing import pack
 from runfold.log.records import Bundle, LogError, Owner, Record
 from runfold.projections.analytics.overrides import load_prices
 from runfold.projections.store import Store
@@ -68,6 +69,7 @@ class Embedded:
         try:
             self.refresh()
             self._remove_what_is_due()
+            self._pack()
         except Exception as error:
             if not quietly:
                 trace = not isinstance(error, RunfoldError)
@@ -88,6 +90,12 @@ class Embedded:
                     self._pruner.tend([0])
                 except RunfoldError as error:
                     logger.warning("Old runs could not be pruned yet. %s", error)
+
+    def _pack(self, *, to_the_end: bool = False) -> None:
+        """Only what is folded, as only that may be erased. A log that is not packed is merely larger."""
+        with self._folding, contextlib.suppress(RunfoldError):
+            if self._pipeline is not None:
+                pack(self.log, before=self._pipeline.position(0), to_the_end=to_the_end)
 
     def _erase_forgotten(self, pipeline: Pipeline) -> None:
         removed = pipeline.removed
@@ -191,6 +199,8 @@ class Embedded:
         with self._folding:
             if self._grown:
                 self._try_refresh()
+            if self._thread is not None:
+                self._pack(to_the_end=True)
             self.log.file.close()
 
     def before_fork(self) -> None:

@@ -39,7 +39,6 @@ class EmbeddedFiles:
 def _erase(log: LocalLog, keys: Collection[str], before: int, before_ms: int) -> int:
     listed = json.dumps(list(keys))
     with log.file.transaction(writes=True) as db:
-        db.execute("PRAGMA secure_delete=ON")
         # Made here, so that a log from which nothing is ever removed does not pay for it on each append.
         db.execute("CREATE INDEX IF NOT EXISTS bundles_by_run ON bundles (run_id)")
         gone = db.execute(

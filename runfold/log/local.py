@@ -1,17 +1,17 @@
 """The log on this machine: the log of record when embedded, and the spool in front of Kafka otherwise.
 
 A row holds one run's events from one commit, compressed together. Every event still has its own offset.
+An embedded log merges small rows later: see `packing`.
 """
 
+import operator
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
-import cramjam
-import msgspec
-
 from runfold.log.records import Bundle, Owner, Record
+from runfold.log.rows import body_of, contents_of, pieces_in
 from runfold.log.sqlite import SqliteFile
 
 MIGRATIONS: Final = [
@@ -27,16 +27,19 @@ MIGRATIONS: Final = [
         "CREATE TABLE control (position INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB NOT NULL UNIQUE, value BLOB)",
         "CREATE TABLE subscribers (name TEXT PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID",
     ],
+    [
+        "ALTER TABLE head ADD COLUMN packed INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE bundles ADD COLUMN pieces BLOB",
+        "ALTER TABLE bundles ADD COLUMN stretch_end INTEGER",
+    ],
 ]
 
 _BUNDLE_BYTES: Final = 1 << 20
-_encode: Final = msgspec.msgpack.Encoder().encode
-_decode: Final = msgspec.msgpack.Decoder(tuple[list[str], list[bytes]]).decode
 
 
 class LocalLog:
     def __init__(self, path: Path) -> None:
-        self.file = SqliteFile(path, MIGRATIONS)
+        self.file = SqliteFile(path, MIGRATIONS, is_of_record=True)
 
     def source(self) -> str:
         """What projections call this log. A new file has a new name, so an old position is never applied to it."""
@@ -58,7 +61,7 @@ class LocalLog:
             for owner, count, body in packed:
                 end += count
                 rows.append((end - 1, count, now, owner.run_id, owner.workflow, owner.tenant, body))
-            db.executemany("INSERT INTO bundles VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            db.executemany("INSERT INTO bundles VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL)", rows)
             db.executemany(
                 "INSERT INTO owners VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET"
                 " workflow = coalesce(workflow, excluded.workflow), tenant = coalesce(tenant, excluded.tenant),"
@@ -70,21 +73,28 @@ class LocalLog:
         return end
 
     def read(self, start: int, limit: int = 20_000, limit_bytes: int = 16 << 20) -> list[Record]:
-        """Records from offset `start` on, up to the end of the row in which a limit is reached."""
+        """Records from offset `start` on, up to the end of the row, or packed stretch, in which a limit is reached."""
         records: list[Record] = []
+        is_full, stretch = False, None
         with self.file.transaction() as db:
             rows = db.execute("SELECT * FROM bundles WHERE last_offset >= ? ORDER BY last_offset", (start,))
-            for last, count, appended_ms, run_id, workflow, tenant, body in rows:
-                data, key = bytes(cramjam.zstd.decompress(body)), run_id.encode()
+            for last, count, appended_ms, run_id, workflow, tenant, body, index, stretch_end in rows:
+                if is_full and stretch_end != stretch:
+                    break
+                (kinds, values), key, stretch = contents_of(body), run_id.encode(), stretch_end or stretch
+                events = zip(kinds, values, strict=True)
                 records += [
-                    Record(offset, appended_ms, key, value, kind, workflow, tenant)
-                    for offset, kind, value in zip(range(last - count + 1, last + 1), *_decode(data), strict=True)
+                    Record(offset, at, key, value, kind, workflow, tenant)
+                    for end, size, at in (pieces_in(index) if index else [(last, count, appended_ms)])
+                    for offset, (kind, value) in zip(range(end - size + 1, end + 1), events, strict=False)
                     if offset >= start
                 ]
-                limit_bytes -= len(data)
-                if len(records) >= limit or limit_bytes <= 0:
+                limit_bytes -= sum(map(len, values))
+                if (is_full := len(records) >= limit or limit_bytes <= 0) and not index:
                     break
             rows.close()
+        if stretch:
+            records.sort(key=operator.attrgetter("offset"))
         return records
 
     def owner(self, run_id: str) -> Owner | None:
@@ -106,7 +116,7 @@ def _packed(bundle: Bundle) -> list[tuple[int, bytes]]:
                 size = 0
             size += len(value)
     return [
-        (stop - start, bytes(cramjam.zstd.compress(_encode((bundle.kinds[start:stop], bundle.values[start:stop])), 1)))
+        (stop - start, body_of(bundle.kinds[start:stop], bundle.values[start:stop]))
         for start, stop in zip(cuts, [*cuts[1:], len(bundle.values)], strict=True)
         if stop > start
     ]

@@ -14,11 +14,14 @@ _PATIENCE_S: Final = 10.0
 
 
 class SqliteFile:
-    """It opens on first use. `migrations[n]` holds the statements that take the file from version n to n + 1."""
+    """It opens on first use. `migrations[n]` holds the statements that take the file from version n to n + 1.
 
-    def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
+    A file that `is_of_record` can give free pages back, and zeroes the space that a row leaves when it moves or goes.
+    """
+
+    def __init__(self, path: Path, migrations: Sequence[Sequence[str]], *, is_of_record: bool = False) -> None:
         self.path = path.absolute()
-        self._migrations = migrations
+        self._migrations, self._is_of_record = migrations, is_of_record
         # One connection writes and one reads, so that a write which waits for another process holds up no reader.
         self._locks = {writes: threading.RLock() for writes in (True, False)}
         self._connections: dict[bool, sqlite3.Connection] = {}
@@ -56,13 +59,17 @@ class SqliteFile:
     def _prepare(self, connection: sqlite3.Connection) -> None:
         for remaining in reversed(range(int(_PATIENCE_S * 100))):
             try:
+                if self._is_of_record and not connection.execute("PRAGMA page_count").fetchone()[0]:
+                    connection.execute("PRAGMA auto_vacuum=INCREMENTAL")  # Only a new file takes it.
                 connection.execute("PRAGMA journal_mode=WAL")
                 break
-            except sqlite3.OperationalError as error:  # This one statement does not wait for other processes.
+            except sqlite3.OperationalError as error:  # The switch to WAL does not wait for other processes.
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not remaining:
                     raise
                 time.sleep(0.01)
         connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit=16777216")
+        if self._is_of_record:
+            connection.execute("PRAGMA secure_delete=ON")
         if self._version(connection) < len(self._migrations):
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
