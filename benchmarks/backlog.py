@@ -10,11 +10,13 @@ from typing import Final, NamedTuple
 
 from benchmarks.replies import reply_of
 from benchmarks.report import WrongResultError
-from runfold import Ledger, RunView
+from runfold import Ledger, Run, RunView
 from runfold.log.records import Record
+from runfold.producers.adapters import Route
+from runfold.producers.packet import Outgoing, Packet
 from runfold.projections.database import Database
 from runfold.projections.queries import Queries
-from runfold.schemas import Api, Event, avro
+from runfold.schemas import Api, Ending, Event, Purpose, avro
 from runfold.testing import render
 
 RUNS: Final = 1000
@@ -31,13 +33,22 @@ def recorded(folder: Path) -> Backlog:
     with Ledger(dir=folder) as ledger:
         for number, api in zip(range(RUNS), itertools.cycle(Api)):
             with ledger.run("support", run_id=f"run-{number}", tenant=f"t{number % 7}", labels={"n": number}) as run:
-                run.ingest(render(reply_of(DELTAS, seed=number), api), api=api)
+                _record_call(run, api, render(reply_of(DELTAS, seed=number), api))
         views = {f"run-{number}": ledger.wait(f"run-{number}") for number in range(RUNS)}
         records = ledger._core.backend.log.read(0, limit=sys.maxsize, limit_bytes=sys.maxsize)
     for number, view in enumerate(views.values()):
         if (view.state, view.calls[0].text) != ("completed", "".join(reply_of(DELTAS, seed=number).text)):
             raise WrongResultError(f"Run {view.run_id} reads {view.state} even when embedded, or lacks its text.")
     return Backlog(records, views)
+
+
+def _record_call(run: Run, api: Api, frames: list[bytes]) -> None:
+    """Frame by frame, so that each delta has a time of its own, which `ingest` would not give it."""
+    exchange = run._core.recorder.begin(Packet(Outgoing(Route(api, Purpose.CREATE))), run._entered)
+    exchange.answered(200, {})
+    for frame in frames:
+        exchange.feed(frame)
+    exchange.end(Ending.EOF)
 
 
 def check(url: str, views: Mapping[str, RunView]) -> None:

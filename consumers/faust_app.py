@@ -6,21 +6,23 @@ Its acknowledgements, tables, producer, web server, files and leader topic are n
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Final, cast
 
 import faust
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka.consumer.fetcher import FetchResult
 from aiokafka.errors import IllegalStateError
 from faust.app.base import BootStrategy
 from faust.transport.drivers import aiokafka as driver
 from faust.transport.utils import DefaultSchedulingStrategy
 from faust.types import TP
+from msgspec import Struct
 
+from runfold.consumers.intake import Record
 from runfold.log.kafka.clients import discard, exchange, new_consumer
 from runfold.log.kafka.loop import log_stray_error
 from runfold.log.kafka.reader import BATCH_RECORDS
@@ -34,10 +36,33 @@ METADATA_MAX_AGE_MS: Final = 10_000
 logging.getLogger(__name__).setLevel(logging.WARNING)  # A faust service narrates to the module of its class.
 
 
+class _Fetched(Struct, gc=False):
+    """All that the fold reads of a record."""
+
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+
+
+def _fetched(place: TopicPartition, record: Any) -> _Fetched:
+    return _Fetched(record.offset, record.timestamp, record.key, record.value)
+
+
+class _Fetches(OrderedDict[TopicPartition, Any]):
+    """aiokafka's unread fetches. Its own record, with eleven fields and the headers, doubles the cost of reading."""
+
+    def __setitem__(self, place: TopicPartition, result: Any) -> None:
+        if isinstance(result, FetchResult):
+            result._partition_records._consumer_record = _fetched
+        super().__setitem__(place, result)
+
+
 class _Batches(DefaultSchedulingStrategy):
     def iterate(self, records: Mapping[TP, list[Any]]) -> Iterator[tuple[TP, Any]]:
         for place, batch in records.items():
-            yield place, dataclasses.replace(batch[-1], key=None, value=batch)
+            last, whole = batch[-1], (place.partition, batch)
+            yield place, ConsumerRecord(*place, last.offset, last.timestamp, 0, None, whole, None, -1, -1, ())
 
 
 class _Undecoded(faust.Schema):  # type: ignore[type-arg]
@@ -71,6 +96,21 @@ class _Thread(driver.AIOKafkaConsumerThread):
             rebalance_timeout_ms=30_000,
             metadata_max_age_ms=METADATA_MAX_AGE_MS,
         )
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        fetcher = self._ensure_consumer()._fetcher
+        fetcher._records = _Fetches(fetcher._records)
+
+    async def _fetch_records(
+        self, consumer: Any, active_partitions: set[TP], timeout: float | None = None, max_records: int | None = None
+    ) -> Mapping[TP, list[Any]]:
+        """The limit is for all partitions together. It would leave the last a sliver that costs as much as a batch."""
+        found = await super()._fetch_records(consumer, active_partitions, timeout, max_records)
+        if len(found) > 1 and sum(map(len, found.values())) == max_records:
+            *_, (place, sliver) = found.items()
+            sliver += (await super()._fetch_records(consumer, {place}, 0, max_records - len(sliver))).get(place, [])
+        return found
 
     async def on_thread_stop(self) -> None:
         """In an outage faust's own would raise, and leave the worker waiting for this thread for ever."""
@@ -120,7 +160,7 @@ class BatchApp(faust.App):
         self,
         settings: KafkaSettings,
         on_assigned: Callable[[set[int]], None],
-        on_batch: Callable[[int, list[ConsumerRecord]], Awaitable[None]],
+        on_batch: Callable[[int, list[Record]], Awaitable[None]],
     ) -> None:
         super().__init__(
             "runfold",
@@ -140,9 +180,9 @@ class BatchApp(faust.App):
         self.has_joined = False
         self._events = settings.topic("events")
 
-        async def fold(batches: AsyncIterable[list[ConsumerRecord]]) -> None:
-            async for records in batches:
-                await on_batch(records[0].partition, records)
+        async def fold(batches: AsyncIterable[tuple[int, list[Record]]]) -> None:
+            async for partition, records in batches:
+                await on_batch(partition, records)
 
         self.agent(self.topic(self._events, schema=_Undecoded(), acks=False), name="fold")(fold)
 

@@ -16,7 +16,7 @@ from runfold.log.kafka.reader import reading
 from runfold.log.kafka.sender import partition_of
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.projections import tables
-from runfold.projections.database import Database
+from runfold.projections.database import Database, among
 from runfold.projections.judgement import Judgement
 from runfold.projections.store import Message, Store
 
@@ -87,6 +87,6 @@ class OrderedOutbox(Store):
         with self.database.transaction() as connection:
             while some := list(itertools.islice(ids, _IDS_PER_QUERY)):
                 found.update(
-                    (row.run_id, row.revision) for row in connection.execute(query.where(column.run_id.in_(some)))
+                    (row.run_id, row.revision) for row in connection.execute(query.where(among(column.run_id, some)))
                 )
         return found

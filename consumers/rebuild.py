@@ -8,6 +8,7 @@ So the live tables are written only in 3, which takes as long as the differences
 """
 
 import contextlib
+import gc
 import hashlib
 import itertools
 import shutil
@@ -30,7 +31,8 @@ from runfold.projections import tables
 from runfold.projections.analytics.overrides import load_prices
 from runfold.projections.analytics.pricing import Prices
 from runfold.projections.database import Database, storable
-from runfold.projections.increments import is_readable
+from runfold.projections.increments import DAMAGE, is_readable
+from runfold.projections.judgement import Judgement
 from runfold.projections.queries import rows_of
 from runfold.projections.reconciling import Outcome, Row, Rows, reconciled
 from runfold.projections.store import Message, Store
@@ -94,9 +96,21 @@ def rebuild(settings: Settings, *, dry_run: bool = False, progress: Progress = l
         Store(live).generation()  # This connects and migrates.
         if not stack.enter_context(live.rebuild_lock()):
             raise RebuildError(f"Another rebuild of {live} is running. Wait for it to end, or stop it.")
+        stack.enter_context(_collecting_seldom())
         log, decoder = stack.enter_context(rereading(settings))
         scratch = stack.enter_context(_scratch(settings.dir, live))
         return _Rebuild(live, scratch, log, decoder, progress, load_prices(settings.prices)).run(dry_run)
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A batch is many small objects without cycles. At the default threshold the collector walks them repeatedly."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager
@@ -124,7 +138,7 @@ class _Rebuild:
         self._live, self._fresh, self._log, self._progress = live, fresh, log, progress
         self._markers = log.markers()
         self._pipeline = Pipeline(
-            Store(fresh), log.source, decoder, removed=Removed(fresh, lambda: self._markers, live)
+            Store(fresh), log.source, decoder, prices=prices, removed=Removed(fresh, lambda: self._markers, live)
         )
         self._extents = log.extents()
         self._records = 0
@@ -135,13 +149,12 @@ class _Rebuild:
         if not dry_run:
             carry_out(self._live, self._markers)
         self._fold({partition: extent.stop for partition, extent in self._extents.items()}, self._progress)
-        everything = {
-            run_id
+        held, folded = (
+            {run_id for table in tables.of_runs() for run_id in ids_in(database, table)}
             for database in (self._live, self._fresh)
-            for table in tables.of_runs()
-            for run_id in ids_in(database, table)
-        }
-        self._survey(everything)
+        )
+        missing = set() if dry_run else folded - held  # These are sure to be compared in the switch.
+        self._survey((held | folded) - missing)
         for _ in range(_ROUNDS):
             self._survey(touched := self._catch_up(Store(self._live).positions(self._log.source)))
             if len(touched) < _RUNS_AT_ONCE:
@@ -150,7 +163,7 @@ class _Rebuild:
         self._progress("switching", 0, 0)
         with switching(self._live, self._log.source) as switch:
             began = time.monotonic()
-            generation = self._switch(switch, dry_run)
+            generation = self._switch(switch, missing, dry_run)
         starts = {partition: extent.start for partition, extent in self._extents.items() if extent.start}
         findings, paused_s = dict(sorted(self._findings.items())), time.monotonic() - began
         return Report(self._log.source, generation, self._records, len(self._seen), starts, findings, paused_s)
@@ -186,11 +199,11 @@ class _Rebuild:
             self._compare(live)
             self._progress("comparing", done, len(run_ids))
 
-    def _switch(self, switch: Switch, dry_run: bool) -> int | None:
+    def _switch(self, switch: Switch, missing: set[str], dry_run: bool) -> int | None:
         """A run that was compared while it moved, or that is to be replaced, is compared again now that none moves."""
         source = self._log.source
         reached = {at: row["next_offset"] for at, row in positions_in(switch.connection, source).items()}
-        due = self._catch_up(reached)
+        due = self._catch_up(reached) | missing
         if not dry_run:
             due |= {run_id for run_id, finding in self._findings.items() if finding.rewritten}
         for done, some in _in_chunks(due):
@@ -218,8 +231,8 @@ class _Rebuild:
         for outcome in outcomes if self._log.publishes else ():
             for copy in outcome.new_copies:
                 messages[copy["partition"]].append(copy_message(copy_in(copy)))
-            if outcome.is_news and outcome.snapshot and (row := outcome.after) and row["source"] == self._log.source:
-                messages[row["partition"]].append(run_message(outcome.snapshot))
+            if outcome.is_news and outcome.run and (row := outcome.after) and row["source"] == self._log.source:
+                messages[row["partition"]].append(run_message(Judgement(outcome.run).snapshot()))
         for partition, some in messages.items():
             switch.enqueue(partition, some)
 
@@ -247,9 +260,12 @@ class _Rebuild:
         for run_id, rows in live.items():
             if not any(rows.values()) and not any(fresh[run_id].values()):
                 continue  # A record's key that is no run id.
-            is_damaged = self._drop_damaged(rows[tables.increments.name])
-            outcome = reconciled(run_id, rows, fresh[run_id], reread, self._prices)
-            outcome.differs |= is_damaged
+            try:
+                outcome = reconciled(run_id, rows, fresh[run_id], reread, self._prices)
+            except DAMAGE:
+                self._drop_damaged(rows[tables.increments.name])
+                outcome = reconciled(run_id, rows, fresh[run_id], reread, self._prices)
+                outcome.differs = True
             self._note(outcome)
             outcomes.append(outcome)
         return outcomes
@@ -272,8 +288,8 @@ class _Rebuild:
             and (record.value and record.value[:MAX_COPY_BYTES]) == wanted[record.offset]["value"]
         }
 
-    def _drop_damaged(self, increments: list[Row]) -> bool:
-        """Whether there were any. Only what the log can replace is dropped."""
+    def _drop_damaged(self, increments: list[Row]) -> None:
+        """Only what the log can replace is dropped."""
         damaged = [row for row in increments if not is_readable(row["facts"], row["content"])]
         for row in damaged:
             if not self._is_in_log(row, row["first_offset"], row["last_offset"]):
@@ -283,7 +299,6 @@ class _Rebuild:
                     "Restore it from a backup, or delete it to go on without them."
                 )
             increments.remove(row)
-        return bool(damaged)
 
     def _note(self, outcome: Outcome) -> None:
         before, after = (

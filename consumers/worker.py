@@ -8,9 +8,8 @@ import logging
 import sys
 from typing import Any, Final
 
-from aiokafka import ConsumerRecord
-
 from runfold.consumers.follower import Follower
+from runfold.consumers.intake import Record
 from runfold.consumers.joining.kafka import kafka_joiner
 from runfold.consumers.markers import Markers, markers_of
 from runfold.consumers.monitor import serving
@@ -123,7 +122,7 @@ class _Worker:
             topic, listed = self._settings.topic("events"), ", ".join(map(str, sorted(partitions)))
             logger.info("Folding partitions %s of %s into %s.", listed, topic, self._store.database)
 
-    async def _fold(self, partition: int, records: list[ConsumerRecord]) -> None:
+    async def _fold(self, partition: int, records: list[Record]) -> None:
         await self._follower.fold(partition, records)
         self._publisher.ring(partition)
 

@@ -1,13 +1,15 @@
 """Connections to SQLite or PostgreSQL, and keeping the tables at this version."""
 
 import contextlib
+import functools
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
+import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -45,9 +47,11 @@ def parse_url(text: str) -> sa.URL:
 
 def storable(value: Any) -> Any:
     """PostgreSQL's text cannot hold NUL. Such columns are for queries; the log and the view keep the original."""
+    if isinstance(value, str):
+        return well_formed(value).replace("\0", "\ufffd")
     if isinstance(value, dict):
         return {storable(key): storable(member) for key, member in value.items()}
-    return well_formed(value).replace("\0", "\ufffd") if isinstance(value, str) else value
+    return value
 
 
 class Database:
@@ -191,6 +195,13 @@ class Database:
         except driver.Error as error:
             raise sa.exc.DBAPIError.instance(statement, None, error, driver.Error) from error
 
+    def upsert(self, connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Of whole rows with distinct keys and no bytes. PostgreSQL takes them as one JSON text, in one round trip."""
+        if self.is_sqlite:
+            connection.execute(_sqlite_upsert(table), rows)
+        else:
+            connection.exec_driver_sql(_postgresql_upsert(table), (msgspec.json.encode(rows).decode(),))
+
     def before_fork(self) -> None:
         if self.is_sqlite:
             self._lock.acquire()
@@ -206,6 +217,28 @@ class Database:
     def close(self) -> None:
         with self._lock:
             self._engine.dispose()
+
+
+def among(column: sa.ColumnElement[str], values: Collection[str]) -> sa.ColumnElement[bool]:
+    """As `in_`, which would first inspect each value."""
+    return column.in_(sa.bindparam(None, list(values), column.type, expanding=True))
+
+
+@functools.cache
+def _sqlite_upsert(table: sa.Table) -> sqlite.Insert:
+    insert = sqlite.insert(table)
+    others = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
+    return insert.on_conflict_do_update(index_elements=table.primary_key, set_=others)
+
+
+@functools.cache
+def _postgresql_upsert(table: sa.Table) -> str:
+    names, key = ", ".join(table.columns.keys()), ", ".join(table.primary_key.columns.keys())
+    others = ", ".join(f"{each.name} = excluded.{each.name}" for each in table.columns if not each.primary_key)
+    return (
+        f"INSERT INTO {table.name} ({names}) SELECT {names} FROM json_populate_recordset(NULL::{table.name}, %s::json)"
+        f" ON CONFLICT ({key}) DO UPDATE SET {others}"
+    )
 
 
 def _roll_back(connection: sa.Connection) -> None:

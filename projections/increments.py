@@ -1,7 +1,7 @@
 """What one batch added to one run, and its stored form."""
 
 import itertools
-from typing import Final
+from typing import Any, Final
 
 import cramjam
 import msgspec
@@ -11,7 +11,10 @@ from runfold.projections.facts import Run, Stream
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _decode_facts: Final = msgspec.msgpack.Decoder(list[Stream]).decode
-_decode_content: Final = msgspec.msgpack.Decoder().decode
+_decode_content: Final = msgspec.msgpack.Decoder(tuple[list[int], dict[str, list[tuple[int, str, Any]]]]).decode
+
+DAMAGE: Final = (msgspec.DecodeError, cramjam.DecompressionError)
+"""What reading a damaged row raises."""
 
 # The first byte of a stored blob. Compression costs more than it saves on a few deltas.
 _PLAIN: Final = b"\0"
@@ -68,7 +71,7 @@ def offsets_in(blob: bytes, first_offset: int) -> list[int]:
 def is_readable(facts: bytes, content: bytes) -> bool:
     try:
         facts_in(facts)
-        msgspec.msgpack.decode(_unpack(content), type=tuple[list[int], dict[str, list[tuple[int, str, object]]]])
-    except (msgspec.DecodeError, cramjam.DecompressionError):
+        content_in(content)
+    except DAMAGE:
         return False
     return True

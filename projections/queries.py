@@ -124,10 +124,14 @@ class Queries:
 
 def rows_of(connection: sa.Connection, query: sa.Select[Any]) -> list[dict[str, Any]]:
     """The same values from either database."""
-    return [
-        {name: in_utc(value) if isinstance(value, datetime) else value for name, value in row.items()}
-        for row in connection.execute(query).mappings()
-    ]
+    result = connection.execute(query)
+    names = list(result.keys())
+    rows = [dict(zip(names, row, strict=True)) for row in result.all()]
+    for name, column in zip(names, query.selected_columns, strict=True):
+        for row in rows if isinstance(column.type, sa.DateTime | sa.types.NullType) else ():
+            if isinstance(row[name], datetime):
+                row[name] = in_utc(row[name])
+    return rows
 
 
 def equal(table: sa.Table, *, by_index: bool = True, **values: str | None) -> list[sa.ColumnElement[bool]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Final
 
 from msgspec import structs
@@ -14,7 +15,7 @@ from runfold.projections.facts import Run, Stream
 from runfold.projections.increments import Increment, add_stored, content_in, facts_in, offsets_in
 from runfold.projections.judgement import Judgement
 from runfold.projections.store import run_row
-from runfold.schemas import RunSnapshot, State
+from runfold.schemas import Kind, State
 
 Row = dict[str, Any]
 Rows = dict[str, list[Row]]
@@ -35,9 +36,9 @@ class Outcome:
     rows: Rows = field(default_factory=dict)
     differs: bool = False
     """Whether `rows` must replace the live ones."""
-    snapshot: RunSnapshot | None = None
+    run: Run | None = None
     is_news: bool = False
-    """Whether subscribers need the snapshot."""
+    """Whether subscribers need its snapshot."""
     new_copies: list[Row] = field(default_factory=list)
     is_in_log: bool = False
     has_kept_events: bool = False
@@ -49,9 +50,13 @@ class Outcome:
 
 
 def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str], prices: Prices = BUNDLED) -> Outcome:
-    """`reread` has the ids of live quarantine copies whose record the log still holds, so that `fresh` decides."""
+    """`reread` has the ids of live quarantine copies whose record the log still holds, so that `fresh` decides.
+
+    `fresh` was folded with the same `prices`. It raises `DAMAGE` if any live increment cannot be read.
+    """
     outcome = Outcome(run_id, next(iter(live[_RUNS]), None), is_in_log=bool(fresh[_INCREMENTS]))
     old, new = _run_in(run_id, live), _run_in(run_id, fresh)
+    old_content = _content(live)
     kept_copies = [
         copy
         for copy in live[_QUARANTINE]
@@ -70,13 +75,12 @@ def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str], pr
         increments.append(_row_of(Increment(run_id, new.revision, [last["last_offset"]], [], {}), last))
         new.revision += 1
 
-    judgement = Judgement(new)
-    outcome.snapshot = judgement.snapshot()
-    outcome.lacks_start = not judgement.evidence.entries or any(each.spans[0][0] for each in new.streams.values())
+    marks = (mark for stream in new.streams.values() for mark in stream.marks)
+    has_entry = any(mark.kind == Kind.ENTRY_OPENED for mark in marks)
+    outcome.run, outcome.lacks_start = new, not has_entry or any(each.spans[0][0] for each in new.streams.values())
+    row, analytics = _judged(new, fresh, prices)
     home = (fresh[_RUNS] or live[_RUNS] or increments)[0]
-    totals, analytics = tabulated(judgement, outcome.snapshot, prices)
-    row = run_row(outcome.snapshot, totals, judgement.expires_at())
-    row |= {name: home[name] for name in ("source", "partition")}
+    row = row | {name: home[name] for name in ("source", "partition")}
     own = {_RUNS: [row], _INCREMENTS: increments, _QUARANTINE: _united(_QUARANTINE, kept_copies, fresh[_QUARANTINE])}
     # In any other table, rows that were folded from a part of the run would say less than the live ones.
     others = {
@@ -87,14 +91,24 @@ def reconciled(run_id: str, live: Rows, fresh: Rows, reread: Collection[str], pr
     outcome.rows = own | others
     known = {copy["id"] for copy in live[_QUARANTINE]}
     outcome.new_copies = [copy for copy in fresh[_QUARANTINE] if copy["id"] not in known]
-    outcome.is_news = outcome.before is None or _summary(outcome.before) != _summary(row)
+    outcome.is_news = outcome.before is None or (outcome.before != row and _summary(outcome.before) != _summary(row))
     outcome.differs = (
         outcome.is_news
         or old != new
-        or _content(live) != _content(outcome.rows)
-        or any(_said(name, live[name]) != _said(name, outcome.rows[name]) for name in (_QUARANTINE, *others))
+        or old_content != _content(outcome.rows)
+        or any(_differ(name, live[name], outcome.rows[name]) for name in (_QUARANTINE, *others))
     )
     return outcome
+
+
+def _judged(run: Run, fresh: Rows, prices: Prices) -> tuple[Row, Rows]:
+    """Its row, and its rows for analysts unless the new fold has made them from the very same events."""
+    if fresh[_RUNS] and fresh[_RUNS][0]["revision"] == run.revision:
+        return fresh[_RUNS][0], {}
+    judgement = Judgement(run)
+    snapshot = judgement.snapshot()
+    totals, analytics = tabulated(judgement, snapshot, prices)
+    return run_row(snapshot, totals, judgement.expires_at()), analytics
 
 
 def _run_in(run_id: str, rows: Rows) -> Run:
@@ -164,7 +178,11 @@ def _by_key(table: str, rows: Iterable[Row]) -> dict[tuple[Any, ...], Row]:
 
 
 def _united(table: str, preferred: list[Row], others: list[Row]) -> list[Row]:
-    return list(_by_key(table, others + preferred).values())
+    return list(_by_key(table, others + preferred).values()) if preferred else others
+
+
+def _differ(table: str, rows: list[Row], others: list[Row]) -> bool:
+    return rows != others and _said(table, rows) != _said(table, others)
 
 
 def _said(table: str, rows: list[Row]) -> dict[tuple[Any, ...], Row]:
@@ -177,10 +195,10 @@ def _summary(row: Row) -> Row:
     return {name: row[name] for name in row.keys() - _PLACE - lagging} | {"sweep_at": row["sweep_at"] is not None}
 
 
-def _content(rows: Rows) -> dict[tuple[str, int], Piece]:
-    return {
-        (stream_id, piece[0]): piece
-        for row in rows[_INCREMENTS]
-        for stream_id, pieces in content_in(row["content"]).items()
-        for piece in pieces
-    }
+def _content(rows: Rows) -> dict[str, list[Piece]]:
+    """However it was batched."""
+    streams: dict[str, list[Piece]] = {}
+    for row in rows[_INCREMENTS]:
+        for stream_id, pieces in content_in(row["content"]).items():
+            streams.setdefault(stream_id, []).extend(pieces)
+    return {stream_id: sorted(pieces, key=itemgetter(0)) for stream_id, pieces in streams.items() if pieces}

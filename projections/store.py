@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from runfold.projections import removal_tables, tables
 from runfold.projections.analytics.saving import Changes
 from runfold.projections.analytics.totals import Totals
-from runfold.projections.database import Database, storable
+from runfold.projections.database import Database, among, storable
 from runfold.projections.facts import Run
 from runfold.projections.increments import Increment, add_stored
 from runfold.projections.objects import StoredObject, save_objects
@@ -74,11 +74,6 @@ class Batch:
 class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
-        insert = database.insert(tables.runs)
-        self._save_runs = insert.on_conflict_do_update(
-            index_elements=["run_id"],
-            set_={column.name: column for column in insert.excluded if column.name != "run_id"},
-        )
 
     def positions(self, source: str) -> dict[int, int]:
         """By partition, the offset of the first record that has not been folded."""
@@ -110,7 +105,7 @@ class Store:
         if ids:
             with self.database.transaction() as connection:
                 for start in range(0, len(ids), _IDS_PER_QUERY):
-                    wanted = table.c.run_id.in_(ids[start : start + _IDS_PER_QUERY])
+                    wanted = among(table.c.run_id, ids[start : start + _IDS_PER_QUERY])
                     for run_id, facts in connection.execute(sa.select(table.c.run_id, table.c.facts).where(wanted)):
                         add_stored(runs[run_id], facts)
         return runs
@@ -133,7 +128,7 @@ class Store:
                 if increments:
                     self.database.append(connection, tables.increments, increments)
                 if runs:
-                    connection.execute(self._save_runs, runs)
+                    self.database.upsert(connection, tables.runs, runs)
                 batch.analytics.save(self.database, connection)
                 if batch.objects:
                     save_objects(self.database, connection, batch.objects)
