@@ -45,6 +45,7 @@ def recorded(folder: Path) -> Backlog:
 def _record_call(run: Run, api: Api, frames: list[bytes]) -> None:
     """Frame by frame, so that each delta has a time of its own, which `ingest` would not give it."""
     exchange = run._core.recorder.begin(Packet(Outgoing(Route(api, Purpose.CREATE))), run._entered)
+    exchange.guards = True  # So each frame is read as it comes.
     exchange.answered(200, {})
     for frame in frames:
         exchange.feed(frame)

@@ -30,6 +30,9 @@ from runfold.log.kafka.settings import KafkaSettings
 
 _BUFFERED_BATCHES: Final = 2
 
+_PREFETCH_AFTER_S: Final = 1.0
+"""While a fetch lies unread. A fetch of only the idle partitions waits at the broker, and holds up a busy one."""
+
 METADATA_MAX_AGE_MS: Final = 10_000
 """Partitions that are added to the topic have no owner for this long."""
 
@@ -101,6 +104,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
         await super().on_start()
         fetcher = self._ensure_consumer()._fetcher
         fetcher._records = _Fetches(fetcher._records)
+        fetcher._prefetch_backoff = _PREFETCH_AFTER_S
 
     async def _fetch_records(
         self, consumer: Any, active_partitions: set[TP], timeout: float | None = None, max_records: int | None = None

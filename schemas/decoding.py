@@ -69,7 +69,7 @@ class Decoder:
         self._lookup = lookup
         self._schemas = {header: _parsed(text) for header, text in own_schemas().items()}
         self._header = _current(Event)[0]
-        self._times: dict[bytes, int] = {}
+        self._seconds: dict[bytes, int] = {}
         self._heads: dict[bytes, tuple[str, str]] = {}
         self._aliases: set[bytes] = set()
         """Registry headers that stand for the current event schema."""
@@ -79,7 +79,7 @@ class Decoder:
             value = self._header + value[REGISTRY_HEADER_BYTES:]
         if value and value[:HEADER_BYTES] == self._header:
             try:
-                return _quick_event(value, self._heads, self._times)
+                return _quick_event(value, self._heads, self._seconds)
             except Exception:
                 pass  # An unusual or a broken record: fastavro reads it, or says what is wrong.
         fields = self._fields(value)
@@ -144,7 +144,7 @@ def _ids(head: bytes) -> tuple[str, str]:
     return run_id, head[at:].decode()
 
 
-def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]], times: dict[bytes, int]) -> Event:
+def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]], seconds: dict[bytes, int]) -> Event:
     """An event in the current schema. It raises on anything out of the ordinary.
 
     A length or a seq is read in place if it takes one byte and is not negative, as bits 7 and 0 show.
@@ -163,13 +163,16 @@ def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]], times: dict[
     end = at + 1 + (value[at] >> 1)
     cls, kind = _KINDS[value[at:end]]
 
-    at = end + 8
-    if (time := times.get(value[end:at])) is None:  # Deltas that came together share a time, of eight bytes.
+    at = end + 8  # A time takes eight bytes, and its upper five change about once a second.
+    low, middle, high = value[end], value[end + 1], value[end + 2]
+    if (time := seconds.get(value[end + 3 : at])) is not None and low & middle & high > 127 and not low & 1:
+        time += (low & 127) >> 1 | (middle & 127) << 6 | (high & 127) << 13
+    else:
         time, at = _read_long(value, end)
-        if len(times) >= _TABLE_SIZE:
-            times.clear()
+        if len(seconds) >= _TABLE_SIZE:
+            seconds.clear()
         if at == end + 8:
-            times[value[end:at]] = time
+            seconds[value[end + 3 : at]] = time >> 20 << 20
 
     text = raw = detail = None
     if (branch := value[at]) == 2:
@@ -179,7 +182,10 @@ def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]], times: dict[
     elif branch:
         raise ValueError("no such branch")
     if (branch := value[at + 1]) == 2:
-        size, at = _read_long(value, at + 2)
+        if (low := value[at + 2]) & 129 == 128 and (high := value[at + 3]) < 128:
+            size, at = high << 6 | (low & 127) >> 1, at + 4
+        else:
+            size, at = _read_long(value, at + 2)
         raw = value[at : at + size]
         at += size - 2
     elif branch:
