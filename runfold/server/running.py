@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -52,6 +53,7 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, Upstreams
             stack.enter_context(following(ledger._core, upstreams))
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn passes each on once it has stopped.
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        gc.freeze()  # Or each full collection would walk every imported module, while all streams wait.
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", upstreams)
         server.run([listener])
 
