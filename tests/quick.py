@@ -1,4 +1,4 @@
-"""Spares a test two costs of starting up that other tests check. Import `quick_start` into a conftest to use it."""
+"""Spares tests the costs of starting up. A test that is about those is marked `cold_start`."""
 
 import contextlib
 import functools
@@ -40,8 +40,10 @@ def _one_certificate():
 
 
 @pytest.fixture(autouse=True)
-def quick_start(monkeypatch, tmp_path_factory):
+def quick_start(request, monkeypatch, tmp_path_factory):
     """A new SQLite database is a copy, and clients, which speak plain HTTP here, load only one certificate."""
+    if request.node.get_closest_marker("cold_start"):
+        return
     monkeypatch.setattr(Database, "_migrate", _copy_or_migrate)
     (roots := tmp_path_factory.getbasetemp() / "one-root.pem").write_text(_one_certificate())
     monkeypatch.setenv("SSL_CERT_FILE", str(roots))
@@ -49,7 +51,7 @@ def quick_start(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="module")
 def frozen_heap():
-    """Import this too, and the collector does not walk the SDKs' classes again and again."""
+    """So that the collector does not walk the SDKs' classes again and again."""
     gc.freeze()
     yield
     gc.unfreeze()

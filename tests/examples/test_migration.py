@@ -11,7 +11,6 @@ from runfold import Ledger
 from runfold.cli import app
 from runfold.examples.migration import __main__ as migration
 from runfold.examples.migration import shop
-from tests.quick import frozen_heap, quick_start  # noqa: F401
 
 STEPS = [*("parity", "evaluation", "shadow", "read_only", "canary", "capabilities"), "enable"]
 

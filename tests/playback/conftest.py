@@ -4,7 +4,6 @@ import pytest
 
 from runfold import Ledger
 from runfold.replay.playing import Playback
-from tests.quick import quick_start  # noqa: F401
 from tests.workflows.shop import POLICY, Shop
 
 

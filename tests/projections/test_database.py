@@ -15,6 +15,8 @@ from runfold.projections import authority_tables, deliveries, following_tables, 
 from runfold.projections.database import HEAD, VERSION_TABLE, Database, DatabaseError
 from runfold.projections.queries import Queries
 
+pytestmark = pytest.mark.cold_start
+
 MIGRATE_ON_CUE = """
 import sys, alembic.command, alembic.config
 from runfold.projections.database import Database

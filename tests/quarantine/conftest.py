@@ -11,7 +11,6 @@ from runfold.settings import Settings
 from tests.cli.conftest import Cli
 from tests.kafka.support import Worker, environment, settings_for
 from tests.quarantine.scene import Scene
-from tests.quick import quick_start  # noqa: F401
 from tests.workflows.shop import POLICY
 
 

@@ -6,7 +6,6 @@ from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus import Corpus, ScriptedClients, scripted_model, write_starter
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.trials import run_trial
-from tests.quick import quick_start  # noqa: F401
 
 TARGETS = """
 [targets]

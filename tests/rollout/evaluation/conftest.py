@@ -10,7 +10,6 @@ from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus import Corpus, ScriptedClients, scripted_model, write_starter
 from runfold.rollout.evaluation import evaluate
 from runfold.rollout.manifest import Manifest
-from tests.quick import quick_start  # noqa: F401
 
 MANIFEST = """
 workflow = "refunds"

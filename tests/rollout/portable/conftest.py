@@ -2,7 +2,6 @@ import pytest
 
 from runfold import Ledger
 from runfold.rollout.targets import Clients
-from tests.quick import quick_start  # noqa: F401
 from tests.workflows.shop import POLICY, Shop
 
 

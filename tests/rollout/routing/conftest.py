@@ -1,7 +1,6 @@
 import pytest
 
 from runfold import Ledger
-from tests.quick import quick_start  # noqa: F401
 from tests.rollout.routing.world import World
 from tests.workflows.conftest import policy_file, shop  # noqa: F401
 

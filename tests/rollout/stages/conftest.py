@@ -4,7 +4,6 @@ import pytest
 import typer.testing
 
 from runfold import Ledger
-from tests.quick import frozen_heap, quick_start  # noqa: F401
 from tests.rollout.stages.staging import put_at, write_folder
 from tests.workflows.shop import POLICY, Shop
 
