@@ -1,6 +1,6 @@
 """A faust application whose messages are whole batches. All that we use of faust's internals is in this file.
 
-faust spends about 250 µs on a message before an agent sees it, so each fetch of a partition travels as one message.
+faust spends about 250 µs on a message before an agent sees it, so each fetch travels as one message.
 Its acknowledgements, tables, producer, web server, files and leader topic are not used.
 """
 
@@ -9,7 +9,7 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterator, Mapping
 from typing import Any, Final, cast
 
 import faust
@@ -22,6 +22,7 @@ from faust.transport.utils import DefaultSchedulingStrategy
 from faust.types import TP
 from msgspec import Struct
 
+from runfold.consumers.inbox import Inbox
 from runfold.consumers.intake import Record
 from runfold.log.kafka.clients import discard, exchange, new_consumer
 from runfold.log.kafka.loop import log_stray_error
@@ -63,8 +64,9 @@ class _Fetches(OrderedDict[TopicPartition, Any]):
 
 class _Batches(DefaultSchedulingStrategy):
     def iterate(self, records: Mapping[TP, list[Any]]) -> Iterator[tuple[TP, Any]]:
-        for place, batch in records.items():
-            last, whole = batch[-1], (place.partition, batch)
+        if records:
+            place, whole = next(iter(records)), {place.partition: batch for place, batch in records.items()}
+            last = records[place][-1]
             yield place, ConsumerRecord(*place, last.offset, last.timestamp, 0, None, whole, None, -1, -1, ())
 
 
@@ -134,6 +136,19 @@ class _Consumer(driver.Consumer):
     def _new_consumer_thread(self) -> _Thread:
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
+    async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> Mapping[TP, list[Any]]:
+        """The inbox sets the pace. faust would pause a partition until its queue is empty, so for good under load."""
+        app = cast(BatchApp, self.app)
+        with contextlib.suppress(TimeoutError):  # A rebalance drops the fetch that was on its way.
+            async with asyncio.timeout(timeout):
+                await app.delivered.wait()
+        await app.inbox.until_wanting()
+        if records := await super()._getmany(active_partitions, timeout):
+            app.delivered.clear()
+        else:
+            app.delivered.set()
+        return records
+
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
         app = cast(BatchApp, self.app)
         app.joining_since = app.joining_since or time.monotonic()
@@ -164,7 +179,7 @@ class BatchApp(faust.App):
         self,
         settings: KafkaSettings,
         on_assigned: Callable[[set[int]], None],
-        on_batch: Callable[[int, list[Record]], Awaitable[None]],
+        inbox: Inbox,
     ) -> None:
         super().__init__(
             "runfold",
@@ -178,15 +193,19 @@ class BatchApp(faust.App):
             topic_disable_leader=True,
             web_enabled=False,
         )
-        self.kafka_settings, self.on_assigned = settings, on_assigned
+        self.kafka_settings, self.on_assigned, self.inbox = settings, on_assigned, inbox
+        self.delivered = asyncio.Event()
+        """Whether the latest fetch has reached the inbox."""
+        self.delivered.set()
         self.joining_since: float | None = time.monotonic()
         """None while it has its share, even if that is no partition."""
         self.has_joined = False
         self._events = settings.topic("events")
 
-        async def fold(batches: AsyncIterable[tuple[int, list[Record]]]) -> None:
-            async for partition, records in batches:
-                await on_batch(partition, records)
+        async def fold(fetches: AsyncIterable[dict[int, list[Record]]]) -> None:
+            async for fetched in fetches:
+                inbox.put(fetched)
+                self.delivered.set()
 
         self.agent(self.topic(self._events, schema=_Undecoded(), acks=False), name="fold")(fold)
 

@@ -17,6 +17,7 @@ marker of a partition that has no leader just then (KAFKA-20734). The id's next 
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Collection
 from typing import Final
 
@@ -32,6 +33,13 @@ from runfold.projections.store import Message, Store
 
 _GATHER_S: Final = 0.2
 """Between two transactions of a partition. Each costs several requests, so a busy partition shares them."""
+
+_LONGEST_GATHER_S: Final = 1.0
+_GATHER_FACTOR: Final = 20
+"""Times what the last transaction took. That grows when the worker is short of CPU, and then the fold comes first."""
+
+_ROWS: Final = 1000
+"""Of the outbox, in one transaction. A row has the messages of one batch."""
 
 _POLL_S: Final = 2.0
 """Nobody rings for rows that another consumer of the same database wrote."""
@@ -69,17 +77,20 @@ class Publisher:
         try:
             while True:
                 bell.clear()
+                began = time.monotonic()
                 try:
                     has_published = await outlet.publish()
                 except Exception as error:
                     await outage.pause_after(error)
                     continue
                 outage.end()
+                pause = min(max(_GATHER_FACTOR * (time.monotonic() - began), _GATHER_S), _LONGEST_GATHER_S)
                 if not has_published:
+                    pause = _GATHER_S
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_POLL_S):
                             await bell.wait()
-                await asyncio.sleep(_GATHER_S)
+                await asyncio.sleep(0 if outlet.is_behind else pause)
         finally:
             await outlet.close()
 
@@ -94,18 +105,22 @@ class Outlet:
         self._framers = {role: Framer(settings, role) for role in ROLES}
         self._readers: dict[Role, TopicReader] = {}
         self._closing = contextlib.AsyncExitStack()
+        self.is_behind = False
+        """The last transaction was so large that waiting for more would gain nothing."""
 
     async def publish(self) -> bool:
         """One transaction. Returns whether there was anything to send."""
+        self.is_behind = False
         try:
             if self._producer is None:
                 if not await asyncio.to_thread(self._store.unpublished, self._source, self._partition, 1):
                     return False
                 await self._fence()
-            if not (rows := await asyncio.to_thread(self._store.unpublished, self._source, self._partition, 100)):
+            if not (rows := await asyncio.to_thread(self._store.unpublished, self._source, self._partition, _ROWS)):
                 return False
             await self._send(self._producer, rows[1])
             await asyncio.to_thread(self._store.published, self._source, self._partition, rows[0])
+            self.is_behind = len(rows[1]) >= _ROWS
             return True
         except BaseException:
             await self.close()

@@ -9,6 +9,7 @@ import sys
 from typing import Any, Final
 
 from runfold.consumers.follower import Follower
+from runfold.consumers.inbox import Inbox
 from runfold.consumers.intake import Record
 from runfold.consumers.joining.kafka import kafka_joiner
 from runfold.consumers.markers import Markers, markers_of
@@ -105,7 +106,8 @@ class _Worker:
         from runfold.consumers.faust_app import BatchApp
 
         self._settings, self._store = settings, store
-        self._app = BatchApp(settings, self._assign, self._fold)
+        self._inbox = Inbox()
+        self._app = BatchApp(settings, self._assign, self._inbox)
         days = settings.retention_days
         pruner = None if days is None else Pruner(store, settings.topic("events"), days)
         self._follower = Follower(
@@ -130,7 +132,9 @@ class _Worker:
         """Returns why its clients are of no more use. A consumer that has never worked is misconfigured, and raises."""
         logger.info("Joining group %s at %s.", self._settings.worker_group, self._settings.kafka)
         vitals.watch(self._follower, lambda: self._app.joining_since)
-        chores = [asyncio.create_task(self._follower.tend()), asyncio.create_task(self._keep_committing())]
+        chores = [
+            *map(asyncio.create_task, (self._inbox.serve(self._fold), self._follower.tend(), self._keep_committing()))
+        ]
         consuming, watching = asyncio.create_task(self._consume()), asyncio.create_task(vitals.until_wedged())
         try:
             done, _ = await asyncio.wait([consuming, watching], return_when=asyncio.FIRST_COMPLETED)
