@@ -6,9 +6,11 @@ continue the one before is checked against the topic and the database, and the f
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from runfold.consumers.intake import Record
@@ -69,6 +71,8 @@ class Follower:
         self._sender = Sender(settings, "sweeper")
         self._turn = asyncio.Lock()
         """Guards the pipeline and the reader's records."""
+        self._thread = ThreadPoolExecutor(1, "runfold-pipeline")
+        """Its own, so that a fold never queues behind chores, and its memory comes from one of malloc's arenas."""
         self._reassigned = asyncio.Event()
         self._owned: frozenset[int] = frozenset()
         self._expected: dict[int, int] = {}
@@ -130,7 +134,8 @@ class Follower:
                 return
             start = min(start, position)
         try:
-            position = await asyncio.to_thread(self._pipeline.fold, partition, records, start=start)
+            work = functools.partial(self._pipeline.fold, partition, records, start=start)
+            position = await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except BehindError as error:
             self._move_to(expected, partition, error.position)
             return

@@ -162,8 +162,7 @@ class Pipeline:
                 if not (arrivals.events or run.streams):
                     continue
             snapshot = self._fold_run(batch, run, before, arrivals, gaps.get(run.run_id))
-            self._cache[run.run_id] = run, snapshot
-            self._cached_streams += len(run.streams)
+            self._keep(run, snapshot)
             if forgotten.covers(snapshot.tenant, snapshot.started_at, snapshot.parent_run_id):
                 more[run.run_id] = snapshot.tenant
         if more:  # Again without them, so that nothing of theirs is ever written.
@@ -189,6 +188,15 @@ class Pipeline:
             self._objects.pop(run_id, None)
             self._tabulations.pop(run_id, None)
         return batch.after
+
+    def _keep(self, run: Run, snapshot: RunSnapshot) -> None:
+        """Most runs are over when their first entry is. One that has come back is likely to do so again."""
+        if snapshot.state == State.IN_PROGRESS or sum("." not in stream_id for stream_id in run.streams) > 1:
+            self._cache[run.run_id] = run, snapshot
+            self._cached_streams += len(run.streams)
+        else:
+            self._objects.pop(run.run_id, None)
+            self._tabulations.pop(run.run_id, None)
 
     def _copies_of_misplaced(self, batch: Batch, records: Sequence[Record]) -> list[Quarantined]:
         """Their events are folded all the same: to hold back a rejection or a failure would let a run complete."""

@@ -84,7 +84,7 @@ class OrderedOutbox(Store):
         column, ids = tables.runs.c, iter(run_ids)
         query = sa.select(column.run_id, column.revision).where(column.source == source, column.partition != partition)
         found: dict[str, int] = {}
-        with self.database.transaction() as connection:
+        with self.database.reading() as connection:
             while some := list(itertools.islice(ids, _IDS_PER_QUERY)):
                 found.update(
                     (row.run_id, row.revision) for row in connection.execute(query.where(among(column.run_id, some)))

@@ -74,6 +74,7 @@ async def _serve(settings: Settings, store: Store, vitals: Vitals, controls: Con
     importlib.import_module("runfold.consumers.faust_app")
     gc.freeze()
     gc.set_threshold(100_000)
+    sys.setswitchinterval(0.001)  # After each answer from a server, a thread waits this long for a busy one.
     counting = [asyncio.create_task(vitals.keep_counting())] if settings.metrics_address else []
     joining = asyncio.create_task(kafka_joiner(settings, store.database, controls).run())
     try:

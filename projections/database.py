@@ -108,6 +108,16 @@ class Database:
                 yield connection
 
     @contextlib.contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """For plain queries. In PostgreSQL each sees a moment of its own anyway, so no transaction is begun."""
+        if self.is_sqlite or not self._migrated:
+            with self.transaction() as connection:
+                yield connection
+        else:
+            with self._explained(), self._engine.connect() as connection:
+                yield connection.execution_options(isolation_level="AUTOCOMMIT")
+
+    @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield

@@ -40,7 +40,7 @@ class Queries:
                 content.setdefault(stream_id, []).extend(pieces)
         if not run.streams:
             return None
-        with self.database.transaction() as connection:
+        with self.database.reading() as connection:
             charges = charges_in(connection, run_id)
         return view_of(run, content, charges)
 
@@ -118,7 +118,7 @@ class Queries:
         return not self._rows(holders.offset(_RARE_RUNS).limit(1))
 
     def _rows(self, query: sa.Select[Any]) -> list[dict[str, Any]]:
-        with self.database.transaction() as connection:
+        with self.database.reading() as connection:
             return rows_of(connection, query)
 
 

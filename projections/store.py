@@ -27,6 +27,7 @@ OUTBOX_READ_BYTES: Final = 8 << 20
 """The most that is read for one Kafka transaction, unless a single batch has more."""
 
 _IDS_PER_QUERY: Final = 5000
+_POSITIONS: Final = sa.select(*tables.positions.c["partition", "next_offset"]).filter_by(source=sa.bindparam("source"))
 _GENERATION: Final = sa.select(sa.func.max(tables.rebuilds.c.generation))
 _FENCES: Final = sa.select(
     _GENERATION.scalar_subquery(), removal_tables.removals.c.forgets, removal_tables.removals.c.prunes
@@ -77,10 +78,8 @@ class Store:
 
     def positions(self, source: str) -> dict[int, int]:
         """By partition, the offset of the first record that has not been folded."""
-        table = tables.positions
-        with self.database.transaction() as connection:
-            query = sa.select(table.c.partition, table.c.next_offset).where(table.c.source == source)
-            return dict(connection.execute(query).all())
+        with self.database.reading() as connection:
+            return dict(connection.execute(_POSITIONS, {"source": source}).all())
 
     def generation(self) -> int:
         """How many rebuilds have switched."""
@@ -103,7 +102,7 @@ class Store:
         """A run that has no event yet is empty."""
         runs, table, ids = {run_id: Run(run_id) for run_id in run_ids}, tables.increments, list(run_ids)
         if ids:
-            with self.database.transaction() as connection:
+            with self.database.reading() as connection:
                 for start in range(0, len(ids), _IDS_PER_QUERY):
                     wanted = among(table.c.run_id, ids[start : start + _IDS_PER_QUERY])
                     for run_id, facts in connection.execute(sa.select(table.c.run_id, table.c.facts).where(wanted)):
@@ -158,7 +157,7 @@ class Store:
         """The messages of the oldest batches in the outbox, in order, after the token to give `published`."""
         table = tables.outbox
         oldest = sa.select(table.c.token, table.c.messages).where(_at(table, source, partition)).order_by(table.c.id)
-        with self.database.transaction() as connection:
+        with self.database.reading() as connection:
             sizes = connection.scalars(oldest.with_only_columns(sa.func.length(table.c.messages)).limit(limit))
             fitting = sum(total <= OUTBOX_READ_BYTES for total in itertools.accumulate(sizes))
             rows = connection.execute(oldest.limit(max(fitting, 1))).all()

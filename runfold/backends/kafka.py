@@ -24,6 +24,9 @@ from runfold.settings import Settings
 if TYPE_CHECKING:
     from runfold.log.kafka.relay import Relay
 
+_POLL_SHARE: Final = 0.1
+"""The pause between two looks at the projections, as a share of the wait so far."""
+
 _SHORTEST_POLL_S: Final = 0.002
 _LONGEST_POLL_S: Final = 0.2
 _SPOOL_POLL_S: Final = 0.02
@@ -124,7 +127,7 @@ class KafkaBackend:
                 cause = str(error)
             if (now := time.monotonic()) >= deadline:
                 raise TimeoutError(f"Run {run_id} is in Kafka, but was not folded in time. {cause}")
-            time.sleep(min(max((now - began) / 5, _SHORTEST_POLL_S), _LONGEST_POLL_S, deadline - now))
+            time.sleep(min(max((now - began) * _POLL_SHARE, _SHORTEST_POLL_S), _LONGEST_POLL_S, deadline - now))
 
     def refresh(self) -> None:
         """Workers do the folding. A reader only sends on what a dead process left."""

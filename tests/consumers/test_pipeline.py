@@ -179,10 +179,10 @@ def test_offsets_may_skip_and_each_run_keeps_its_own(pipeline, queries):
 def test_the_cache_is_bounded_and_a_run_that_left_it_is_loaded(pipeline, queries, deliver, monkeypatch):
     monkeypatch.setattr(pipeline_module, "CACHED_STREAMS", 6)
     stories = [finished(f"r-{n}") for n in range(8)]
-    for part in (slice(3), slice(3, 4), slice(4, None)):
+    for part, cached in ((slice(3), ["r-5", "r-6", "r-7"]), (slice(3, 4), ["r-5", "r-6", "r-7"]), (slice(4, None), [])):
         for story in stories:
             deliver(story.events[part])
-        assert list(pipeline._cache) == ["r-5", "r-6", "r-7"]
+        assert list(pipeline._cache) == list(pipeline._tabulations) == cached
     assert len(queries.runs(state="completed")) == 8
 
 
