@@ -33,6 +33,14 @@ GOAL: Final = 0.5
 _CROWD: Final = 10
 """Calls that stream at the same time into one partition, or into one embedded log."""
 
+_WAYS: Final = {
+    "at once": (1, False, False),
+    "paced, alone": (1, True, False),
+    f"paced, {_CROWD} together": (_CROWD, True, False),
+    "paced, linger 1 s": (1, True, True),
+}
+"""On Kafka: how many calls share a partition, whether they are paced, and whether the relay lingers."""
+
 _WORKER_CALLS: Final = 60
 _PACES: Final = {"at once": False, "paced": True}
 _PROMPT: Final = "Explain how Python looks up a name, for a reader who knows another language."
@@ -101,25 +109,27 @@ def _compared(label: str, samples: Sequence[_Sample], sizes: Iterable[int], goal
 
 def on_kafka(rounds: int) -> Iterator[Comparison]:
     """Bytes in the broker's log for a call of 500 deltas, against its raw reply."""
-    ways = {"at once": (1, False), "paced, alone": (1, True), f"paced, {_CROWD} together": (_CROWD, True)}
     with kafka_settings() as usual:  # Each sample has a partition to itself, so the rounds can run together.
-        settings = usual.model_copy(update={"partitions": len(HABITS) * len(ways) * rounds})
-        with Ledger(settings) as ledger:
+        count = len(HABITS) * len(_WAYS) * rounds
+        settings = usual.model_copy(update={"partitions": count, "database_url": usual.projections_url})
+        patient = settings.model_copy(update={"kafka_linger": 1, "dir": settings.dir / "lingering"})
+        with Ledger(settings) as prompt, Ledger(patient) as lingering:
             partitions = itertools.count()
             rows = {
-                f"{api}, {way}": [
-                    _sample(ledger, api, count, is_paced=is_paced, partition=next(partitions)) for _ in range(rounds)
+                (api, way): [
+                    _sample(lingering if lingers else prompt, api, count, is_paced=is_paced, partition=next(partitions))
+                    for _ in range(rounds)
                 ]
                 for api in HABITS
-                for way, (count, is_paced) in ways.items()
+                for way, (count, is_paced, lingers) in _WAYS.items()
             }
             samples = [sample for row in rows.values() for sample in row]
             asyncio.run(_play(samples))
             with folding(settings):
                 _check(samples)
         sizes = (size for _, size in sorted(asyncio.run(partition_bytes(settings, "events")).items()))
-        for label, row in rows.items():
-            yield _compared(label, row, itertools.islice(sizes, rounds), GOAL)
+        for (api, way), row in rows.items():
+            yield _compared(f"{api}, {way}", row, itertools.islice(sizes, rounds), GOAL)
 
 
 def _file_bytes(folder: Path) -> tuple[int, int]:

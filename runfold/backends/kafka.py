@@ -5,6 +5,7 @@ aiokafka is slow to import, so the modules that need it are loaded on first use,
 
 import asyncio
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -100,6 +101,8 @@ class KafkaBackend:
             is_hopeless = self._failure or self._is_closed or (self._relay and self._relay.outage.is_denied)
             if backlog.start >= end or remaining <= 0 or is_hopeless:
                 break
+            if self._settings.kafka_linger and self._thread and self._relay:
+                self._thread.call_soon(functools.partial(self._relay.hurry, end))
             sent.wait(min(remaining, _SPOOL_POLL_S))
         refused, cause = self.log.refusals(unanswered, self._began)
         self._answered = max(self._answered, min(end, backlog.start))

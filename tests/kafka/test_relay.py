@@ -4,6 +4,7 @@ import logging
 import random
 import signal
 import socket
+import time
 from collections import Counter
 
 import pytest
@@ -55,6 +56,27 @@ def test_an_outage_is_reported_once_and_the_next_ledger_drains_the_spool(setting
 def test_a_consequential_run_does_not_start_in_an_outage(unreachable):
     with Ledger(unreachable) as ledger, pytest.raises(LogError, match="Kafka at"):
         accept(ledger, "r-1", consequential=True)
+
+
+def test_events_linger_in_the_spool_until_somebody_waits_for_them(settings):
+    with Ledger(changed(settings, kafka_linger=10)) as ledger:
+        accept(ledger, "r-1")
+        assert not ledger.flush()
+        accept(ledger, "r-2")
+        time.sleep(0.2)
+        assert len(spool_of(settings).backlog()) == len(ACCEPTED)
+        assert not ledger.flush(5)
+    assert kinds(settings, "r-2") == ACCEPTED
+
+
+def test_a_backlog_of_several_rounds_does_not_linger(settings, unreachable, monkeypatch):
+    monkeypatch.setattr("runfold.log.kafka.relay._ROUND_RECORDS", 1)
+    with Ledger(unreachable) as ledger:
+        for number in range(20):
+            accept(ledger, f"r-{number}")
+    with Ledger(changed(settings, kafka_linger=10)) as ledger:
+        accept(ledger, "last")
+        eventually(lambda: not spool_of(settings).backlog())
 
 
 def test_a_killed_relays_lease_is_taken_over(settings, unreachable):

@@ -31,7 +31,9 @@ class Relay:
         self._spool, self._bell, self._on_sent = spool, bell, on_sent
         self._sender = Sender(settings, "relay")
         self._name = secrets.token_hex(8)
-        self._pruned = 0.0
+        self._pruned = self._next_round_at = 0.0
+        self._linger_s = settings.kafka_linger
+        self._awaited_end, self._hurried = 0, asyncio.Event()
         self._retry_from: int | None = 0
         """Records that were set aside get one more try from each new relay."""
         self._has_refusals = False
@@ -63,14 +65,15 @@ class Relay:
             if record := self._spool.next_refused(self._retry_from):
                 await self._deliver([record])
             self._retry_from = record.offset + 1 if record else None
-        while self._spool.backlog():
+        while backlog := self._spool.backlog():
+            await self._linger(backlog.start)
             await self._sender.connect()  # First, so that a process that cannot reach Kafka keeps nobody waiting.
             if (start := self._spool.claim(self._name)) is None:
                 await asyncio.sleep(_RIVAL_POLL_S)
                 continue
             renewing = asyncio.create_task(self._renew())
             try:
-                await self._deliver(self._spool.read(start, _ROUND_RECORDS, _ROUND_BYTES))
+                await self._round(start)
             except BaseException:
                 with contextlib.suppress(LogError):
                     self._spool.release(self._name)
@@ -81,6 +84,27 @@ class Relay:
             if (now := time.time()) - self._pruned > _PRUNE_EVERY_S:
                 self._spool.prune_owners(now)
                 self._pruned = now
+
+    def hurry(self, end: int) -> None:
+        """Somebody waits for the offsets before `end`, so those do not linger."""
+        if end > self._awaited_end:
+            self._awaited_end = end
+            self._hurried.set()
+
+    async def _linger(self, start: int) -> None:
+        wait, self._next_round_at = self._next_round_at - time.monotonic(), 0.0
+        if wait > 0 and start >= self._awaited_end:
+            self._hurried.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._hurried.wait(), wait)
+
+    async def _round(self, start: int) -> None:
+        """Only a round that takes all there is lets the next one linger."""
+        began, end = time.monotonic(), self._spool.end() if self._linger_s else None
+        records = self._spool.read(start, _ROUND_RECORDS, _ROUND_BYTES)
+        await self._deliver(records)
+        if end is not None and records[-1].offset + 1 >= end:
+            self._next_round_at = began + self._linger_s
 
     async def _renew(self) -> None:
         while True:

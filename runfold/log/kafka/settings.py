@@ -54,6 +54,8 @@ class KafkaSettings(BaseSettings):
     """A file that holds the password instead. Each new client reads it again."""
     kafka_token_callback: Annotated[Callable[[], object] | str | None, NoDecode] = Field(None, repr=False)
     """For OAUTHBEARER: a function that returns a token, or its name as MODULE:FUNCTION."""
+    kafka_linger: float = Field(0, ge=0, le=10)
+    """Seconds that events may wait in the spool, to reach Kafka in batches that compress better."""
     create_topics: bool = True
     """Whether applications and workers try to create missing topics."""
     topic_prefix: str = Field("runfold", pattern=_NAME)
