@@ -1,8 +1,10 @@
 """From records to the events of each run. Whatever a record holds, it has a place and the partition moves on."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Final, Protocol
 
 from msgspec import structs
@@ -46,37 +48,41 @@ class Arrivals:
 
 class Intake:
     def __init__(self, decoder: Decoder, source: str) -> None:
-        self._decode, self._source = decoder.event, source
+        self._decoder, self._source = decoder, source
 
     def sort(self, partition: int, records: Iterable[Record]) -> tuple[list[Arrivals], list[Quarantined]]:
         """The events by run, and copies of the records that belong to none."""
-        by_key: dict[bytes | None, Arrivals] = {}
-        strays, checked_id = [], None
+        shares, strays = self.split(partition, records)
+        return [self.read(partition, *share) for share in shares.items()], strays
+
+    def split(self, partition: int, records: Iterable[Record]) -> tuple[dict[str, list[Record]], list[Quarantined]]:
+        """The records by run, still undecoded, and copies of those that belong to none."""
+        by_key: defaultdict[bytes | None, list[Record]] = defaultdict(list)
         for record in records:
-            if (arrivals := by_key.get(record.key)) is None:
-                try:
-                    arrivals = by_key[record.key] = Arrivals(_run_id_in(record.key))
-                except UndecodableError as error:
-                    strays.append(self._copy(partition, record, _stand_in("", record, error)))
-                    continue
+            by_key[record.key].append(record)
+        shares, strays = {}, []
+        for key, share in by_key.items():
             try:
-                event = self._decode(record.value)
-                if event.run_id != arrivals.run_id:
-                    raise UndecodableError("wrong_key", f"Its key is not the id of its run, {event.run_id!r:.300}.")
-                if not (0 <= event.at <= LATEST_TIME and 0 <= event.seq < _MAX_SEQ):
-                    raise UndecodableError("out_of_range", f"Its seq, {event.seq}, or time, {event.at}, is impossible.")
-                if event.stream_id is not checked_id and len(event.stream_id.encode()) > MAX_STREAM_ID_BYTES:
-                    raise UndecodableError("out_of_range", f"Its stream id has more than {MAX_STREAM_ID_BYTES} bytes.")
-                checked_id = event.stream_id
-                if event.detail is not None or event.kind != "text_delta":
-                    event = understood(event)
+                shares[_run_id_in(key)] = share
             except UndecodableError as error:
-                event = _stand_in(arrivals.run_id, record, error)
-            if event.detail is not None and event.kind == Kind.UNKNOWN:
-                arrivals.suspects.setdefault((event.stream_id, event.seq), self._copy(partition, record, event))
-            arrivals.events.append(event)
-            arrivals.offsets.append(record.offset)
-        return list(by_key.values()), strays
+                strays += [self._copy(partition, record, _stand_in("", record, error)) for record in share]
+        return shares, sorted(strays, key=attrgetter("offset"))
+
+    def read(self, partition: int, run_id: str, records: Sequence[Record]) -> Arrivals:
+        arrivals = Arrivals(run_id, offsets=[record.offset for record in records])
+        events, values = arrivals.events, [record.value for record in records]
+        while (place := len(events)) < len(records):
+            try:
+                event = understood(_checked(self._decoder.event(values[place]), run_id))
+            except UndecodableError as error:
+                event = _stand_in(run_id, records[place], error)
+            events.append(event)
+            if event.detail is None:
+                if event.seq + len(records) < _MAX_SEQ:  # Then those that follow would pass the same checks.
+                    events += self._decoder.deltas_after(event, values, place + 1)
+            elif event.kind == Kind.UNKNOWN:
+                arrivals.suspects.setdefault((event.stream_id, event.seq), self._copy(partition, records[place], event))
+        return arrivals
 
     def misplaced(self, partition: int, record: Record, run_id: str, cause: str) -> Quarantined:
         """A copy that stands for all the run's records on this partition."""
@@ -102,6 +108,16 @@ class Intake:
             key=record.key and record.key[:_MAX_KEY_BYTES],
             value=record.value and record.value[:MAX_COPY_BYTES],
         )
+
+
+def _checked(event: Event, run_id: str) -> Event:
+    if event.run_id != run_id:
+        raise UndecodableError("wrong_key", f"Its key is not the id of its run, {event.run_id!r:.300}.")
+    if not (0 <= event.at <= LATEST_TIME and 0 <= event.seq < _MAX_SEQ):
+        raise UndecodableError("out_of_range", f"Its seq, {event.seq}, or time, {event.at}, is impossible.")
+    if len(event.stream_id.encode()) > MAX_STREAM_ID_BYTES:
+        raise UndecodableError("out_of_range", f"Its stream id has more than {MAX_STREAM_ID_BYTES} bytes.")
+    return event
 
 
 def _run_id_in(key: bytes | None) -> str:

@@ -145,17 +145,18 @@ class Pipeline:
             records[-1].offset + 1,
             checksum(records[-1]),
         )
-        runs, batch.quarantined = self._intake.sort(partition, records)
+        shares, batch.quarantined = self._intake.split(partition, records)
         forgotten = self.removed.forgotten
         if found:
             forgotten, batch.forgets_more = forgotten._replace(runs=forgotten.runs | dict(found)), True
         if gone := forgotten.runs:
-            batch.forgotten = {each.run_id: gone[each.run_id] for each in runs if each.run_id in gone}
-            runs = [each for each in runs if each.run_id not in gone]
-        loaded = self.store.load([each.run_id for each in runs if each.run_id not in self._cache])
+            batch.forgotten = {run_id: gone[run_id] for run_id in shares if run_id in gone}
+            shares = {run_id: share for run_id, share in shares.items() if run_id not in gone}
+        loaded = self.store.load([run_id for run_id in shares if run_id not in self._cache])
         gaps, more = self.removed.gaps(loaded), {}
-        for arrivals in runs:
-            run, before = self._cache.pop(arrivals.run_id, None) or (loaded[arrivals.run_id], None)
+        for run_id, share in shares.items():  # One run's events at a time stay in the processor's cache.
+            arrivals = self._intake.read(partition, run_id, share)
+            run, before = self._cache.pop(run_id, None) or (loaded[run_id], None)
             self._cached_streams -= len(run.streams) if before else 0
             if gap := run.streams.get(PRUNED_STREAM) or gaps.get(run.run_id):
                 drop_pruned(arrivals, gap)

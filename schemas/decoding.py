@@ -1,7 +1,8 @@
 """Bytes to records, from any version of a schema and in either of the wire formats that `codec.py` names."""
 
+import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeVar
 
 import fastavro
@@ -19,6 +20,7 @@ from runfold.schemas.codec import (
     own_schemas,
     registry_id,
 )
+from runfold.schemas.deltas import streak
 from runfold.schemas.errors import RunfoldError
 from runfold.schemas.events import Control, Delivery, Event, ModelEvent, Quarantined, RunEvent, RunSnapshot
 from runfold.schemas.payloads import Detail
@@ -85,6 +87,12 @@ class Decoder:
         fields = self._fields(value)
         kind = fields.get("kind")
         return _typed(fields, ModelEvent if kind in MODEL_KINDS else RunEvent if kind in RUN_KINDS else Event)
+
+    def deltas_after(self, event: Event, values: Sequence[bytes | None], place: int) -> list[Event]:
+        """As many values from that place on as are plainly the next deltas of the event's stream. It never raises."""
+        value = values[place] if place < len(values) else None
+        header = value[: HEADER_BYTES if value[0] else REGISTRY_HEADER_BYTES] if value else b""
+        return streak(event, header, values, place) if header == self._header or header in self._aliases else []
 
     def record(self, value: bytes | None, record: type[Stored]) -> Stored:
         return _typed(self._fields(value), record)
@@ -182,21 +190,34 @@ def _quick_event(value: bytes, heads: dict[bytes, tuple[str, str]], seconds: dic
     elif branch:
         raise ValueError("no such branch")
     if (branch := value[at + 1]) == 2:
-        if (low := value[at + 2]) & 129 == 128 and (high := value[at + 3]) < 128:
-            size, at = high << 6 | (low & 127) >> 1, at + 4
-        else:
-            size, at = _read_long(value, at + 2)
+        size, at = _read_long(value, at + 2)
         raw = value[at : at + size]
         at += size - 2
     elif branch:
         raise ValueError("no such branch")
-    if (branch := value[at + 2]) == 2:
-        source = io.BytesIO(value)
-        source.seek(at + 3)
-        detail = _typed(fastavro.schemaless_reader(source, _detail_schema(), None), Detail)  # type: ignore[arg-type]
-        at = source.tell() - 3
-    elif branch:
-        raise ValueError("no such branch")
-    if at + 3 != len(value):
-        raise ValueError("bytes are left over")
+    if value[at + 2] == 2:
+        detail = _detail(value, at + 3)
+    elif value[at + 2] or at + 3 != len(value):
+        raise ValueError("no such branch, or bytes are left over")
     return cls(ids[0], ids[1], seq, kind, time, text, raw, detail)
+
+
+@functools.cache
+def _members() -> list[Any]:
+    """For each field of a detail, the schema of a record with that field alone."""
+    schema = _detail_schema()
+    return [schema | {"fields": [field]} for field in schema["fields"]]
+
+
+def _detail(value: bytes, at: int) -> Detail:
+    """Up to the value's end. Nearly all its fields have their default, which is a zero byte, and are passed over."""
+    members, source, place = _members(), io.BytesIO(value), 0
+    fields: dict[str, Any] = {}
+    while rest := len(value[at:].lstrip(b"\0")):
+        place += len(value) - rest - at
+        source.seek(len(value) - rest)
+        fields |= fastavro.schemaless_reader(source, members[place], None)  # type: ignore[arg-type]
+        place, at = place + 1, source.tell()
+    if place + len(value) - at != len(members):
+        raise ValueError("the detail ends elsewhere")
+    return _typed(fields, Detail)

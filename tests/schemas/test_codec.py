@@ -228,3 +228,55 @@ def test_garbage_is_read_as_fastavro_reads_it_or_is_undecodable(monkeypatch):
     monkeypatch.setattr(decoding, "_quick_event", None)
     assert with_fast_reader == readable()
     assert 0 < len(with_fast_reader) < len(values) / 2
+
+
+def streak_of(seed):
+    """Deltas around the ends of a second, of a varint's bytes and of the tables."""
+    rng = random.Random(seed)
+    first, at = rng.choice([0, 60, 4090, 8188]), rng.choice([1 << 48, 1_700_000_000_000_000, (1 << 55) - 500_000])
+    kind, events = rng.choice(["text_delta", "reasoning"]), []
+    for seq in range(first, first + 12):
+        at += rng.choice([0, 1, rng.randrange(200_000)])
+        text = random_text(rng, rng.choice([1, 3, 3, 5, 5, 15, 0, 63, 64]))
+        raw = rng.randbytes(rng.choice([64, 100, 100, 200, 200, 4095, 63, 4096]))
+        events.append(ModelEvent("ré", "s.1", seq, kind, at, text, raw))
+    return events
+
+
+def test_a_streak_of_deltas_is_read_as_fastavro_reads_each_whatever_byte_is_wrong(monkeypatch):
+    monkeypatch.setattr(decoding, "_quick_event", None)
+    decoder, rng, whole, damaged = Decoder(), random.Random(0), 0, 0
+    for seed in range(60):
+        events = streak_of(seed)
+        values = [encode(event) for event in events]
+        for place, event in enumerate(events, 1):
+            found = decoder.deltas_after(event, values, place)
+            assert found == events[place : place + len(found)], f"seed {seed}"
+            whole += len(found)
+            for _ in range(40 if found else 0):
+                value = values[place]
+                at = rng.choice([rng.randrange(55), len(value) - 1, len(value)])
+                junk = rng.choice([b"", b"\0", b"\2", rng.randbytes(1)])
+                value = value[:at] + junk + value[at + rng.choice([0, 1, 1, len(value)]) :]
+                for read in decoder.deltas_after(event, [value, None], 0):
+                    assert read == decoder.event(value), f"seed {seed}"
+                    damaged += value != values[place]
+    assert whole > 300
+    assert damaged > 300
+
+
+def test_times_within_one_second_are_read_whatever_their_low_bytes():
+    decoder, rng = Decoder(), random.Random(0)
+    for _ in range(500):
+        event = msgspec.structs.replace(
+            PLAIN, at=rng.choice([1, -1]) * (1_700_000_000_000_000 + rng.randrange(3 << 20))
+        )
+        assert decoder.event(encode(event)) == event
+
+
+def test_a_detail_with_any_few_fields_is_read_by_the_fast_reader():
+    for seed in range(200):
+        rng = random.Random(seed)
+        detail = Detail(**{each.name: random_value(each.type, rng) for each in rng.sample(DETAIL.fields, seed % 4)})
+        event = msgspec.structs.replace(PLAIN, detail=detail)
+        assert decoding._quick_event(encode(event), {}, {}) == event, f"seed {seed}"
