@@ -1,7 +1,8 @@
 """Reads a streak of deltas by comparing each with what the one before predicts.
 
 Nine events in ten are the next short delta of a stream, in the same second as the last. Such a record differs from
-its neighbour only in its seq, the low bytes of its time, its text and its frame. A property test holds this to fastavro.
+its neighbour only in its seq, the low bytes of its time, its text and its frame.
+A property test holds this reader to fastavro.
 """
 
 import struct
