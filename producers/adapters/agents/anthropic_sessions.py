@@ -126,7 +126,7 @@ class AnthropicSessionsAdapter(SessionAdapter):
             if (delta := type_of(event.get("delta"))) not in DELTAS:
                 self.out.unknown("delta", delta, once_per=label(event.get("event_id")))
             else:
-                self.delta(named(event.get("event_id")), None, self._text_of([event["delta"].get("content")]))
+                self.extend(named(event.get("event_id")), None, self._text_of([event["delta"].get("content")]))
         elif kind != "event_start":
             self._read_logged(event | {"type": kind}, kind)
 

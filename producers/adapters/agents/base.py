@@ -101,7 +101,7 @@ class SessionAdapter(Adapter):
         text = message if isinstance(message, str) else None
         self.out.drafts.append(Draft(Kind.ERROR, text, Detail(error=fault, item=item)))
 
-    def delta(self, id: str, turn: str | None, text: str) -> None:
+    def extend(self, id: str, turn: str | None, text: str) -> None:
         self._unfinished.setdefault(id, (Item(role=Role.PARTIAL_TEXT, id=id, turn=turn), []))[1].append(text)
         self.out.say(text)
 

@@ -150,7 +150,7 @@ class OpenAISessionsAdapter(SessionAdapter):
                 return
             self._seen_events.add(event_id)
         if kind == _TEXT_DELTA:
-            self.delta(named(event.get("item_id")), label(event.get("turn_id")), piece(event.get("delta")))
+            self.extend(named(event.get("item_id")), label(event.get("turn_id")), piece(event.get("delta")))
         elif kind in _SESSION_EVENTS:
             self._read_session(record(event.get("session")), has_expired=kind.endswith(".expired"))
         elif kind in _TURN_EVENTS:
