@@ -176,7 +176,9 @@ def _added_us(clients: Mapping[str, _Client], call: Call, deltas: int, rounds: i
 
 def _provide(port: int) -> None:
     """In a process of its own, with one frame to an HTTP chunk and no wait between them."""
-    frames = {(api, deltas): call_of(api, deltas, 0).frames for api in _PROVIDERS for deltas in GOALS}
+    frames: dict[tuple[Api | None, int], list[bytes]] = {
+        (api, deltas): call_of(api, deltas, 0).frames for api in _PROVIDERS for deltas in GOALS
+    }
     asked = {deltas: b"Write %d deltas." % deltas for deltas in GOALS}
     with ScriptedProvider(
         lambda request: Raw(frames[request.api, next(deltas for deltas in GOALS if asked[deltas] in request.body)]),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.frameworks.page import CODE, answers, asks, changed, halves
 
 BROKER = {
     "broker_url": "filesystem://",
-    "broker_transport_options": {"data_folder_in": "queue", "data_folder_out": "queue", "polling_interval": 0.05},
+    "broker_transport_options": {"data_folder_in": "queue", "data_folder_out": "sent", "polling_interval": 0.05},
     "worker_max_tasks_per_child": 1,
     "worker_lost_wait": 0.1,
     "worker_enable_remote_control": False,
@@ -46,6 +47,7 @@ payments = Payments()
 @contextlib.contextmanager
 def celery_worker(folder):
     (folder / "queue").mkdir()
+    (folder / "sent").mkdir()
     changes = {"payments = {}": PAYMENTS, 'key="order",': 'key="order", timeout=5,'}
     code = changed(CODE["Frameworks"], changes) + halves(CODE["LangChain"])[0] + CODE["Celery"]
     (folder / "shop.py").write_text(f"{code}\napp.conf.update({BROKER!r})\n")
@@ -69,11 +71,19 @@ def send(task_id):
         app.send_task("shop.handle", [task_id], task_id=task_id)
 
 
+def deliver():
+    """kombu creates a message's file before it writes it, and a worker that reads it in between dies."""
+    for message in Path("sent").iterdir():
+        if message.read_bytes().endswith(b"}"):
+            message.rename(Path("queue", message.name))
+
+
 def completed(worker, read, run_id):
     deadline = time.monotonic() + 150
     while not ((view := read(run_id)) and view.state == "completed"):
         assert worker.poll() is None
         assert time.monotonic() < deadline, view and (view.state, view.reason)
+        deliver()
         time.sleep(0.2)
     return view
 

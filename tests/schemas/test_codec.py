@@ -246,7 +246,7 @@ def streak_of(seed):
 def test_a_streak_of_deltas_is_read_as_fastavro_reads_each_whatever_byte_is_wrong(monkeypatch):
     monkeypatch.setattr(decoding, "_quick_event", None)
     decoder, rng, whole, damaged = Decoder(), random.Random(0), 0, 0
-    for seed in range(60):
+    for seed in range(100):
         events = streak_of(seed)
         values = [encode(event) for event in events]
         for place, event in enumerate(events, 1):
