@@ -9,7 +9,7 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import AsyncIterable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Final, cast
 
 import faust
@@ -142,7 +142,7 @@ class _Consumer(driver.Consumer):
         with contextlib.suppress(TimeoutError):  # A rebalance drops the fetch that was on its way.
             async with asyncio.timeout(timeout):
                 await app.delivered.wait()
-        await app.inbox.until_wanting()
+        await app.until_wanting()
         if records := await super()._getmany(active_partitions, timeout):
             app.delivered.clear()
         else:
@@ -180,6 +180,7 @@ class BatchApp(faust.App):
         settings: KafkaSettings,
         on_assigned: Callable[[set[int]], None],
         inbox: Inbox,
+        until_placed: Callable[[], Awaitable[None]],
     ) -> None:
         super().__init__(
             "runfold",
@@ -193,7 +194,8 @@ class BatchApp(faust.App):
             topic_disable_leader=True,
             web_enabled=False,
         )
-        self.kafka_settings, self.on_assigned, self.inbox = settings, on_assigned, inbox
+        self.kafka_settings, self.on_assigned = settings, on_assigned
+        self._inbox, self._until_placed = inbox, until_placed
         self.delivered = asyncio.Event()
         """Whether the latest fetch has reached the inbox."""
         self.delivered.set()
@@ -208,6 +210,10 @@ class BatchApp(faust.App):
                 self.delivered.set()
 
         self.agent(self.topic(self._events, schema=_Undecoded(), acks=False), name="fold")(fold)
+
+    async def until_wanting(self) -> None:
+        await self._until_placed()
+        await self._inbox.until_wanting()
 
     def _new_transport(self) -> _Transport:
         return _Transport(self.conf.broker_consumer, self)

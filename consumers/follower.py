@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
@@ -74,6 +74,7 @@ class Follower:
         self._thread = ThreadPoolExecutor(1, "runfold-pipeline")
         """Its own, so that a fold never queues behind chores, and its memory comes from one of malloc's arenas."""
         self._reassigned = asyncio.Event()
+        self._is_placed = asyncio.Event()
         self._owned: frozenset[int] = frozenset()
         self._expected: dict[int, int] = {}
         """Where each partition's next batch should start. A partition without an entry has yet to be located."""
@@ -110,7 +111,36 @@ class Follower:
     def assign(self, partitions: Collection[int]) -> None:
         self._owned, self._expected, self.positions = frozenset(partitions), {}, {}
         self.lags, self._waiting = {}, {}
+        self._is_placed.clear()
         self._reassigned.set()
+
+    async def until_placed(self) -> None:
+        """Returns once the fetcher has been sent to the SQL positions. What it took before would be read twice."""
+        if not self._is_placed.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TEND_EVERY_S):
+                    await self._is_placed.wait()
+
+    async def fold_all(self, parts: Mapping[int, Sequence[Record]]) -> None:
+        """As `fold` for each. Those that simply continue share a transaction, which costs little more than one's."""
+        folded: Collection[int] = ()
+        if len(parts) > 1:
+            with contextlib.suppress(Exception):  # Then each meets the failure by itself, and reports it.
+                async with self._turn:
+                    folded = await self._fold_together(parts)
+        for partition, records in parts.items():
+            if partition not in folded:
+                await self.fold(partition, records)
+
+    async def _fold_together(self, parts: Mapping[int, Sequence[Record]]) -> Collection[int]:
+        expected = self._expected
+        parts = {each: records for each, records in parts.items() if records[0].offset == expected.get(each)}
+        loop = asyncio.get_running_loop()
+        if len(parts) < 2 or not await loop.run_in_executor(self._thread, self._pipeline.fold_together, parts):
+            return ()
+        for partition, records in parts.items():
+            self._note_folded(expected, partition, records[-1], records[-1].offset + 1)
+        return parts.keys()
 
     async def fold(self, partition: int, records: Sequence[Record]) -> None:
         """It outlasts any failure. It leaves a batch unfolded only if that will come again, here or elsewhere."""
@@ -139,11 +169,14 @@ class Follower:
         except BehindError as error:
             self._move_to(expected, partition, error.position)
             return
-        expected[partition], self._moved[partition] = end, time.monotonic()
+        self._note_folded(expected, partition, records[-1], position)
+
+    def _note_folded(self, expected: dict[int, int], partition: int, last: Record, position: int) -> None:
+        expected[partition], self._moved[partition] = last.offset + 1, time.monotonic()
         if expected is self._expected:
             self.positions[partition] = position
         self._waiting.pop(partition, None)
-        self._anchors.setdefault(partition, (records[-1].offset, checksum(records[-1])))
+        self._anchors.setdefault(partition, (last.offset, checksum(last)))
 
     def _move_to(self, expected: dict[int, int], partition: int, position: int) -> None:
         self._seek(partition, position)
@@ -238,6 +271,8 @@ class Follower:
                     del self._marks[partition]
                     if reached is not None:
                         caught_up[partition] = then
+            if expected is self._expected and partitions is self._owned:
+                self._is_placed.set()
         if not caught_up:
             return
         if expiries := await asyncio.to_thread(sweep, self._store, self._topic, [*caught_up], min(caught_up.values())):

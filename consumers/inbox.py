@@ -1,7 +1,7 @@
 """What a worker has fetched and not yet folded.
 
-A commit costs the same for one record as for hundreds. So all that came for a partition while it waited for its turn
-is folded together, and batches grow with the load by themselves. Nothing ever waits for a batch to fill.
+A commit costs the same for one record as for hundreds. So all that came during one turn is folded in the next, and
+batches grow with the load by themselves. Nothing ever waits for a batch to fill.
 """
 
 import asyncio
@@ -20,7 +20,8 @@ MAX_BYTES: Final = 16 << 20
 _BUSY_FETCH_S: Final = 0.01
 """The least time between fetches while there is work in hand. They take the interpreter from the fold."""
 
-_LONGEST_PAUSE_S: Final = 0.25
+_FETCHES_A_TURN: Final = 3
+_LONGEST_TURN_S: Final = 0.5
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class Inbox:
         self._has_room.set()
         self._is_empty.set()
         self._turn_s = 0.0
-        """What the last batch took."""
+        """What the last turn took."""
 
     def put(self, fetched: Mapping[int, list[Record]]) -> None:
         latest = {batch.partition: batch for batch in self._waiting}
@@ -67,23 +68,29 @@ class Inbox:
                 event.clear()
 
     async def until_wanting(self) -> None:
-        """Returns when it is time to fetch again: about once a turn, and at once if no batch waits for its turn."""
+        """Returns when it is time to fetch again: a few times a turn, and at once if nothing waits for its turn."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(max(self._turn_s, _BUSY_FETCH_S)):
+            async with asyncio.timeout(max(self._turn_s / _FETCHES_A_TURN, _BUSY_FETCH_S)):
                 await self._is_empty.wait()
         await self._has_room.wait()
 
-    async def serve(self, fold: Callable[[int, list[Record]], Awaitable[None]]) -> None:
+    async def serve(self, fold: Callable[[dict[int, list[Record]]], Awaitable[None]]) -> None:
         """Until it is cancelled."""
         while True:
             await self._has_work.wait()
             while self._waiting:
-                await self._fold_next(fold)
+                began = time.monotonic()
+                await fold(self._take())
+                self._turn_s = min(time.monotonic() - began, _LONGEST_TURN_S)
             self._has_work.clear()
 
-    async def _fold_next(self, fold: Callable[[int, list[Record]], Awaitable[None]]) -> None:
-        batch = self._waiting.pop(0)
+    def _take(self) -> dict[int, list[Record]]:
+        """The batch that has waited longest, and those of other partitions behind it that fit into the turn."""
+        taken: dict[int, list[Record]] = {}
+        room = BATCH_RECORDS
+        while self._waiting and (batch := self._waiting[0]).partition not in taken:
+            if (room := room - len(batch.records)) < 0 and taken:
+                break
+            taken[batch.partition] = self._waiting.pop(0).records
         self._note_room()
-        began = time.monotonic()
-        await fold(batch.partition, batch.records)
-        self._turn_s = min(time.monotonic() - began, _LONGEST_PAUSE_S)
+        return taken

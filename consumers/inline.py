@@ -60,5 +60,4 @@ async def _follow(settings: Settings, store: Store, markers: Markers, started: c
                     await outage.pause_after(error)
                     continue
                 outage.end()
-                for partition, records in batches.items():
-                    await follower.fold(partition, records)
+                await follower.fold_all(batches)

@@ -9,12 +9,12 @@ Delivery is at least once. What makes that safe:
 
 import contextlib
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from msgspec import structs
 
+from runfold.consumers.cache import Known, RunCache
 from runfold.consumers.intake import Arrivals, Intake, Record
 from runfold.consumers.removed import Removed, drop_pruned
 from runfold.projections.analytics.pricing import BUNDLED, Prices
@@ -23,16 +23,13 @@ from runfold.projections.content import pieces_of
 from runfold.projections.facts import Run, Stream, facts_of
 from runfold.projections.increments import Increment
 from runfold.projections.judgement import Judgement
-from runfold.projections.objects import StoredObject, objects_of
+from runfold.projections.objects import objects_of
 from runfold.projections.outbox import tombstone
 from runfold.projections.removing import PRUNED_STREAM
-from runfold.projections.store import Batch, ConflictError, Message, Store
+from runfold.projections.store import Batch, ConflictError, Leg, Message, Store
 from runfold.schemas import Quarantined, RunfoldError, RunSnapshot, State
 from runfold.schemas.codec import encode
 from runfold.schemas.decoding import Decoder
-
-CACHED_STREAMS: Final = 20_000
-"""The facts of about this many streams stay in memory, some 3 kB each. Other runs are loaded when they are needed."""
 
 _ATTEMPTS: Final = 20
 
@@ -74,12 +71,7 @@ class Pipeline:
         """How many it has folded, and how many it has copied to quarantine."""
         self._positions: dict[int, int] | None = None
         self._generation = 0
-        self._cache: OrderedDict[str, tuple[Run, RunSnapshot]] = OrderedDict()
-        self._cached_streams = 0
-        self._objects: dict[str, frozenset[StoredObject]] = {}
-        """Of cached runs, the rows that are known to be saved."""
-        self._tabulations: dict[str, Tabulation] = {}
-        """Likewise, of the tables for analysts."""
+        self._cache = RunCache()
         self._met_conflict = False
 
     def position(self, partition: int) -> int:
@@ -90,9 +82,6 @@ class Pipeline:
         """Drops what is cached, so that the next batch starts from the database."""
         self._positions = None
         self._cache.clear()
-        self._objects.clear()
-        self._tabulations.clear()
-        self._cached_streams = 0
 
     def fold(self, partition: int, records: Sequence[Record], *, start: int) -> int:
         """Folds all the records that the log holds from offset `start` to the last one given; returns the position.
@@ -102,7 +91,7 @@ class Pipeline:
         for attempt in range(_ATTEMPTS):
             self._met_conflict = attempt > 0
             try:
-                return self._fold(partition, records, start, {})
+                return self._fold(partition, records, start)
             except ConflictError:
                 self.forget()
             except BaseException:
@@ -110,11 +99,28 @@ class Pipeline:
                 raise
         raise ConflictError(f"Other consumers keep folding {self.source}:{partition} first.")
 
+    def fold_together(self, parts: Mapping[int, Sequence[Record]]) -> bool:
+        """Folds several partitions in one transaction, if each begins at its position and nothing unusual comes up.
+
+        Otherwise it saves nothing and returns False, and each is left to `fold`.
+        """
+        self._met_conflict = False
+        try:
+            if any(records[0].offset != self.position(partition) for partition, records in parts.items()):
+                return False
+            return self._save(parts, {})
+        except ConflictError:
+            self.forget()
+            return False
+        except BaseException:
+            self.forget()
+            raise
+
     def skip(self, partition: int, *, start: int, end: int) -> None:
         """Moves the position over offsets whose records have all been erased, unless another consumer is at work."""
         if self.position(partition) == start:
-            batch = Batch(self.source, partition, self._known_positions().get(partition), end, 0)
-            batch.generation, batch.removals = self._generation, self.removed.counts
+            leg = Leg(partition, self._known_positions().get(partition), end, 0)
+            batch = Batch(self.source, [leg], self._generation, self.removed.counts)
             self.forget()
             with contextlib.suppress(ConflictError):
                 self.store.commit(batch)
@@ -126,8 +132,7 @@ class Pipeline:
             self._positions = self.store.positions(self.source)
         return self._positions
 
-    def _fold(self, partition: int, records: Sequence[Record], start: int, found: Mapping[str, str | None]) -> int:
-        """`found` has the runs that an earlier try showed to be forgotten, though no marker names them."""
+    def _fold(self, partition: int, records: Sequence[Record], start: int) -> int:
         if start > self.position(partition):
             self.forget()
         position = self.position(partition)
@@ -137,115 +142,117 @@ class Pipeline:
             return position
         if records[0].offset < position:
             records = [record for record in records if record.offset >= position]
+        self._save({partition: records}, {})
+        return records[-1].offset + 1
 
-        batch = Batch(
-            self.source,
-            partition,
-            self._known_positions().get(partition),
-            records[-1].offset + 1,
-            checksum(records[-1]),
-        )
-        shares, batch.quarantined = self._intake.split(partition, records)
+    def _save(self, parts: Mapping[int, Sequence[Record]], found: Mapping[str, str | None]) -> bool:
+        """`found` has the runs that an earlier try showed to be forgotten, though no marker names them.
+
+        Returns False, with nothing changed, if a run has records in two of the parts.
+        """
+        positions = self._known_positions()
+        legs = [
+            Leg(partition, positions.get(partition), parts[partition][-1].offset + 1, checksum(parts[partition][-1]))
+            for partition in sorted(parts)
+        ]
+        batch = Batch(self.source, legs, self._generation, self.removed.counts, forgets_more=bool(found))
         forgotten = self.removed.forgotten
         if found:
-            forgotten, batch.forgets_more = forgotten._replace(runs=forgotten.runs | dict(found)), True
-        if gone := forgotten.runs:
-            batch.forgotten = {run_id: gone[run_id] for run_id in shares if run_id in gone}
-            shares = {run_id: share for run_id, share in shares.items() if run_id not in gone}
-        loaded = self.store.load([run_id for run_id in shares if run_id not in self._cache])
+            forgotten = forgotten._replace(runs=forgotten.runs | dict(found))
+        shares = [self._shares(leg, parts[leg.partition], forgotten.runs) for leg in legs]
+        if len(run_ids := set().union(*shares)) < sum(map(len, shares)):
+            return False
+        loaded = self.store.load([run_id for run_id in run_ids if run_id not in self._cache])
         gaps, more = self.removed.gaps(loaded), {}
-        for run_id, share in shares.items():  # One run's events at a time stay in the processor's cache.
-            arrivals = self._intake.read(partition, run_id, share)
-            run, before = self._cache.pop(run_id, None) or (loaded[run_id], None)
-            self._cached_streams -= len(run.streams) if before else 0
-            if gap := run.streams.get(PRUNED_STREAM) or gaps.get(run.run_id):
-                drop_pruned(arrivals, gap)
-                if not (arrivals.events or run.streams):
-                    continue
-            snapshot = self._fold_run(batch, run, before, arrivals, gaps.get(run.run_id))
-            self._keep(run, snapshot)
-            if forgotten.covers(snapshot.tenant, snapshot.started_at, snapshot.parent_run_id):
-                more[run.run_id] = snapshot.tenant
+        for leg, by_run in zip(legs, shares, strict=True):
+            for run_id, share in by_run.items():  # One run's events at a time stay in the processor's cache.
+                arrivals = self._intake.read(leg.partition, run_id, share)
+                known = self._cache.take(run_id) or self._meet(loaded.pop(run_id))
+                if gap := known.run.streams.get(PRUNED_STREAM) or gaps.get(run_id):
+                    drop_pruned(arrivals, gap)
+                    if not (arrivals.events or known.run.streams):
+                        continue
+                snapshot = _fold_run(batch, leg, known, arrivals, gaps.get(run_id))
+                self._cache.keep(known)
+                if forgotten.covers(snapshot.tenant, snapshot.started_at, snapshot.parent_run_id):
+                    more[run_id] = snapshot.tenant
         if more:  # Again without them, so that nothing of theirs is ever written.
             self.forget()
-            return self._fold(partition, records, start, {**found, **more})
-        batch.quarantined += self._copies_of_misplaced(batch, records)
-        if self._publishes:
-            batch.messages = [*map(copy_message, batch.quarantined), *(run_message(s) for s, *_ in batch.snapshots)]
-            batch.messages += map(tombstone, batch.forgotten)
-        batch.generation, batch.removals = self._generation, self.removed.counts
+            if any(self._known_positions().get(leg.partition) != leg.before for leg in legs):
+                raise ConflictError(f"A position of {batch} has moved.")
+            return self._save(parts, {**found, **more})
+        for leg in legs:
+            leg.quarantined += self._copies_of_misplaced(leg, parts[leg.partition])
+            if self._publishes:
+                leg.messages = [*map(copy_message, leg.quarantined), *(run_message(s) for s, *_ in leg.snapshots)]
+                leg.messages += map(tombstone, leg.forgotten)
+        self._commit(batch)
+        self.records += sum(map(len, parts.values()))
+        return True
+
+    def _shares(self, leg: Leg, records: Sequence[Record], gone: Mapping[str, str | None]) -> dict[str, list[Record]]:
+        shares, leg.quarantined = self._intake.split(leg.partition, records)
+        leg.forgotten = {run_id: gone[run_id] for run_id in shares if run_id in gone} if gone else {}
+        for run_id in leg.forgotten:
+            del shares[run_id]
+        return shares
+
+    def _meet(self, run: Run) -> Known:
+        """A conflict may have come from rows that were left when a run's facts were deleted."""
+        return Known(run, Tabulation(self._prices, may_have_rows=run.revision > 0 or self._met_conflict))
+
+    def _commit(self, batch: Batch) -> None:
         if self.store.commit(batch):
-            self._known_positions()[partition] = batch.after
+            self._known_positions().update((leg.partition, leg.after) for leg in batch.legs)
         else:
             self.forget()
+        for leg in batch.legs:
+            self.quarantined += len(leg.quarantined)
+            if not self._publishes:
+                self.removed.run_ids.update(leg.forgotten)
+        self._cache.trim()
 
-        if not self._publishes:
-            self.removed.run_ids.update(batch.forgotten)
-        self.records += len(records)
-        self.quarantined += len(batch.quarantined)
-        while self._cached_streams > CACHED_STREAMS:
-            run_id, (run, _) = self._cache.popitem(last=False)
-            self._cached_streams -= len(run.streams)
-            self._objects.pop(run_id, None)
-            self._tabulations.pop(run_id, None)
-        return batch.after
-
-    def _keep(self, run: Run, snapshot: RunSnapshot) -> None:
-        """Most runs are over when their first entry is. One that has come back is likely to do so again."""
-        if snapshot.state == State.IN_PROGRESS or sum("." not in stream_id for stream_id in run.streams) > 1:
-            self._cache[run.run_id] = run, snapshot
-            self._cached_streams += len(run.streams)
-        else:
-            self._objects.pop(run.run_id, None)
-            self._tabulations.pop(run.run_id, None)
-
-    def _copies_of_misplaced(self, batch: Batch, records: Sequence[Record]) -> list[Quarantined]:
+    def _copies_of_misplaced(self, leg: Leg, records: Sequence[Record]) -> list[Quarantined]:
         """Their events are folded all the same: to hold back a rejection or a failure would let a run complete."""
-        copied = {copy.offset for copy in batch.quarantined}
-        firsts = {each.run_id: each.offsets[0] for each in batch.increments if not copied.issuperset(each.offsets)}
-        if not (self._misplaced and (causes := self._misplaced(batch.partition, list(firsts)))):
+        copied = {copy.offset for copy in leg.quarantined}
+        firsts = {each.run_id: each.offsets[0] for each in leg.increments if not copied.issuperset(each.offsets)}
+        if not (self._misplaced and (causes := self._misplaced(leg.partition, list(firsts)))):
             return []
         at = {record.offset: record for record in records}
         return [
-            self._intake.misplaced(batch.partition, at[firsts[run_id]], run_id, cause)
-            for run_id, cause in causes.items()
+            self._intake.misplaced(leg.partition, at[firsts[run_id]], run_id, cause) for run_id, cause in causes.items()
         ]
 
-    def _fold_run(
-        self, batch: Batch, run: Run, before: RunSnapshot | None, arrivals: Arrivals, gap: Stream | None
-    ) -> RunSnapshot:
-        increment = Increment(run.run_id, run.revision, arrivals.offsets, [], {})
-        tabulation = self._tabulations.get(run.run_id) if before else None
-        if tabulation is None:  # A conflict may have come from rows that were left when a run's facts were deleted.
-            tabulation = Tabulation(self._prices, may_have_rows=run.revision > 0 or self._met_conflict)
-            self._tabulations[run.run_id] = tabulation
-        only_deltas = gap is None
-        if gap is not None:
-            run.add(gap)
-            increment.facts.append(gap)
-        for events in list(run.unseen(arrivals.events)):
-            facts = facts_of(events)
-            only_deltas = only_deltas and tabulation.is_unmoved_by(facts, run)
-            run.add(facts)
-            increment.facts.append(facts)
-            increment.content[facts.id] = pieces_of(events)
-            batch.quarantined += [
-                copy for mark in facts.marks if (copy := arrivals.suspects.get((facts.id, mark.seq))) is not None
-            ]
-        if increment.facts:
-            batch.increments.append(increment)
-        if only_deltas and before is not None and before.state == State.IN_PROGRESS:
-            return before
-        judgement = Judgement(run)
-        snapshot = judgement.snapshot()
-        if increment.facts:
-            objects, saved = objects_of(run.run_id, judgement.evidence.calls), self._objects.get(run.run_id, ())
-            batch.objects += (changed := [each for each in objects if each not in saved])
-            self._objects[run.run_id] = frozenset(objects)
-            earlier, totals = tabulation.totals, tabulation.update(judgement, snapshot, batch.analytics)
-            if before is None or changed or totals != earlier or _is_news(snapshot, before):
-                batch.snapshots.append((snapshot, totals, judgement.expires_at()))
-        return snapshot
+
+def _fold_run(batch: Batch, leg: Leg, known: Known, arrivals: Arrivals, gap: Stream | None) -> RunSnapshot:
+    run, before, tabulation = known.run, known.snapshot, known.tabulation
+    increment = Increment(run.run_id, run.revision, arrivals.offsets, [], {})
+    only_deltas = gap is None
+    if gap is not None:
+        run.add(gap)
+        increment.facts.append(gap)
+    for events in list(run.unseen(arrivals.events)):
+        facts = facts_of(events)
+        only_deltas = only_deltas and tabulation.is_unmoved_by(facts, run)
+        run.add(facts)
+        increment.facts.append(facts)
+        increment.content[facts.id] = pieces_of(events)
+        if suspects := arrivals.suspects:
+            leg.quarantined += [copy for mark in facts.marks if (copy := suspects.get((facts.id, mark.seq)))]
+    if increment.facts:
+        leg.increments.append(increment)
+    if only_deltas and before is not None and before.state == State.IN_PROGRESS:
+        return before
+    judgement = Judgement(run)
+    snapshot = known.snapshot = judgement.snapshot()
+    if increment.facts:
+        objects = objects_of(run.run_id, judgement.evidence.calls)
+        batch.objects += (changed := [each for each in objects if each not in known.objects])
+        known.objects = frozenset(objects) if objects else ()
+        earlier, totals = tabulation.totals, tabulation.update(judgement, snapshot, batch.analytics)
+        if before is None or changed or totals != earlier or _is_news(snapshot, before):
+            leg.snapshots.append((snapshot, totals, judgement.expires_at()))
+    return snapshot
 
 
 def _is_news(snapshot: RunSnapshot, before: RunSnapshot) -> bool:

@@ -86,7 +86,6 @@ class OrderedOutbox(Store):
         found: dict[str, int] = {}
         with self.database.reading() as connection:
             while some := list(itertools.islice(ids, _IDS_PER_QUERY)):
-                found.update(
-                    (row.run_id, row.revision) for row in connection.execute(query.where(among(column.run_id, some)))
-                )
+                rows = connection.execute(query.where(among(connection, column.run_id, some)))
+                found.update((row.run_id, row.revision) for row in rows)
         return found

@@ -108,7 +108,7 @@ class _Worker:
 
         self._settings, self._store = settings, store
         self._inbox = Inbox()
-        self._app = BatchApp(settings, self._assign, self._inbox)
+        self._app = BatchApp(settings, self._assign, self._inbox, lambda: self._follower.until_placed())
         days = settings.retention_days
         pruner = None if days is None else Pruner(store, settings.topic("events"), days)
         self._follower = Follower(
@@ -125,9 +125,10 @@ class _Worker:
             topic, listed = self._settings.topic("events"), ", ".join(map(str, sorted(partitions)))
             logger.info("Folding partitions %s of %s into %s.", listed, topic, self._store.database)
 
-    async def _fold(self, partition: int, records: list[Record]) -> None:
-        await self._follower.fold(partition, records)
-        self._publisher.ring(partition)
+    async def _fold(self, parts: dict[int, list[Record]]) -> None:
+        await self._follower.fold_all(parts)
+        for partition in parts:
+            self._publisher.ring(partition)
 
     async def run(self, vitals: Vitals, *, has_worked: bool) -> str:
         """Returns why its clients are of no more use. A consumer that has never worked is misconfigured, and raises."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sqlite3
 import threading
 import time
@@ -23,6 +24,8 @@ VERSION_TABLE: Final = "runfold_version"
 _MIGRATION_LOCK: Final = 0x72756E666F6C64
 _REBUILD_LOCK: Final = _MIGRATION_LOCK + 0x100
 _SQLITE_PATIENCE_S: Final = 30.0
+_TRUSTED_S: Final = 0.1
+"""A connection that was used this recently is not tested first. No server restarts so quickly."""
 
 
 class DatabaseError(RunfoldError):
@@ -89,14 +92,15 @@ class Database:
         # Without these a server that vanished, or a frozen client that holds a lock, would stall others for hours.
         defaults = {"connect_timeout": 5, "keepalives_idle": 20, "keepalives_interval": 5, "tcp_user_timeout": 40_000}
         try:
-            return sa.create_engine(
+            engine = sa.create_engine(
                 self.url,
                 connect_args={name: value for name, value in defaults.items() if name not in self.url.query},
-                pool_pre_ping=True,
                 hide_parameters=True,
             )
         except ImportError as error:
             raise DatabaseError("PostgreSQL needs psycopg: install runfold[server].") from error
+        _test_after_a_pause(engine)
+        return engine
 
     @contextlib.contextmanager
     def transaction(self, *, writes: bool = False, synced: bool = False) -> Iterator[sa.Connection]:
@@ -229,9 +233,11 @@ class Database:
             self._engine.dispose()
 
 
-def among(column: sa.ColumnElement[str], values: Collection[str]) -> sa.ColumnElement[bool]:
-    """As `in_`, which would first inspect each value."""
-    return column.in_(sa.bindparam(None, list(values), column.type, expanding=True))
+def among(connection: sa.Connection, column: sa.ColumnElement[str], values: Collection[str]) -> sa.ColumnElement[bool]:
+    """As `in_`, which inspects each value. PostgreSQL takes one array, so that it can keep the statement's plan."""
+    if connection.dialect.name == "sqlite":
+        return column.in_(sa.bindparam(None, list(values), column.type, expanding=True))
+    return column == sa.any_(sa.bindparam(None, list(values), postgresql.ARRAY(sa.Text)))
 
 
 @functools.cache
@@ -249,6 +255,22 @@ def _postgresql_upsert(table: sa.Table) -> str:
         f"INSERT INTO {table.name} ({names}) SELECT {names} FROM json_populate_recordset(NULL::{table.name}, %s::json)"
         f" ON CONFLICT ({key}) DO UPDATE SET {others}"
     )
+
+
+def _test_after_a_pause(engine: sa.Engine) -> None:
+    """As `pool_pre_ping`, which would spend a round trip on a connection that has only just answered."""
+
+    @sa.event.listens_for(engine, "checkin")
+    def note(connection: Any, record: Any) -> None:
+        record.info["used_at"] = time.monotonic()
+
+    @sa.event.listens_for(engine, "checkout")
+    def test(connection: Any, record: Any, proxy: Any) -> None:
+        if time.monotonic() - record.info.get("used_at", math.inf) > _TRUSTED_S:
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise sa.exc.InvalidatePoolError from error
 
 
 def _roll_back(connection: sa.Connection) -> None:

@@ -1,12 +1,14 @@
 """What consumers have for the runs and quarantine topics, and taking a run out of it."""
 
-from collections.abc import Collection
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
 from runfold.projections import tables
+
+_ENQUEUE: Final = tables.outbox.insert().inline()
 
 
 class Message(NamedTuple):
@@ -23,9 +25,13 @@ def tombstone(run_id: str) -> Message:
     return Message("runs", run_id.encode(), None, [])
 
 
-def enqueue(connection: sa.Connection, source: str, partition: int, messages: list[Message]) -> None:
-    row = {"source": source, "partition": partition, "messages": msgspec.msgpack.encode(messages)}
-    connection.execute(tables.outbox.insert(), row)
+def enqueue(connection: sa.Connection, source: str, by_partition: Mapping[int, list[Message]]) -> None:
+    rows = [
+        {"source": source, "partition": partition, "messages": msgspec.msgpack.encode(messages)}
+        for partition, messages in by_partition.items()
+    ]
+    if rows:
+        connection.execute(_ENQUEUE, rows)
 
 
 def withdraw(connection: sa.Connection, run_ids: Collection[str]) -> None:

@@ -115,7 +115,7 @@ def drop_runs(connection: sa.Connection, run_ids: Collection[str]) -> None:
         if not source.startswith(_EMBEDDED):
             tombstones[source, partition].append(outbox.tombstone(run_id))
     for (source, partition), messages in tombstones.items():
-        outbox.enqueue(connection, source, partition, messages)
+        outbox.enqueue(connection, source, {partition: messages})
 
     created = sa.select(objects.c.provider, objects.c.object_id).where(objects.c.run_id.in_(run_ids))
     is_about = sa.tuple_(deliveries.c.provider, deliveries.c.object_id).in_(created.where(objects.c.created_here))

@@ -28,6 +28,9 @@ OUTBOX_READ_BYTES: Final = 8 << 20
 
 _IDS_PER_QUERY: Final = 5000
 _POSITIONS: Final = sa.select(*tables.positions.c["partition", "next_offset"]).filter_by(source=sa.bindparam("source"))
+_MOVE: Final = tables.positions.update().filter_by(
+    source=sa.bindparam("of_source"), partition=sa.bindparam("of_partition"), next_offset=sa.bindparam("before")
+)
 _GENERATION: Final = sa.select(sa.func.max(tables.rebuilds.c.generation))
 _FENCES: Final = sa.select(
     _GENERATION.scalar_subquery(), removal_tables.removals.c.forgets, removal_tables.removals.c.prunes
@@ -46,10 +49,9 @@ class ConflictError(RunfoldError):
 
 
 @dataclass(slots=True)
-class Batch:
-    """Everything that follows from the records of one partition between two positions."""
+class Leg:
+    """What a batch has of one partition, between two positions."""
 
-    source: str
     partition: int
     before: int | None
     """None if the partition has no position yet."""
@@ -58,18 +60,30 @@ class Batch:
     increments: list[Increment] = field(default_factory=list)
     snapshots: list[tuple[RunSnapshot, Totals, int | None]] = field(default_factory=list)
     """Each with the time at which its run would expire."""
-    analytics: Changes = field(default_factory=Changes)
-    objects: list[StoredObject] = field(default_factory=list)
     quarantined: list[Quarantined] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    generation: int = 0
-    """`Store.generation`, from before anything that the batch rests on was loaded."""
-    removals: Removals = field(default_factory=Removals)
-    """Likewise."""
     forgotten: dict[str, str | None] = field(default_factory=dict)
     """Runs whose records were passed over, each with its tenant."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Everything that one transaction saves. No run is in two of its legs."""
+
+    source: str
+    legs: list[Leg]
+    """By partition, so that rivals take their locks in the same order."""
+    generation: int
+    """`Store.generation`, from before anything that the batch rests on was loaded."""
+    removals: Removals
+    """Likewise."""
+    analytics: Changes = field(default_factory=Changes)
+    objects: list[StoredObject] = field(default_factory=list)
     forgets_more: bool = False
-    """Some of those are not yet known to the database."""
+    """Some of the forgotten runs are not yet known to the database."""
+
+    def __str__(self) -> str:
+        return f"{self.source}:{','.join(str(leg.partition) for leg in self.legs)}"
 
 
 class Store:
@@ -104,25 +118,28 @@ class Store:
         if ids:
             with self.database.reading() as connection:
                 for start in range(0, len(ids), _IDS_PER_QUERY):
-                    wanted = among(table.c.run_id, ids[start : start + _IDS_PER_QUERY])
+                    wanted = among(connection, table.c.run_id, ids[start : start + _IDS_PER_QUERY])
                     for run_id, facts in connection.execute(sa.select(table.c.run_id, table.c.facts).where(wanted)):
                         add_stored(runs[run_id], facts)
         return runs
 
     def commit(self, batch: Batch) -> bool:
-        """All of it or none. The position moves first, so that a rival waits on its row and then finds it changed.
+        """All of it or none. The positions move first, so that a rival waits on their rows and then finds them changed.
 
         Returns False if runs have been removed meanwhile, though none of these: then what is cached may be stale.
         """
-        place = {"source": batch.source, "partition": batch.partition}
+        source, legs = batch.source, batch.legs
         increments = [
-            (each.run_id, each.base_revision, *place.values(), each.offsets[0], each.offsets[-1], *each.packed())
-            for each in batch.increments
+            (each.run_id, each.base_revision, source, leg.partition, each.offsets[0], each.offsets[-1], *each.packed())
+            for leg in legs
+            for each in leg.increments
         ]
-        runs = [run_row(*each) | place for each in batch.snapshots]
+        runs = [
+            run_row(*each) | {"source": source, "partition": leg.partition} for leg in legs for each in leg.snapshots
+        ]
         try:
             with self.database.transaction(writes=True) as connection:
-                self._move(connection, batch)
+                _move(connection, batch)
                 is_current = _pass_fences(connection, batch)  # After the move, which waits out a switch or a removal.
                 if increments:
                     self.database.append(connection, tables.increments, increments)
@@ -131,27 +148,16 @@ class Store:
                 batch.analytics.save(self.database, connection)
                 if batch.objects:
                     save_objects(self.database, connection, batch.objects)
-                if batch.quarantined:
-                    keep_first = self.database.insert(tables.quarantine).on_conflict_do_nothing()
-                    connection.execute(keep_first, [_quarantine_row(each) for each in batch.quarantined])
-                if batch.messages:
-                    enqueue(connection, batch.source, batch.partition, batch.messages)
-                if batch.forgotten:
-                    forget_runs(self.database, connection, batch.forgotten, time.time_ns() // 1000)
+                if copies := [_quarantine_row(each) for leg in legs for each in leg.quarantined]:
+                    connection.execute(self.database.insert(tables.quarantine).on_conflict_do_nothing(), copies)
+                enqueue(connection, source, {leg.partition: leg.messages for leg in legs if leg.messages})
+                if forgotten := {run_id: tenant for leg in legs for run_id, tenant in leg.forgotten.items()}:
+                    forget_runs(self.database, connection, forgotten, time.time_ns() // 1000)
                 if batch.forgets_more:
                     count_removal(connection, "forgets")
         except sa.exc.IntegrityError as error:
-            raise ConflictError(f"Another consumer has folded a run of {batch.source}:{batch.partition}.") from error
+            raise ConflictError(f"Another consumer has folded a run of {batch}.") from error
         return is_current and not batch.forgets_more
-
-    def _move(self, connection: sa.Connection, batch: Batch) -> None:
-        table, moved = tables.positions, {"next_offset": batch.after, "last_checksum": batch.last_checksum}
-        if batch.before is None:
-            connection.execute(table.insert(), {"source": batch.source, "partition": batch.partition} | moved)
-            return
-        unmoved = _at(table, batch.source, batch.partition) & (table.c.next_offset == batch.before)
-        if not connection.execute(table.update().where(unmoved).values(moved)).rowcount:
-            raise ConflictError(f"The position of {batch.source}:{batch.partition} is no longer {batch.before}.")
 
     def unpublished(self, source: str, partition: int, limit: int = 20) -> tuple[int, list[Message]] | None:
         """The messages of the oldest batches in the outbox, in order, after the token to give `published`."""
@@ -199,6 +205,20 @@ class Store:
             return sum(connection.scalars(_EVICT_FROZEN, {"seconds": after_s}))
 
 
+def _move(connection: sa.Connection, batch: Batch) -> None:
+    firsts, moves = [], []
+    for leg in batch.legs:
+        moved = {"next_offset": leg.after, "last_checksum": leg.last_checksum}
+        if leg.before is None:
+            firsts.append(moved | {"source": batch.source, "partition": leg.partition})
+        else:
+            moves.append(moved | {"of_source": batch.source, "of_partition": leg.partition, "before": leg.before})
+    if moves and connection.execute(_MOVE, moves).rowcount != len(moves):
+        raise ConflictError(f"A position of {batch} has moved.")
+    if firsts:
+        connection.execute(tables.positions.insert(), firsts)
+
+
 def _pass_fences(connection: sa.Connection, batch: Batch) -> bool:
     """Pruning goes on all the time, so it refuses only a batch that holds one of its runs."""
     generation, forgets, prunes = connection.execute(_FENCES).one()
@@ -208,7 +228,8 @@ def _pass_fences(connection: sa.Connection, batch: Batch) -> bool:
         raise ConflictError("Runs have been forgotten.")
     if prunes == batch.removals.prunes:
         return True
-    if pruned_among(connection, [each.run_id for each in batch.increments], after=batch.removals.prunes):
+    run_ids = [each.run_id for leg in batch.legs for each in leg.increments]
+    if pruned_among(connection, run_ids, after=batch.removals.prunes):
         raise ConflictError("A run has been pruned.")
     return False
 

@@ -45,14 +45,14 @@ def runs_in(connection: sa.Connection, run_ids: Collection[str]) -> dict[str, Ro
     projected = tables.of_runs()
     found: dict[str, Rows] = {run_id: {table.name: [] for table in projected} for run_id in run_ids}
     for table in projected:
-        for row in rows_of(connection, sa.select(table).where(among(table.c.run_id, run_ids))):
+        for row in rows_of(connection, sa.select(table).where(among(connection, table.c.run_id, run_ids))):
             found[row["run_id"]][table.name].append(row)
     return found
 
 
 def removed_among(connection: sa.Connection, live: Mapping[str, Rows]) -> tuple[set[str], dict[str, datetime]]:
     """Those that are forgotten, and of those that are absent because they were pruned, the time of the last event."""
-    gone = set(connection.scalars(sa.select(forgotten.c.run_id).where(among(forgotten.c.run_id, live))))
+    gone = set(connection.scalars(sa.select(forgotten.c.run_id).where(among(connection, forgotten.c.run_id, live))))
     absent = [run_id for run_id, rows in live.items() if not rows[tables.increments.name]]
     return gone, {run_id: moment(gap.last_at) for run_id, gap in pruned_among(connection, absent).items()}
 
@@ -83,7 +83,7 @@ class Switch:
     def replace(self, outcomes: Sequence[Outcome]) -> None:
         run_ids, projected = [outcome.run_id for outcome in outcomes], tables.of_runs()
         for table in reversed(projected):
-            self.connection.execute(table.delete().where(among(table.c.run_id, run_ids)))
+            self.connection.execute(table.delete().where(among(self.connection, table.c.run_id, run_ids)))
         for table in projected:
             if rows := [row for outcome in outcomes for row in outcome.rows.get(table.name, ())]:
                 self.connection.execute(table.insert(), rows)

@@ -22,8 +22,8 @@ async def turns():
 def folded(*fetches):
     batches = []
 
-    async def fold(partition, batch):
-        batches.append((partition, [record.offset for record in batch]))
+    async def fold(parts):
+        batches.append({partition: [record.offset for record in batch] for partition, batch in parts.items()})
 
     async def serve():
         inbox = Inbox()
@@ -37,10 +37,10 @@ def folded(*fetches):
     return batches
 
 
-def test_what_came_while_a_partition_waited_is_one_batch_that_keeps_its_turn():
+def test_all_that_came_during_a_turn_is_folded_in_the_next():
     fetches = {1: records(0, 2)}, {0: records(5, 6), 1: records(2, 3, size=0)}, {0: records(6, 8), 1: records(3, 4)}
 
-    assert folded(*fetches) == [(1, [0, 1, 2, 3]), (0, [5, 6, 7])]
+    assert folded(*fetches) == [{1: [0, 1, 2, 3], 0: [5, 6, 7]}]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -54,10 +54,12 @@ def test_a_batch_never_hides_a_seek_or_changes_the_order(seed, monkeypatch):
         fetches.append({partition: records(start, at[partition])})
     sent = [[record.offset for each in fetches for record in each.get(partition, ())] for partition in (0, 1)]
 
-    batches = folded(*fetches)
+    each_turn = folded(*fetches)
 
+    batches = [part for turn in each_turn for part in turn.items()]
+    assert all(sum(map(len, turn.values())) <= 7 for turn in each_turn)
     assert [[n for place, batch in batches if place == partition for n in batch] for partition in (0, 1)] == sent
-    assert all(batch == list(range(batch[0], batch[-1] + 1)) and len(batch) <= 7 for _, batch in batches)
+    assert all(batch == list(range(batch[0], batch[-1] + 1)) for _, batch in batches)
 
 
 @pytest.mark.parametrize(("limit", "size"), [("BATCH_RECORDS", 0), ("MAX_BYTES", 1)])

@@ -1,13 +1,14 @@
 """Delivery, commits and rival consumers, on SQLite and PostgreSQL."""
 
 import contextlib
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
 
-from runfold.consumers import pipeline as pipeline_module
+from runfold.consumers import cache
 from runfold.consumers.pipeline import BehindError, Pipeline
 from runfold.projections import tables
 from runfold.projections.database import Database, DatabaseError
@@ -51,6 +52,44 @@ def test_any_redelivery_interleaving_and_batching_gives_the_same_view(seed, pipe
         assert row.model_dump(exclude=lagging) == expected.model_dump(include=set(RunSummary.model_fields) - lagging)
         assert (published[story.run_id].state, published[story.run_id].revision) == (row.state, row.revision)
         assert len(queries.quarantined(run_id=story.run_id)) == len(expected.unknown_events)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_partitions_that_share_transactions_give_the_same_views_and_each_its_own_outbox(seed, store, pipeline, queries):
+    rng, stories = random.Random(seed), [random_story(seed * 12 + n) for n in range(12)]
+    shares = [redelivered([event for story in stories[n::3] for event in story.events], rng) for n in range(3)]
+    for turn in itertools.zip_longest(*(in_batches(share, rng, 30) for share in shares)):
+        parts = {n: records_of(batch, pipeline.position(n)) for n, batch in enumerate(turn) if batch}
+        assert pipeline.fold_together(parts)
+
+    assert store.positions("events") == dict(enumerate(map(len, shares)))
+    assert [queries.view(story.run_id) for story in stories] == [story.view() for story in stories]
+    for n in range(3):
+        run_ids = {story.run_id for story in stories[n::3]}
+        assert {place.partition for run_id in run_ids for place in queries.places(run_id)} == {n}
+        assert {each.key.decode() for each in store.unpublished("events", n, 1000)[1]} == run_ids
+
+
+@pytest.mark.parametrize("trouble", ["a run on both", "a gap", "a rival"])
+def test_partitions_that_cannot_share_a_transaction_save_nothing(trouble, store, pipeline, queries):
+    one, other = finished("r-1"), finished("r-2")
+    assert pipeline.fold_together({0: records_of(one.events[:1]), 1: records_of(other.events[:1])})
+    parts = {0: records_of(one.events[1:], 1), 1: records_of(other.events[1:], 1)}
+    if trouble == "a run on both":
+        parts[1] = records_of([*other.events[1:], one.events[-1]], 1)
+    elif trouble == "a gap":
+        parts[1] = records_of(other.events[1:], 2)
+    else:
+        Pipeline(store, "events").fold(1, records_of(other.events[:1], 1), start=1)
+        parts[1] = records_of(other.events, 1)
+    before = all_rows(store)
+
+    assert not pipeline.fold_together(parts)
+
+    assert all_rows(store) == before
+    for partition, records in parts.items():
+        pipeline.fold(partition, records, start=1)
+    assert [queries.view(story.run_id) for story in (one, other)] == [one.view(), other.view()]
 
 
 def test_a_batch_that_is_read_again_changes_nothing(store, pipeline):
@@ -177,12 +216,12 @@ def test_offsets_may_skip_and_each_run_keeps_its_own(pipeline, queries):
 
 
 def test_the_cache_is_bounded_and_a_run_that_left_it_is_loaded(pipeline, queries, deliver, monkeypatch):
-    monkeypatch.setattr(pipeline_module, "CACHED_STREAMS", 6)
+    monkeypatch.setattr(cache, "CACHED_STREAMS", 6)
     stories = [finished(f"r-{n}") for n in range(8)]
     for part, cached in ((slice(3), ["r-5", "r-6", "r-7"]), (slice(3, 4), ["r-5", "r-6", "r-7"]), (slice(4, None), [])):
         for story in stories:
             deliver(story.events[part])
-        assert list(pipeline._cache) == list(pipeline._tabulations) == cached
+        assert list(pipeline._cache) == cached
     assert len(queries.runs(state="completed")) == 8
 
 

@@ -148,7 +148,7 @@ def new_consumer(settings: KafkaSettings, purpose: str, *, wait_ms: int = 250, *
         auto_offset_reset="earliest",
         isolation_level="read_committed",
         fetch_max_wait_ms=wait_ms,
-        fetch_max_bytes=8 << 20,
+        fetch_max_bytes=2 * MAX_RECORD_BYTES,
         max_partition_fetch_bytes=MAX_RECORD_BYTES,
         **options,
     )

@@ -21,7 +21,7 @@ from runfold.log.spool import Receipt
 _headers: Final = functools.lru_cache(1024)(headers_of)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(16_384)
 def partition_of(key: bytes, partitions: int) -> int:
     """By murmur2, as Java's client does it."""
     return int(DefaultPartitioner()(key, range(partitions), ()))

@@ -1,0 +1,59 @@
+"""The runs that a consumer keeps in memory between batches. Others are loaded when they are needed."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from runfold.projections.analytics.tabulating import Tabulation
+from runfold.projections.facts import Run
+from runfold.projections.objects import StoredObject
+from runfold.schemas import RunSnapshot, State
+
+CACHED_STREAMS: Final = 20_000
+"""The facts and rows of about this many streams stay in memory."""
+
+
+@dataclass(slots=True)
+class Known:
+    """A run, with what is known to be saved of it."""
+
+    run: Run
+    tabulation: Tabulation
+    snapshot: RunSnapshot | None = None
+    """None until this consumer has judged it."""
+    objects: Collection[StoredObject] = ()
+
+
+class RunCache:
+    """The run that has been quiet for longest goes first."""
+
+    def __init__(self) -> None:
+        self._runs: OrderedDict[str, Known] = OrderedDict()
+        self._streams = 0
+
+    def __contains__(self, run_id: str) -> bool:
+        return run_id in self._runs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._runs)
+
+    def take(self, run_id: str) -> Known | None:
+        if known := self._runs.pop(run_id, None):
+            self._streams -= len(known.run.streams)
+        return known
+
+    def keep(self, known: Known) -> None:
+        """Most runs are over when their first entry is. One that has come back is likely to do so again."""
+        run, is_going = known.run, known.snapshot is not None and known.snapshot.state == State.IN_PROGRESS
+        if is_going or sum("." not in stream_id for stream_id in run.streams) > 1:
+            self._runs[run.run_id] = known
+            self._streams += len(run.streams)
+
+    def trim(self) -> None:
+        while self._streams > CACHED_STREAMS:
+            self.take(next(iter(self._runs)))
+
+    def clear(self) -> None:
+        self._runs.clear()
+        self._streams = 0
