@@ -1,8 +1,9 @@
 """Keeps credentials out of the log: headers by allow-list, and keys out of URLs, bodies and error text."""
 
 import base64
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 from urllib.parse import unquote_plus
 
@@ -23,6 +24,7 @@ _KEPT_HEADERS: Final = re.compile(
     re.VERBOSE,
 )
 _MAX_HEADERS: Final = 64
+_MAX_REMEMBERED_CHARS: Final = 64
 _MAX_VALUE_CHARS: Final = 512
 
 _KEPT_PARAMETERS: Final = frozenset(
@@ -57,10 +59,22 @@ _KEY_SHAPES: Final = re.compile(r"\bsk-[\w-]{20,}|\bAIza[\w-]{30,}|\bya29\.[\w.-
 
 def kept_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Names must be in lower case."""
-    kept = [(name[:128], value[:_MAX_VALUE_CHARS]) for name, value in headers if _KEPT_HEADERS.fullmatch(name)]
+    kept = [(name[:128], value[:_MAX_VALUE_CHARS]) for name, value in headers if _is_kept(name)]
     return dict(kept[:_MAX_HEADERS])
 
 
+def _by_name(test: Callable[[str], bool]) -> Callable[[str], bool]:
+    """Every request has the same few names. Long ones are not remembered, so that memory stays small."""
+    remembered = functools.lru_cache(512)(test)
+    return lambda name: remembered(name) if len(name) <= _MAX_REMEMBERED_CHARS else test(name)
+
+
+@_by_name
+def _is_kept(name: str) -> bool:
+    return bool(_KEPT_HEADERS.fullmatch(name))
+
+
+@_by_name
 def _names_credential(name: str) -> bool:
     return bool(_CREDENTIAL_NAME.search(name)) and not _BUSINESS_KEY_NAME.search(name)
 

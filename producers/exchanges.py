@@ -1,11 +1,12 @@
 """Records one HTTP exchange with a provider. It does no I/O: the tap and `ingest` bring it the bytes."""
 
+import itertools
 import logging
 import os
 import re
 import threading
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Protocol
 
@@ -37,6 +38,22 @@ def reply_of(status: int, headers: Mapping[str, str]) -> Reply:
 
 
 _EVIDENCE_KINDS: Final = frozenset({Kind.HOSTED_TOOL, Kind.TOOL_RESULT, Kind.CITATION})
+
+
+def _stamp(drafts: list[Draft], times: list[float], chunks: list[bytes], held: int, at: int) -> int:
+    """Gives each draft the time of the chunk that completed its frame, from `at` on, and returns the last.
+
+    Chunks that came within a millisecond share a time. `held` bytes of the first frame came before these chunks.
+    """
+    epoch, ends = now() - int(time.monotonic() * 1e6), list(itertools.accumulate(map(len, chunks)))
+    read, shared_up_to = -held, -held - 1
+    for draft in drafts:
+        if (read := read + len(draft.raw or b"")) > shared_up_to:
+            came = times[first := bisect_left(ends, read)]
+            at = max(epoch + int(came * 1e6), at)
+            shared_up_to = ends[bisect_right(times, came + _SHARE_A_TIME_S, first) - 1]
+        draft.at = at
+    return at
 
 
 class Warden(Protocol):
@@ -143,7 +160,7 @@ class Exchange:
             self.entry.desk.defer(self._catch_up_for_commit)
 
     def catch_up(self) -> None:
-        """Reads the chunks that are queued. Those that came within a millisecond share a time."""
+        """Reads the chunks that are queued."""
         if self._pid != os.getpid():
             self._unread.clear()
             return
@@ -153,18 +170,10 @@ class Exchange:
             del self._unread[:count]
             if not chunks or (reader := self._reader) is None:
                 return
-            self._was_read, epoch = True, now() - int(time.monotonic() * 1e6)
-            drafts: list[Draft] = []
+            self._was_read = True
             try:
-                start, at = 0, self._latest_at
-                while start < len(chunks):
-                    stop = bisect_right(times, times[start] + _SHARE_A_TIME_S, start)
-                    at = max(epoch + int(times[start] * 1e6), at)
-                    for draft in (fresh := reader.feed(b"".join(chunks[start:stop]))):
-                        draft.at = at
-                    drafts += fresh
-                    start = stop
-                self._take(drafts, at)
+                held, drafts = reader.held_bytes, reader.feed(b"".join(chunks))
+                self._take(drafts, _stamp(drafts, times, chunks, held, self._latest_at))
             except Exception as error:
                 logger.exception("The rest of a reply is not recorded.")
                 self._reader = None

@@ -17,6 +17,10 @@ from runfold.projections.viewing import view_of
 from runfold.projections.views import QuarantineView, RunSummary, RunView
 
 _RARE_RUNS: Final = 1000
+_INCREMENTS: Final = sa.select(*tables.increments.c["facts", "content"]).filter_by(run_id=sa.bindparam("run_id"))
+_OWNER: Final = sa.select(*tables.runs.c["workflow", "tenant", "consequential"]).filter_by(
+    run_id=sa.bindparam("run_id")
+)
 
 
 class Place(NamedTuple):
@@ -32,17 +36,25 @@ class Queries:
         self.database = database
 
     def view(self, run_id: str) -> RunView | None:
-        table, run = tables.increments, Run(run_id)
-        content: dict[str, list[Piece]] = {}
-        for row in self._rows(sa.select(table.c.facts, table.c.content).where(_of_run(table, run_id))):
-            add_stored(run, row["facts"])
-            for stream_id, pieces in content_in(row["content"]).items():
-                content.setdefault(stream_id, []).extend(pieces)
-        if not run.streams:
+        if not _can_be_stored(run_id):
             return None
         with self.database.reading() as connection:
+            if not (rows := connection.execute(_INCREMENTS, {"run_id": run_id}).all()):
+                return None
             charges = charges_in(connection, run_id)
-        return view_of(run, content, charges)
+        run = Run(run_id)
+        content: dict[str, list[Piece]] = {}
+        for facts, packed in rows:
+            add_stored(run, facts)
+            for stream_id, pieces in content_in(packed).items():
+                content.setdefault(stream_id, []).extend(pieces)
+        return view_of(run, content, charges) if run.streams else None
+
+    def owner(self, run_id: str) -> tuple[str | None, str | None, bool] | None:
+        """The run's workflow and tenant, and whether it is consequential. Every entry that names its run asks this."""
+        with self.database.reading() as connection:
+            row = connection.execute(_OWNER, {"run_id": run_id}).first() if _can_be_stored(run_id) else None
+        return None if row is None else (row.workflow, row.tenant, row.consequential)
 
     def places(self, run_id: str) -> list[Place]:
         """Of a run's records, in the order they were folded."""
@@ -151,9 +163,13 @@ def within(
     return [compare(column, in_utc(bound)) for compare, bound in bounds if bound is not None]
 
 
-def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:
+def _can_be_stored(run_id: str) -> bool:
     """No run has an id that the database could not even be asked for."""
-    return table.c.run_id == run_id if storable(run_id) == run_id else sa.false()
+    return bool(storable(run_id) == run_id)
+
+
+def _of_run(table: sa.Table, run_id: str) -> sa.ColumnElement[bool]:
+    return table.c.run_id == run_id if _can_be_stored(run_id) else sa.false()
 
 
 def in_utc(at: datetime) -> datetime:

@@ -249,8 +249,8 @@ class Core:
         is_shared = self.settings.kafka or self.settings.database_url
         if is_shared and time.monotonic() >= self._lookups_resume_at:
             try:
-                if run := self.queries.summary(run_id):
-                    known.insert(0, Owner(run_id, run.workflow, run.tenant, run.consequential))
+                if folded := self.queries.owner(run_id):
+                    known.insert(0, Owner(run_id, *folded))
             except DatabaseError as error:
                 self._lookups_resume_at = time.monotonic() + _LOOKUP_PAUSE_S
                 logger.warning("For now, runs inherit only from entries made on this machine. %s", error)

@@ -63,6 +63,10 @@ class Framer:
         self._is_sse = self._is_array = self._is_binary = self._is_oversized = False
         self._depth, self._in_string = 0, False
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._buffer)
+
     def take_plain(self, chunk: bytes) -> tuple[list[tuple[bytes, bytes]], bytes]:
         """The hot path: the bytes and the data of each plain frame at the start, and the rest, which is for `feed`.
 

@@ -61,6 +61,11 @@ class ReplyReader:
         self._creates = route.purpose is Purpose.CREATE
         self._is_cut = self._is_finished = self._has_body = self._said_done = self._is_second_reply = False
 
+    @property
+    def held_bytes(self) -> int:
+        """How many of those fed are in no draft yet."""
+        return self._framer.held_bytes
+
     def feed(self, chunk: bytes) -> list[Draft]:
         """The drafts of every frame that these decompressed bytes complete."""
         drafts = self._out.drafts = []

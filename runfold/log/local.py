@@ -48,8 +48,7 @@ class LocalLog:
 
     def end(self) -> int:
         """The offset that the next event gets."""
-        with self.file.transaction() as db:
-            return int(db.execute("SELECT next_offset FROM head").fetchone()[0])
+        return int(self.file.row("SELECT next_offset FROM head")[0])
 
     def append(self, bundles: Sequence[Bundle], *, synced: bool = False) -> int:
         """All or none. Returns the log's end."""
@@ -99,10 +98,7 @@ class LocalLog:
 
     def owner(self, run_id: str) -> Owner | None:
         """What earlier entries that came through this log said of a run."""
-        with self.file.transaction() as db:
-            row = db.execute(
-                "SELECT workflow, tenant, consequential FROM owners WHERE run_id = ?", (run_id,)
-            ).fetchone()
+        row = self.file.row("SELECT workflow, tenant, consequential FROM owners WHERE run_id = ?", run_id)
         return Owner(run_id, row[0], row[1], bool(row[2])) if row else None
 
 

@@ -26,6 +26,12 @@ _FILE_BYTES: Final = (
     "(SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size)"
 )
 
+_BACKLOG_BYTES: Final = (
+    f"SELECT CASE WHEN delivered < next_offset THEN max({_FILE_BYTES} - bytes_when_empty, bytes) ELSE 0 END"
+    " FROM relay, head"
+)
+"""In pages, because a row's names and slack can outweigh its compressed body, which is all that `head` counts."""
+
 _MIGRATIONS: Final = [
     [
         "CREATE TABLE relay (delivered INTEGER NOT NULL, partitions INTEGER, holder TEXT, renewed REAL NOT NULL)",
@@ -77,9 +83,7 @@ class Spool(local.LocalLog):
 
     def append(self, bundles: Sequence[Bundle], *, synced: bool = False) -> int:
         """Raises SpoolFullError at the cap. The commit that crosses it is still taken whole."""
-        with self.file.transaction() as db:
-            is_full = _backlog_bytes(db) >= self.max_bytes * _EVENTS_SHARE
-        if bundles and is_full:
+        if bundles and self.file.row(_BACKLOG_BYTES)[0] >= self.max_bytes * _EVENTS_SHARE:
             raise SpoolFullError(
                 f"The spool {self.file.path} is full (RUNFOLD_SPOOL_MAX_MB is {self.max_bytes / 2**20:g}), "
                 "and takes no more until Kafka has drained it."
@@ -114,8 +118,7 @@ class Spool(local.LocalLog):
 
     def backlog(self) -> range:
         """The offsets that wait for Kafka."""
-        with self.file.transaction() as db:
-            return range(*db.execute("SELECT delivered, next_offset FROM relay, head").fetchone())
+        return range(*self.file.row("SELECT delivered, next_offset FROM relay, head"))
 
     def claim(self, holder: str) -> int | None:
         """Takes or renews the lease, if there is work and no live rival. Returns the offset to send from."""
@@ -183,11 +186,7 @@ class Spool(local.LocalLog):
 
 
 def _backlog_bytes(db: sqlite3.Connection) -> int:
-    """In pages, because a row's names and slack can outweigh its compressed body, which is all that `head` counts."""
-    row = db.execute(
-        f"SELECT max({_FILE_BYTES} - bytes_when_empty, bytes) FROM relay, head WHERE delivered < next_offset"
-    ).fetchone()
-    return int(row[0]) if row else 0
+    return int(db.execute(_BACKLOG_BYTES).fetchone()[0])
 
 
 def _advance(db: sqlite3.Connection, end: int) -> bool:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from runfold.log.records import LogError
 
@@ -44,7 +44,19 @@ class SqliteFile:
                     if synced:
                         connection.execute("PRAGMA synchronous=NORMAL")
             except (sqlite3.Error, OSError) as error:
-                raise LogError(f"The log {self.path} cannot be used: {error}") from error
+                raise self._unusable(error) from error
+
+    def row(self, query: str, *parameters: object) -> Any:
+        """The first row of one query, or None. That needs no transaction."""
+        with self._locks[False]:
+            try:
+                connection = self._connections[False] = self._connections.get(False) or self._open()
+                return next(iter(connection.execute(query, parameters).fetchall()), None)
+            except (sqlite3.Error, OSError) as error:
+                raise self._unusable(error) from error
+
+    def _unusable(self, error: Exception) -> LogError:
+        return LogError(f"The log {self.path} cannot be used: {error}")
 
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # It will hold prompts and replies.
