@@ -14,14 +14,14 @@ from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
 BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = {
-    "tap": (tap.long, 9),
-    "tap-short": (tap.short, 15),
-    "tap-paced": (tap.paced, 7),
-    "tap-consequential": (tap.consequential, 7),
-    "tap-kafka": (tap.on_kafka, 7),
-    "worker": (worker.measure, 3),
+    "tap": (tap.long, 31),
+    "tap-short": (tap.short, 31),
+    "tap-paced": (tap.paced, 5),
+    "tap-consequential": (tap.consequential, 9),
+    "tap-kafka": (tap.on_kafka, 15),
+    "worker": (worker.measure, 7),
     "rebuild": (rebuild.measure, 5),
-    "gateway": (gateway.measure, 3),
+    "gateway": (gateway.measure, 5),
     "bytes-kafka": (storage.on_kafka, 3),
     "bytes-embedded": (storage.embedded, 2),
     "bytes-postgres": (storage.in_postgres, 3),

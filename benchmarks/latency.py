@@ -27,6 +27,9 @@ GOAL: Final = 10
 LOAD: Final = Shape(calls=1, deltas=100)
 OPEN_RUNS: Final = 1000
 
+_SHARES: Final = {0.1: None, 0.25: None, 0.5: GOAL}
+"""Of the peak load, each with its goal."""
+
 _PROBE: Final = Shape(calls=1, deltas=50)
 _PEAK_RUNS: Final = 2000
 _TICK_S: Final = 0.01
@@ -180,6 +183,7 @@ def measure(rounds: int) -> Iterator[Comparison]:
             dir=settings.dir, kafka=settings.kafka, topic_prefix=settings.topic_prefix, database_url=worker.url
         ) as ledger:
             yield from _compared("idle", asyncio.run(_rounds(settings, ledger, rounds, _IDLE_ROUND_S)), None)
-            with _loaded(worker, peak / 2, rounds * _LOADED_ROUND_S):
-                loaded = asyncio.run(_rounds(settings, ledger, rounds, _LOADED_ROUND_S))
-            yield from _compared(f"at half of {peak:,.0f} events/s", loaded, GOAL)
+            for share, goal in _SHARES.items():
+                with _loaded(worker, peak * share, rounds * _LOADED_ROUND_S):
+                    loaded = asyncio.run(_rounds(settings, ledger, rounds, _LOADED_ROUND_S))
+                yield from _compared(f"at {share:.0%} of {peak:,.0f} events/s", loaded, goal)

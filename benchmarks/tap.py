@@ -31,10 +31,14 @@ class Load(NamedTuple):
 
 LONG: Final = Load(2000)
 SHORT: Final = Load(50, calls=10)
-PACED: Final = Load(500, pause_s=0.001)
+PACED: Final = Load(2000, pause_s=0.001)
+GOALS: Final = {LONG: 1.15, SHORT: 1.25, PACED: 1.10}
 
 _KEY: Final = "made-up-" + "0123456789abcdef" * 6
 """As long as a real one. The tap looks for it in every frame, which it would not do for a placeholder."""
+_FEWER_ROUNDS: Final = {Api.GEMINI_INTERACTIONS: 6, Api.GEMINI_GENERATE_CONTENT: 2}
+"""By this factor, as their SDK takes many times as long over a stream."""
+_LEAST_ROUNDS: Final = 3
 _Stream = Callable[[], Iterable[object]]
 
 
@@ -89,7 +93,8 @@ def _rounds(ledger: Ledger, load: Load, rounds: int) -> Iterator[tuple[Api, list
         bare, tapped = _streams(url, None), _streams(url, ledger)
         for api in bare:
             sdk, tap, fold = [], [], []
-            for number in range(-1, rounds):  # The first only warms up.
+            count = max(rounds // _FEWER_ROUNDS.get(api, 1), min(rounds, _LEAST_ROUNDS))
+            for number in range(-1, count):  # The first only warms up.
                 with fold_held:
                     for is_bare in (True, False) if number % 2 else (False, True):
                         if is_bare:
@@ -109,43 +114,43 @@ def _check(ledger: Ledger, load: Load, api: Api, rounds: int) -> None:
             raise WrongResultError(f"Run {run_id} reads {view.state}, or lacks some of its text.")
 
 
-def _embedded(load: Load, rounds: int, goal: float | None) -> Iterator[Comparison]:
+def _embedded(load: Load, rounds: int) -> Iterator[Comparison]:
     with TemporaryDirectory() as folder, Ledger(dir=folder) as ledger:
         for api, sdk, tap, fold in _rounds(ledger, load, rounds):
-            _check(ledger, load, api, rounds)
-            yield Comparison(api, "µs", tap, sdk, at_most=goal)
+            _check(ledger, load, api, len(tap))
+            yield Comparison(api, "µs", tap, sdk, at_most=GOALS.get(load))
             yield Comparison(f"{api}, with the fold", "µs", [*map(sum, zip(tap, fold, strict=True))], sdk)
 
 
 def long(rounds: int) -> Iterator[Comparison]:
     """CPU of an SDK reading 2,000 deltas through the tap into the embedded log, against the bare SDK."""
-    return _embedded(LONG, rounds, goal=1.15)
+    return _embedded(LONG, rounds)
 
 
 def short(rounds: int) -> Iterator[Comparison]:
     """CPU of an SDK reading 50 deltas in a run of their own, through the tap, against the bare SDK."""
-    return _embedded(SHORT, rounds, goal=1.25)
+    return _embedded(SHORT, rounds)
 
 
 def paced(rounds: int) -> Iterator[Comparison]:
-    """CPU of an SDK reading 500 deltas, one a millisecond, through the tap, against the bare SDK."""
-    return _embedded(PACED, rounds, goal=1.10)
+    """CPU of an SDK reading 2,000 deltas, one a millisecond, through the tap, against the bare SDK."""
+    return _embedded(PACED, rounds)
 
 
 def consequential(rounds: int) -> Iterator[Comparison]:
     """CPU of an SDK reading 2,000 deltas in a consequential run, where each frame is judged before it is handed on."""
-    return _embedded(LONG._replace(consequential=True), rounds, goal=None)
+    return _embedded(LONG._replace(consequential=True), rounds)
 
 
 def on_kafka(rounds: int) -> Iterator[Comparison]:
     """CPU of an SDK reading a stream through the tap, the spool and the relay into Kafka, against the bare SDK."""
     with kafka_settings() as settings, Ledger(settings) as ledger:
         measured = {
-            (load, api): Comparison(f"{api}, {load.deltas:,} deltas", "µs", tap, sdk)
+            (load, api): Comparison(f"{api}, {load.deltas:,} deltas", "µs", tap, sdk, at_most=GOALS[load])
             for load in (LONG, SHORT)
             for api, sdk, tap, _ in _rounds(ledger, load, rounds)
         }
         with folding(settings):
-            for load, api in measured:
-                _check(ledger, load, api, rounds)
+            for (load, api), comparison in measured.items():
+                _check(ledger, load, api, len(comparison.ours))
         yield from measured.values()

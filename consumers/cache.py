@@ -2,10 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from runfold.projections.analytics.tabulating import Tabulation
+from runfold.projections.calls import Exchange
 from runfold.projections.facts import Run
 from runfold.projections.objects import StoredObject
 from runfold.schemas import RunSnapshot, State
@@ -23,6 +24,8 @@ class Known:
     snapshot: RunSnapshot | None = None
     """None until this consumer has judged it."""
     objects: Collection[StoredObject] = ()
+    closed: dict[str, Exchange] = field(default_factory=dict)
+    """See `Evidence`."""
 
 
 class RunCache:

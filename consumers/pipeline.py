@@ -243,7 +243,7 @@ def _fold_run(batch: Batch, leg: Leg, known: Known, arrivals: Arrivals, gap: Str
         leg.increments.append(increment)
     if only_deltas and before is not None and before.state == State.IN_PROGRESS:
         return before
-    judgement = Judgement(run)
+    judgement = Judgement(run, known.closed)
     snapshot = known.snapshot = judgement.snapshot()
     if increment.facts:
         objects = objects_of(run.run_id, judgement.evidence.calls)

@@ -1,6 +1,7 @@
 """From the facts of HTTP exchanges to calls: which exchanges are one call, how it ended, and whether it stands."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Final
 
 from runfold.projections.facts import Mark, Stream
@@ -24,6 +25,7 @@ _OPEN: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.CALL_OPEN)
 _MISSING: Final = Outcome(state=State.IN_PROGRESS, reason=Reason.EVENTS_MISSING)
 _NO_REPLY: Final = Outcome(state=State.FAILED, reason=Reason.CONNECTION_FAILED)
 _UNSEEN_REQUEST: Final = Request()
+_BEGAN: Final = attrgetter("stream.first_at", "stream.id")
 _CERTAINTY: Final = {"final": 3, "partial": 2}
 
 # When the exchanges of one call disagree, the report of the highest rank holds.
@@ -210,7 +212,10 @@ class Call:
 
     @property
     def is_job(self) -> bool:
-        return self.request.background or any(each.outcome.running for each in self.exchanges)
+        first, exchanges = self.exchanges[0], self.exchanges
+        if first.request.background or first.outcome.running:
+            return True
+        return len(exchanges) > 1 and any(each.outcome.running for each in exchanges)
 
     @property
     def expires_at(self) -> int:
@@ -224,7 +229,7 @@ class Call:
 
     @property
     def object_id(self) -> str | None:
-        return next((each.object_id for each in self.exchanges if each.object_id), None)
+        return self.exchanges[0].object_id or next((each.object_id for each in self.exchanges if each.object_id), None)
 
     @property
     def model(self) -> str | None:
@@ -233,18 +238,26 @@ class Call:
     @property
     def usage(self) -> Usage | None:
         """One snapshot, however many exchanges report one: final outranks partial, then the latest holds."""
+        if len(self.exchanges) == 1:
+            return self.exchanges[0].usage
         return max((each.usage for each in reversed(self.exchanges)), key=_certainty)
 
 
 def calls_of(exchanges: list[Exchange]) -> list[Call]:
     """In the order they began. Where a provider id was reused, a poll joins the latest call begun before it."""
-    calls: list[Call] = []
-    by_id: dict[tuple[str | None, str | None], Call] = {}
-    for exchange in sorted(exchanges, key=_beginning):
-        if exchange.request.purpose == Purpose.CREATE:
-            calls.append(call := Call([exchange]))
-            by_id.setdefault((exchange.request.api, exchange.object_id), call)
-    items: list[Call | Exchange] = [*calls, *(each for each in exchanges if each.request.purpose != Purpose.CREATE)]
+    creates = sorted([each for each in exchanges if each.request.purpose == Purpose.CREATE], key=_BEGAN)
+    calls = [Call([each]) for each in creates]
+    if len(creates) < len(exchanges):
+        calls = _joined_by(calls, [each for each in exchanges if each.request.purpose != Purpose.CREATE])
+    for call in calls:
+        call.decide()
+    return calls
+
+
+def _joined_by(created: list[Call], others: list[Exchange]) -> list[Call]:
+    calls = list(created)
+    by_id = {(call.request.api, call.exchanges[0].object_id): call for call in reversed(created)}
+    items: list[Call | Exchange] = [*created, *others]
     for item in sorted(items, key=_beginning):
         if isinstance(item, Call):
             by_id[item.request.api, item.exchanges[0].object_id] = item
@@ -253,8 +266,6 @@ def calls_of(exchanges: list[Exchange]) -> list[Call]:
         else:
             calls.append(call := Call([item]))
             by_id[item.request.api, item.request.target_id] = call
-    for call in calls:
-        call.decide()
     return sorted(calls, key=_beginning)
 
 

@@ -44,20 +44,27 @@ def _answers(call: Call, outputs: set[str], taken_up: set[str | None]) -> bool:
 
 
 class Evidence:
-    def __init__(self, run: Run) -> None:
+    """Whoever judges a run again and again passes the same `closed` each time, and its calls are read only once."""
+
+    def __init__(self, run: Run, closed: dict[str, Exchange] | None = None) -> None:
         self.run = run
+        self._closed = {} if closed is None else closed
         self.stays: list[Stay] = []
         self._call_streams: list[Stream] = []
         self.progress = 0
         """How many events the run holds, apart from errands and acts that stand alone."""
         self._marks: dict[str, list[Placed]] = {}
         for stream in run.streams.values():
-            self._read(stream)
+            if (known := self._closed.get(stream.id)) is not None and known.stream is stream:
+                self._call_streams.append(stream)
+                self.progress += stream.last_seq + 1
+            else:
+                self._read(stream)
         self.stays.sort(key=lambda stay: (stay.stream.first_at, stay.stream.id))
         self.entries = [stay.entry for stay in self.stays if stay.entry is not None]
         self.consequential = any(entry.consequential for entry in self.entries)
         dead = self._dead_streams()
-        self.exchanges = [Exchange(stream, is_dead=stream.id in dead) for stream in self._call_streams]
+        self.exchanges = [self._exchange(stream, is_dead=stream.id in dead) for stream in self._call_streams]
         self.errands = {exchange.stream.id for exchange in self.exchanges if exchange.request.errand}
         self.progress -= sum(run.streams[errand].count for errand in self.errands)
         links = self.marks(Kind.WEBHOOK_LINKED, Kind.UNKNOWN)  # Like an errand, a link is no sign of a writer's life.
@@ -107,6 +114,16 @@ class Evidence:
             self.stays.append(Stay(stream, entry, closed))
         if acts != (count := stream.count):
             self.progress += count
+
+    def _exchange(self, stream: Stream, *, is_dead: bool) -> Exchange:
+        """One that is whole and closed, and says nothing of the run, reads the same until its stream changes."""
+        if (known := self._closed.get(stream.id)) is not None and known.stream is stream:
+            return known
+        exchange = Exchange(stream, is_dead=is_dead)
+        is_whole = exchange.closing is not None and not (is_dead or stream.has_gap)
+        if is_whole and all(mark.kind in _CALL_KINDS for mark in stream.marks):
+            self._closed[stream.id] = exchange
+        return exchange
 
     def _retire_calls(self) -> None:
         """Those that an entry has started over from, and those that gave their answer through an output tool."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Final
 
-from runfold.projections.calls import Call
+from runfold.projections.calls import Call, Exchange
 from runfold.projections.evidence import Evidence
 from runfold.projections.facts import Run
 from runfold.projections.rules import UNENDED_STATES, is_unended, state_of
@@ -23,16 +23,17 @@ _LARGEST_LONG: Final = 2**63 - 1
 
 
 class Judgement:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, closed: dict[str, Exchange] | None = None) -> None:
         self.run = run
-        self.evidence = Evidence(run)
+        self.evidence = Evidence(run, closed)
         self.state, self.reason = state_of(self.evidence)
         self.updated_at = max(stream.last_at for stream in run.streams.values())
 
     def state_of_call(self, call: Call) -> tuple[str, str | None]:
-        if self.reason == Reason.EXPIRED and call.standing and call.outcome.state in UNENDED_STATES:
+        outcome = call.outcome
+        if outcome.state in UNENDED_STATES and call.standing and self.reason == Reason.EXPIRED:
             return State.INCOMPLETE, Reason.EXPIRED
-        return call.outcome.state, call.outcome.reason
+        return outcome.state, outcome.reason
 
     def snapshot(self) -> RunSnapshot:
         evidence, entries = self.evidence, self.evidence.entries
