@@ -17,7 +17,7 @@ from typing import Final
 from benchmarks.lifelike import HABITS, Call, call_of, request_of
 from benchmarks.peers import peer_python
 from benchmarks.report import Comparison, WrongResultError
-from benchmarks.servers import kafka_settings
+from benchmarks.servers import kafka_and_postgres
 from infra.process import free_port
 from runfold import Ledger
 from runfold.consumers.inline import folding
@@ -137,14 +137,15 @@ def _check(ledger: Ledger, runs: Mapping[str, str]) -> None:
 
 def measure(rounds: int) -> Iterator[Comparison]:
     """Time that `runfold serve` adds to a streamed call, against what LiteLLM's proxy adds."""
-    with kafka_settings() as kafka, TemporaryDirectory() as name:
+    with kafka_and_postgres() as kafka, TemporaryDirectory() as name:
         folder = Path(name)
         with contextlib.ExitStack() as stack:
             direct = stack.enter_context(_server([sys.executable, "-m", __name__], {}, folder))
             upstream = f"http://127.0.0.1:{direct}"
+            shared = {"kafka": kafka.kafka, "topic_prefix": kafka.topic_prefix, "database_url": kafka.projections_url}
             logs = {
                 "embedded": _runfold(upstream, folder, dir=folder / "embedded"),
-                "Kafka": _runfold(upstream, folder, dir=kafka.dir, kafka=kafka.kafka, topic_prefix=kafka.topic_prefix),
+                "Kafka": _runfold(upstream, folder, dir=kafka.dir, **shared),
             }
             ours = {log: _Client(stack.enter_context(server), is_ours=True) for log, server in logs.items()}
             clients = {"direct": _Client(direct), **ours}
@@ -167,9 +168,10 @@ def _added_us(clients: Mapping[str, _Client], call: Call, deltas: int, rounds: i
         means = {}
         for name, client in clients.items():
             means[name] = client.mean_us(call, deltas, _BURST_S / 10 if name == "direct" else _BURST_S)
-            if name == "embedded":
-                time.sleep(_BURST_S)  # Its last fold must not slow the next side.
+            time.sleep(_BURST_S if name == "embedded" else _BURST_S / 4)  # What it still does must not slow the next.
         for name, mean in means.items():
+            if name != "direct" and mean <= means["direct"]:
+                raise WrongResultError(f"A call through {name} beat a direct one, so the machine is too busy.")
             added[name].append(mean - means["direct"])
     return added
 

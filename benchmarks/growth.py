@@ -29,7 +29,9 @@ class Size(NamedTuple):
     """Each call is folded before the next is sent, as in a live agent loop. Otherwise a round is one backlog."""
 
 
-_USUAL: Final = Size()
+_AS_MANY_EVENTS: Final = Size(runs=10_000)
+"""As the larger sizes have in a round, or nearly."""
+
 _USUAL_STORED: Final = Size(stored=10_000)
 _USUAL_LOOP: Final = Size(Shape(calls=5, deltas=10), runs=300, stepwise=True)
 
@@ -37,12 +39,12 @@ Rows = dict[str, tuple[Size, Size]]
 """By label, the larger size and the usual one."""
 
 LONGER_RUNS: Final[Rows] = {
-    "500 deltas a call, not 50": (Size(Shape(calls=1, deltas=500), runs=1000), _USUAL),
-    "10 calls a run, not 1": (Size(Shape(calls=10, deltas=50), runs=1000), _USUAL),
+    "500 deltas a call, not 50": (Size(Shape(calls=1, deltas=500), runs=1000), _AS_MANY_EVENTS),
+    "10 calls a run, not 1": (Size(Shape(calls=10, deltas=50), runs=1000), _AS_MANY_EVENTS),
     "50 calls one at a time, not 5": (_USUAL_LOOP._replace(shape=Shape(calls=50, deltas=10)), _USUAL_LOOP),
 }
 MORE_RUNS: Final[Rows] = {
-    "10,000 runs open, not 1,000": (Size(runs=10_000, open_runs=10_000), _USUAL),
+    "10,000 runs open, not 1,000": (Size(runs=10_000, open_runs=10_000), _AS_MANY_EVENTS),
     "100,000 runs stored, not 10,000": (Size(stored=100_000), _USUAL_STORED),
 }
 

@@ -36,7 +36,7 @@ _TICK_S: Final = 0.01
 """The load comes in this often, as from eight busy applications."""
 
 _SETTLE_S: Final = 1.5
-_SPARE_S: Final = 2.0
+_SPARE_S: Final = 6.0
 """The load outlasts the probes by this much, as it thins out towards its end."""
 
 _LOADED_ROUND_S: Final = 3.0
@@ -156,6 +156,8 @@ def _loaded(worker: Rig, rate: float, seconds: float) -> Iterator[None]:
     try:
         pipe.recv()
         yield
+        if pipe.poll():
+            raise WrongResultError("The load ended before the last probe.")
         ends, reached = pipe.recv()
     finally:
         process.terminate()

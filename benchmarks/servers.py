@@ -26,6 +26,13 @@ def kafka_settings() -> Iterator[Settings]:
             asyncio.run(_delete_topics(settings))
 
 
+@contextlib.contextmanager
+def kafka_and_postgres() -> Iterator[Settings]:
+    """As an application has them, which looks up each run that it names."""
+    with kafka_settings() as usual, infra.postgres_server() as server, infra.fresh_database(server) as url:
+        yield Settings.load(kafka=usual.kafka, topic_prefix=usual.topic_prefix, dir=usual.dir, database_url=url)
+
+
 async def _delete_topics(settings: Settings) -> None:
     admin = new_admin(settings)
     try:

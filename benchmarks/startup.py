@@ -12,7 +12,7 @@ _BASELINE: Final = ("-c", "import openai")
 _COMMANDS: Final = {
     "import runfold": (("-c", "import runfold"), 1.0),
     "runfold --help": (("-m", "runfold", "--help"), 1.0),
-    "from runfold import Ledger": (("-c", "from runfold import Ledger"), None),
+    "from runfold import Ledger": (("-c", "from runfold import Ledger"), 1.0),
 }
 """Each with its goal. `import runfold` loads next to nothing, so the last is what an application pays."""
 

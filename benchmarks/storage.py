@@ -33,6 +33,9 @@ GOAL: Final = 0.5
 _CROWD: Final = 10
 """Calls that stream at the same time into one partition, or into one embedded log."""
 
+_THRONG: Final = 100
+"""So many that each packed stretch of the embedded log holds only a part of each call."""
+
 _WAYS: Final = {
     "at once": (1, False, False),
     "paced, alone": (1, True, False),
@@ -146,17 +149,22 @@ def embedded(rounds: int) -> Iterator[Comparison]:
             pass
         empty = _file_bytes(folder / "empty")
         with contextlib.ExitStack() as stack:
+
+            def sample(api: Api, count: int, *, is_paced: bool) -> _Sample:
+                return _sample(
+                    stack.enter_context(Ledger(dir=folder / uuid.uuid4().hex)), api, count, is_paced=is_paced
+                )
+
             rows = {
-                f"{api}, {way}": [
-                    _sample(stack.enter_context(Ledger(dir=folder / uuid.uuid4().hex)), api, _CROWD, is_paced=is_paced)
-                    for _ in range(rounds)
-                ]
+                f"{api}, {way}": [sample(api, _CROWD, is_paced=is_paced) for _ in range(rounds)]
                 for api in HABITS
                 for way, is_paced in _PACES.items()
             }
-            samples = [sample for row in rows.values() for sample in row]
-            asyncio.run(_play(samples))
-            _check(samples)
+            crowded = [sample(Api.ANTHROPIC_MESSAGES, _THRONG, is_paced=True) for _ in range(rounds)]
+            for samples in ([each for row in rows.values() for each in row], crowded):
+                asyncio.run(_play(samples))
+                _check(samples)
+            rows[f"{Api.ANTHROPIC_MESSAGES}, {_THRONG} paced"] = crowded
         for label, row in rows.items():
             log, rest = zip(*(_file_bytes(sample.ledger.settings.dir) for sample in row), strict=True)
             yield _compared(f"{label}: log", row, [size - empty[0] for size in log], GOAL)

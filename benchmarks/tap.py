@@ -13,8 +13,9 @@ from google import genai
 
 from benchmarks.replies import provider_process, reply_of
 from benchmarks.report import Comparison, WrongResultError
-from benchmarks.servers import kafka_settings
+from benchmarks.servers import kafka_and_postgres
 from runfold import Ledger
+from runfold.backends import Backend
 from runfold.backends.embedded import Embedded
 from runfold.consumers.inline import folding
 from runfold.schemas import Api
@@ -27,6 +28,10 @@ class Load(NamedTuple):
     calls: int = 1
     pause_s: float = 0
     consequential: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.deltas:,} {'paced' if self.pause_s else 'deltas'}"
 
 
 LONG: Final = Load(2000)
@@ -76,6 +81,12 @@ def _record(ledger: Ledger, name: str, stream: _Stream, load: Load) -> None:
         raise WrongResultError(str(remaining))
 
 
+def _fold(backend: Backend) -> None:
+    """All that an embedded ledger's own thread does once a second."""
+    if isinstance(backend, Embedded) and not backend._try_refresh():
+        raise WrongResultError("The embedded log could not be folded.")
+
+
 def _cpu_us(load: Load, work: Callable[..., object], *arguments: object) -> float:
     """For each call."""
     gc.collect()
@@ -100,15 +111,15 @@ def _rounds(ledger: Ledger, load: Load, rounds: int) -> Iterator[tuple[Api, list
                         if is_bare:
                             sdk.append(_cpu_us(load, _read_bare, bare[api], load))
                         else:
-                            name = f"{api}/{load.deltas}/{number}"
+                            name = f"{api}/{load.name}/{number}"
                             tap.append(_cpu_us(load, _record, ledger, name, tapped[api], load))
-                    fold.append(_cpu_us(load, backend.refresh))
+                    fold.append(_cpu_us(load, _fold, backend))
             yield api, sdk[1:], tap[1:], fold[1:]
 
 
 def _check(ledger: Ledger, load: Load, api: Api, rounds: int) -> None:
     text = "".join(reply_of(load.deltas).text)
-    for run_id in (f"{api}/{load.deltas}/{number}/{call}" for number in range(rounds) for call in range(load.calls)):
+    for run_id in (f"{api}/{load.name}/{number}/{call}" for number in range(rounds) for call in range(load.calls)):
         view = ledger.wait(run_id, 120)
         if view.state != "completed" or [call.text for call in view.calls] != [text]:
             raise WrongResultError(f"Run {run_id} reads {view.state}, or lacks some of its text.")
@@ -144,11 +155,11 @@ def consequential(rounds: int) -> Iterator[Comparison]:
 
 def on_kafka(rounds: int) -> Iterator[Comparison]:
     """CPU of an SDK reading a stream through the tap, the spool and the relay into Kafka, against the bare SDK."""
-    with kafka_settings() as settings, Ledger(settings) as ledger:
+    with kafka_and_postgres() as settings, Ledger(settings) as ledger:
         measured = {
-            (load, api): Comparison(f"{api}, {load.deltas:,} deltas", "µs", tap, sdk, at_most=GOALS[load])
-            for load in (LONG, SHORT)
-            for api, sdk, tap, _ in _rounds(ledger, load, rounds)
+            (load, api): Comparison(f"{api}, {load.name}", "µs", tap, sdk, at_most=GOALS[load])
+            for load in GOALS
+            for api, sdk, tap, _ in _rounds(ledger, load, min(rounds, _LEAST_ROUNDS) if load.pause_s else rounds)
         }
         with folding(settings):
             for (load, api), comparison in measured.items():

@@ -9,10 +9,10 @@ from runfold.projections.analytics.tabulating import Tabulation
 from runfold.projections.calls import Exchange
 from runfold.projections.facts import Run
 from runfold.projections.objects import StoredObject
-from runfold.schemas import RunSnapshot, State
+from runfold.schemas import RunSnapshot
 
-CACHED_STREAMS: Final = 20_000
-"""The facts and rows of about this many streams stay in memory."""
+CACHED_STREAMS: Final = 16_000
+"""The facts and rows of about this many streams stay in memory. A run itself weighs as much as one."""
 
 
 @dataclass(slots=True)
@@ -23,6 +23,8 @@ class Known:
     tabulation: Tabulation
     snapshot: RunSnapshot | None = None
     """None until this consumer has judged it."""
+    expects_more: bool = False
+    """It is in progress, or a writer is still at work in it."""
     objects: Collection[StoredObject] = ()
     closed: dict[str, Exchange] = field(default_factory=dict)
     """See `Evidence`."""
@@ -43,15 +45,15 @@ class RunCache:
 
     def take(self, run_id: str) -> Known | None:
         if known := self._runs.pop(run_id, None):
-            self._streams -= len(known.run.streams)
+            self._streams -= 1 + len(known.run.streams)
         return known
 
     def keep(self, known: Known) -> None:
         """Most runs are over when their first entry is. One that has come back is likely to do so again."""
-        run, is_going = known.run, known.snapshot is not None and known.snapshot.state == State.IN_PROGRESS
-        if is_going or sum("." not in stream_id for stream_id in run.streams) > 1:
+        run = known.run
+        if known.expects_more or sum("." not in stream_id for stream_id in run.streams) > 1:
             self._runs[run.run_id] = known
-            self._streams += len(run.streams)
+            self._streams += 1 + len(run.streams)
 
     def trim(self) -> None:
         while self._streams > CACHED_STREAMS:

@@ -23,7 +23,7 @@ from runfold.consumers.sweeper import sweep
 from runfold.log import records as log
 from runfold.log.kafka.catalog import Catalog
 from runfold.log.kafka.outage import Outage
-from runfold.log.kafka.reader import TopicReader
+from runfold.log.kafka.reader import BATCH_RECORDS, TopicReader
 from runfold.log.kafka.sender import Sender
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.projections.analytics.pricing import BUNDLED, Prices
@@ -85,6 +85,7 @@ class Follower:
         self._anchors: dict[int, tuple[int, int]] = {}
         """The offset and checksum of a record that was folded before the partition was last found unchanged."""
         self._verified = time.monotonic()
+        self._backlog_seen = -_STALLED_S
         self._tending = Outage("Trying again.", "Kafka and the database answer again.")
         self._folding = Outage("The batch will be tried again until it is folded.", "Folding again.")
         self.positions: dict[int, int] = {}
@@ -120,6 +121,7 @@ class Follower:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TEND_EVERY_S):
                     await self._is_placed.wait()
+            self._is_placed.set()  # One partition that cannot be placed must not hold up the others again.
 
     async def fold_all(self, parts: Mapping[int, Sequence[Record]]) -> None:
         """As `fold` for each. Those that simply continue share a transaction, which costs little more than one's."""
@@ -131,6 +133,8 @@ class Follower:
         for partition, records in parts.items():
             if partition not in folded:
                 await self.fold(partition, records)
+        if sum(map(len, parts.values())) >= BATCH_RECORDS // 2:
+            self._backlog_seen = time.monotonic()
 
     async def _fold_together(self, parts: Mapping[int, Sequence[Record]]) -> Collection[int]:
         expected = self._expected
@@ -299,8 +303,9 @@ class Follower:
         return position if has_more else max(position, end)
 
     def _note_lag(self, partition: int, position: int, lag: int) -> None:
+        """In a backlog the fetcher picks partitions at random, so one that waits long is not stalled."""
         self.lags[partition] = lag
-        if not lag:
+        if not lag or time.monotonic() - self._backlog_seen < _STALLED_S:
             self._waiting.pop(partition, None)
         elif partition not in self._waiting or self._waiting[partition][0] != position:
             self._waiting[partition] = position, time.monotonic()

@@ -59,6 +59,11 @@ class Inbox:
         self._has_work.set()
         self._note_room()
 
+    def drop(self, partition: int) -> None:
+        """After a seek. What waits would come again, and each repeat would call for another seek."""
+        self._waiting = [batch for batch in self._waiting if batch.partition != partition]
+        self._note_room()
+
     def _note_room(self) -> None:
         count, size = sum(len(each.records) for each in self._waiting), sum(each.size for each in self._waiting)
         for event, holds in ((self._has_room, count < BATCH_RECORDS and size < MAX_BYTES), (self._is_empty, not count)):

@@ -245,6 +245,7 @@ def _fold_run(batch: Batch, leg: Leg, known: Known, arrivals: Arrivals, gap: Str
         return before
     judgement = Judgement(run, known.closed)
     snapshot = known.snapshot = judgement.snapshot()
+    known.expects_more = snapshot.state == State.IN_PROGRESS or bool(judgement.evidence.unfinished())
     if increment.facts:
         objects = objects_of(run.run_id, judgement.evidence.calls)
         batch.objects += (changed := [each for each in objects if each not in known.objects])

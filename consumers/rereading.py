@@ -49,7 +49,7 @@ class EmbeddedLog:
         return [record for record in self._log.read(start) if record.offset < end]
 
     def fetch(self, partition: int, offsets: Sequence[int]) -> Sequence[Record]:
-        return [each for offset in offsets for each in self._log.read(offset, limit=1)[:1] if each.offset == offset]
+        return self._log.at(offsets)
 
     def markers(self) -> list[Control]:
         return local_controls(self._log, FORGET)

@@ -111,9 +111,7 @@ class _Worker:
         self._app = BatchApp(settings, self._assign, self._inbox, lambda: self._follower.until_placed())
         days = settings.retention_days
         pruner = None if days is None else Pruner(store, settings.topic("events"), days)
-        self._follower = Follower(
-            settings, store, reader, self._app.seek, markers, pruner, load_prices(settings.prices)
-        )
+        self._follower = Follower(settings, store, reader, self._seek, markers, pruner, load_prices(settings.prices))
         self._publisher = Publisher(settings, OrderedOutbox(store.database))
         self._committed: dict[int, int] = {}
 
@@ -125,6 +123,10 @@ class _Worker:
             topic, listed = self._settings.topic("events"), ", ".join(map(str, sorted(partitions)))
             logger.info("Folding partitions %s of %s into %s.", listed, topic, self._store.database)
 
+    def _seek(self, partition: int, offset: int) -> None:
+        self._inbox.drop(partition)
+        self._app.seek(partition, offset)
+
     async def _fold(self, parts: dict[int, list[Record]]) -> None:
         await self._follower.fold_all(parts)
         for partition in parts:
@@ -134,17 +136,16 @@ class _Worker:
         """Returns why its clients are of no more use. A consumer that has never worked is misconfigured, and raises."""
         logger.info("Joining group %s at %s.", self._settings.worker_group, self._settings.kafka)
         vitals.watch(self._follower, lambda: self._app.joining_since)
-        chores = [
-            *map(asyncio.create_task, (self._inbox.serve(self._fold), self._follower.tend(), self._keep_committing()))
-        ]
+        chores = [asyncio.create_task(self._follower.tend()), asyncio.create_task(self._keep_committing())]
         consuming, watching = asyncio.create_task(self._consume()), asyncio.create_task(vitals.until_wedged())
+        folding = asyncio.create_task(self._inbox.serve(self._fold))
         try:
-            done, _ = await asyncio.wait([consuming, watching], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([consuming, watching, folding], return_when=asyncio.FIRST_COMPLETED)
             if consuming in done and not (has_worked or self._app.has_joined):
                 raise WorkerError(f"{consuming.result()} It is safe to start the worker again.")
-            return done.pop().result()
+            return "Folding was interrupted." if folding.cancelled() else str(done.pop().result())
         finally:
-            await self._stop([*chores, consuming, watching])
+            await self._stop([*chores, consuming, watching, folding])
 
     async def _consume(self) -> str:
         try:

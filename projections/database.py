@@ -32,6 +32,10 @@ class DatabaseError(RunfoldError):
     """The database cannot be used now. Nothing of the transaction that met this was saved."""
 
 
+class ConnectionLostError(DatabaseError):
+    """A connection that had been working has ended. The server may well be up."""
+
+
 def parse_url(text: str) -> sa.URL:
     try:
         url = sa.make_url(text)
@@ -129,7 +133,8 @@ class Database:
             raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, sqlite3.Error, OSError) as error:
             cause = " ".join(str(getattr(error, "orig", error)).split())
-            raise DatabaseError(f"The database {self} cannot be used: {cause}") from error
+            kind = ConnectionLostError if getattr(error, "connection_invalidated", False) else DatabaseError
+            raise kind(f"The database {self} cannot be used: {cause}") from error
 
     @contextlib.contextmanager
     def rebuild_lock(self) -> Iterator[bool]:

@@ -212,7 +212,7 @@ increments: Final = sa.Table(
     sa.Column("facts", sa.LargeBinary, nullable=False),
     sa.Column("content", sa.LargeBinary, nullable=False),
 )
-"""What one batch added to one run. Rows are only ever inserted, so the cost of an event does not grow with its run,
+"""What one batch added to one run. Rows are only ever inserted, so what an event writes does not grow with its run,
 and two consumers that start from the same revision of a run collide on the key."""
 
 objects: Final = sa.Table(

@@ -19,7 +19,7 @@ from runfold.producers.entries import Desk
 from runfold.producers.recorder import Recorder
 from runfold.producers.redaction import Redactor
 from runfold.producers.replaying import Link
-from runfold.projections.database import Database, DatabaseError
+from runfold.projections.database import ConnectionLostError, Database, DatabaseError
 from runfold.projections.queries import Queries
 from runfold.projections.store import Store
 from runfold.projections.views import RunSummary, RunView
@@ -249,7 +249,7 @@ class Core:
         is_shared = self.settings.kafka or self.settings.database_url
         if is_shared and time.monotonic() >= self._lookups_resume_at:
             try:
-                if folded := self.queries.owner(run_id):
+                if folded := self._folded_owner(run_id):
                     known.insert(0, Owner(run_id, *folded))
             except DatabaseError as error:
                 self._lookups_resume_at = time.monotonic() + _LOOKUP_PAUSE_S
@@ -260,6 +260,12 @@ class Core:
             next((each.tenant for each in known if each.tenant), None),
             any(each.consequential for each in known),
         )
+
+    def _folded_owner(self, run_id: str) -> tuple[str | None, str | None, bool] | None:
+        try:
+            return self.queries.owner(run_id)
+        except ConnectionLostError:  # The next try has a new connection.
+            return self.queries.owner(run_id)
 
     def shut(self, cause: BaseException | None = None, *, in_haste: bool = False) -> Remaining:
         """In haste, from a signal handler: the interrupted code may hold anything, so nothing is folded or closed."""

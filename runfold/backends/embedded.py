@@ -186,13 +186,7 @@ class Embedded:
                 return
 
     def fetch(self, source: str, partition: int, offsets: Sequence[int]) -> list[Record]:
-        found: list[Record] = []
-        wanted, reached = set(offsets), 0
-        for offset in offsets if source == self.log.source() else ():
-            if offset >= reached and (row := self.log.read(offset, limit=1)):
-                found += [record for record in row if record.offset in wanted]
-                reached = row[-1].offset + 1
-        return found
+        return self.log.at(offsets) if source == self.log.source() else []
 
     def close(self) -> None:
         self._closed.set()

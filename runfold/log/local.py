@@ -34,6 +34,9 @@ MIGRATIONS: Final = [
     ],
 ]
 
+COLUMNS: Final = "last_offset, count, appended_ms, run_id, workflow, tenant, body"
+"""Those that a row of `bundles` has whether or not it is packed."""
+
 _BUNDLE_BYTES: Final = 1 << 20
 
 
@@ -60,7 +63,7 @@ class LocalLog:
             for owner, count, body in packed:
                 end += count
                 rows.append((end - 1, count, now, owner.run_id, owner.workflow, owner.tenant, body))
-            db.executemany("INSERT INTO bundles VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL)", rows)
+            db.executemany(f"INSERT INTO bundles ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             db.executemany(
                 "INSERT INTO owners VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET"
                 " workflow = coalesce(workflow, excluded.workflow), tenant = coalesce(tenant, excluded.tenant),"
@@ -76,7 +79,9 @@ class LocalLog:
         records: list[Record] = []
         is_full, stretch = False, None
         with self.file.transaction() as db:
-            rows = db.execute("SELECT * FROM bundles WHERE last_offset >= ? ORDER BY last_offset", (start,))
+            rows = db.execute(
+                f"SELECT {COLUMNS}, pieces, stretch_end FROM bundles WHERE last_offset >= ? ORDER BY 1", (start,)
+            )
             for last, count, appended_ms, run_id, workflow, tenant, body, index, stretch_end in rows:
                 if is_full and stretch_end != stretch:
                     break
@@ -95,6 +100,16 @@ class LocalLog:
         if stretch:
             records.sort(key=operator.attrgetter("offset"))
         return records
+
+    def at(self, offsets: Sequence[int]) -> list[Record]:
+        """The records that are left at these ascending offsets. Each row, or packed stretch, is read once."""
+        found: list[Record] = []
+        wanted, reached = set(offsets), 0
+        for offset in offsets:
+            if offset >= reached and (row := self.read(offset, limit=1)):
+                found += [record for record in row if record.offset in wanted]
+                reached = row[-1].offset + 1
+        return found
 
     def owner(self, run_id: str) -> Owner | None:
         """What earlier entries that came through this log said of a run."""

@@ -8,7 +8,7 @@ import sqlite3
 from collections import defaultdict
 from typing import Final, NamedTuple
 
-from runfold.log.local import LocalLog
+from runfold.log.local import COLUMNS, LocalLog
 from runfold.log.rows import Piece, body_of, contents_of, index_of
 
 STRETCH_EVENTS: Final = 8192
@@ -66,8 +66,7 @@ def _is_worth_it(db: sqlite3.Connection, start: int, stop: int) -> bool:
 
 def _rows(db: sqlite3.Connection, start: int, stop: int) -> list[_Row]:
     rows, room = [], _STRETCH_BYTES
-    columns = "last_offset, count, appended_ms, run_id, workflow, tenant, body"
-    found = db.execute(f"SELECT {columns} {_BETWEEN} ORDER BY last_offset", (start, stop))
+    found = db.execute(f"SELECT {COLUMNS} {_BETWEEN} ORDER BY last_offset", (start, stop))
     for last, count, appended_ms, run_id, workflow, tenant, body in found:
         kinds, values = contents_of(body)
         rows.append(_Row((run_id, workflow, tenant), (last, count, appended_ms), kinds, values))
@@ -98,7 +97,7 @@ def _replace(log: LocalLog, start: int, stop: int, rows: list[_Row], *, gives_ba
         if not db.execute("UPDATE head SET packed = ? WHERE packed = ?", (stop, start)).rowcount or not rows:
             return
         db.execute(f"DELETE {_BETWEEN}", (start, stop))
-        db.executemany("INSERT INTO bundles VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", merged)
+        db.executemany(f"INSERT INTO bundles ({COLUMNS}, pieces, stretch_end) VALUES (?,?,?,?,?,?,?,?,?)", merged)
         db.execute("UPDATE head SET bytes = bytes + ?", (sum(len(row[6]) for row in merged) - int(size),))
         if gives_back:  # Python steps this statement once, which frees one page.
             for _ in range(min(db.execute("PRAGMA freelist_count").fetchone()[0], _PAGES_GIVEN_BACK)):

@@ -79,3 +79,14 @@ def test_a_full_inbox_wants_nothing_until_a_batch_is_taken(limit, size, monkeypa
         serving.cancel()
 
     asyncio.run(fill())
+
+
+def test_after_a_seek_nothing_older_of_that_partition_is_folded():
+    inbox = Inbox()
+    inbox.put({0: records(0, 3), 1: records(0, 3)})
+    inbox.drop(0)
+    inbox.put({0: records(1, 4)})
+
+    taken = {partition: [record.offset for record in batch] for partition, batch in inbox._take().items()}
+
+    assert taken == {1: [0, 1, 2], 0: [1, 2, 3]}

@@ -14,7 +14,7 @@ from runfold.projections import tables
 from runfold.projections.database import Database, DatabaseError
 from runfold.projections.store import Store
 from runfold.projections.views import RunSummary
-from runfold.schemas import Kind, RunSnapshot
+from runfold.schemas import Closing, Kind, RunSnapshot, Use
 from runfold.schemas.decoding import Decoder
 from tests.events import Story, finished, in_batches, random_story, records_of, redelivered
 
@@ -216,7 +216,7 @@ def test_offsets_may_skip_and_each_run_keeps_its_own(pipeline, queries):
 
 
 def test_the_cache_is_bounded_and_a_run_that_left_it_is_loaded(pipeline, queries, deliver, monkeypatch):
-    monkeypatch.setattr(cache, "CACHED_STREAMS", 6)
+    monkeypatch.setattr(cache, "CACHED_STREAMS", 9)
     stories = [finished(f"r-{n}") for n in range(8)]
     for part, cached in ((slice(3), ["r-5", "r-6", "r-7"]), (slice(3, 4), ["r-5", "r-6", "r-7"]), (slice(4, None), [])):
         for story in stories:
@@ -287,3 +287,19 @@ def test_the_outbox_is_read_a_bounded_piece_at_a_time(store, deliver, outbox, mo
         keys.append([message.key for message in rows[1]])
         store.published("events", 0, rows[0])
     assert keys == [[b"a"], [b"b"], [b"c"]]
+
+
+def test_a_run_stays_in_memory_while_its_tool_runs_and_leaves_when_it_ends(pipeline, queries, deliver):
+    story = Story()
+    entry = story.enter()
+    entry.call().end()
+    use = entry.exchange()
+    use.add(Kind.TOOL_PROPOSED, use=Use(tool="look", access="read"))
+    deliver(story.events)
+    assert (queries.summary("r-1").state, list(pipeline._cache)) == ("waiting_for_tool", ["r-1"])
+
+    seen = len(story.events)
+    use.add(Kind.TOOL_CLOSED, closing=Closing(how="succeeded"))
+    entry.close()
+    deliver(story.events[seen:])
+    assert (queries.summary("r-1").state, list(pipeline._cache)) == ("completed", [])

@@ -245,3 +245,20 @@ except runfold.RunfoldError as error:
     expected = "completed\nA worker needs faust-streaming: install runfold[server].\n"
 
     assert finish(python(settings, code)) == (expected, "")
+
+
+def test_a_partition_that_waits_its_turn_in_a_backlog_is_not_stalled(settings, store, monkeypatch):
+    produce(settings, finished().events)
+    records = consume(settings, "events")
+
+    async def stalled_for(batch_records):
+        monkeypatch.setattr("runfold.consumers.follower.BATCH_RECORDS", batch_records)
+        async with reading(settings, "events") as reader:
+            follower = Follower(settings, store, reader, lambda *place: None)
+            follower.assign([0])
+            await follower.fold_all({0: records})
+            follower._note_lag(1, position=0, lag=5)
+            return follower.stalled_for()
+
+    assert asyncio.run(stalled_for(len(records))) == 0
+    assert asyncio.run(stalled_for(1000)) > 0

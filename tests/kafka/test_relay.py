@@ -12,7 +12,7 @@ from aiokafka.admin import NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from runfold import Ledger
-from runfold.log.records import LogError
+from runfold.log.records import Bundle, LogError, Owner
 from runfold.log.spool import Spool
 from runfold.schemas.decoding import Decoder
 from tests.kafka.support import accept, admin, changed, consume, eventually, finish, python
@@ -67,6 +67,23 @@ def test_events_linger_in_the_spool_until_somebody_waits_for_them(settings):
         assert len(spool_of(settings).backlog()) == len(ACCEPTED)
         assert not ledger.flush(5)
     assert kinds(settings, "r-2") == ACCEPTED
+
+
+def test_a_relay_that_lingers_leaves_the_spool_to_others(settings, monkeypatch):
+    acknowledge, late = Spool.acknowledge, []
+
+    def after_another_append(spool, records, receipt):
+        if not late:
+            late.append(spool.append([Bundle(Owner("r-1"), [records[-1].kind], [records[-1].value])]))
+        acknowledge(spool, records, receipt)
+
+    monkeypatch.setattr(Spool, "acknowledge", after_another_append)
+    monkeypatch.setattr("runfold.log.spool.LEASE_S", 600)
+    with Ledger(changed(settings, kafka_linger=10)) as ledger:
+        accept(ledger, "r-1")
+        spool = spool_of(settings)
+        eventually(lambda: spool.backlog().start and spool.claim("another") is not None)
+        spool.release("another")
 
 
 def test_a_backlog_of_several_rounds_does_not_linger(settings, unreachable, monkeypatch):

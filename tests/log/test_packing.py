@@ -156,3 +156,13 @@ def test_a_ledger_that_closes_leaves_a_slow_reply_in_one_row_and_no_free_pages(t
     with Ledger(dir=tmp_path) as ledger:
         assert ledger.wait("r-1").calls[0].text == "".join(words)
         assert ledger._core.events("r-1") == events
+
+
+def test_records_at_many_offsets_cost_one_read_of_each_stretch(log, monkeypatch):
+    trickle(log, 100)
+    before, read, reads = log.read(0), log.read, []
+    pack(log, before=log.end(), to_the_end=True)
+    monkeypatch.setattr(log, "read", lambda *start, **limits: reads.append(start) or read(*start, **limits))
+
+    assert log.at(range(0, len(before), 3)) == before[::3]
+    assert len(reads) <= len(before) // 200 + 1

@@ -104,6 +104,7 @@ class Relay:
         records = self._spool.read(start, _ROUND_RECORDS, _ROUND_BYTES)
         await self._deliver(records)
         if end is not None and records[-1].offset + 1 >= end:
+            self._spool.release(self._name)  # Another process may be waiting to send.
             self._next_round_at = began + self._linger_s
 
     async def _renew(self) -> None:
