@@ -19,7 +19,7 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = 
     "tap-paced": (tap.paced, 5),
     "tap-consequential": (tap.consequential, 9),
     "tap-kafka": (tap.on_kafka, 15),
-    "worker": (worker.measure, 7),
+    "worker": (worker.measure, 5),
     "rebuild": (rebuild.measure, 5),
     "gateway": (gateway.measure, 5),
     "bytes-kafka": (storage.on_kafka, 3),

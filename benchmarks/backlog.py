@@ -28,13 +28,13 @@ class Backlog(NamedTuple):
     views: dict[str, RunView]
 
 
-def recorded(folder: Path) -> Backlog:
+def recorded(folder: Path, runs: int = RUNS) -> Backlog:
     """By an embedded ledger in that folder. Each run has one call, and the five APIs take turns."""
     with Ledger(dir=folder) as ledger:
-        for number, api in zip(range(RUNS), itertools.cycle(Api)):
+        for number, api in zip(range(runs), itertools.cycle(Api)):
             with ledger.run("support", run_id=f"run-{number}", tenant=f"t{number % 7}", labels={"n": number}) as run:
                 _record_call(run, api, render(reply_of(DELTAS, seed=number), api))
-        views = {f"run-{number}": ledger.wait(f"run-{number}") for number in range(RUNS)}
+        views = {f"run-{number}": ledger.wait(f"run-{number}") for number in range(runs)}
         records = ledger._core.backend.log.read(0, limit=sys.maxsize, limit_bytes=sys.maxsize)
     for number, view in enumerate(views.values()):
         if (view.state, view.calls[0].text) != ("completed", "".join(reply_of(DELTAS, seed=number).text)):

@@ -6,8 +6,11 @@ Its acknowledgements, tables, producer, web server, files and leader topic are n
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import logging
 import time
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Final, cast
@@ -53,12 +56,24 @@ def _fetched(place: TopicPartition, record: Any) -> _Fetched:
     return _Fetched(record.offset, record.timestamp, record.key, record.value)
 
 
+def _take(result: Any, max_records: int | None = None) -> list[_Fetched]:
+    """As aiokafka's `FetchResult.getall`, without two steps in Python for each record."""
+    if not (result.check_assignment(result._topic_partition) and result.has_more()):
+        return []
+    records = list(itertools.islice(result._partition_records._records_iterator, max_records))
+    result._update_position()
+    if len(records) != max_records:
+        result._partition_records = None
+    return records
+
+
 class _Fetches(OrderedDict[TopicPartition, Any]):
     """aiokafka's unread fetches. Its own record, with eleven fields and the headers, doubles the cost of reading."""
 
     def __setitem__(self, place: TopicPartition, result: Any) -> None:
         if isinstance(result, FetchResult):
             result._partition_records._consumer_record = _fetched
+            result.getall = functools.partial(_take, weakref.proxy(result))
         super().__setitem__(place, result)
 
 

@@ -9,6 +9,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Final
 
 from runfold.consumers.intake import Record
@@ -22,6 +23,7 @@ _BUSY_FETCH_S: Final = 0.01
 
 _FETCHES_A_TURN: Final = 3
 _LONGEST_TURN_S: Final = 0.5
+_VALUE: Final = attrgetter("value")
 
 
 @dataclass(slots=True)
@@ -50,7 +52,7 @@ class Inbox:
     def put(self, fetched: Mapping[int, list[Record]]) -> None:
         latest = {batch.partition: batch for batch in self._waiting}
         for partition, records in fetched.items():
-            batch = _Batch(partition, records, sum([len(record.value or b"") for record in records]))
+            batch = _Batch(partition, records, sum(map(len, filter(None, map(_VALUE, records)))))
             if (earlier := latest.get(partition)) and earlier.takes(batch):
                 earlier.records += records
                 earlier.size += batch.size
