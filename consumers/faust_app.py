@@ -11,7 +11,7 @@ import itertools
 import logging
 import time
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Final, cast
 
@@ -28,6 +28,7 @@ from msgspec import Struct
 from runfold.consumers.inbox import Inbox
 from runfold.consumers.intake import Record
 from runfold.log.kafka.clients import discard, exchange, new_consumer
+from runfold.log.kafka.fetches import Fetches
 from runfold.log.kafka.loop import log_stray_error
 from runfold.log.kafka.reader import BATCH_RECORDS
 from runfold.log.kafka.settings import KafkaSettings
@@ -67,7 +68,7 @@ def _take(result: Any, max_records: int | None = None) -> list[_Fetched]:
     return records
 
 
-class _Fetches(OrderedDict[TopicPartition, Any]):
+class _Fetches(Fetches):
     """aiokafka's unread fetches. Its own record, with eleven fields and the headers, doubles the cost of reading."""
 
     def __setitem__(self, place: TopicPartition, result: Any) -> None:

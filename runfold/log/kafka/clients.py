@@ -19,6 +19,7 @@ from runfold.log.kafka.credentials import security_options
 from runfold.log.kafka.errors import AccessError
 from runfold.log.kafka.errors import BrokerError as BrokerError
 from runfold.log.kafka.errors import RefusedError as RefusedError
+from runfold.log.kafka.fetches import Consumer
 from runfold.log.kafka.settings import KafkaSettings
 
 PATIENCE_S: Final = 15.0
@@ -142,7 +143,7 @@ def new_producer(settings: KafkaSettings, purpose: str, **options: Any) -> AIOKa
 
 def new_consumer(settings: KafkaSettings, purpose: str, *, wait_ms: int = 250, **options: Any) -> AIOKafkaConsumer:
     """A seek takes effect only after the fetch in flight, which an idle broker holds for `wait_ms`."""
-    return AIOKafkaConsumer(
+    return Consumer(
         **_options(settings, purpose),
         enable_auto_commit=False,
         auto_offset_reset="earliest",
