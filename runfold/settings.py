@@ -79,6 +79,8 @@ class Settings(KafkaSettings):
     """A Cedar file that says which tools may run. Without a policy none does."""
     policy_entities: Path | None = None
     """A JSON file of Cedar entities for that policy, such as principals and their scopes."""
+    mcp: Path | None = None
+    """A TOML file of the MCP servers that `runfold serve` fronts, and the contracts of their tools."""
     prices: Path | None = None
     """A TOML file of prices that outrank the bundled ones, for the process that folds."""
     retention_days: float | None = Field(None, gt=0, le=36500)
@@ -94,7 +96,7 @@ class Settings(KafkaSettings):
     release: str | None = Field(None, max_length=256)
     """The application's version, likewise."""
 
-    @field_validator("dir", "policy", "policy_entities", "prices")
+    @field_validator("dir", "policy", "policy_entities", "mcp", "prices")
     @classmethod
     def _anchored(cls, path: Path | None) -> Path | None:
         """Makes the path absolute, since the application may change its working directory."""
