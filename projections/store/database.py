@@ -70,6 +70,8 @@ class Database:
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.inodes = Inodes(Path(self.url.database or ""))
         """Watches a SQLite file. If that is deleted or replaced, the next transaction opens what is at the path."""
+        self.notifies_since: int | None = None
+        """Set in a process that sends notifications: the time from which it wants them, should they be off."""
         self._engine = self._sqlite_engine() if self.is_sqlite else self._postgresql_engine()
         self._migrated = False
         # A SQLite connection must not cross a fork, so a fork waits on this until none is in use.
