@@ -94,6 +94,8 @@ class PlaybackTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         session = self.ask(SESSION_PATH, {})
         self.run_id: str = session["run_id"]
         self.served: list[ServedRun] = session.get("served", [])
+        self.offered: dict[str, dict[str, Any]] = session.get("offered", {})
+        """The description and schema of each function that the recorded requests offered, by name."""
         self.dir = Path(session["dir"])
         """The folder for the ledgers of all the processes of this playback, so that one can resume what another began.
         """

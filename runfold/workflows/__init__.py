@@ -9,6 +9,7 @@ from runfold.workflows.errors import Rejected, Retryable, WorkflowError
 from runfold.workflows.guard import tool
 from runfold.workflows.hosted.policy import HostedPolicy
 from runfold.workflows.loop import CannotResumeError, Outcome, aconverse, converse
+from runfold.workflows.mcp import McpError, McpTools, mcp_tools
 from runfold.workflows.policy import Answer, Policy, Question, Resource
 from runfold.workflows.results import (
     ApprovalRequiredError,
@@ -29,6 +30,8 @@ __all__ = [
     "HostedPolicy",
     "HostedToolError",
     "InDoubtError",
+    "McpError",
+    "McpTools",
     "Operation",
     "Outcome",
     "Policy",
@@ -46,5 +49,6 @@ __all__ = [
     "aconverse",
     "converse",
     "current_operation",
+    "mcp_tools",
     "tool",
 ]

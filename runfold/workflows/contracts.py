@@ -16,8 +16,9 @@ import sqlalchemy as sa
 from runfold.producers.adapters.registry import conversation_form, model_apis
 from runfold.producers.context.threads import task_variables
 from runfold.schemas import Api
+from runfold.workflows.arguments.json_schema import SchemaSignature
 from runfold.workflows.arguments.keys import Key, key_from
-from runfold.workflows.arguments.signatures import Arguments, SchemaMismatchError, Signature
+from runfold.workflows.arguments.signatures import Arguments, SchemaMismatchError, Signature, invalid
 from runfold.workflows.errors import Rejected, Retryable, WorkflowError
 from runfold.workflows.policy import Resource
 
@@ -75,6 +76,7 @@ class ToolContract:
     name: str = ""
     description: str = ""
     version: str = "1"
+    schema: Mapping[str, Any] | None = None
     timeout: float = 30
     attempts: int = 3
     max_output: int = 65_536
@@ -89,13 +91,20 @@ class ToolContract:
     postcondition: Callable[[Operation, Any], Any] | None = None
     external_id: str | Callable[[Any], object] | None = None
     compensation: Compensation | None = None
+    latest: Callable[[], "ToolContract"] | None = field(default=None, repr=False)
+    """For a tool that is defined elsewhere: returns its contract as it is now, or raises WorkflowError."""
     signature: Signature = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name or self.function.__name__)
         object.__setattr__(self, "description", self.description or inspect.getdoc(self.function) or "")
         object.__setattr__(self, "version", str(self.version))
-        object.__setattr__(self, "signature", Signature(self.function, self.ignore, self.name))
+        if self.schema is None:
+            object.__setattr__(self, "signature", Signature(self.function, self.ignore, self.name))
+        else:
+            signature = SchemaSignature(self.function, self.schema, self.ignore, self.name)
+            object.__setattr__(self, "signature", signature)
+            object.__setattr__(self, "version", f"{self.version}+{signature.digest}")
         if fault := next(filter(None, self._faults()), None):
             raise WorkflowError(f"The tool {self.name}: {fault}")
 
@@ -103,6 +112,7 @@ class ToolContract:
         keys = [self.key] if isinstance(self.key, str) else self.key if isinstance(self.key, Sequence) else []
         named = [each for each in (*keys, self.resource, self.amount) if isinstance(each, str)]
         strangers = ", ".join(name for name in named if name not in self.signature.names)
+        secret_keys = ", ".join(self.signature.with_secrets.intersection(keys)) if self.schema is not None else ""
         for_writes = (self.key, self.reconcile, self.postcondition, self.external_id, self.compensation, self.amount)
         undo = self.compensation and getattr(self.compensation.tool, "contract", None)
         is_generator = inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function)
@@ -116,6 +126,7 @@ class ToolContract:
             (self.attempts < 1 or self.max_output < 1) and "attempts and max_output are at least 1.",
             bool(set(self.errors.values()) - {"rejected", "retryable"}) and "an error is 'rejected' or 'retryable'.",
             strangers and f"it has no parameter {strangers}.",
+            secret_keys and f"its key is stored, so it cannot be the secret {secret_keys}.",
             not self.writes and any(for_writes) and "only a write has a key, an amount or a way to confirm or undo it.",
             self.writes and not self.key and "a write needs a key: the arguments that make two calls one operation.",
             self.writes
@@ -148,7 +159,10 @@ class ToolContract:
         if callable(self.key):
             picked = self.key(arguments.named)
         else:
-            picked = [arguments.values[name] for name in ([self.key] if isinstance(self.key, str) else self.key)]
+            names = [self.key] if isinstance(self.key, str) else self.key
+            if missing := [name for name in names if name not in arguments.values]:
+                raise invalid(f"The operation's key needs {', '.join(missing)}.")
+            picked = [arguments.values[name] for name in names]
         return key_from(picked if isinstance(picked, list | tuple) else [picked], arguments, self.signature, self.name)
 
     def stored_arguments(self, operation: sa.Row[Any]) -> Arguments | None:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast
@@ -11,7 +13,7 @@ from runfold.producers.context.current import current_entry
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exceptions import message_of
 from runfold.producers.recording.withholding import attach_secrets, using_secrets
-from runfold.producers.tap.playback import PlaybackError
+from runfold.producers.tap.playback import PlaybackError, PlaybackTransport, address_in_base_urls
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import ToolRequestView
 from runfold.schemas import Access, Detail, Kind, ToolStatus, Use
@@ -50,6 +52,7 @@ class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     version: str
+    schema: Mapping[str, Any]
     timeout: float
     attempts: int
     max_output: int
@@ -69,7 +72,7 @@ class ToolOptions(TypedDict, total=False):
 def tool(
     access: Literal["read", "write"], **terms: Unpack[ToolOptions]
 ) -> Callable[[Callable[Parameters, Returned]], Tool[Parameters, Returned]]:
-    """Gives a typed function a contract. Whoever calls it, it then runs only as the run's policy allows."""
+    """Gives a function a contract. Whoever calls it, it then runs only as the run's policy allows."""
     if callable(access):
         raise WorkflowError("Say what the tool does: @tool('read') or @tool('write', ...).")
 
@@ -89,12 +92,56 @@ def tool(
     return decorate
 
 
-def _call(contract: ToolContract, args: Sequence[Any], kwargs: Mapping[str, Any], invoker: Invoker) -> ToolResult:
+class RemoteTool(ABC):
+    """A tool whose contract comes from a server. In a playback it comes from the recording instead."""
+
+    __name__: str
+
+    @abstractmethod
+    def contract_in(self, playback: PlaybackTransport | None) -> ToolContract: ...
+
+    @property
+    def contract(self) -> ToolContract:
+        return self.contract_in(playback_here())
+
+    def use(self, arguments: Mapping[str, Any], invoker: Invoker | None = None) -> ToolResult:
+        """Uses the tool in the current run, and returns the result whatever it is."""
+        return Guard(_entry_for(self.__name__), [], invoker or Invoker()).propose(self.contract, arguments)
+
+    async def ause(self, arguments: Mapping[str, Any]) -> ToolResult:
+        return await off_loop(lambda invoker: self.use(arguments, invoker))
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self.use(arguments).unwrap()
+
+    async def acall(self, /, **arguments: Any) -> Any:
+        return (await self.ause(arguments)).unwrap()
+
+
+def playback_here() -> PlaybackTransport | None:
+    """Returns the current run's playback or, outside any run, the one that the environment names."""
+    if entry := current_entry():
+        return tool_context_of(entry).playback
+    address = os.environ.get("RUNFOLD_REPLAY") or address_in_base_urls()
+    return _playback_at(address) if address else None
+
+
+@functools.cache
+def _playback_at(address: str) -> PlaybackTransport:
+    return PlaybackTransport(address, None)
+
+
+def _entry_for(tool: str) -> OpenEntry:
     if (entry := current_entry()) is None:
         raise WorkflowError(
-            f"The tool {contract.name} was called outside any run, so nothing can authorize it. Call it inside "
+            f"The tool {tool} was called outside any run, so nothing can authorize it. Call it inside "
             "`with ledger.run(...)`; work for a queue must be wrapped in `runfold.carry`."
         )
+    return entry
+
+
+def _call(contract: ToolContract, args: Sequence[Any], kwargs: Mapping[str, Any], invoker: Invoker) -> ToolResult:
+    entry = _entry_for(contract.name)
     given = dict(zip(contract.signature.native.parameters, args, strict=False))
     if len(args) > len(given) or given.keys() & kwargs.keys():
         contract.signature.native.bind(*args, **kwargs)  # It raises the usual TypeError.
@@ -107,8 +154,8 @@ class Guard:
     """The tools of one entry."""
 
     def __init__(self, entry: OpenEntry, tools: Iterable[Callable[..., Any]], invoker: Invoker) -> None:
-        self._entry, self._invoker, self._contracts = entry, invoker, contracts_of(tools)
-        self._tool_context = tool_context_of(entry)
+        self._entry, self._invoker, self._tool_context = entry, invoker, tool_context_of(entry)
+        self._contracts = contracts_of(tools, self._tool_context)
         if entry.met_playback:
             raise PlaybackError("A call of this run went to a playback, so no tool runs in it. Set RUNFOLD_REPLAY.")
         self._playback = self._tool_context.playback and PlayedTool(
@@ -141,6 +188,12 @@ class Guard:
         compensates: str | None = None,
     ) -> ToolResult:
         use = Use(tool=contract.name, access=contract.access, version=contract.version)
+        if contract.latest and not self._playback:
+            try:
+                contract = contract.latest()
+            except WorkflowError as error:
+                return self._refuse(use, request, contract.signature.masked(given), "unknown_tool", str(error))
+            use.version = contract.version
         try:
             arguments = contract.signature.from_model(given) if request else contract.signature.from_program(given)
             with using_secrets(arguments.secrets):
@@ -235,10 +288,17 @@ def _key_and_amount(contract: ToolContract, arguments: Arguments) -> tuple[Key, 
         ) from error
 
 
-def contracts_of(tools: Iterable[Callable[..., Any]]) -> dict[str, ToolContract]:
+def contracts_of(
+    tools: Iterable[Callable[..., Any]], tool_context: ToolContext | None = None
+) -> dict[str, ToolContract]:
     contracts: dict[str, ToolContract] = {}
     for each in tools:
-        if not isinstance(contract := getattr(each, "contract", None), ToolContract):
+        contract: object
+        if tool_context and isinstance(each, RemoteTool):
+            contract = each.contract_in(tool_context.playback)
+        else:
+            contract = getattr(each, "contract", None)
+        if not isinstance(contract, ToolContract):
             raise WorkflowError(f"{getattr(each, '__name__', each)!r} has no contract. Decorate it with @tool.")
         if contracts.setdefault(contract.name, contract) is not contract:
             raise WorkflowError(f"Two tools are named {contract.name}.")
@@ -247,5 +307,5 @@ def contracts_of(tools: Iterable[Callable[..., Any]]) -> dict[str, ToolContract]
 
 def check_tools(tool_context: ToolContext, tools: Iterable[Callable[..., Any]]) -> None:
     """Raises if a tool cannot run on this ledger. It is called before the run begins and a model has been paid."""
-    for contract in contracts_of(tools).values():
+    for contract in contracts_of(tools, tool_context).values():
         tool_context.check_fit_for(contract)

@@ -29,6 +29,8 @@ class PlaybackQuery(msgspec.Struct, kw_only=True):
     """The arguments, as they would be recorded."""
     call_id: str | None = None
     compensates: str | None = None
+    lacks_defaults: bool = False
+    """The tool's schema is not in the recording, so the recorded arguments may have more."""
 
 
 class PlayedOperation(msgspec.Struct, kw_only=True):
@@ -37,6 +39,13 @@ class PlayedOperation(msgspec.Struct, kw_only=True):
     states: dict[str, str]
     news: list[Draft]
     """What was said of them outside any use."""
+
+
+def recorded_definition(playback: PlaybackTransport, tool: str, names: list[str]) -> tuple[str, dict[str, Any]]:
+    """Returns the description and schema with which a tool was offered to a model. If it never was, any call fits."""
+    if definition := playback.offered.get(tool):
+        return definition["description"], definition["schema"]
+    return "", {"properties": {name: {} for name in names}, "additionalProperties": True}
 
 
 class PlayedTool:
@@ -55,6 +64,7 @@ class PlayedTool:
             digest=arguments.digest,
             arguments=self._tool_context.storable(self._entry, arguments.json),
             call_id=request.call_id if request else None,
+            lacks_defaults=contract.latest is not None and contract.name not in self._playback.offered,
         )
         use = Use(tool=contract.name, access=contract.access, request=request.id if request else None)
         drafts = self._ask(query, use)

@@ -226,7 +226,17 @@ def _answers(each: RecordedToolUse, question: PlaybackQuery) -> bool:
     if question.compensates or each.use.tool != question.tool:
         return question.compensates is not None and each.use.compensates == question.compensates
     is_equal = question.arguments is not None and each.events[0].text == question.arguments
+    if question.lacks_defaults and question.arguments is not None:
+        is_equal = _is_part_of(parsed(question.arguments.encode()), _arguments(each))
     return is_equal or each.use.digest == question.digest
+
+
+def _is_part_of(sent: Any, recorded: Any) -> bool:
+    if isinstance(sent, dict) and isinstance(recorded, dict):
+        return all(name in recorded and _is_part_of(each, recorded[name]) for name, each in sent.items())
+    if isinstance(sent, list) and isinstance(recorded, list):
+        return len(sent) == len(recorded) and all(map(_is_part_of, sent, recorded))
+    return type(sent) is type(recorded) and bool(sent == recorded)
 
 
 def _states(events: list[Event]) -> dict[str, str]:

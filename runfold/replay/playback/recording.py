@@ -25,6 +25,8 @@ _REDIRECTS: Final = (301, 302, 303, 307, 308)
 _NOT_CAPTURED: Final = "it was captured as metadata, so its content was never kept"
 _LEFT_THE_LOG: Final = "part of it has left the log, or never reached it"
 
+_SCHEMA_KEYS: Final = {"parameters", "input_schema", "parametersJsonSchema", "parameters_json_schema"}
+
 
 @dataclass(frozen=True)
 class PlaybackRequest:
@@ -275,6 +277,21 @@ def _mark_nested_unexpected(items: list[RecordedItem], parents: dict[str, str]) 
             item.is_expected = False
         if isinstance(item, RecordedToolUse):
             running.append(item)
+
+
+def offered_in(recording: Recording) -> dict[str, dict[str, Any]]:
+    """Returns each function as the recorded requests first offered it, so that a playback needs no MCP server."""
+    offered: dict[str, dict[str, Any]] = {}
+    bodies = (item.asked.json for item in recording.items if isinstance(item, RecordedCall))
+    waiting = [body.get("tools") for body in bodies if isinstance(body, dict)]
+    while waiting:
+        each = waiting.pop(0)
+        if isinstance(each, dict) and isinstance(each.get("name"), str):
+            for key in each.keys() & _SCHEMA_KEYS:
+                offered.setdefault(each["name"], {"description": each.get("description", ""), "schema": each[key]})
+        elif isinstance(each, dict | list):
+            waiting[:0] = each.values() if isinstance(each, dict) else each
+    return offered
 
 
 def served_in(runtime: Runtime, recording: Recording) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from runfold.producers.recording.request import OutgoingRequest, SanitizedReques
 from runfold.producers.tap import playback
 from runfold.producers.tap.playback import BASE_URL_VARIABLES, PlaybackError
 from runfold.replay.playback.player import PlaybackSummary, Player
-from runfold.replay.playback.recording import PlaybackRequest, RecordedCall, recording_of, served_in
+from runfold.replay.playback.recording import PlaybackRequest, RecordedCall, offered_in, recording_of, served_in
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Ending
 from runfold.workflows.playback import PlaybackQuery
@@ -44,7 +44,9 @@ class Playback:
         self._dir = tempfile.TemporaryDirectory(prefix="runfold-playback-", ignore_cleanup_errors=True)
         try:
             self._server = PlaybackServer(
-                port, self._player, {"run_id": run_id, "dir": self._dir.name, "served": served}
+                port,
+                self._player,
+                {"run_id": run_id, "dir": self._dir.name, "served": served, "offered": offered_in(recording)},
             )
         except (OSError, OverflowError) as error:
             self._dir.cleanup()

@@ -32,6 +32,7 @@ def key_from(parts: Sequence[Any], arguments: Arguments, signature: Signature, t
     """
     places = {id(value): signature.places.get(name, Place()) for name, value in arguments.values.items()}
     texts, masked, is_empty, is_ambiguous, has_hash = [], [], True, False, False
+    parts = [signature.key_part(part) for part in parts]
     for part in parts:
         encoder, place = CanonicalEncoder(), places.get(id(part), Place())
         usual = functools.partial(former_spelling, part)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import Annotated, Any, get_type_hints
 
 import jsonschema
 import pydantic
+from jsonschema.protocols import Validator
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -28,6 +30,10 @@ class SchemaMismatchError(ValueError):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+def invalid(problems: str) -> SchemaMismatchError:
+    return SchemaMismatchError("invalid_arguments", f"The arguments are invalid. {problems}")
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,7 @@ class Signature:
         self.with_secrets = {each for each in self.names if allows_secrets(hints[each])}
         self._returns_secrets = allows_secrets(hints.get("return"))
         del self.schema["title"]
-        self._validator = jsonschema.Draft202012Validator(self.schema)
+        self._validator: Validator = jsonschema.Draft202012Validator(self.schema)
 
     def _field(self, tool: str, name: str, hints: Mapping[str, Any]) -> tuple[Any, Any]:
         parameter = self.native.parameters[name]
@@ -138,11 +144,8 @@ class Signature:
 
     def from_model(self, given: Any) -> Arguments:
         """Checks JSON that a model wrote. It must fit the schema as it is: `true` is no amount, and neither is "10"."""
-        problems = [_problem(each.absolute_path, _said(each)) for each in self._validator.iter_errors(given)]
-        if problems:
-            raise SchemaMismatchError(
-                "invalid_arguments", "The arguments are invalid. " + " ".join(problems[:_MAX_PROBLEMS])
-            )
+        if problems := problems_in(self._validator, given):
+            raise invalid(problems)
         return self.from_program(given)
 
     def from_program(self, given: Mapping[str, Any]) -> Arguments:
@@ -157,14 +160,12 @@ class Signature:
             model = self._model.model_validate(given)
             plain = with_sets_sorted(model, model.model_dump(mode="json", by_alias=True))
             values = {name: getattr(model, f"f{n}") for n, name in enumerate(self.names)}
-            encoder, text = CanonicalEncoder(), _compact(plain)
+            encoder, text = CanonicalEncoder(), compact(plain)
             normal, exact = (self._spelt(each, values, plain) for each in (encoder, CanonicalEncoder(normalizes=False)))
         except ValueError as error:
-            raise SchemaMismatchError("invalid_arguments", f"The arguments are invalid. {_problems(error)}") from None
+            raise invalid(_problems(error)) from None
         except RecursionError:
-            raise SchemaMismatchError(
-                "invalid_arguments", "The arguments are invalid. They are nested too deeply."
-            ) from None
+            raise invalid("They are nested too deeply.") from None
         return Arguments(
             values,
             text,
@@ -176,7 +177,7 @@ class Signature:
         )
 
     def _spelt(self, encoder: CanonicalEncoder, values: Mapping[str, Any], plain: Mapping[str, Any]) -> str:
-        return _compact(
+        return compact(
             {
                 name: encoder.spell(value, self.places[name], functools.partial(plain.get, name))
                 for name, value in values.items()
@@ -196,6 +197,10 @@ class Signature:
         is_intact = arguments.json == text and not arguments.may_hide and are_whole(text, digest, seal)
         is_same = arguments.digest == digest and f'"{MASK}"' not in text
         return replace(arguments, known_digest=digest) if is_intact or is_same else None
+
+    def key_part(self, part: Any) -> Any:
+        """Returns a part of a key as it counts."""
+        return part
 
     def masked(self, given: Any) -> Any:
         """Returns arguments that did not fit, without those that may be secret. A misspelt name may be a secret's."""
@@ -233,8 +238,19 @@ class Signature:
         return None if output and self._returns_secrets and f'"{MASK}"' in output.json else output
 
 
-def _compact(plain: Any) -> str:
+def compact(plain: Any) -> str:
     return json.dumps(plain, sort_keys=True, separators=(",", ":"))
+
+
+def problems_in(validator: Validator, given: Any, *, quotes: bool = True) -> str:
+    """Returns the first few ways in which a value does not fit. Without `quotes`, they hold nothing of the value."""
+    return " ".join(
+        _problem(
+            each.absolute_path,
+            _said(each) if quotes or each.validator == "required" else f"It does not fit `{each.validator}`",
+        )
+        for each in itertools.islice(validator.iter_errors(given), _MAX_PROBLEMS)
+    )
 
 
 def _said(error: jsonschema.ValidationError) -> str:
