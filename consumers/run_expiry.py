@@ -1,4 +1,4 @@
-"""Finds the runs whose writer has died, and grants that nobody spent in time.
+"""Finds the runs whose writer has died, and approvals that nobody decided on or spent in time.
 
 The clock lives here, and reaches the fold only as an event.
 """
@@ -55,7 +55,7 @@ def _look_at(database: Database, status: RunStatus, now: int) -> tuple[list[Even
             looks.append(expires_at)
         elif end := _end_of(database, grant, now):
             looks.append(retry_at)
-            if end.approval.state != "granted":
+            if end.approval.state not in ("granted", "open"):
                 detail = Detail(approval=end.approval)
                 events.append(
                     RunEvent(run_id, end.stream_id, 0, Kind.APPROVAL_DECIDED, end.at, end.reason, detail=detail)
@@ -64,7 +64,7 @@ def _look_at(database: Database, status: RunStatus, now: int) -> tuple[list[Even
 
 
 def _end_of(database: Database, grant: Approval, now: int) -> ApprovalDecision | None:
-    """Returns the latest decision on an overdue grant, or None if another run has spent it.
+    """Returns the latest decision on an overdue approval, or None if another run has spent it.
 
     The approval's row has the last word, by the clock that set its expiry. Without a row nothing can spend it.
     """
@@ -72,6 +72,8 @@ def _end_of(database: Database, grant: Approval, now: int) -> ApprovalDecision |
         if not database.is_sqlite:
             now = db.exec_driver_sql("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint").scalar_one()
         row = expire(db, grant.id, now)
+    if row is not None and row.state == grant.state == "open" and row.expires_at is not None:
+        return ApprovalDecision(grant, now, None)  # By the database's clock it has a moment left.
     if row is None or row.state == "open":
         return expiry_of(grant)
     return None if row.state == "spent" else decisions_in(row)[-1]

@@ -27,6 +27,13 @@ class HostedToolError(RunfoldError):
         return HostedToolError, self.args
 
 
+class LeaseLostError(RunfoldError):
+    """A handler's process no longer holds its run, so the handler makes no further request and runs no tool."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LeaseLostError, self.args
+
+
 _Error = TypeVar("_Error", bound=RunfoldError)
 _TWINS: Final[dict[type, type]] = {}
 

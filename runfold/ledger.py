@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Final, Literal, Self, TypeVar, Unpack, overload
 
 import httpx2
 
+from runfold.handlers.handler import DEFAULT_TRIES, Handler
+from runfold.handlers.turns import wait_for_handler
 from runfold.log.feeds import FeedOptions, Topic
 from runfold.ops.runs import Verdict, cancel, current_view, give_verdict
 from runfold.ops.scores import draft_of, give_score
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from google.genai.types import HttpOptions
 
     from runfold.conversation.models import Turn
+    from runfold.handlers.resuming import Resuming
     from runfold.ops.forget import ForgetReport
     from runfold.producers.webhooks.receiver import Receiver
     from runfold.quarantine import Quarantine
@@ -41,6 +44,11 @@ if TYPE_CHECKING:
     from runfold.workflows.authority.operations import Operations
     from runfold.workflows.hosted.policy import HostedPolicy
     from runfold.workflows.policy import Policy
+
+_HandlerFunction = TypeVar("_HandlerFunction", bound=Callable[[Run], object])
+
+_with_handlers: Final[dict["Ledger", None]] = {}
+"""The open ledgers that have a handler, for `runfold resume`."""
 
 
 class Ledger:
@@ -76,6 +84,7 @@ class Ledger:
         self._instrumentation: Instrumentation | None = None
         self._runtime = Runtime(settings, redact, policy, playback)
         self._webhooks: Webhooks | None = None
+        self._handlers: dict[str, Handler] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -103,6 +112,7 @@ class Ledger:
         credential: str | None = None,
         job_timeout: float | None = None,
         may_cancel: Iterable[str] = (),
+        approval_timeout: float | None = None,
     ) -> Run:
         """Returns an entry into a run, for `with` or `async with`. The calls made inside it belong to the run.
 
@@ -120,6 +130,8 @@ class Ledger:
 
         Its background jobs are followed with the key of the upstream named `credential`, for `job_timeout` seconds.
         If `may_cancel` names actors, no other may cancel those jobs.
+
+        An approval that it opens expires if nobody has decided on it within `approval_timeout` seconds.
         """
         return Run(
             self._runtime,
@@ -140,7 +152,43 @@ class Ledger:
             credential=credential,
             job_timeout=job_timeout,
             may_cancel=may_cancel,
+            approval_timeout=approval_timeout,
+            wait_for_handler=wait_for_handler if isinstance(workflow, str) and workflow in self._handlers else None,
         )
+
+    def handler(
+        self, workflow: str, *, tools: Iterable[Callable[..., Any]] = (), tries: int = DEFAULT_TRIES
+    ) -> Callable[[_HandlerFunction], _HandlerFunction]:
+        """Returns a decorator for the one function, sync or async, that goes on with the workflow's runs.
+
+        A process inside `resuming` calls it with the run, entered again with its terms and these `tools`, when an
+        approval is decided or expires, a write is settled or due for reconciling, a background job ends, or the run's
+        writer has died. After `tries` calls that get no further, the run waits for an operator.
+        """
+        from runfold.workflows.guard import check_tools
+
+        if callable(workflow):
+            raise UsageError("Name the workflow: @ledger.handler('refunds').")
+
+        def register(function: _HandlerFunction) -> _HandlerFunction:
+            self._runtime.check_open()
+            handler = Handler(workflow, function, tools, tries)
+            check_tools(self._runtime.tool_context, handler.tools)
+            if self._handlers.setdefault(handler.workflow, handler) is not handler:
+                raise UsageError(f"The workflow {workflow!r} has a handler already.")
+            _with_handlers[self] = None
+            return function
+
+        return register
+
+    def resuming(self, *, concurrency: int = 16) -> "Resuming":
+        """Returns a context in which this process calls its handlers, up to `concurrency` at once.
+
+        With `async with`, async handlers run on the caller's event loop. Leaving it waits for the handlers at work.
+        """
+        from runfold.handlers.resuming import Resuming
+
+        return Resuming(self._runtime, self._handlers, concurrency)
 
     @overload
     def span(self, name: str | None = None, *, input: object = None) -> Span: ...
@@ -402,8 +450,14 @@ class Ledger:
 
     def close(self) -> Remaining:
         """Ends what is still open, and flushes for up to `log_timeout`. Exit and SIGTERM do this too."""
+        _with_handlers.pop(self, None)
         if self._webhooks:
             self._webhooks.close()
         if self._instrumentation is not None:
             self._instrumentation.undo()
         return self._runtime.close()
+
+
+def ledgers_with_handlers() -> list[tuple[Ledger, Runtime, list[str]]]:
+    """Returns each open ledger that has a handler, with its runtime and those workflows. It is not documented API."""
+    return [(ledger, ledger._runtime, sorted(ledger._handlers)) for ledger in _with_handlers]

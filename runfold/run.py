@@ -23,6 +23,7 @@ from runfold.runtime.known_runs import KnownRun
 from runfold.runtime.order import known_before, log_name, origin_of, place_inside
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Detail, Entry, Kind, Order, Terms
+from runfold.schemas.causes import Cause
 from runfold.schemas.errors import Suspension, UsageError
 from runfold.schemas.names import checked_labels, checked_name
 from runfold.schemas.scores import Value
@@ -53,6 +54,18 @@ def _only_suspends(error: BaseException | None, run_id: str) -> bool:
 
 
 @dataclass(frozen=True)
+class Resumption:
+    """What a resuming process says of a handler's entry."""
+
+    causes: tuple[Cause, ...]
+    ancestors: tuple[str, ...]
+    """The runs that the run was begun inside, the outermost first."""
+    check_lease: Callable[[], None]
+    is_replaced: Callable[[], bool]
+    """Whether it has lost its lease, and another process's handler has taken its place."""
+
+
+@dataclass(frozen=True)
 class EntryOptions:
     """What the gateway, the middleware and a rollout say of an entry. An application cannot give these."""
 
@@ -64,6 +77,7 @@ class EntryOptions:
     """Whether the gateway makes the entry."""
     restriction: Restriction | None = None
     """Set by a rollout, which has pinned the run already."""
+    resumption: Resumption | None = None
 
 
 class Run:
@@ -90,6 +104,8 @@ class Run:
         credential: str | None = None,
         job_timeout: float | None = None,
         may_cancel: Iterable[str] = (),
+        approval_timeout: float | None = None,
+        wait_for_handler: Callable[[Runtime, str], None] | None = None,
     ) -> None:
         if capture not in (None, *get_args(Capture)):
             raise UsageError(f"capture is 'full' or 'metadata', not {capture!r:.50}.")
@@ -108,6 +124,11 @@ class Run:
         self._output_tools = [checked_name("output tool", name) for name in names]
         if job_timeout is not None and not 0.001 <= job_timeout <= 366 * 86400:
             raise UsageError(f"job_timeout is in seconds, above 0 and up to a year, not {job_timeout!r:.50}.")
+        if approval_timeout is not None and not 0.001 <= approval_timeout <= 366 * 86400:
+            raise UsageError(f"approval_timeout is in seconds, above 0 and up to a year, not {approval_timeout!r:.50}.")
+        self._approval_timeout_ms = round(approval_timeout * 1000) if approval_timeout else None
+        self._wait_for_handler = wait_for_handler
+        """Set if a handler may be in the run, and this entry is no part of its work."""
         if credential is not None and not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,30}", credential):
             raise UsageError("credential is the name of an upstream in settings, such as 'openai', and never a key.")
         self._credential, self._job_timeout_ms = credential, job_timeout and round(job_timeout * 1000)
@@ -126,7 +147,7 @@ class Run:
     def __enter__(self) -> Self:
         entry = self._open(*self._read_history())
         try:
-            if entry.entry.consequential or entry.restrictions or self._adds_terms:
+            if self._needs_readying(entry):
                 self._make_ready()
         except BaseException as error:
             self._runtime.recorder.leave(entry, error)
@@ -138,7 +159,7 @@ class Run:
             *(await anyio.to_thread.run_sync(self._read_history) if self._may_exist else self._read_history())
         )
         try:
-            if entry.entry.consequential or entry.restrictions or self._adds_terms:
+            if self._needs_readying(entry):
                 await anyio.to_thread.run_sync(self._make_ready, abandon_on_cancel=True)
         except BaseException as error:
             self._runtime.recorder.leave(entry, error)
@@ -162,14 +183,24 @@ class Run:
     def _leave(self, error: BaseException | None) -> None:
         entry = self._entered
         entry.is_suspended = _only_suspends(error, self.run_id)
+        if error is not None and (resumption := self._options.resumption) and resumption.is_replaced():
+            error, entry.is_suspended = None, False  # Or it would fail the run that its successor has finished.
         self._runtime.recorder.leave(entry, None if entry.is_suspended else error)
 
+    def _needs_readying(self, entry: OpenEntry) -> bool:
+        is_guarded = entry.entry.consequential or entry.restrictions or self._options.resumption
+        return bool(is_guarded or self._adds_terms or self._wait_for_handler)
+
     def _make_ready(self) -> None:
+        if self._wait_for_handler is not None:
+            self._wait_for_handler(self._runtime, self.run_id)
         if self._entered.entry.consequential:
             self._make_durable()
+        elif self._options.resumption:  # Should it die, the log must show that it began.
+            self._runtime.make_durable(f"Resuming the run {self.run_id!r}")
         elif self._adds_terms:  # Its id may reach another process before the next commit.
             self._runtime.commit()
-        is_guarded = self._entered.entry.consequential or self._entered.restrictions
+        is_guarded = self._entered.entry.consequential or self._entered.restrictions or self._options.resumption
         if is_guarded and self._options.restriction is None and (self._may_exist or self._entered.restrictions):
             from runfold.workflows.authority.pins import bind
 
@@ -188,7 +219,8 @@ class Run:
         """Returns what is known of the run's earlier entries, and this entry's place after them and its verdicts."""
         runtime, order, known = self._runtime, Order(clock=""), KnownRun(RunKey(self.run_id))
         if self._may_exist:
-            known = runtime.known_runs.get(self.run_id, waits=self._consequential, with_order=True)
+            waits = self._consequential or self._options.resumption is not None
+            known = runtime.known_runs.get(self.run_id, waits=waits, with_order=True)
             order = known_before(runtime, self.run_id, known.seen)
         if self._options.origin and self._options.origin.log == log_name(runtime):
             place_inside(order, self._options.origin)
@@ -225,12 +257,18 @@ class Run:
         if terms.hosted:
             hosted = self._runtime.tool_context.job_policies.of_run(self.run_id, terms.hosted, hosted)
         kin = enclosing if enclosing.tenant in (None, tenant) else recorder.template  # Ids are their tenant's own.
+        innermost = current_entry()  # Another ledger is no way out of a restriction.
+        restrictions = (*(innermost.restrictions if innermost else ()), *filter(None, [self._options.restriction]))
+        if self._options.headers.read_only:
+            restrictions += (Restriction(f"run:{self.run_id}", read_only=True),)
+        resumption = self._options.resumption
+        ancestors = resumption.ancestors if resumption else ()
         entry = structs.replace(
             recorder.template,
             workflow=self._workflow,
             tenant=tenant or known.tenant,
             consequential=self._consequential or known.consequential or enclosing.consequential,
-            parent_run_id=parent.owner.run_id if parent else None,
+            parent_run_id=parent.owner.run_id if parent else next(reversed(ancestors), None),
             capture="full"
             if allows_content(terms, has_hook=recorder.recorder_context.redactor is not None)
             else "metadata",
@@ -245,7 +283,13 @@ class Run:
             credential=self._credential or enclosing.credential,
             job_timeout_ms=int(self._job_timeout_ms or enclosing.job_timeout_ms),
             may_cancel=self._may_cancel or enclosing.may_cancel,
+            causes=list(map(str, self.causes)),
+            read_only=any(each.read_only for each in restrictions),
+            approval_timeout_ms=self._approval_timeout_ms or enclosing.approval_timeout_ms,
         )
+        is_inside = outer is not None and self.run_id in (outer.owner.run_id, *outer.enclosing_run_ids)
+        if known.workflow is None or is_inside or self._options.origin:
+            self._wait_for_handler = None
         self._adds_terms = entry.tenant != known.tenant or terms != (earlier.terms or Terms())
         if parent:
             parent.append(Kind.CHILD_STARTED, Detail(child_run_id=self.run_id))
@@ -258,13 +302,11 @@ class Run:
         self._entry = recorder.open(self.run_id, entry, self._labels, before=place)
         self._entry.hosted = hosted
         self._entry.stopped_by = outer.stopped_by if outer else None
+        self._entry.enclosing_run_ids = ancestors
+        self._entry.check_lease = resumption.check_lease if resumption else outer.check_lease if outer else None
         if outer:
             self._entry.enclosing_run_ids = outer.enclosing_run_ids + ((outer.owner.run_id,) if parent else ())
-        innermost = current_entry()  # Another ledger is no way out of a restriction.
-        inherited = innermost.restrictions if innermost else ()
-        self._entry.restrictions = (*inherited, *filter(None, [self._options.restriction]))
-        if self._options.headers.read_only:
-            self._entry.restrictions += (Restriction(f"run:{self.run_id}", read_only=True),)
+        self._entry.restrictions = restrictions
         recorder.make_current(self._entry)
         return self._entry
 
@@ -273,6 +315,11 @@ class Run:
         if self._entry is None:
             raise UsageError("The run has not been entered. Use it as `with ledger.run(...) as run`.")
         return self._entry
+
+    @property
+    def causes(self) -> tuple[Cause, ...]:
+        """Why the handler was called, the oldest first, each with a `kind` and an `id`. Empty in any other entry."""
+        return self._options.resumption.causes if self._options.resumption else ()
 
     def headers(self) -> dict[str, str]:
         """Returns headers for a request to another service or to the gateway, whose calls then belong to this run."""

@@ -48,6 +48,9 @@ class Entry(Payload, kw_only=True):
     terms: A[Terms | None, doc("Its own and those it inherited. `capture` is what this entry could keep.")] = None
     session: A[str | None, doc("The application's id of the conversation that the run is part of.")] = None
     user: A[str | None, doc("The application's id of the end user.")] = None
+    causes: A[list[str], doc("Of a handler's entry: why it was called, each as KIND:ID.")] = []
+    read_only: A[bool, doc("It may cause no effect, so no handler continues its work.")] = False
+    approval_timeout_ms: A[int | None, doc("How long an approval that it opens waits for a decision.")] = None
 
 
 class Request(Payload, kw_only=True):
@@ -270,7 +273,7 @@ class Approval(Payload, kw_only=True):
     id: str
     state: A[str, doc("open, granted, expired or denied. Denied after granted is a revocation.")] = "open"
     actor: str | None = None
-    expires_at: A[int | None, doc("Of a grant, in microseconds since 1970.")] = None
+    expires_at: A[int | None, doc("Of a grant, or the deadline of an open one. In microseconds since 1970.")] = None
 
 
 class Attempt(Payload, kw_only=True):

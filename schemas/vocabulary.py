@@ -115,7 +115,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.WRITER_DIED: "The call was still open when another entry took the run over.",
     Reason.APPROVAL_OPEN: "A tool waits for a person to grant or deny it.",
     Reason.APPROVAL_GRANTED: "A tool was approved, and the run has not been resumed.",
-    Reason.APPROVAL_EXPIRED: "A tool was approved, and the grant expired before the run was resumed.",
+    Reason.APPROVAL_EXPIRED: "Nobody decided on an approval in time, or its grant expired before the run was resumed.",
     Reason.EFFECT_IN_DOUBT: "A write may or may not have happened. Its reconcile, or an operator, must say which.",
     Reason.EFFECT_UNCONFIRMED: "A write was sent, and the system of record has not confirmed it.",
     Reason.EFFECT_DUPLICATED: "A write had more than one effect, and no operator has dealt with that.",

@@ -1,7 +1,6 @@
 """The leases that say which job is due, and which follower may fetch it now."""
 
 import secrets
-import time
 from collections.abc import Iterable
 from datetime import UTC
 from typing import Final, NamedTuple
@@ -9,6 +8,7 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from runfold.consumers.jobs.job import JOB_ROUTES, serves
+from runfold.projections.store.clock import time_in
 from runfold.projections.store.database import Database
 from runfold.projections.store.job_tables import leases
 from runfold.projections.store.tables import objects, runs
@@ -62,11 +62,7 @@ class Leases:
         )
 
     def _in(self, seconds: float) -> sa.ColumnElement[int]:
-        span = round(seconds * 1e6)
-        if self._database.is_sqlite:
-            return sa.literal(time.time_ns() // 1000 + span, sa.BigInteger)
-        now = sa.cast(sa.extract("epoch", sa.func.clock_timestamp()) * 1_000_000, sa.BigInteger)
-        return now + sa.literal(span, sa.BigInteger)
+        return time_in(self._database, seconds)
 
     def _is_due(self) -> sa.ColumnElement[bool]:
         now = self._in(0)

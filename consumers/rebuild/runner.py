@@ -323,6 +323,7 @@ class _Rebuild:
                 if self._log.publishes:
                     switch.enqueue(copy["partition"], [copy_message(copy_in(copy))])
             positions = positions_in(fresh, source)
+            switch.copy_hints(fresh)
             switch.copy_forgotten(fresh)
         for partition, extent in self._extents.items():
             if not extent and extent.start > reached.get(partition, 0):  # No consumer need look for what has gone.

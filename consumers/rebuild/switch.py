@@ -20,6 +20,7 @@ from runfold.projections.store.database import Database, among
 from runfold.projections.store.outbox import OutboxMessage
 from runfold.projections.store.removal import count_removal, forget_runs, forgotten_in, pruned_among
 from runfold.projections.store.removal_tables import forgotten
+from runfold.projections.store.resumption_hints import copy_hints
 from runfold.projections.store.writer import generation_in
 from runfold.projections.times import to_datetime, to_micros
 from runfold.projections.views.queries import rows_of
@@ -82,14 +83,20 @@ class Switch:
 
     def __init__(self, database: Database, connection: sa.Connection, source: str) -> None:
         self._database, self.connection, self._source = database, connection, source
+        self._replaced: set[str] = set()
 
     def replace(self, merged_runs: Sequence[MergedRun]) -> None:
         run_ids, projected = [merged.run_id for merged in merged_runs], tables.of_runs()
+        self._replaced.update(merged.run_id for merged in merged_runs if merged.rows.get(tables.runs.name))
         for table in reversed(projected):
             self.connection.execute(table.delete().where(among(self.connection, table.c.run_id, run_ids)))
         for table in projected:
             if rows := [row for merged in merged_runs for row in merged.rows.get(table.name, ())]:
                 self.connection.execute(table.insert(), rows)
+
+    def copy_hints(self, fresh: sa.Connection) -> None:
+        """Has handlers look at the replaced runs that may hold a cause, which no consumer will now see arrive."""
+        copy_hints(self._database, self.connection, fresh, self._replaced)
 
     def copy_forgotten(self, fresh: sa.Connection) -> None:
         """Forgets the runs that the new fold found to be forgotten, though no marker names them."""

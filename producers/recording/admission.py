@@ -12,6 +12,8 @@ from runfold.schemas import Detail, Draft, Kind, Purpose, Unknown
 def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry, Unknown], None]) -> None:
     """Raises if the run may not send this. One that was stopped may still read, and cancel."""
     route = outgoing.route
+    if entry.check_lease is not None:
+        entry.check_lease()
     if entry.is_read_only:
         entry.recorder_context.request_guard.admit_read_only(entry, outgoing)
     if not entry.entry.consequential or outgoing.method != "POST" or route.target_id:

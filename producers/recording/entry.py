@@ -145,6 +145,8 @@ class OpenEntry:
         """The other runs that it was entered inside, the outermost first."""
         self.restrictions: tuple[Restriction, ...] = ()
         """The restrictions of the runs around it, and then its own."""
+        self.check_lease: Callable[[], None] | None = None
+        """Inside a handler: raises once another process may have taken its run over."""
         self.met_playback = False
         """One of its calls was aimed at a playback, though its ledger records for real."""
         self.live: set[OpenExchange] = set()

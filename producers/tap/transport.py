@@ -276,9 +276,12 @@ class _Body:
 
     def __iter__(self) -> Iterator[bytes]:
         exchange, read, monotonic = self._exchange, self._body_decoder.read_chunk, time.monotonic
+        check_lease = exchange.entry.check_lease
         try:
             exchange.idle_since = None
             for chunk in self._source:
+                if check_lease is not None:
+                    check_lease()
                 if passed := read(chunk):
                     exchange.idle_since = monotonic()
                     yield passed
@@ -295,9 +298,12 @@ class _Body:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         exchange, read, monotonic = self._exchange, self._body_decoder.read_chunk, time.monotonic
+        check_lease = exchange.entry.check_lease
         try:
             exchange.idle_since = None
             async for chunk in self._source:
+                if check_lease is not None:
+                    check_lease()
                 if passed := read(chunk):
                     exchange.idle_since = monotonic()
                     yield passed

@@ -54,6 +54,7 @@ class LoggedApproval:
     decisions: list[tuple[int, Approval, str | None]] = field(default_factory=list)
     """Each decision with its time and its reason."""
     askers: list[LoggedUse] = field(default_factory=list)
+    deadline: int | None = None
     was_used_by_read: bool = False
     """A read has no intent to name the grant that it spent."""
 
@@ -159,6 +160,8 @@ def operations_in(runs: Iterable[tuple[RunFacts, Content | None]]) -> dict[str, 
                 approval = operation.approvals.setdefault(approval_id, LoggedApproval(approval_id, use))
                 approval.use = min(approval.use, use, key=lambda each: each.at)
                 approval.askers += [use] if fact.kind == Kind.APPROVAL_OPENED else []
+                if decided and fact.kind == Kind.APPROVAL_OPENED:
+                    approval.deadline = decided.expires_at
                 operation.watchers.add((approval_id, run.run_id))
             if attempt and is_write:
                 operation = operations.setdefault(attempt.operation_id, LoggedOperation(attempt.operation_id))

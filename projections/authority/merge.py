@@ -255,7 +255,7 @@ class _Merge:
                 "run_id": use.run_id,
             }
             new |= {"tenant": use.entry and use.entry.tenant, "principal": use.entry and use.entry.principal}
-            new |= {"state": "open", "ordinal": (latest or 0) + 1, "opened_at": use.at}
+            new |= {"state": "open", "ordinal": (latest or 0) + 1, "opened_at": use.at, "expires_at": logged.deadline}
             if self._insert(approvals, subject | new):
                 self._record_former_id(use)
         if (row := self._db.execute(approvals.select().where(this).with_for_update()).first()) is None:
@@ -338,6 +338,6 @@ def _decided(row: Row, logged: LoggedApproval, *, is_spent: bool) -> dict[str, A
         return values | {"state": "denied", "actor": denial.actor, "decided_at": at, "reason": reason}
     if is_spent and state in ("open", "granted"):
         state = "spent"
-    elif "expired" in firsts and state == "granted":
+    elif "expired" in firsts and (state == "granted" or (state == "open" and logged.deadline is not None)):
         state = "expired"
     return values | ({"state": state} if state != row.state else {})

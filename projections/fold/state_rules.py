@@ -110,7 +110,7 @@ _UNLESS_EXPIRED: Final = (
         _a_use_is(ToolStatus.APPROVED),
     ),
     Rule(
-        "A grant expired before its tool ran",
+        "An approval or its grant expired before its tool ran",
         State.WAITING_FOR_TOOL,
         Reason.APPROVAL_EXPIRED,
         _a_use_is(ToolStatus.APPROVAL_EXPIRED),

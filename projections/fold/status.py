@@ -104,8 +104,9 @@ class RunStatus:
         return min(max(deadlines), LATEST_TIME)
 
     def unspent_grants(self) -> list[tuple[Approval, int]]:
-        """Returns the grants that the run waits to spend, each with its expiry."""
-        waiting = (use.approval for use in self.evidence.uses if use.standing and use.status == ToolStatus.APPROVED)
+        """Returns the grants that the run waits to spend, and its open approvals with a deadline, with each expiry."""
+        statuses = ToolStatus.APPROVED, ToolStatus.WAITING_FOR_APPROVAL
+        waiting = (use.approval for use in self.evidence.uses if use.standing and use.status in statuses)
         grants = {
             each.id: (each, max(min(each.expires_at, LATEST_TIME), 0))
             for each in waiting

@@ -143,6 +143,8 @@ approvals: Final = sa.Table(
     open --> granted <--> spent
       |        |  `--> expired
       `--------`----------`--> denied
+
+An open one that has `expires_at` goes straight to expired at that time, and never has a `decided_at`.
 """
 
 askers: Final = sa.Table(
@@ -174,10 +176,17 @@ def expiry_of(grant: Approval) -> ApprovalDecision:
     return ApprovalDecision(expired, grant.expires_at or 0, None)
 
 
+def was_never_decided(row: sa.Row[Any]) -> bool:
+    """Returns whether the approval reached its deadline while it was open."""
+    return bool(row.state == "expired" and row.decided_at is None)
+
+
 def decisions_in(row: sa.Row[Any]) -> list[ApprovalDecision]:
     """Returns the decisions that an approval's row records, in the order they were made."""
     if row.state == "open":
         return []
+    if was_never_decided(row):
+        return [expiry_of(Approval(id=row.id, expires_at=row.expires_at))]
     if row.state != "denied":
         grant = Approval(id=row.id, state="granted", actor=row.actor, expires_at=row.expires_at)
         granted = ApprovalDecision(grant, row.decided_at, row.reason)
@@ -190,11 +199,11 @@ def decisions_in(row: sa.Row[Any]) -> list[ApprovalDecision]:
 
 
 def is_overdue(now: int) -> sa.ColumnElement[bool]:
-    return (approvals.c.state == "granted") & (approvals.c.expires_at <= now)
+    return approvals.c.state.in_(["open", "granted"]) & (approvals.c.expires_at <= now)
 
 
 def expire(db: sa.Connection, approval_id: str, now: int) -> sa.Row[Any] | None:
-    """Marks the grant expired if its time is up, so that no clock can bring it back. Returns the row as it then is."""
+    """Marks it expired if its time is up, so that no clock can bring it back. Returns the row as it then is."""
     this = approvals.c.id == approval_id
     db.execute(approvals.update().where(this, is_overdue(now)).values(state="expired"))
     return db.execute(approvals.select().where(this)).first()
@@ -209,7 +218,8 @@ def waits(now: int) -> sa.ColumnElement[bool]:
         *(later.c[name] == row[name] for name in ("operation_id", "version", "digest")), later.c.ordinal > row.ordinal
     )
     sent = sa.exists().where(operations.c.id == row.operation_id, operations.c.state != "absent")
-    return (row.state == "open") | (((row.state == "expired") | is_overdue(now)) & ~renewal & ~sent)
+    is_open = (row.state == "open") & (row.expires_at.is_(None) | (row.expires_at > now))
+    return is_open | (((row.state == "expired") | is_overdue(now)) & row.decided_at.is_not(None) & ~renewal & ~sent)
 
 
 former_ids: Final = sa.Table(

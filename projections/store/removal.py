@@ -17,6 +17,7 @@ from runfold.projections.store.database import Database
 from runfold.projections.store.job_tables import leases
 from runfold.projections.store.notifications import drop_notifications
 from runfold.projections.store.removal_tables import forgotten, markers, pruned, pruned_users, removals
+from runfold.projections.store.resumption_tables import resumptions
 from runfold.projections.store.stale_segments import drop_blocks, mark_forgotten
 from runfold.projections.store.webhooks import deliveries, digest_of
 from runfold.schemas import Webhook
@@ -151,7 +152,7 @@ def drop_runs(connection: sa.Connection, run_ids: Collection[str]) -> None:
         connection.execute(tables.quarantine.delete().where(tables.quarantine.c.id.in_(some)))
     drop_blocks(connection, run_ids)
     drop_notifications(connection, run_ids)
-    for table in (leases, authority.pins, *reversed(tables.of_runs())):
+    for table in (leases, resumptions, authority.pins, *reversed(tables.of_runs())):
         connection.execute(table.delete().where(table.c.run_id.in_(run_ids)))
 
 

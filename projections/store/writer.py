@@ -18,6 +18,7 @@ from runfold.projections.store.outbox import OutboxMessage, delete_through, olde
 from runfold.projections.store.positions import Archived, Move, Position, move, positions_of
 from runfold.projections.store.provider_objects import StoredObject
 from runfold.projections.store.removal import Removals, count_removal, forget_runs, pruned_among
+from runfold.projections.store.resumption_hints import hint_folded
 from runfold.projections.store.row_writes import RowWrites, named
 from runfold.projections.store.rows import Totals, quarantine_row, run_row
 from runfold.projections.times import to_datetime
@@ -88,6 +89,8 @@ class Batch:
     """The counts of removals, from the same moment as `generation`."""
     analytics: Changes = field(default_factory=Changes)
     objects: list[StoredObject] = field(default_factory=list)
+    hints: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """The runs that a handler may have to resume: see `hint_folded`."""
     archive: NewBlocks = field(default_factory=NewBlocks)
     forgets_more: bool = False
     """Some of the forgotten runs are not yet known to the database."""
@@ -186,6 +189,8 @@ class Store:
                 messages = {part.partition: part.messages for part in parts if part.messages}
                 writes.insert(tables.outbox, outbox_rows(source, messages))
                 writes.send()
+                if batch.hints:
+                    hint_folded(self.database, connection, batch.hints)
                 if copies := [quarantine_row(each) for part in parts for each in part.quarantined]:
                     connection.execute(self.database.insert(tables.quarantine).on_conflict_do_nothing(), copies)
                 if forgotten := {run_id: tenant for part in parts for run_id, tenant in part.forgotten.items()}:

@@ -293,6 +293,7 @@ def _entry(entry_state: EntryState, texts: _Texts, *, standing: bool) -> models.
         session=entry.session if entry else None,
         user=entry.user if entry else None,
         taken_over=entry_state.is_dead,
+        causes=entry.causes if entry else [],
         standing=standing,
         workflow=entry.workflow if entry else None,
         service=entry.service if entry else None,

@@ -229,6 +229,8 @@ class EntryView(View):
     opened_at: datetime
     closed_at: datetime | None
     error: ErrorView | None
+    causes: list[str] = []
+    """Of a handler's entry: why it was called, each as KIND:ID."""
 
 
 class UnknownView(View):

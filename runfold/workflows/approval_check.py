@@ -2,7 +2,7 @@
 
 import secrets
 
-from runfold.projections.store.authority_tables import decisions_in, expire
+from runfold.projections.store.authority_tables import decisions_in, expire, was_never_decided
 from runfold.schemas import Approval, Detail, Kind, ToolStatus
 from runfold.workflows.authority.approval_records import add_asker, announce_decisions, open_approval
 from runfold.workflows.authority.principals import is_same_person
@@ -35,7 +35,7 @@ class ApprovalCheck:
         if approval is not None and _is_usable(approval, seen.now):
             message = f"Whoever granted the approval {approval.id} cannot spend it. It stays good for those who asked."
             raise End(ToolStatus.REFUSED, "own_approval", message)
-        if approval is not None and approval.state == "granted":
+        if approval is not None and _is_overdue(approval, seen.now):
             with self._authority.transaction(writes=True) as (db, _):
                 expire(db, approval.id, seen.now)
             return
@@ -44,8 +44,13 @@ class ApprovalCheck:
             if approval.state == "denied":
                 self.approval_id, self.decided = approval.id, decisions_in(approval)[-1].approval
                 raise End(ToolStatus.REFUSED, "approval_denied", self._denial(approval))
+            if was_never_decided(approval):
+                self.approval_id, self.decided = approval.id, decisions_in(approval)[-1].approval
+                message = f"Nobody decided on the approval {approval.id} in time, so it has expired. Nothing was done."
+                raise End(ToolStatus.REFUSED, "approval_expired", message)
         if approval is None or approval.state != "open":
-            open_approval(self._authority, self._subject, seen, "ap_" + secrets.token_hex(6))
+            timeout_ms = self._event_writer.entry.entry.approval_timeout_ms
+            open_approval(self._authority, self._subject, seen, "ap_" + secrets.token_hex(6), timeout_ms)
             approval = self._authority.read_state(self._subject).approval or approval
         if approval is None:
             return
@@ -55,7 +60,8 @@ class ApprovalCheck:
         if latest is None or (latest.id, latest.state) != (approval.id, "open"):
             return  # It was decided before this run was among its askers.
         self.approval_id = approval.id
-        self._event_writer.write(Kind.APPROVAL_OPENED, Detail(approval=Approval(id=approval.id)))
+        opened = Approval(id=approval.id, expires_at=latest.expires_at)
+        self._event_writer.write(Kind.APPROVAL_OPENED, Detail(approval=opened))
         message = f"{self._subject.tool} needs an approval: runfold approvals grant {approval.id}"
         raise End(ToolStatus.WAITING_FOR_APPROVAL, "approval_required", message)
 
@@ -83,6 +89,10 @@ class ApprovalCheck:
         """
         reason = self._tool_context.kept_reason(approval.id, approval.reason)
         return f"The approval {approval.id} was denied." + (f" The reason given: {reason}" if reason else "")
+
+
+def _is_overdue(approval: Row, now: int) -> bool:
+    return approval.state in ("open", "granted") and approval.expires_at is not None and approval.expires_at <= now
 
 
 def _is_usable(approval: Row, now: int) -> bool:

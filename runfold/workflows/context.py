@@ -146,6 +146,10 @@ class ToolEventWriter:
     def __init__(self, entry: OpenEntry) -> None:
         self._stream, self._entry, self._span = entry.new_stream(), entry, span_detail(entry)
 
+    @property
+    def entry(self) -> OpenEntry:
+        return self._entry
+
     def write(self, kind: Kind, detail: Detail, text: str | None = None, error: BaseException | None = None) -> None:
         """Writes one event. That of a closing may have the traceback of an `error`."""
         draft = Draft(kind, text or None, detail)

@@ -156,6 +156,8 @@ class Guard:
     def __init__(self, entry: OpenEntry, tools: Iterable[Callable[..., Any]], invoker: Invoker) -> None:
         self._entry, self._invoker, self._tool_context = entry, invoker, tool_context_of(entry)
         self._contracts = contracts_of(tools, self._tool_context)
+        if entry.check_lease is not None:
+            entry.check_lease()
         if entry.met_playback:
             raise PlaybackError("A call of this run went to a playback, so no tool runs in it. Set RUNFOLD_REPLAY.")
         self._playback = self._tool_context.playback and PlayedTool(

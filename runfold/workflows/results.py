@@ -17,6 +17,7 @@ ERROR_CODES: Final = {
     "denied": "The policy said no.",
     "approval_required": "The policy wants a person's approval.",
     "approval_denied": "The approver said no.",
+    "approval_expired": "Nobody decided on the approval before its deadline.",
     "own_approval": "The principal granted the approval, so cannot spend it.",
     "conflict": "The operation was sent before, with other arguments or under another tenant or key.",
     "unavailable": "The log of record, the database or `reconcile` could not answer, so nothing was sent.",

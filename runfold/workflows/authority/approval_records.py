@@ -12,12 +12,19 @@ from runfold.workflows.authority.store import Authority, AuthorityState, Operati
 from runfold.workflows.context import ToolContext
 
 
-def open_approval(authority: Authority, subject: OperationRequest, seen: AuthorityState, approval_id: str) -> None:
+def open_approval(
+    authority: Authority,
+    subject: OperationRequest,
+    seen: AuthorityState,
+    approval_id: str,
+    timeout_ms: int | None = None,
+) -> None:
     """Opens an approval, unless a rival has just done so. Read the state again to learn whose is open."""
     names = ("operation_id", "version", "digest", "tenant", "tool", "arguments", "seal", "run_id", "principal")
     with authority.transaction(writes=True) as (db, now):
         row = {name: getattr(subject, name) for name in names} | {"id": approval_id, "state": "open"}
         row |= {"ordinal": seen.approval.ordinal + 1 if seen.approval else 1, "opened_at": now}
+        row |= {"expires_at": now + timeout_ms * 1000 if timeout_ms else None}
         insert = authority.database.insert(approvals).values(storable(row)).on_conflict_do_nothing()
         if db.execute(insert.returning(approvals.c.id)).first():
             add_asker(authority, db, approval_id, subject)  # Or a crash here would let the run ask past a denial.

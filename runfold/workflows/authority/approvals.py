@@ -12,10 +12,12 @@ from runfold.projections.store.authority_tables import (
     decisions_in,
     expire,
     waits,
+    was_never_decided,
     watchers,
 )
 from runfold.projections.store.database import storable
 from runfold.projections.store.removal_tables import forgotten
+from runfold.projections.store.resumption_hints import hint
 from runfold.projections.times import to_datetime
 from runfold.projections.views.models import ApprovalDecisionView, View
 from runfold.schemas.names import checked_name
@@ -60,6 +62,7 @@ class ApprovalView(View):
     opened_at: datetime
     decided_at: datetime | None
     expires_at: datetime | None
+    """Of its grant, or while it is open its deadline."""
     revoked_grant: ApprovalDecisionView | None
     """The grant that `actor` took back."""
     earlier_denials: list[ApprovalDecisionView]
@@ -106,7 +109,7 @@ class Approvals:
     def grant(
         self, approval_id: str, *, actor: str, reason: str | None = None, expires_in: float = DEFAULT_GRANT_S
     ) -> ApprovalView:
-        """Allows an open approval's one effect, for `expires_in` seconds. It runs nothing itself."""
+        """Allows an open approval's one effect, for `expires_in` seconds. It runs nothing itself: a handler does."""
         if not 0 < expires_in <= MAX_GRANT_S:
             raise WorkflowError(f"A grant lasts more than 0 seconds and at most a year, not {expires_in:g} seconds.")
         return self._decide(approval_id, "granted", actor, reason, expires_in)
@@ -130,7 +133,7 @@ class Approvals:
         with self._tool_context.authority.transaction(writes=True) as (db, now):
             row = _row(db, approval_id, locked=True)
             row = expire(db, row.id, now) or row
-            if applies := row.state in _APPLIES_TO[act]:
+            if applies := row.state in _APPLIES_TO[act] and not was_never_decided(row):
                 if act == "granted" and any(is_same_person(actor, each) for each in _askers_of(db, row)):
                     raise WorkflowError(f"{actor} asked for {row.id}, so someone else must grant it.")
                 changes = {"state": "denied", "actor": actor, "reason": reason, "decided_at": now}
@@ -142,6 +145,7 @@ class Approvals:
                 row = _row(db, row.id)
             met = sa.select(watchers.c.run_id).where(watchers.c.subject_id == row.id)
             run_ids = db.scalars(met.where(watchers.c.run_id.not_in(sa.select(forgotten.c.run_id)))).all()
+            hint(self._tool_context.authority.database, db, run_ids)
         # Also if it was decided before: whoever did may have died since.
         announce_decisions(self._tool_context, row, run_ids)
         if not (applies or _is_repeat(row, act, actor)):
@@ -181,7 +185,9 @@ def _conflict(row: Row, act: str) -> str:
     said = [f"The approval {row.id} is {row.state}{' already' * (row.state != 'open')}, and cannot be {act}."]
     for number, (approval, at, reason) in enumerate(decisions_in(row)):
         when = f"at {to_datetime(at):%Y-%m-%d %H:%M:%S} UTC"
-        if approval.state == "expired":
+        if was_never_decided(row):
+            said.append(f"Its deadline passed {when}. Another run may ask again.")
+        elif approval.state == "expired":
             said.append(f"That expired {when}. Resuming its run asks again.")
         else:
             verb = "revoked" if number else approval.state
@@ -209,8 +215,9 @@ def _view(db: sa.Connection, row: Row, now: int) -> ApprovalView:
         column.opened_at <= row.opened_at,
     )
     earlier = db.execute(denials.order_by(column.decided_at.desc()).limit(_EARLIER_DENIALS_SHOWN)).all()
+    is_overdue = row.state in ("open", "granted") and row.expires_at is not None and row.expires_at <= now
     derived = {
-        "state": "expired" if row.state == "granted" and row.expires_at <= now else row.state,
+        "state": "expired" if is_overdue else row.state,
         "redacted": row.arguments is not None and not are_whole(row.arguments, row.digest, row.seal),
         "asked_by": _askers_of(db, row),
         "revoked_grant": None if row.granted_at is None else _decision(decisions_in(row)[0]),

@@ -11,8 +11,9 @@ from msgspec import structs
 
 from runfold.log.control import MAX_REASON_CHARS
 from runfold.log.records import LogError
-from runfold.projections.store.authority_tables import needs_operator, operations, settlements
+from runfold.projections.store.authority_tables import needs_operator, operations, settlements, watchers
 from runfold.projections.store.database import storable
+from runfold.projections.store.resumption_hints import hint
 from runfold.schemas import Attempt, Detail, Draft, Kind, Reason, Receipt
 from runfold.schemas.names import checked_name
 from runfold.workflows.authority.operation_views import AttemptView, OperationView, revision_of, settlements_in, view_of
@@ -152,6 +153,8 @@ class Operations:
             if is_sent and row.state in OPEN:
                 raise WorkflowError(f"Attempt {row.attempt} at {row.id} is still being sent. Look again once it ends.")
             self._record(db, case, request)
+            run_ids = db.scalars(sa.select(watchers.c.run_id).filter_by(subject_id=row.id)).all()
+            hint(self._authority.database, db, run_ids)
 
     def _duplicates_in_runs(self, operation_id: str) -> set[str]:
         """Returns the effects that the operation's runs show to be duplicates.
@@ -224,6 +227,11 @@ class Operations:
                 drafts[0].text = each.reason
                 tool_context.runtime.append(run_id, drafts, name, each.settled_at)
         tool_context.runtime.make_durable(f"The operation {operation_id} is settled, but telling its runs")
+
+
+def announce_settlements(tool_context: ToolContext, operation_id: str) -> None:
+    """Tells the operation's runs of its settlements, in place of an operator who died before doing so."""
+    Operations(tool_context)._announce(operation_id)
 
 
 def _receipt(settlement: Row, number: int) -> Attempt:

@@ -380,12 +380,16 @@ class Authority:
 
 
 def _latest_approval(db: sa.Connection, subject: OperationRequest) -> Row | None:
-    """Returns the latest approval, or else a denial that the run has met, which no later grant to another run lifts."""
+    """Returns the latest approval, or else a refusal that the run has met, which no later grant to another run lifts.
+
+    One that nobody decided on in time is a refusal too.
+    """
     same = approvals.select().filter_by(
         operation_id=subject.operation_id, version=subject.version, digest=subject.digest
     )
     met = sa.select(watchers.c.run_id).filter_by(subject_id=approvals.c.id, run_id=subject.run_id).exists()
-    holds = (approvals.c.state == "denied") & met
+    is_unanswered = (approvals.c.state == "expired") & approvals.c.decided_at.is_(None)
+    holds = ((approvals.c.state == "denied") | is_unanswered) & met
     return db.execute(same.order_by(sa.case((holds, 0), else_=1), approvals.c.ordinal.desc()).limit(1)).first()
 
 

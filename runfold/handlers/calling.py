@@ -1,0 +1,69 @@
+"""Enters a run again as its log describes it, and calls the handler there."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+from runfold.handlers.handler import Handler
+from runfold.handlers.inspection import Finding
+from runfold.producers.recording.headers import RunHeaders
+from runfold.run import EntryOptions, Resumption, Run, set_entry_options
+from runfold.runtime.runtime import Runtime
+from runfold.schemas import Terms
+from runfold.schemas.causes import Cause
+from runfold.schemas.errors import UsageError
+from runfold.schemas.terms import strictest, terms_of
+
+
+def causes_to_call_for(finding: Finding) -> list[Cause]:
+    """Returns the latest cause, and the others of the same principal. The rest get a call of their own."""
+    return [each.cause for each in finding.due if each.entry.principal == finding.due[-1].entry.principal]
+
+
+def entry_for(
+    runtime: Runtime,
+    handler: Handler,
+    finding: Finding,
+    check_lease: Callable[[], None],
+    is_replaced: Callable[[], bool],
+) -> Run:
+    """Returns an entry with the authority of the one that was interrupted, and the strictest terms of them all."""
+    assert finding.status is not None
+    evidence, earlier, snapshot = finding.status.evidence, finding.due[-1].entry, finding.status.snapshot()
+    run = Run(
+        runtime,
+        handler.workflow,
+        run_id=snapshot.run_id,
+        tenant=snapshot.tenant,
+        session=snapshot.session,
+        user=snapshot.user,
+        labels=None,
+        consequential=evidence.consequential,
+        capture=None,
+        principal=earlier.principal,
+        tools=handler.tools,
+        hosted=None,
+        takes_over=finding.takes_over,
+        starts_over=False,
+        output_tools=earlier.output_tools,
+        credential=earlier.credential,
+        job_timeout=earlier.job_timeout_ms / 1000 or None,
+        may_cancel=earlier.may_cancel,
+        approval_timeout=earlier.approval_timeout_ms and earlier.approval_timeout_ms / 1000,
+    )
+    terms = strictest([Terms(), *map(terms_of, evidence.entries)])
+    resumption = Resumption(tuple(causes_to_call_for(finding)), finding.ancestors, check_lease, is_replaced)
+    set_entry_options(run, EntryOptions(headers=RunHeaders(terms=terms), resumption=resumption))
+    return run
+
+
+def call(handler: Handler, run: Run) -> None:
+    with run:
+        if inspect.iscoroutine(result := handler.function(run)):
+            result.close()
+            raise UsageError(f"The handler of {handler.workflow!r} returned a coroutine. Define it with `async def`.")
+
+
+async def acall(handler: Handler, run: Run) -> None:
+    async with run:
+        await cast(Awaitable[object], handler.function(run))
