@@ -9,6 +9,7 @@ from runfold.consumers.metrics.server import Metric
 from runfold.projections.store import authority_tables, tables
 from runfold.projections.store.authority_tables import is_in_doubt
 from runfold.projections.store.database import Database
+from runfold.projections.store.resumption_tables import resumptions
 from runfold.schemas import State
 
 EXACT_UP_TO: Final = 100_000
@@ -40,6 +41,11 @@ def count_in_database(database: Database, source: str) -> list[Metric]:
                 "runfold_operations_duplicated",
                 "Writes that had more than one effect, with which no operator has dealt.",
                 count(authority_tables.operations, operation.state == "duplicated"),
+            ),
+            Metric(
+                "runfold_handlers_given_up",
+                "Runs whose handler has used all its tries.",
+                count(resumptions, resumptions.c.gave_up_at.is_not(None)),
             ),
         ]
 

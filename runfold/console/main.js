@@ -4,6 +4,7 @@ import { navigate, useVisit } from "./address.js";
 import { html, render, useErrorBoundary, useLayoutEffect, useRef } from "./html.js";
 import { Approvals } from "./pages/approvals.js";
 import { Charts } from "./pages/charts.js";
+import { Handlers } from "./pages/handlers.js";
 import { Operations } from "./pages/operations.js";
 import { Quarantine } from "./pages/quarantine.js";
 import { Reference } from "./pages/reference.js";
@@ -25,6 +26,7 @@ const PAGES = {
   quarantine: Quarantine,
   approvals: Approvals,
   operations: Operations,
+  handlers: Handlers,
   api: Reference,
 };
 

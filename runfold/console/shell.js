@@ -17,6 +17,7 @@ const MENU = [
   ["quarantine", "Quarantine", "quarantine"],
   ["approvals", "Approvals", "check"],
   ["operations", "In doubt", "doubt"],
+  ["handlers", "Given up", "alert"],
   ["api", "API", "code"],
 ];
 

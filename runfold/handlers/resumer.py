@@ -18,6 +18,7 @@ from runfold.handlers.inspection import Finding, Inspector
 from runfold.handlers.leases import Lease, Leases
 from runfold.handlers.writers import dead_on_this_machine
 from runfold.log.kafka.loop import LoopThread
+from runfold.projections.store.notifications import Notification, queue
 from runfold.projections.store.resumption_hints import hint
 from runfold.run import Run, open_entry_of
 from runfold.runtime.runtime import LedgerClosedError, Runtime
@@ -219,9 +220,13 @@ class Resumer:
 
     def _give_up(self, lease: Lease, finding: Finding) -> None:
         assert finding.status is not None
-        with self._runtime.database.transaction(writes=True) as connection:
+        database, tenant = self._runtime.database, finding.status.snapshot().tenant
+        data = {"workflow": lease.workflow, "tenant": tenant, "attempts": lease.tries, "error_type": lease.error}
+        with database.transaction(writes=True) as connection:
             at = lease.give_up_in(connection, finding.status.run.revision)
-        if at is not None and not lease.has_given_up:
+            if is_news := at is not None and not lease.has_given_up:
+                queue(database, connection, Notification("handler.gave_up", (lease.run_id, at), lease.run_id, data))
+        if is_news:
             message = "The handler of %r has given up on the run %r after %d tries. See: runfold handlers list"
             logger.error(message, lease.workflow, lease.run_id, lease.tries)
 

@@ -1,4 +1,4 @@
-"""The two queues of work that waits for a person: open approvals, and writes that need settling."""
+"""The queues of work that waits for a person: open approvals, writes to settle, and handlers that gave up."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import sqlalchemy as sa
 
 from runfold.ops.errors import NotFoundError
 from runfold.projections.store.authority_tables import approvals, needs_operator, operations, waits, watchers
+from runfold.projections.store.resumption_tables import resumptions
+from runfold.projections.store.tables import runs
 from runfold.projections.times import to_datetime
 from runfold.projections.views.pagination import cursor_at, place_of
 from runfold.runtime.runtime import Runtime
@@ -18,8 +20,8 @@ class Queue:
     """A table of which some rows wait for a person. A `tenant` of None stands for all tenants."""
 
     noun: str
-    table: sa.Table
-    time: sa.Column[int]
+    table: sa.FromClause
+    time: sa.ColumnElement[int]
     waits: Callable[[int], sa.ColumnElement[bool]]
     """Given the time, returns the condition for the rows that need a person."""
 
@@ -58,3 +60,11 @@ class Queue:
 
 APPROVALS: Final = Queue("approval", approvals, approvals.c.opened_at, waits)
 OPERATIONS: Final = Queue("operation", operations, operations.c.updated_at, needs_operator)
+
+_GIVEN_UP: Final = (
+    sa.select(resumptions.c.run_id.label("id"), resumptions.c.gave_up_at, runs.c.tenant)
+    .join(runs, runs.c.run_id == resumptions.c.run_id)
+    .where(resumptions.c.gave_up_at.is_not(None))
+    .subquery()
+)
+GIVEN_UP: Final = Queue("run", _GIVEN_UP, _GIVEN_UP.c.gave_up_at, lambda now: sa.true())

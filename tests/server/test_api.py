@@ -84,7 +84,8 @@ def test_lists_are_paged_and_a_tenant_reads_only_its_own(busy, provider):
             assert sum(each["runs"] for each in get(client, "stats", by="tenant")["items"]) == 3 * share
             assert len(get(client, "find", value="7")["items"]) == share
             assert len(get(client, "runs", label="order=7")["items"]) == share
-            assert set(get(client, "status")["queues"].values()) == {share}
+            queues = get(client, "status")["queues"]
+            assert (queues.pop("handlers"), set(queues.values())) == (0, {share})
         assert get(acme, "status")["lag"]["events"] is None
         assert get(admin, "status")["lag"]["events"] is not None
 
@@ -119,6 +120,7 @@ def test_a_change_needs_an_operator_of_that_tenant_and_a_reason(busy, provider):
             "quarantine": 3,
             "approvals": 3,
             "operations": 3,
+            "handlers": 0,
         }
 
         assert [post(ACME, path, body) for path, body in changes("acme").items()] == [200, 409, 200, 200, 200]

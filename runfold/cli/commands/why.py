@@ -18,11 +18,12 @@ def why(
 ) -> None:
     """Explain a run's state in plain words, and name the next step."""
     from runfold.ops.explain import explain
+    from runfold.ops.handlers import resumption_of
 
     with open_reader() as reader:
         if (run := reader.queries().view(run_id)) is None:
             raise RunfoldError(reader.with_hint(f"There is no run {run_id!r}. `runfold find` looks a value up."))
-        explanation = explain(run)
+        explanation = explain(run, resumption_of(reader.runtime(), run_id, run.workflow))
         if as_json:
             terminal.print_json(explanation.model_dump(mode="json"))
             return

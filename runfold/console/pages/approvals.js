@@ -74,7 +74,7 @@ function Approval({ item: approval }) {
     Decided: approval.decided_at && timestamp(approval.decided_at),
     Why: approval.reason,
     Expired: state === "expired" && timestamp(approval.expires_at),
-    Expires: state === "granted" && timestamp(approval.expires_at),
+    Expires: ["open", "granted"].includes(state) && approval.expires_at && timestamp(approval.expires_at),
     Approval: html`<code>${id}</code>`,
   };
   return html`<article class="card padded stack">

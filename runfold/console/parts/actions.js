@@ -1,4 +1,4 @@
-// Buttons that change something. Each says what will happen, and to whom, and asks for a reason first.
+// Buttons that change something. Each says what will happen, and to whom, and most ask for a reason first.
 
 import { post, session } from "../api.js";
 import { html, store, useLayoutEffect, useRef, useState } from "../html.js";
@@ -37,17 +37,17 @@ function subjectOf({ run, tenant, forAllTenants, facts }) {
 }
 
 function Dialog({ question }) {
-  const { label, title, effect, fields, path, values, done } = question;
+  const { label, title, effect, fields, path, values, done, needsNoReason } = question;
   const [dialog, [problem, setProblem], [isSending, setSending]] = [useRef(), useState(""), useState(false)];
   useLayoutEffect(() => {
     dialog.current.showModal();
-    dialog.current.querySelector("[required]").focus();
+    dialog.current.querySelector("[required], footer button").focus();
   }, []);
 
   async function send(event) {
     event.preventDefault();
     const given = Object.fromEntries([...new FormData(event.target)].filter(([, value]) => value.trim()));
-    if (!given.reason) return setProblem("Give a reason.");
+    if (!needsNoReason && !given.reason) return setProblem("Give a reason.");
     setProblem("");
     setSending(true);
     try {
@@ -68,8 +68,10 @@ function Dialog({ question }) {
       <${Facts} values=${subjectOf(question)} />
       <p class="soft">${effect}</p>
       ${fields}
-      <label>Reason<textarea name="reason" rows="3" required maxlength="1000" /></label>
-      <small>It is recorded with your name, ${session.name}.</small>
+      ${!needsNoReason && html`
+        <label>Reason<textarea name="reason" rows="3" required maxlength="1000" /></label>
+        <small>It is recorded with your name, ${session.name}.</small>
+      `}
       <p class="notice bad" role="alert">${problem}</p>
       <footer>
         ${isSending && html`<small role="status">Waiting for the server…</small>`}

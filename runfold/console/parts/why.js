@@ -47,6 +47,7 @@ function linksOf(run) {
     show: replay,
     quarantine: ["Open the quarantine", queue("quarantine")],
     approvals: ["Open its approvals", to("approvals", { run: run.run_id, all: run.reason === "approval_granted" ? true : null })],
+    handlers: ["Open its handler's queue", queue("handlers")],
     operations: [duplicated ? `Open the operation ${duplicated[0]}, which had ${count(duplicated[1].length, "effect")}` : "Open its operations in doubt", queue("operations")],
   };
 }

@@ -8,6 +8,8 @@ from runfold.ops.explain import runs, spans, tools
 from runfold.ops.explain.calls import call_explainer
 from runfold.ops.explain.context import ExplanationContext, NextStep, count
 from runfold.ops.explain.exceptions import RaisedException, exceptions_of
+from runfold.ops.explain.handlers import describe_handler
+from runfold.ops.handlers import ResumptionView
 from runfold.projections.views.models import RunView, View
 from runfold.schemas import Reason, State, ToolStatus
 from runfold.schemas.vocabulary import BAD_STATES, REASONS
@@ -26,8 +28,9 @@ class Explanation(View):
     """The latest few of its entries, tools and spans, whether or not they bear on the state."""
 
 
-def explain(view: RunView) -> Explanation:
-    context, reason = ExplanationContext(view), view.reason
+def explain(view: RunView, resumption: ResumptionView | None = None) -> Explanation:
+    context, reason = ExplanationContext(view, resumption), view.reason
+    describe_handler(context)
     if reason not in (Reason.EFFECT_IN_DOUBT, Reason.TOOL_RUNNING):  # Whatever the state, these come first.
         for operation in context.first_few(view.operations_in_doubt):
             context.add_detail(f"The operation {operation} has no receipt, so its write may or may not have happened.")

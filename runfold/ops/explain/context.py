@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Final, TypeVar
 
+from runfold.ops.handlers import ResumptionView
 from runfold.projections.views.models import ErrorView, RunView, ToolUseView, View
+from runfold.schemas import Reason
 
 _T = TypeVar("_T")
 
@@ -31,6 +33,8 @@ class NextStep(View):
 @dataclass
 class ExplanationContext:
     run: RunView
+    resumption: ResumptionView | None = None
+    """None unless its workflow has a handler."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
     details: list[str] = field(default_factory=list)
     steps: list[NextStep] = field(default_factory=list)
@@ -61,6 +65,14 @@ class ExplanationContext:
     def suggest_resuming(self, how: str = "") -> None:
         if self.run.cancelled:
             self.add_step("The run was also cancelled, so what is left of its work needs a new run.")
+        elif self.resumption and self.resumption.gave_up_at:
+            return  # `describe_handler` has said what to do.
+        elif self.resumption and self.resumption.is_due:
+            self.add_step(
+                "Its handler is due. If nothing happens, check that `runfold resume` or ledger.resuming() runs."
+            )
+        elif self.resumption and self.run.reason in (Reason.APPROVAL_OPEN, Reason.EFFECT_IN_DOUBT):
+            self.add_step("Its handler then resumes the run.")
         else:
             self.add_step(f"Have the application enter the run again, with run_id={self.run.run_id!r}{how}.")
 

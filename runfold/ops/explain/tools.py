@@ -19,7 +19,9 @@ def _decisions(use: ToolUseView) -> list[str]:
     said = []
     for number, each in enumerate(use.approval_decisions):
         if each.state == "expired":
-            said.append(f"The grant expired at {when(each.at)}.")
+            said.append(
+                f"{'The grant' if number else 'Nobody decided on it, and the approval'} expired at {when(each.at)}."
+            )
         elif each.state == "granted":
             said.append(f"It was approved by {each.actor} at {when(each.at)}{_because(each.reason)}")
         else:
@@ -40,6 +42,8 @@ def approval_open(context: ExplanationContext) -> None:
     for use in context.uses(ToolStatus.WAITING_FOR_APPROVAL):
         approval = use.approval_id or ""
         context.add_detail(f"{_use(use)} has waited for the approval {approval} since {when(use.started_at)}.")
+        if use.approval_expires_at:
+            context.add_detail(f"It expires at {when(use.approval_expires_at)}, unless someone decides first.")
         context.add_step("See exactly what it would do.", command_line("approvals show", approval))
         grant = f"Grant it{f', unless you are {askers}' if askers else ''}. That runs nothing."
         context.add_step(grant, command_line("approvals grant", approval, options=ACTOR_AND_REASON))
@@ -57,9 +61,12 @@ def approval_granted(context: ExplanationContext) -> None:
 
 
 def approval_expired(context: ExplanationContext) -> None:
-    context.suggest_resuming(". It then asks for a new approval")
-    for use in context.uses(ToolStatus.APPROVAL_EXPIRED):
+    uses = context.uses(ToolStatus.APPROVAL_EXPIRED)
+    granted = [use for use in uses if any(each.state == "granted" for each in use.approval_decisions)]
+    context.suggest_resuming(". It then asks for a new approval" if granted else ". The model is then told")
+    for use in uses:
         context.add_detail(f"{_use(use)} has not run.", *_decisions(use))
+    for use in granted:
         revoke = command_line("approvals revoke", use.approval_id or "", options=ACTOR_AND_REASON)
         context.add_step("If it is no longer wanted, close the approval.", revoke)
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from runfold.server.api import (
     approvals,
     conversation,
+    handlers,
     operations,
     quarantine,
     replay,
@@ -33,6 +34,7 @@ for _module in (
     quarantine,
     approvals,
     operations,
+    handlers,
     status,
 ):
     router.include_router(_module.router)

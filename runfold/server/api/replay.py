@@ -6,6 +6,7 @@ from typing import Annotated, Any, Final
 from fastapi import APIRouter, Query, Response
 
 from runfold.ops.explain import Explanation, explain
+from runfold.ops.handlers import resumption_of
 from runfold.ops.runs import read_run
 from runfold.ops.tenancy import no_such_run, steps_without_other_tenants, without_other_tenants
 from runfold.projections.views.models import RunView, View
@@ -79,7 +80,8 @@ def explain_run(
     else:
         replay = _replay(runtime, run, caller.tenant)
         [view] = without_other_tenants(runtime, caller.tenant, [replay.view_at(step)])
-    return json_of(ExplainedRun(run=view, why=explain(view)))
+    resumption = resumption_of(runtime, view.run_id, view.workflow) if step is None else None
+    return json_of(ExplainedRun(run=view, why=explain(view, resumption)))
 
 
 @router.get("/steps", response_model=Steps)

@@ -5,7 +5,7 @@ from typing import Final
 from fastapi import APIRouter, Request
 
 from runfold.ops.lag import Lag
-from runfold.ops.queues import APPROVALS, OPERATIONS
+from runfold.ops.queues import APPROVALS, GIVEN_UP, OPERATIONS
 from runfold.projections.views.models import View
 from runfold.quarantine import Quarantine
 from runfold.server.access import ROLES
@@ -37,6 +37,8 @@ class Queues(View):
     """Records that are neither released nor allowed."""
     approvals: int
     operations: int
+    handlers: int
+    """Runs whose handler has given up."""
 
 
 class Status(View):
@@ -66,5 +68,6 @@ def read_status(request: Request, caller: Reader, runtime: RefreshedRuntime) -> 
         quarantine=sum(group.held for group in Quarantine(runtime).groups(caller.tenant)),
         approvals=APPROVALS.size(runtime, caller.tenant),
         operations=OPERATIONS.size(runtime, caller.tenant),
+        handlers=GIVEN_UP.size(runtime, caller.tenant),
     )
     return Status(lag=behind, queues=queues)
