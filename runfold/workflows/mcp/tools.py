@@ -150,6 +150,10 @@ class McpTool(RemoteTool):
         return f"<MCP tool {self.__name__}>"
 
     @property
+    def writes(self) -> bool:
+        return self._write is not None
+
+    @property
     def listed(self) -> Json:
         """Returns the server's latest usable definition, which is empty before the first listing."""
         return self._known[0] if self._known else {}
