@@ -1,5 +1,6 @@
 """How an API spells a conversation. It is all JSON as on the wire, so a recorded reply serves like a live one."""
 
+import base64
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Api
 
 APPROVAL_REQUEST: Final = "mcp_approval_request"
+UNSIGNED: Final = base64.b64encode(b"skip_thought_signature_validator").decode()
+"""Gemini refuses a turn whose first call has no thought signature. Google documents this one for foreign calls."""
 
 
 class SdkMethod(NamedTuple):
@@ -20,6 +23,10 @@ class SdkMethod(NamedTuple):
     """How the module of the method's class begins."""
     owner: str
     """How the name of that class ends."""
+    streaming: str | None = None
+    """The name of that class's method that streams, if this one takes no `stream=True`."""
+    polling: str | None = None
+    """The name of that class's method that fetches a background job by its id."""
 
 
 class ToolAnswer(NamedTuple):
@@ -60,6 +67,24 @@ class ConversationForm(ABC):
     def answer_items(self, items: list[Json], results: Sequence[ToolAnswer]) -> list[Json]:
         """Returns the items that answer a reply's `items`. `results` has one for each tool request, in order."""
 
+    @abstractmethod
+    def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
+        """Returns a conversation that ends with this function call, as if the model had made it last."""
+
+    @abstractmethod
+    def assemble(self, frames: Sequence[Json]) -> Json:
+        """Returns the body that a streamed reply would have had, unstreamed. It need not make sense of a cut one."""
+
+    def stream_arguments(self, settings: Json) -> Json:
+        """Returns what to add to the SDK's arguments so that a stream reports all that a whole reply does."""
+        return {}
+
+    def with_result(self, items: list[Any], call_id: str, arguments: Json, answer: ToolAnswer) -> list[Any]:
+        """Returns a conversation that ends with a call and its result, since no API takes a result by itself."""
+        call = self.with_call([], call_id, answer.tool, arguments)
+        result = self.answer_items(call, [answer._replace(call_id=call_id)])
+        return [*self.with_call(items, call_id, answer.tool, arguments), *result]
+
     def with_tools(self, settings: Json, tools: list[Json]) -> Json:
         """Returns the SDK's arguments, with these tools after their own."""
         offered = [*(settings.get("tools") or ()), *tools]
@@ -88,3 +113,10 @@ def call_ids(calls: list[Json], key: str) -> list[str]:
     for call in calls:
         call[key] = call.get(key) or f"call_{secrets.token_hex(8)}"
     return [call[key] for call in calls]
+
+
+def last_message(items: list[Any], role: str) -> tuple[list[Any], Json]:
+    """Returns the items before a last message of this role, and that message. If there is none, it is a new one."""
+    if items and isinstance(items[-1], dict) and items[-1].get("role") == role:
+        return items[:-1], items[-1]
+    return items, {"role": role}

@@ -124,13 +124,8 @@ class Linker:
         link = Link(parent, own.input.messages() if own.input else [], own.input, absent=own.absent, is_held=True)
         if parent and parent.is_extended:
             link.change = "edited"
-        elif (
-            parent
-            and link.messages
-            and link.messages[0].role == "assistant"
-            and self._is_echo(link.messages[0], parent)
-        ):
-            del link.messages[0]
+        elif parent and link.messages and link.messages[0].role == "assistant":
+            self._drop_echo(link.messages, parent)
         return link
 
     def _extension(self, number: int, begun: Beginning, horizon: int, parent: EarlierCall, distance: int) -> Link:
@@ -148,11 +143,9 @@ class Linker:
             earlier, own = self._input_of(parent), self._window.input(begun.stream_id).input or read.input
             messages = comparison.overlap_of(earlier, None, own).added if earlier else own.messages()
         link = Link(parent, messages)
-        if messages and messages[0].role == "assistant":
-            if self._is_echo(messages[0], parent):
-                del messages[0]
-            elif self._reply_of(parent):
-                link.change = "edited"
+        is_rewritten = messages and messages[0].role == "assistant" and not self._drop_echo(messages, parent)
+        if is_rewritten and self._reply_of(parent):
+            link.change = "edited"
         return link
 
     def _follow_chain(self, number: int, begun: Beginning, horizon: int) -> None:
@@ -161,6 +154,20 @@ class Linker:
             if (distance := _distance(last.request, each.request)) and each.request.api == last.request.api:
                 last, ends[each.stream_id] = each, ends[last.stream_id] + distance
         self._chain_ends |= {name: (last.stream_id, ends[last.stream_id] - end) for name, end in ends.items()}
+
+    def _drop_echo(self, messages: list[Message], parent: EarlierCall) -> bool:
+        """Takes the parent's reply from the start of the messages, and returns whether it was there.
+
+        A tool call that was put behind the reply, to carry a result that came late, stays.
+        """
+        if self._is_echo(messages[0], parent):
+            del messages[0]
+            return True
+        *said, last = messages[0].contents or [None]
+        if said and last and last.type == "tool_call" and self._is_echo(Message("assistant", said), parent):
+            messages[0] = Message("assistant", [last])
+            return True
+        return False
 
     def _is_echo(self, message: Message, parent: EarlierCall) -> bool:
         """Returns whether a message is the reply to the parent's input, from any attempt or from all in a row."""
@@ -236,10 +243,7 @@ class Linker:
     def _rewrites_reply(self, overlap: Overlap, call: EarlierCall) -> bool:
         if not (overlap.added and overlap.added[0].role == "assistant"):
             return False
-        if self._is_echo(overlap.added[0], call):
-            del overlap.added[0]
-            return False
-        return self._reply_of(call) is not None
+        return not self._drop_echo(overlap.added, call) and self._reply_of(call) is not None
 
     def _goes_on_later(self, number: int, call: EarlierCall) -> bool:
         """Returns whether one of the next calls goes on from this one, under its instructions."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue
 
-from runfold.producers.adapters.registry import conversation_form, portable_form
+from runfold.producers.adapters.registry import conversation_form
 from runfold.producers.providers import provider_name
 from runfold.producers.tap._genai import http_options_of
 from runfold.runtime.access import runtime_of
@@ -109,8 +109,9 @@ class Clients:
         client = self.client(target, is_async=is_async)
         if is_async and target.provider == "gemini":
             client = client.aio
-        streaming = portable_form(target.api).stream_method if stream else None
-        path = streaming or conversation_form(target.api).sdk_method.path
+        sdk_method = conversation_form(target.api).sdk_method
+        streaming = sdk_method.streaming if stream else None
+        path = f"{sdk_method.path.rpartition('.')[0]}.{streaming}" if streaming else sdk_method.path
         method: Callable[..., Any] = operator.attrgetter(path)(client)
         return functools.partial(method, stream=True) if stream and not streaming else method
 

@@ -191,15 +191,23 @@ class Runtime(RecorderContext):
 
     def wait(self, run_id: str, timeout: float) -> RunView:
         """Returns the run once all that this ledger appended to it is folded, or raises TimeoutError."""
+        self._await_folded(run_id, timeout)
+        if (view := self.queries.view(run_id)) is None:
+            raise UnknownRunError(f"There is no run {run_id!r} in {self.database}.")
+        return view
+
+    def _await_folded(self, run_id: str, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         self.recorder.abandon_idle(run_id)
         remaining = self.flush(timeout, deferred_of=[run_id])
         if remaining.buffered or remaining.spooled or self.writer.owes_gap(run_id):
             raise TimeoutError(f"The run {run_id!r} did not reach the log of record. {remaining}")
         self.backend.await_folded(run_id, deadline)
-        if (view := self.queries.view(run_id)) is None:
-            raise UnknownRunError(f"There is no run {run_id!r} in {self.database}.")
-        return view
+
+    def folded(self, run_id: str) -> RunReader:
+        """Waits as `view` does, and returns a reader. It builds no view, and so unpacks no content."""
+        self._await_folded(run_id, self.settings.log_timeout)
+        return self.reader(run_id)
 
     def view(self, run_id: str) -> RunView:
         """Returns what `wait` does, within `log_timeout`."""

@@ -13,6 +13,7 @@ from runfold.producers.context.spans import span_detail
 from runfold.producers.recording.entry import OpenEntry, RecorderContext
 from runfold.producers.tap.playback import PlaybackTransport
 from runfold.projections.authority.restore import UnfoldedEvents
+from runfold.projections.fold.facts import RunFacts
 from runfold.projections.store.authority_tables import blocks
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import RunSummary, RunView
@@ -25,6 +26,15 @@ from runfold.workflows.hosted.job_policies import JobPolicies
 from runfold.workflows.policy import Policy
 
 _Answer = TypeVar("_Answer")
+
+
+class FoldedRun(Protocol):
+    """What tools need of a `RunReader`."""
+
+    @property
+    def run(self) -> RunFacts: ...
+
+    def events(self, streams: Collection[str]) -> list[Event]: ...
 
 
 class ToolRuntime(RecorderContext, Protocol):
@@ -56,6 +66,8 @@ class ToolRuntime(RecorderContext, Protocol):
     def summary(self, run_id: str) -> RunSummary | None: ...
 
     def view(self, run_id: str) -> RunView: ...
+
+    def folded(self, run_id: str) -> FoldedRun: ...
 
     def events(self, run_id: str, streams: Collection[str]) -> list[Event]: ...
 

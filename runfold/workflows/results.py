@@ -1,12 +1,17 @@
 """The result of using a tool, and the errors in which a guarded tool raises that result to its caller."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from runfold.producers.adapters.conversation import ToolAnswer
+from runfold.producers.adapters.registry import conversation_form
 from runfold.projections.views.models import ToolRequestView
 from runfold.schemas import RunfoldError, ToolStatus
 from runfold.schemas.errors import Suspension
+from runfold.util.config_files import digest
+from runfold.workflows.errors import WorkflowError
 
 ERROR_CODES: Final = {
     "unknown_tool": "The run has no tool of that name.",
@@ -75,6 +80,21 @@ class ToolResult:
         if self.output_json is not None:
             return self.output if isinstance(self.output, str) else self.output_json
         return json.dumps({"status": str(self.status), "error": self.error, "message": self.message})
+
+    @property
+    def answer(self) -> ToolAnswer:
+        call_id = self.request.call_id if self.request else None
+        return ToolAnswer(self.tool, call_id, self.content, self.output_json, self.is_error, self.message)
+
+    def added_to(self, conversation: Iterable[Any], api: str) -> list[Any]:
+        """Returns the conversation with the call and this result at its end, for a model that has gone on without it.
+
+        The call gets a new id, since the first may have been answered already.
+        """
+        if self.request is None or not isinstance(self.request.arguments, dict):
+            raise WorkflowError("Only the result of a function call from run.execute() can be added to a conversation.")
+        call_id = digest([self.request.id, self.status])[:9]  # Mistral takes no other length.
+        return conversation_form(api).with_result(list(conversation), call_id, self.request.arguments, self.answer)
 
     def unwrap(self) -> Any:
         """Returns the output. A tool that failed raises its own exception again, and all else a `ToolError`."""

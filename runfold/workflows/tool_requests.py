@@ -7,20 +7,21 @@ from typing import Any, Final
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.turns import Turn
 from runfold.projections.views.models import ToolRequestView
-from runfold.schemas import Kind, State
+from runfold.schemas import Kind
 from runfold.workflows.arguments.signatures import Arguments
 from runfold.workflows.context import ToolContext
 from runfold.workflows.contracts import ToolContract
 from runfold.workflows.errors import WorkflowError
+from runfold.workflows.late_requests import late_requests
+from runfold.workflows.recorded_run import WAITING, RecordedRun
 
 Refusal = tuple[str, str] | None
 
-_WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
 _CONFLICT: Final = "call_unfinished", "The model's reply gave this call with different arguments, so it may not run."
 
 
 def _refusal(state: str | None) -> Refusal:
-    if state in _WAITING:
+    if state in WAITING:
         return None
     return "call_unfinished", f"The model call that asked for it is {state or 'still open'}, so it may not run."
 
@@ -42,18 +43,23 @@ def requests_in(turn: Turn, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestVi
 
 
 def latest(tool_context: ToolContext, entry: OpenEntry, kind: str = Kind.TOOL_REQUEST) -> list[ToolRequestView]:
-    """Returns the requests of the latest call, if it ended waiting for them."""
+    """Returns the requests of the latest call, if it ended waiting for them.
+
+    An entry that has made no call also gets, before those, the requests that the conversation has gone on without.
+    """
     if turns := entry.latest_turns():
         if turns[-1].in_session:  # Its stream was opened before the latest send.
             settled = {call_id for turn in turns for each, call_id in turn.settled if each == kind}
-            waiting = (turn for turn in turns if turn.in_session and turn.state in _WAITING)
+            waiting = (turn for turn in turns if turn.in_session and turn.state in WAITING)
             asked = {each.call_id: each for turn in waiting for each in requests_in(turn, kind)}
             return [each for call_id, each in asked.items() if call_id not in settled]
-        return requests_in(turns[-1], kind) if turns[-1].state in _WAITING else []
+        return requests_in(turns[-1], kind) if turns[-1].state in WAITING else []
     calls = tool_context.runtime.view(entry.owner.run_id).calls
-    if not calls or calls[-1].state not in _WAITING:
-        return []
-    return calls[-1].tool_requests if kind == Kind.TOOL_REQUEST else calls[-1].approval_requests
+    waiting_call = calls[-1] if calls and calls[-1].state in WAITING else None
+    if kind != Kind.TOOL_REQUEST:
+        return waiting_call.approval_requests if waiting_call else []
+    latest = waiting_call.tool_requests if waiting_call else []
+    return [*late_requests(tool_context, RecordedRun(tool_context, entry.owner.run_id), latest), *latest]
 
 
 def recorded(

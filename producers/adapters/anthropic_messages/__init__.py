@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from runfold.producers.adapters.anthropic_messages.adapter import MessagesAdapter, read_usage
-from runfold.producers.adapters.conversation import ConversationForm, SdkMethod, ToolAnswer, call_ids
+from runfold.producers.adapters.anthropic_messages.streams import assemble
+from runfold.producers.adapters.conversation import ConversationForm, SdkMethod, ToolAnswer, call_ids, last_message
 from runfold.producers.adapters.output_schema.output import JSON_FORMATS, OutputFormat
 from runfold.producers.adapters.request_body import Body
 from runfold.producers.adapters.routes import Route
@@ -93,6 +94,16 @@ class MessagesConversation(ConversationForm):
 
     def reply_items(self, body: Json) -> list[Json]:
         return [{"role": "assistant", "content": body["content"]}] if body.get("content") else []
+
+    def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
+        earlier, last = last_message(items, "assistant")
+        content = last.get("content") or []
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        call = {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+        return [*earlier, last | {"content": [*blocks, call]}]
+
+    def assemble(self, frames: Sequence[Json]) -> Json:
+        return assemble(frames)
 
     def answer_items(self, items: list[Json], results: Sequence[ToolAnswer]) -> list[Json]:
         calls = [block for block in objects(items[-1]["content"]) if block.get("type") == "tool_use"]

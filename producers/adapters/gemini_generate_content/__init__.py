@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
-from runfold.producers.adapters.conversation import ConversationForm, SdkMethod, ToolAnswer
+from runfold.producers.adapters.conversation import UNSIGNED, ConversationForm, SdkMethod, ToolAnswer, last_message
 from runfold.producers.adapters.gemini_generate_content.adapter import GenerateContentAdapter, read_usage
+from runfold.producers.adapters.gemini_generate_content.streams import assemble
 from runfold.producers.adapters.output_schema.output import JSON_MEDIA_TYPES, OutputFormat, google_token
 from runfold.producers.adapters.request_body import Body, either
 from runfold.producers.adapters.routes import Route
@@ -63,7 +64,7 @@ class GenerateContentConversation(ConversationForm):
     """The form as JSON. `runfold.workflows.loop.sdks` adds what needs the SDK's own types."""
 
     api, key = Api.GEMINI_GENERATE_CONTENT, "contents"
-    sdk_method = SdkMethod("models.generate_content", "google.genai.", "Models")
+    sdk_method = SdkMethod("models.generate_content", "google.genai.", "Models", streaming="generate_content_stream")
     pause_continued_by = "sdk"
 
     def declare_tool(self, name: str, description: str, schema: Json) -> Json:
@@ -76,6 +77,18 @@ class GenerateContentConversation(ConversationForm):
     def reply_items(self, body: Json) -> list[Json]:
         contents = [each.get("content") or {} for each in objects(body.get("candidates"))[:1]]
         return [each for each in contents if each.get("parts")]
+
+    def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
+        earlier, last = last_message(items, "model")
+        call = {"functionCall": {"name": name, "args": arguments}, "thoughtSignature": UNSIGNED}
+        return [*earlier, last | {"parts": [*last.get("parts", ()), call]}]
+
+    def with_result(self, items: list[Any], call_id: str, arguments: Json, answer: ToolAnswer) -> list[Any]:
+        """Gives the call no id. A result finds its call by name and order."""
+        return super().with_result(items, "", arguments, answer)
+
+    def assemble(self, frames: Sequence[Json]) -> Json:
+        return assemble(frames)
 
     def answer_items(self, items: list[Json], results: Sequence[ToolAnswer]) -> list[Json]:
         parts = []

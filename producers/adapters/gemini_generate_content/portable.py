@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
+from runfold.producers.adapters.conversation import UNSIGNED
 from runfold.producers.adapters.portable.form import (
     Capability,
     PortableRequest,
@@ -21,7 +22,6 @@ from runfold.producers.adapters.portable.shared_forms import GeminiForm
 from runfold.producers.adapters.portable.transcript import (
     HOSTED,
     REASONING,
-    UNSIGNED,
     NotPortableError,
     Role,
     Transcript,
@@ -49,7 +49,6 @@ class GenerateContentForm(GeminiForm):
     undoing = {"config.tool_config.function_calling_config.mode": ("none",)}
     tools_at = "config.tools"
     extra_body_replaces = False
-    stream_method = "models.generate_content_stream"
 
     def arguments(self, request: PortableRequest, model: str) -> Json:
         declared = [

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
-from runfold.producers.adapters.conversation import ConversationForm, SdkMethod, ToolAnswer, call_ids
+from runfold.producers.adapters.conversation import UNSIGNED, ConversationForm, SdkMethod, ToolAnswer, call_ids
 from runfold.producers.adapters.gemini_interactions.adapter import InteractionsAdapter, read_usage
+from runfold.producers.adapters.gemini_interactions.streams import assemble
 from runfold.producers.adapters.output_schema.output import JSON_MEDIA_TYPES, OutputFormat, google_token
 from runfold.producers.adapters.request_body import Body
 from runfold.producers.adapters.routes import Route
@@ -64,7 +65,7 @@ class InteractionsConversation(ConversationForm):
     api, key, links = Api.GEMINI_INTERACTIONS, "input", ("previous_interaction_id",)
     answerable = ("function_call",)
     _CONTENTS: Final = (None, "text", "image", "audio", "video", "document")
-    sdk_method = SdkMethod("interactions.create", "google.genai.", "Interactions")
+    sdk_method = SdkMethod("interactions.create", "google.genai.", "Interactions", polling="get")
     pause_continued_by = "sdk"
 
     def declare_tool(self, name: str, description: str, schema: Json) -> Json:
@@ -97,6 +98,13 @@ class InteractionsConversation(ConversationForm):
             (n for n, s in enumerate(steps, 1) if s.get("type") in ("user_input", "function_result")), default=0
         )
         return [step["raw"] if step.get("type") == "UNKNOWN" else step for step in steps[start:]]
+
+    def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
+        call = {"type": "function_call", "id": call_id, "name": name, "arguments": arguments, "signature": UNSIGNED}
+        return [*items, call]
+
+    def assemble(self, frames: Sequence[Json]) -> Json:
+        return assemble(frames)
 
     def answer_items(self, items: list[Json], results: Sequence[ToolAnswer]) -> list[Json]:
         calls = [step for step in items if step.get("type") == "function_call"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from runfold.producers.adapters.conversation import UNSIGNED
 from runfold.producers.adapters.portable.form import (
     Capability,
     PortableRequest,
@@ -17,7 +18,6 @@ from runfold.producers.adapters.portable.parts import (
 )
 from runfold.producers.adapters.portable.shared_forms import GeminiForm
 from runfold.producers.adapters.portable.transcript import (
-    UNSIGNED,
     Transcript,
 )
 from runfold.producers.adapters.wire.shapes import Json

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from runfold.producers.adapters.conversation import ConversationForm, SdkMethod, ToolAnswer, call_ids
+from runfold.producers.adapters.conversation import ConversationForm, SdkMethod, ToolAnswer, call_ids, last_message
 from runfold.producers.adapters.openai_chat.adapter import ChatAdapter, read_usage
+from runfold.producers.adapters.openai_chat.streams import assemble
 from runfold.producers.adapters.output_schema.output import JSON_FORMATS, OutputFormat
 from runfold.producers.adapters.request_body import Body
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.spec import ApiSpec, ReplyFiles, ReplySigns
+from runfold.producers.adapters.wire.json_text import dump
 from runfold.producers.adapters.wire.shapes import Json, dig, label, objects
 from runfold.schemas import Api, Request
 
@@ -58,6 +60,17 @@ class ChatConversation(ConversationForm):
         messages = [choice.get("message") or {} for choice in objects(body.get("choices"))[:1]]
         # Strict servers refuse the nulls and empty lists that they themselves sent.
         return [{"role": "assistant"} | {k: v for k, v in each.items() if v not in (None, [])} for each in messages]
+
+    def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
+        earlier, last = last_message(items, "assistant")
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": dump(arguments)}}
+        return [*earlier, last | {"tool_calls": [call]}]
+
+    def stream_arguments(self, settings: Json) -> Json:
+        return {"stream_options": {"include_usage": True, **(settings.get("stream_options") or {})}}
+
+    def assemble(self, frames: Sequence[Json]) -> Json:
+        return assemble(frames)
 
     def answer_items(self, items: list[Json], results: Sequence[ToolAnswer]) -> list[Json]:
         if not (calls := objects(items[-1].get("tool_calls"))):

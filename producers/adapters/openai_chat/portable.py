@@ -86,9 +86,6 @@ class ChatForm(OpenAIForm):
             # Some servers take only a string.
             yield {"role": "user", "content": content[0].get("text", content) if len(content) == 1 else content}
 
-    def stream_arguments(self, arguments: Json) -> Json:
-        return {"stream_options": {"include_usage": True, **arguments.get("stream_options", {})}}
-
     def read(self, transcript: Transcript, body: Json) -> None:
         transcript.set_instructions(None)
         for message in as_items(body.get("messages")):

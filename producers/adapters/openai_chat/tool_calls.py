@@ -35,9 +35,9 @@ class ToolCalls:
     def read(self, wire: Any, key: int | str | None) -> None:
         if key is None and record(wire).get("index") is not None:
             key = position(wire["index"])
-        tool, fragment = _parts_of(wire)
+        tool, fragment = parts_of(wire)
         call = self.by_index.get(key)
-        if call is None or _starts_another(call, tool, fragment):
+        if call is None or starts_another(call.tool, call.fragments, tool, fragment):
             call = self.by_index[key] = _Call(tool)
             tool.type = tool.type or "function"
             if tool.type not in TOOL_TYPES:
@@ -57,7 +57,7 @@ class ToolCalls:
         """Compares the streamed calls with those of the whole message, which some servers add to a stream."""
         by_id = {call.tool.call_id: call for call in self._all if call.tool.call_id}
         by_id = by_id if len(by_id) == len(self._all) else {}
-        for place, (tool, given) in enumerate(map(_parts_of, final)):
+        for place, (tool, given) in enumerate(map(parts_of, final)):
             call = by_id.get(tool.call_id or "") or (self._all[place] if place < len(self._all) else None)
             if call is None or call.has_conflict or not given:
                 continue
@@ -96,7 +96,7 @@ class ToolCalls:
         self._pending.append(call)
 
 
-def _parts_of(wire: Any) -> tuple[Tool, str]:
+def parts_of(wire: Any) -> tuple[Tool, str]:
     kind = string(record(wire).get("type")) or ("custom" if wire.get("custom") else "")
     inner = mapping(wire.get("custom") or wire.get("function"))
     given = inner.get("input" if "input" in inner else "arguments")
@@ -108,17 +108,17 @@ def _as_json(call: _Call, text: str) -> str:
     return dump(text) if call.tool.type == "custom" else text
 
 
-def _starts_another(call: _Call, tool: Tool, fragment: str) -> bool:
+def starts_another(open_tool: Tool, fragments: list[str], tool: Tool, fragment: str) -> bool:
     """Returns whether a fragment begins a new call.
 
     Some servers give every call the same index or none, and some repeat the name with every fragment.
     """
-    if tool.type not in (None, "function", call.tool.type):
+    if tool.type not in (None, "function", open_tool.type):
         return True
-    if tool.name is None or call.tool.name is None:
-        return call.tool.type not in TOOL_TYPES and tool.name is not None
-    if tool.name != call.tool.name or (tool.call_id and call.tool.call_id and tool.call_id != call.tool.call_id):
+    if tool.name is None or open_tool.name is None:
+        return open_tool.type not in TOOL_TYPES and tool.name is not None
+    if tool.name != open_tool.name or (tool.call_id and open_tool.call_id and tool.call_id != open_tool.call_id):
         return True
     may_open = fragment.startswith("{") or (not fragment and tool.call_id is None)
-    is_closed = bool(call.fragments) and call.fragments[-1].rstrip().endswith("}")
-    return may_open and is_closed and parses(joined(call.fragments))
+    is_closed = bool(fragments) and fragments[-1].rstrip().endswith("}")
+    return may_open and is_closed and parses(joined(fragments))

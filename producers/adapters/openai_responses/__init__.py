@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from runfold.producers.adapters.conversation import APPROVAL_REQUEST, ConversationForm, SdkMethod, ToolAnswer, call_ids
 from runfold.producers.adapters.openai_responses.adapter import ResponsesAdapter, read_usage
+from runfold.producers.adapters.openai_responses.streams import assemble
 from runfold.producers.adapters.output_schema.output import JSON_FORMATS, OutputFormat
 from runfold.producers.adapters.request_body import Body
 from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.spec import ApiSpec, ErrorEvent, ReplyFiles, ReplySigns, RequestSigns
+from runfold.producers.adapters.wire.json_text import dump
 from runfold.producers.adapters.wire.shapes import Json, dig, label, objects
 from runfold.producers.providers import OPENAI
 from runfold.schemas import Api, Request
@@ -61,13 +63,19 @@ def _images_in(frame: Json) -> Iterator[Json]:
 class ResponsesConversation(ConversationForm):
     api, key, links = Api.OPENAI_RESPONSES, "input", ("previous_response_id", "conversation")
     answerable = ("function_call", "custom_tool_call", APPROVAL_REQUEST)
-    sdk_method = SdkMethod("responses.create", "openai.", "Responses")
+    sdk_method = SdkMethod("responses.create", "openai.", "Responses", polling="retrieve")
 
     def declare_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
 
     def reply_items(self, body: Json) -> list[Json]:
         return objects(body.get("output"))
+
+    def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
+        return [*items, {"type": "function_call", "call_id": call_id, "name": name, "arguments": dump(arguments)}]
+
+    def assemble(self, frames: Sequence[Json]) -> Json:
+        return assemble(frames)
 
     def answer_items(self, items: list[Json], results: Sequence[ToolAnswer]) -> list[Json]:
         answers = []

@@ -88,8 +88,6 @@ class PortableForm(ABC):
     """An option that has the provider keep content, and that no capability gates."""
     extra_body_replaces: ClassVar[bool] = True
     """The SDK replaces a whole argument by its namesake in `extra_body`."""
-    stream_method: ClassVar[str | None] = None
-    """The path from the client to the method that streams, if the usual method takes no `stream=True`."""
     events_to_first_delta: ClassVar[int] = 1
     """How many events of a plain stream must be read to reach its first delta."""
 
@@ -127,10 +125,6 @@ class PortableForm(ABC):
     def extra_body(self, options: Json) -> Any:
         """Returns what the options put straight into the request's body, in the shape of options."""
         return options.get("extra_body")
-
-    def stream_arguments(self, arguments: Json) -> Json:
-        """Returns what to add to the arguments so that a stream reports all that a whole reply does."""
-        return {}
 
     def refused_roots(self, request: PortableRequest, keywords: tuple[str, ...]) -> Iterator[str]:
         for tool in request.tools:

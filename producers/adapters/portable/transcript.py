@@ -1,12 +1,12 @@
 """Gathers the conversation of recorded requests in portable terms. Each API's portable form reads into it."""
 
-import base64
 import json
 import mimetypes
 from typing import Any, Final, Literal
 
 from pydantic.alias_generators import to_snake
 
+from runfold.producers.adapters.conversation import UNSIGNED
 from runfold.producers.adapters.pieces import REASONING_TYPES
 from runfold.producers.adapters.portable.parts import (
     Audio,
@@ -28,8 +28,6 @@ REASONING: Final = "The model's reasoning and its signatures stay with the provi
 HOSTED: Final = "The steps and results of hosted tools are left out. What the model said of them is kept."
 CITATIONS: Final = "The citations of earlier replies are left out."
 
-UNSIGNED: Final = base64.b64encode(b"skip_thought_signature_validator").decode()
-"""Gemini refuses a turn whose first call has no thought signature. Google documents this one for foreign calls."""
 
 _TEXTS: Final = ("text", "input_text", "output_text", "refusal")
 _HOSTED_STARTS: Final = (

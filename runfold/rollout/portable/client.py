@@ -1,19 +1,16 @@
 """One call of a model."""
 
-import contextlib
-from collections.abc import Callable
 from typing import Any
 
-from runfold.producers.adapters.registry import portable_form
+from runfold.producers.adapters.registry import conversation_form
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.rollout.portable.collector import ReplyCollector
 from runfold.rollout.portable.renderer import caveats, render
 from runfold.rollout.portable.reply import Reply
 from runfold.rollout.portable.request import Request
 from runfold.rollout.targets import Clients, Target
-from runfold.workflows.loop.conversation import LoopRun
-
-OnText = Callable[[str], object]
+from runfold.workflows.loop.reading import OnText, aemit, aread, emit, read
+from runfold.workflows.loop.steps import LoopRun
 
 
 def send(
@@ -29,16 +26,14 @@ def send(
 
     `on_text` gets the text as it comes. If it raises, the stream is closed and the error passes through.
     """
-    call = _Call(run, clients, target, request, stream, on_text, is_async=False)
-    with call.collector.collecting():
-        try:
-            answer = call.method(**call.arguments)
-            if stream:
-                with contextlib.closing(answer):
-                    for _ in answer:
-                        call.emit_text()
-        except Exception as error:
-            return call.reply(error)
+    call = _Call(run, clients, target, request, stream, is_async=False)
+    try:
+        with call.collector.collecting():
+            read(call.method(**call.arguments), call.collector, on_text)
+    except Exception as error:
+        reply = call.reply(error)
+        emit(call.collector, on_text)
+        return reply
     return call.reply(None)
 
 
@@ -52,18 +47,14 @@ async def asend(
     on_text: OnText | None = None,
 ) -> Reply:
     """Calls the model once as `send` does, through the async client."""
-    call = _Call(run, clients, target, request, stream, on_text, is_async=True)
-    with call.collector.collecting():
-        try:
-            answer = await call.method(**call.arguments)
-            if stream:
-                try:
-                    async for _ in answer:
-                        call.emit_text()
-                finally:
-                    await (getattr(answer, "aclose", None) or answer.close)()
-        except Exception as error:
-            return call.reply(error)
+    call = _Call(run, clients, target, request, stream, is_async=True)
+    try:
+        with call.collector.collecting():
+            await aread(await call.method(**call.arguments), call.collector, on_text)
+    except Exception as error:
+        reply = call.reply(error)
+        await aemit(call.collector, on_text)
+        return reply
     return call.reply(None)
 
 
@@ -79,36 +70,14 @@ def for_client(client: Any, arguments: Json) -> Json:
 
 class _Call:
     def __init__(
-        self,
-        run: LoopRun,
-        clients: Clients,
-        target: Target,
-        request: Request,
-        stream: bool,
-        on_text: OnText | None,
-        *,
-        is_async: bool,
+        self, run: LoopRun, clients: Clients, target: Target, request: Request, stream: bool, *, is_async: bool
     ) -> None:
         arguments, self.collector = render(request, target), ReplyCollector(run.run_id)
-        client = clients.client(target, is_async=is_async)
-        self.arguments, self.method = for_client(client, arguments), clients.method(target, is_async=is_async)
-        self._target, self._request, self._on_text = target, request, on_text
-        self._is_emitting = False
+        self.arguments = for_client(clients.client(target, is_async=is_async), arguments)
+        self.method = clients.method(target, is_async=is_async, stream=stream)
+        self._target, self._request = target, request
         if stream:
-            self.method = clients.method(target, is_async=is_async, stream=True)
-            self.arguments |= portable_form(target.api).stream_arguments(arguments)
-
-    def emit_text(self) -> None:
-        if self._on_text is not None:
-            self._is_emitting = True
-            self.collector.emit_text(self._on_text)
-            self._is_emitting = False
+            self.arguments |= conversation_form(target.api).stream_arguments(arguments)
 
     def reply(self, raised: Exception | None) -> Reply:
-        if raised is not None:
-            self.collector.close()
-            if self._is_emitting:
-                raise raised
-        reply = self.collector.reply(raised)
-        self.emit_text()
-        return reply.model_copy(update={"caveats": tuple(caveats(self._request, self._target))})
+        return self.collector.reply(raised).model_copy(update={"caveats": tuple(caveats(self._request, self._target))})

@@ -1,23 +1,19 @@
 """Makes a reply from what the tap recorded of a call. It folds in memory, so it waits for no worker and no capture."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Final
 
 from runfold.producers.adapters.portable.parts import ToolCall
-from runfold.producers.context.current import current_entry
-from runfold.producers.recording.exchange import ExchangeRecorder
-from runfold.producers.recording.turns import listener
 from runfold.projections.fold.facts import Fact
 from runfold.projections.views.builder import view_of_events
 from runfold.projections.views.models import CallView, ToolRequestView, UsageView
 from runfold.rollout.portable.reply import ErrorKind, Failure, Reply
 from runfold.rollout.portable.request import Held
-from runfold.schemas import Api, Draft, Ending, Event, Kind, Reason, RunfoldError, State
+from runfold.schemas import Api, Event, Reason, RunfoldError, State
 from runfold.schemas.text import joined
 from runfold.schemas.vocabulary import BAD_STATES, SCRIPTED_HEADER
 from runfold.workflows.errors import WorkflowError
+from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.loop.conversation import UNSEEN
 
 _BY_STATUS: Final = {
@@ -45,77 +41,24 @@ _FUNCTION_CALLS: Final = (None, "function", "function_call", "functionCall", "to
 _COUNTS: Final = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
-class ReplyCollector:
-    """Collects the exchanges of one use of an SDK's method: its retries, and Gemini's continuations."""
-
-    def __init__(self, run_id: str) -> None:
-        entry = current_entry()
-        if entry is None or entry.closed or entry.owner.run_id != run_id:
-            raise WorkflowError("Send a request directly inside the `with ledger.run(...)` that gave this run.")
-        self._entry, self._run_id = entry, run_id
-        self._streams: dict[str, list[Event]] = {}
-        self._events: list[Event] = []
-        self._emitted = 0
-
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
-        token = listener.set(self._collect)
-        try:
-            yield
-        finally:
-            listener.reset(token)
-
-    def _collect(self, stream_id: str, drafts: Sequence[Draft], at: int) -> None:
-        stream = self._streams.setdefault(stream_id, [])
-        for draft in drafts:
-            event = Event(
-                run_id=self._run_id,
-                stream_id=stream_id,
-                seq=len(stream),
-                at=draft.at or at,
-                kind=draft.kind,
-                text=draft.text,
-                detail=draft.detail,
-            )
-            stream.append(event)
-            self._events.append(event)
-
-    def emit_text(self, on_text: Callable[[str], object]) -> None:
-        """Calls `on_text` with the text that has come since the last time."""
-        self._entry.latest_turns()
-        fresh = self._events[self._emitted :]
-        self._emitted += len(fresh)
-        token = listener.set(None)  # It may call a model itself.
-        try:
-            for event in fresh:
-                if event.kind == Kind.TEXT_DELTA and event.text:
-                    on_text(event.text)
-        finally:
-            listener.reset(token)
-
-    def close(self) -> None:
-        """Ends what the SDK left open as it raised. Google's async generateContent leaves that to the collector."""
-        for exchange in list(self._entry.live):
-            if isinstance(exchange, ExchangeRecorder) and exchange.turn.stream_id in self._streams:
-                exchange.end(Ending.CLOSED)
-
+class ReplyCollector(CallEvents):
     def reply(self, raised: Exception | None = None) -> Reply:
         """Returns the reply.
 
         What the SDK raised is raised again, unless it is only its way to say that the call ended badly.
         """
         self._entry.latest_turns()
-        calls = view_of_events(self._run_id, self._events).calls if self._events else []
+        calls = view_of_events(self._run_id, self.events).calls if self.events else []
         if raised is not None:
             is_ours = isinstance(raised, RunfoldError) or isinstance(raised.__cause__, RunfoldError)
-            if is_ours or not calls or calls[-1].state not in BAD_STATES:
+            if is_ours or self.is_emitting or not calls or calls[-1].state not in BAD_STATES:
                 raise raised
         if not calls:
             raise WorkflowError(UNSEEN)
         last = calls[-1]
         pieces = [*(call for call in calls[:-1] if call.reason == Reason.PAUSED), last]
         asked = last.tool_requests if last.state in (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL) else []
-        request = next(each.detail.request for each in self._streams[last.id] if each.detail and each.detail.request)
+        request = next(each.detail.request for each in self.streams[last.id] if each.detail and each.detail.request)
         is_held = request.stored and last.provider_object_id and last.state != State.FAILED
         return Reply(
             state=last.state,
@@ -132,7 +75,7 @@ class ReplyCollector:
             model=last.model,
             held=Held(api=Api(last.api or ""), id=last.provider_object_id or "") if is_held else None,
             call_id=last.id,
-            scripted=any(map(says_scripted, self._events)),
+            scripted=any(map(says_scripted, self.events)),
         )
 
 

@@ -35,7 +35,8 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Api, Event, Kind, Reason, State
 from runfold.schemas.text import joined
 from runfold.workflows.context import ToolContext
-from runfold.workflows.loop.resume import CannotResumeError, MissingFromLogError, latest_calls, was_answered
+from runfold.workflows.loop.resume import CannotResumeError, MissingFromLogError, latest_calls
+from runfold.workflows.recorded_run import conversation_calls, was_answered
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -72,7 +73,9 @@ class RunHistory:
     def __init__(self, tool_context: ToolContext, run: RunView, *, allow_redacted: bool = False) -> None:
         self._tool_context, self._run, self._allow_redacted = tool_context, run, allow_redacted
         with self._explained():
-            self._pieces = latest_calls(run)
+            self._pieces = latest_calls(run, conversation_calls(run))
+            if self._pieces[-1].reason == Reason.BACKGROUND or self._pieces[-1].exchanges > 1:
+                raise MissingFromLogError("its latest call is a background job")
         self.last = self._pieces[-1]
         self._streams: dict[str, list[Event]] = {}
 

@@ -9,7 +9,6 @@ from runfold import workflows
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Message, ToolOutput
 from runfold.producers.adapters.registry import portable_form
-from runfold.producers.recording.failover import replacing
 from runfold.rollout.portable.client import for_client
 from runfold.rollout.portable.collector import ReplyCollector, tool_call
 from runfold.rollout.portable.history import RunHistory
@@ -18,10 +17,16 @@ from runfold.rollout.portable.reply import Failure, Reply
 from runfold.rollout.portable.request import Request, ToolSpec, UnsupportedError
 from runfold.rollout.targets import Clients, Target
 from runfold.schemas import Reason, State
-from runfold.workflows.loop.conversation import Conversation, LoopRun, Step, Wait
+from runfold.workflows.late_requests import late_uses
+from runfold.workflows.loop.call_events import CallEvents
+from runfold.workflows.loop.conversation import Conversation
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS, adrive, drive
-from runfold.workflows.loop.resume import CannotResumeError, check_answer_is_latest, was_answered
+from runfold.workflows.loop.reading import OnText
+from runfold.workflows.loop.resume import CannotResumeError, check_answer_is_latest, was_handed_on
 from runfold.workflows.loop.sdks import form_of
+from runfold.workflows.loop.steps import LoopRun, Step, Wait
+from runfold.workflows.recorded_run import RecordedRun, was_answered
+from runfold.workflows.results import ToolResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,42 +42,40 @@ class _CallFailed(Exception):
 
 
 def converse(
-    run: LoopRun, clients: Clients, target: Target, request: Request, *, max_turns: int = DEFAULT_MAX_TURNS
+    run: LoopRun,
+    clients: Clients,
+    target: Target,
+    request: Request,
+    *,
+    max_turns: int = DEFAULT_MAX_TURNS,
+    stream: bool = False,
+    on_text: OnText | None = None,
 ) -> Outcome:
     """Calls the model and runs the run's tools, until it is done or the run must wait.
 
     A request without messages resumes the run's conversation, whichever API it was on.
     """
-    conversation = _PortableConversation(run, clients, target, request, max_turns, is_async=False)
-
-    def create(**arguments: Any) -> Any:
-        with conversation.collecting():
-            try:
-                return conversation.method(**arguments)
-            except Exception as error:
-                raise _CallFailed(conversation.collector.reply(error)) from error
-
+    conversation = _PortableConversation(run, clients, target, request, max_turns, stream=stream, is_async=False)
     try:
-        return conversation.finished(drive(conversation, run, create))
+        return conversation.finished(drive(conversation, run, conversation.method, on_text))
     except _CallFailed as failed:
         return conversation.failed(failed.reply)
 
 
 async def aconverse(
-    run: LoopRun, clients: Clients, target: Target, request: Request, *, max_turns: int = DEFAULT_MAX_TURNS
+    run: LoopRun,
+    clients: Clients,
+    target: Target,
+    request: Request,
+    *,
+    max_turns: int = DEFAULT_MAX_TURNS,
+    stream: bool = False,
+    on_text: OnText | None = None,
 ) -> Outcome:
     """Runs the loop as `converse` does, through the async client."""
-    conversation = _PortableConversation(run, clients, target, request, max_turns, is_async=True)
-
-    async def create(**arguments: Any) -> Any:
-        with conversation.collecting():
-            try:
-                return await conversation.method(**arguments)
-            except Exception as error:
-                raise _CallFailed(conversation.collector.reply(error)) from error
-
+    conversation = _PortableConversation(run, clients, target, request, max_turns, stream=stream, is_async=True)
     try:
-        return conversation.finished(await adrive(conversation, run, create))
+        return conversation.finished(await adrive(conversation, run, conversation.method, on_text))
     except _CallFailed as failed:
         return conversation.failed(failed.reply)
 
@@ -84,53 +87,89 @@ def with_tools_of(run: LoopRun, request: Request) -> Request:
     )
 
 
+def _with_late(request: Request | workflows.Outcome, late: list[ToolResult]) -> Request | workflows.Outcome:
+    """Returns the request with each call that the conversation went on without, and its result."""
+    for result in late:
+        if isinstance(request, Request) and result.request and (call := tool_call(result.request)):
+            output = ToolOutput(call_id=call.id, content=result.content, is_error=result.is_error)
+            request = request.then(Message(role="assistant", parts=(call,)), Message(role="user", parts=(output,)))
+    return request
+
+
 class _PortableConversation(Conversation):
     def __init__(
-        self, run: LoopRun, clients: Clients, target: Target, request: Request, max_turns: int, *, is_async: bool
+        self,
+        run: LoopRun,
+        clients: Clients,
+        target: Target,
+        request: Request,
+        max_turns: int,
+        *,
+        stream: bool,
+        is_async: bool,
     ) -> None:
         request = with_tools_of(run, request)
         reasons = unsupported(request, target)
         if Capability.BACKGROUND in request.capabilities:
-            reasons.append("The loop takes one whole reply at a time. Start a background job with send.")
+            reasons.append("The loop of a portable request follows no job. Start a background job with send.")
         if reasons:
             raise UnsupportedError(reasons)
         self._target, self._request, self._caveats = target, request, caveats(request, target)
-        self.method, self.collector = clients.method(target, is_async=is_async), ReplyCollector(run.run_id)
-        self._replaces: str | None = None
+        self.method = clients.method(target, is_async=is_async, stream=stream)
+        self.collector, form = ReplyCollector(run.run_id), form_of(self.method, target.api)
         arguments = for_client(clients.client(target, is_async=is_async), settings(request, target))
-        super().__init__(run, form_of(self.method, target.api), arguments, max_turns, offers_tools=False)
+        arguments |= form.stream_arguments(arguments) if stream else {}
+        super().__init__(run, form, arguments, max_turns, offers_tools=False)
+
+    def _new_events(self) -> ReplyCollector:
+        self.collector = ReplyCollector(self._run.run_id)
+        return self.collector
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        self.collector, replaces, self._replaces = ReplyCollector(self._run.run_id), self._replaces, None
-        with self.collector.collecting(), replacing(self._entry, replaces) if replaces else contextlib.nullcontext():
-            yield
+    def asking(self) -> Iterator[CallEvents]:
+        try:
+            with super().asking() as events:
+                yield events
+        except Exception as error:
+            raise _CallFailed(self.collector.reply(error)) from error
 
     def steps(self) -> Generator[Step, Any, workflows.Outcome]:
         request = self._request
         if request.messages and not request.messages[-1].tool_calls:
             return (yield from self._from(request))
+        recorded = yield from self._recorded()
         view = yield Wait(lambda: self._tool_context.runtime.view(self._run.run_id))
-        self._doubts_writes = any(use.access == "write" for use in view.tools)
+        self._tools.doubts_writes = any(use.access == "write" for use in view.tools)
         if request.messages and not view.calls:
             return (yield from self._from(request))  # Which says that its calls have no outputs.
         history = RunHistory(self._tool_context, view)
         last = history.last
         if not request.messages:
-            check_answer_is_latest(last, view)
             if (yield Wait(lambda: self._goes_on_as_it_was(history))):
                 return (yield from super().steps())  # As it was on the wire, signed reasoning included.
-            if was_answered(last) and not history.asked and last.reason != Reason.PAUSED:
-                output = last.structured_output if last.state == State.COMPLETED else None
-                return (yield from self._concluded((last.state, last.reason), history.text, output))
+            is_over = was_answered(last) and not history.asked and last.reason != Reason.PAUSED
+            if not (yield Wait(lambda: late_uses(self._tool_context, recorded))):
+                check_answer_is_latest(last, view)
+                if is_over:
+                    return (yield from self._over(history, recorded))
             request = yield Wait(lambda: history.resumed(self._request))
+            late = yield from self._tools.late(recorded, history.asked)
+            if is_over and not late:
+                return (yield from self._over(history, recorded))
             self._replaces = history.replaced_by(self._request)
             self._links = {name: link for name, link in self._links.items() if name == "container"}  # All is sent anew.
+            return (yield from self._from(_with_late((yield from self._answered(request, history)), late)))
         return (yield from self._from((yield from self._answered(request, history))))
+
+    def _over(self, history: RunHistory, recorded: RecordedRun) -> Generator[Step, Any, workflows.Outcome]:
+        last = history.last
+        self._is_repeat = was_handed_on(recorded, last, self._entry.id)
+        output = last.structured_output if last.state == State.COMPLETED else None
+        return (yield from self._concluded((last.state, last.reason), history.text, output))
 
     def _goes_on_as_it_was(self, history: RunHistory) -> bool:
         last, request = history.last, self._request
-        if (last.api, last.requested_model) != (self._target.api, self._target.model) or last.streamed:
+        if (last.api, last.requested_model) != (self._target.api, self._target.model):
             return False
         with contextlib.suppress(CannotResumeError):  # What is not portable can still go back where it came from.
             if portable_form(self._target.api).instructions_in_messages:
@@ -153,7 +192,7 @@ class _PortableConversation(Conversation):
 
         render(with_outputs([("", False)] * len(calls)), self._target)  # No tool runs whose result could not be sent.
         self._caveats = caveats(request, self._target)
-        results, stop = yield from self._executed(history.asked)
+        results, stop = yield from self._tools.executed(history.asked)
         if stop:
             return (yield from self._concluded(stop, history.text, None))
         return with_outputs([(result.content, result.is_error) for result in results])
@@ -166,7 +205,7 @@ class _PortableConversation(Conversation):
         return (yield from super().steps())
 
     def finished(self, outcome: workflows.Outcome) -> Outcome:
-        has_failed = outcome.state == State.FAILED and outcome.reply is not None
+        has_failed = outcome.state == State.FAILED and bool(self.collector.events)
         return Outcome(
             **vars(outcome), error=self.collector.reply().error if has_failed else None, caveats=self._caveats
         )
@@ -176,7 +215,7 @@ class _PortableConversation(Conversation):
             state=reply.state,
             reason=reply.reason,
             text=reply.text,
-            results=self._results,
+            results=self._tools.results,
             conversation=self._history,
             error=reply.error,
             caveats=self._caveats,

@@ -11,7 +11,6 @@ from runfold.producers.recording.request import SanitizedRequest
 from runfold.projections.views.models import RunView
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request
-from runfold.rollout.portable.client import OnText
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.loop import with_tools_of
 from runfold.rollout.routing.affinity import reasons_to_stay
@@ -25,6 +24,7 @@ from runfold.schemas.names import MAX_LABEL_CHARS
 from runfold.workflows import CannotResumeError
 from runfold.workflows.guard import contracts_of
 from runfold.workflows.hosted.policy import hosted_policy_of
+from runfold.workflows.loop.reading import OnText
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger

@@ -11,11 +11,11 @@ from runfold.producers.recording.entry import OpenEntry
 from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Outcome, Reply, Request
-from runfold.rollout.portable.client import OnText
 from runfold.rollout.routing.failover import Failover
 from runfold.rollout.routing.ranking import Routing, route
 from runfold.rollout.targets import Clients, Target
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS
+from runfold.workflows.loop.reading import OnText
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger

@@ -1,79 +1,43 @@
 """The loop's decisions. It sends and runs nothing itself, so the sync and the async loop share it."""
 
-from collections.abc import Callable, Generator, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
-from runfold.producers.adapters.conversation import APPROVAL_REQUEST, ConversationForm, ToolAnswer
+from runfold.producers.adapters.conversation import ConversationForm
+from runfold.producers.adapters.pieces import ASSISTANT, USER, pieces_in
 from runfold.producers.adapters.request_body import alternatives
 from runfold.producers.adapters.requests import requested_output
 from runfold.producers.adapters.wire.json_text import parse_text
 from runfold.producers.adapters.wire.shapes import Json
+from runfold.producers.adapters.wire.streamed import frames_in
 from runfold.producers.context.current import current_entry
+from runfold.producers.recording.failover import replacing
 from runfold.producers.recording.turns import Turn
-from runfold.projections.views.models import RunView, ToolRequestView
+from runfold.projections.views.models import ToolRequestView
 from runfold.schemas import Kind, Reason, State, ToolStatus
 from runfold.workflows.context import tool_context_of
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.guard import contracts_of
+from runfold.workflows.late_requests import may_wait
+from runfold.workflows.loop.call_events import CallEvents, reply_bytes
+from runfold.workflows.loop.lease import ConversationLease
 from runfold.workflows.loop.outcome import Outcome, texts_of
-from runfold.workflows.loop.resume import restore
+from runfold.workflows.loop.reading import is_stream
+from runfold.workflows.loop.resume import CannotResumeError, Restored, check_answer_is_latest, restore, was_handed_on
+from runfold.workflows.loop.steps import Ask, LoopRun, Poll, Step, Wait
+from runfold.workflows.loop.tool_runs import Stop, ToolRuns, answers_to
+from runfold.workflows.recorded_run import WAITING, RecordedRun, is_answer
 from runfold.workflows.results import ToolResult
 from runfold.workflows.tool_requests import requests_in
 
-MAX_CONCURRENT_READS: Final = 8
 UNSEEN: Final = (
     "The ledger did not see the model call, so no tool was run. Give the SDK's client "
     "http_client=ledger.http_client(), ledger.async_http_client() or http_options=ledger.genai_options()."
 )
-
-_WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
-_SUSPENSIONS: Final = {
-    ToolStatus.WAITING_FOR_APPROVAL: (State.WAITING_FOR_APPROVAL, Reason.APPROVAL_OPEN),
-    ToolStatus.IN_DOUBT: (State.WAITING_FOR_TOOL, Reason.EFFECT_IN_DOUBT),
-    ToolStatus.UNCONFIRMED: (State.WAITING_FOR_TOOL, Reason.EFFECT_UNCONFIRMED),
-}
-
-Stop = tuple[str, str | None]
-
-
-class LoopRun(Protocol):
-    """What `Ledger.run` gives."""
-
-    run_id: str
-    tools: tuple[Callable[..., Any], ...]
-
-    def execute(self, request: ToolRequestView) -> ToolResult: ...
-
-    async def aexecute(self, request: ToolRequestView) -> ToolResult: ...
-
-    def approve(self, request: ToolRequestView) -> ToolResult: ...
-
-    async def aapprove(self, request: ToolRequestView) -> ToolResult: ...
-
-
-@dataclass(frozen=True)
-class Ask:
-    """Call the model with these arguments."""
-
-    request: Json
-
-
-@dataclass(frozen=True)
-class Execute:
-    """Run these at once."""
-
-    requests: list[ToolRequestView]
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Call this, which may block on the ledger."""
-
-    work: Callable[[], Any]
-
-
-Step = Ask | Execute | Wait
+_RUNNING: Final = (State.IN_PROGRESS, Reason.BACKGROUND)
 
 
 @dataclass(frozen=True)
@@ -84,6 +48,13 @@ class LoopReply:
     reason: str | None
     bodies: list[Json]
     requests: list[ToolRequestView]
+    cut_text: str | None = None
+    """The text of a stream that did not end, of which no body is made."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Returns whether the model has ended or paused its turn, so that the conversation goes on from this reply."""
+        return is_answer(self.state, self.reason) or self.reason == Reason.PAUSED
 
 
 class Conversation:
@@ -95,6 +66,8 @@ class Conversation:
         max_turns: int,
         *,
         offers_tools: bool = True,
+        append: Any = None,
+        fetch_job: Callable[[str], Any] | None = None,
     ) -> None:
         """Prepares the first request. Without `offers_tools`, the request already lists the run's tools."""
         entry = current_entry()
@@ -103,84 +76,213 @@ class Conversation:
         if type(max_turns) is not int or max_turns < 1:
             raise WorkflowError(f"max_turns is a whole number from 1, not {max_turns!r:.50}.")
         self._run, self._entry, self._form, self._max_turns = run, entry, form, max_turns
-        self._tool_context = tool_context_of(entry)
-        self._contracts = contracts_of(run.tools)
+        self._tool_context, self._fetch_job = tool_context_of(entry), fetch_job
+        contracts = contracts_of(run.tools)
+        self._has_writes = any(each.writes for each in contracts.values())
+        self._tools = ToolRuns(self._tool_context, run.run_id, contracts, self._check_lease)
 
         settings = dict(request)
         self._unsent: Any = settings.pop(form.key, None)
         """The conversation as the next request holds it."""
         self._links = {name: settings.pop(name) for name in form.links if name in settings}
-        offered = [each.render(form.api) for each in self._contracts.values() if offers_tools]
+        offered = [each.render(form.api) for each in contracts.values() if offers_tools]
         self._settings = form.with_tools(settings, offered)
         self._wire = form.wire_body(self._settings)
-        if self._wire.get("stream") or self._wire.get("background") or alternatives(self._wire) > 1:
+        if alternatives(self._wire) > 1:
             raise WorkflowError(
-                "The loop takes one whole reply at a time, so not stream, background or several choices. In a loop of "
-                "your own, use run.tool_requests() and run.execute()."
+                "The loop takes one reply at a time, so not several choices. In a loop of your own, use "
+                "run.tool_requests() and run.execute()."
             )
+        self._added = [] if append is None else _messages(form, append)
+        self._late: list[ToolResult] = []
+        """With `_added`, the news that the next request brings the model."""
         self._history: list[Any] = []
-        self._results: list[ToolResult] = []
         self._reply: Any = None
-        self._doubts_writes = False
+        self._replaces: str | None = None
+        self._answers_while_waiting = self._is_repeat = False
+        self._is_mid_turn = False
+        """It has resumed a paused turn. Late results wait for its end, since nothing may come between its pieces."""
+        self._events = CallEvents(run.run_id)
+        self.lease: ConversationLease | None = None
+        """Whoever drives the steps releases it."""
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[CallEvents]:
+        """Surrounds the SDK's call and the reading of its reply."""
+        self._events, replaces, self._replaces = self._new_events(), self._replaces, None
+        with self._events.collecting(), replacing(self._entry, replaces) if replaces else contextlib.nullcontext():
+            yield self._events
+
+    def _new_events(self) -> CallEvents:
+        return CallEvents(self._run.run_id)
 
     def steps(self) -> Generator[Step, Any, Outcome]:
         reply, turns = (yield from self._begin()), 0
         while True:
             if reply is None:
                 reply, turns = (yield from self._ask()), turns + 1
+            if self._is_mid_turn and reply.reason != Reason.PAUSED and reply.has_ended:
+                self._late = yield from self._tools.late((yield from self._recorded()), reply.requests)
+                self._is_mid_turn = False
             items = [item for body in reply.bodies for item in self._form.reply_items(body)]
-            self._history += items
             if stop := self._stop_at(reply, turns):
+                if not self._has_news or not self._can_go_past(reply):
+                    self._history += items if reply.has_ended else []
+                    return (yield from self._outcome(reply, stop))
+                if _can_be_sent_back(reply, items):
+                    self._go_on(reply, items, [])
+                reply = None
+                continue
+            requests = reply.requests if reply.state in WAITING else []
+            results, stop = yield from self._tools.executed(requests)
+            self._late = [late for late in self._late if not any(_are_same(late, each) for each in results)]
+            asked_again = self._answers_while_waiting and any(map(self._tools.waited_before, results))
+            if stop and not (self._has_news or asked_again):
+                self._history += items
                 return (yield from self._outcome(reply, stop))
-            results, stop = yield from self._executed(reply.requests if reply.state in _WAITING else [])
-            if stop:
-                return (yield from self._outcome(reply, stop))
-            self._go_on(reply, self._form.answer_items(items, list(map(_answer, results))) if results else [])
+            self._go_on(reply, items, self._form.answer_items(items, answers_to(requests, results)) if results else [])
             reply = None
 
-    def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
-        """Runs the requests' tools, up to the first result that stops the loop."""
-        results: list[ToolResult] = []
-        for batch in self._batches(requests):
-            results += yield Execute(batch)
-            self._results += results[-len(batch) :]
-            if stop := next(filter(None, map(_stop_for, results)), None):
-                return results, stop
-        self._doubts_writes |= any(result.is_error for result in results)
-        return results, None
+    @property
+    def _has_news(self) -> bool:
+        return bool(self._added or self._late)
+
+    def _can_go_past(self, reply: LoopReply) -> bool:
+        """Returns whether news can follow a restored reply at which the loop would stop. Raises if a message cannot."""
+        if reply.reason != Reason.BACKGROUND and reply.state not in WAITING:
+            return True
+        if self._added:
+            cause = "a request that only you can answer" if reply.state in WAITING else "a background job"
+            raise CannotResumeError(
+                f"The conversation of the run {self._run.run_id!r} waits for {cause}, so the message was not sent. "
+                "Send it again when that is over."
+            )
+        return False
 
     def _begin(self) -> Generator[Step, Any, LoopReply | None]:
-        form, reply = self._form, None
-        if self._unsent is None:
-            restored = yield Wait(lambda: restore(self._tool_context, self._run.run_id, form))
-            call, self._links = restored.call, dict(restored.carried)
-            self._unsent = self._links.pop(form.key)
-            self._doubts_writes = _undone_write(restored.run) is not None
-            if restored.bodies:
-                requests = _in_order(call.tool_requests + call.approval_requests)
-                reply = LoopReply(call.state, call.reason, restored.bodies, requests)
-        self._history = form.as_items(self._unsent)
-        if not isinstance(self._unsent, str):  # It may have been an iterator, which is spent now.
-            self._unsent = list(self._history)
+        if self._unsent is None or self._added:
+            recorded = yield from self._recorded()
+            if recorded.calls or not self._added:
+                return (yield from self._resume(recorded))
+        elif self._has_writes and (self._entry.order.seen or self._entry.turns):
+            self._tools.awaits_writes |= yield Wait(lambda: may_wait(self._tool_context, self._run.run_id))
+        self._take_conversation([] if self._unsent is None else self._unsent)
+        return None
+
+    def _take_conversation(self, conversation: Any) -> None:
+        self._history = self._form.as_items(conversation) if conversation != [] else []
+        self._unsent = conversation if isinstance(conversation, str) else list(self._history)  # It may be spent now.
+
+    def _recorded(self) -> Generator[Step, Any, RecordedRun]:
+        """Returns the run, once no other entry is continuing its conversation."""
+        if self.lease is None:
+            self.lease = ConversationLease(self._tool_context, self._entry)
+            yield Wait(self.lease.acquire)
+        recorded: RecordedRun = yield Wait(lambda: RecordedRun(self._tool_context, self._run.run_id))
+        self._tools.note_waiting(recorded.view)
+        return recorded
+
+    def _check_lease(self) -> None:
+        if self.lease is not None:
+            self.lease.check()
+
+    def _resume(self, recorded: RecordedRun) -> Generator[Step, Any, LoopReply | None]:
+        lapsed = self.lease.lapsed_entry if self.lease else None
+        dead = [*filter(None, [lapsed]), *(self._entry.order.dead if self._added else ())]
+        restored: Restored = yield Wait(lambda: restore(recorded, self._form, dead))
+        call, self._links = restored.call, dict(restored.carried)
+        self._take_conversation(self._links.pop(self._form.key))
+        if self._added and call.reason == Reason.PAUSED and restored.bodies:
+            raise CannotResumeError(
+                f"The model's turn in the run {self._run.run_id!r} is paused, so the message was not sent. Resume the "
+                "run without one first."
+            )
+        requests = _in_order(call.tool_requests + call.approval_requests) if call.state in WAITING else []
+        self._tools.doubts_writes |= not self._added and any(
+            use.status != ToolStatus.SUCCEEDED for use in recorded.view.tools
+        )
+        self._is_mid_turn = call.reason == Reason.PAUSED and bool(restored.bodies)
+        if not self._is_mid_turn:
+            self._late = yield from self._tools.late(recorded, requests)
+        self._answers_while_waiting = self._has_news
+        if not (self._has_news or self._tools.results or restored.is_job):
+            check_answer_is_latest(call, recorded.view)
+        if restored.is_running:
+            reply = yield from self._poll(restored)
+        elif restored.bodies:
+            reply = LoopReply(call.state, call.reason, restored.bodies, requests)
+            self._is_repeat = was_handed_on(recorded, call, self._entry.id)
+        elif restored.is_job and not was_handed_on(recorded, call, self._entry.id):
+            reply = LoopReply(call.state, call.reason, [], [])  # Or a handler would send a failing job for ever.
+        else:
+            reply = None
+        if reply is None or not reply.has_ended:
+            self._replaces = call.id if self._has_news else None
+            self._skip_if_resent()
         return reply
 
+    def _skip_if_resent(self) -> None:
+        """Adds no message that the unanswered request ends with: its sender is trying again."""
+        ending = self._history[-len(self._added) :]
+        if self._added and _said(ending) == _said(self._added):
+            self._history[-len(self._added) :] = []
+            self._unsent = list(self._history)
+
+    def _poll(self, restored: Restored) -> Generator[Step, Any, LoopReply]:
+        if self._fetch_job is None:
+            return LoopReply(*_RUNNING, [], [])
+        fetch = functools.partial(self._fetch_job, restored.call.provider_object_id or "")
+        return (yield from self._exchange(Poll(fetch)))
+
     def _ask(self) -> Generator[Step, Any, LoopReply]:
+        if self._has_news:
+            self._history, self._unsent = map(self._with_news, (self._history, self._unsent))
+            self._added, self._late = [], []
+        yield Wait(self._check_lease)
+        return (yield from self._exchange(Ask({**self._settings, **self._links, self._form.key: self._unsent})))
+
+    def _with_news(self, conversation: Any) -> list[Any]:
+        items = self._form.as_items(conversation) if isinstance(conversation, str) else conversation
+        for result in self._late:
+            items = result.added_to(items, self._form.api)
+        return [*items, *self._added]
+
+    def _exchange(self, step: Ask | Poll) -> Generator[Step, Any, LoopReply]:
         before = {turn.stream_id for turn in self._entry.latest_turns()}
-        self._reply = yield Ask({**self._settings, **self._links, self._form.key: self._unsent})
+        self._reply, self._is_repeat = (yield step), False
         turns = [turn for turn in self._entry.latest_turns() if turn.stream_id not in before]
+        if is_stream(self._reply):  # `on_text` may have called a model too.
+            turns = [turn for turn in turns if turn.stream_id in self._events.streams]
         turn = _own_turn(turns)
-        if not hasattr(self._reply, "model_dump"):
-            raise WorkflowError(f"The loop needs the SDK's parsed reply, and got a {type(self._reply).__name__}.")
+        state, reason = turn.state or State.INCOMPLETE, turn.reason
         requests = _in_order(requests_in(turn) + requests_in(turn, Kind.APPROVAL_REQUEST))
-        bodies = [self._form.dump(self._reply)]
-        return LoopReply(turn.state or State.INCOMPLETE, turn.reason, bodies, requests)
+        if is_stream(self._reply):
+            if not (turn.has_terminal and (is_answer(state, reason) or reason == Reason.PAUSED)):
+                self._reply, goes_on = None, self._wire.get("background") and self._names_job(turn)
+                stop = _RUNNING if goes_on else (state, reason or Reason.STREAM_CUT)
+                return LoopReply(*stop, [], [], self._events.text)
+            streams = (self._events.streams[each.stream_id] for each in turns if each.state != State.FAILED)
+            bodies = [self._form.assemble(frames) for each in streams if (frames := frames_in(reply_bytes(each)))]
+            self._reply = bodies[-1]
+        elif hasattr(self._reply, "model_dump"):
+            bodies = [self._form.dump(self._reply)]
+        else:
+            raise WorkflowError(f"The loop needs the SDK's parsed reply, and got a {type(self._reply).__name__}.")
+        return LoopReply(state, reason, bodies, requests)
+
+    def _names_job(self, turn: Turn) -> bool:
+        """Returns whether a background stream broke off after the provider had named its job, which then goes on."""
+        outcomes = (each.detail.outcome for each in self._events.streams[turn.stream_id] if each.detail)
+        return turn.reason in (None, Reason.STREAM_CUT, Reason.GAP) and any(
+            each and each.object_id for each in outcomes
+        )
 
     def _stop_at(self, reply: LoopReply, turns: int) -> Stop | None:
         """Returns how the loop stops at this reply, or None if it goes on.
 
         At the limit no tool runs: the model could not be told, and the open request keeps the run waiting.
         """
-        if reply.state in _WAITING:
+        if reply.state in WAITING:
             answerable = self._form.answerable
             goes_on = bool(reply.requests) and all(not answerable or each.type in answerable for each in reply.requests)
         else:
@@ -189,26 +291,8 @@ class Conversation:
             return reply.state, reply.reason
         return (reply.state, "turn_limit") if turns >= self._max_turns else None
 
-    def _batches(self, requests: list[ToolRequestView]) -> list[list[ToolRequestView]]:
-        """Groups the requests that may run at once.
-
-        Reads that follow one another run together. All else runs alone, in the model's order.
-        """
-        batches: list[list[ToolRequestView]] = []
-        for request in requests:
-            last = batches[-1] if batches else []
-            if 0 < len(last) < MAX_CONCURRENT_READS and self._only_reads(last[0]) and self._only_reads(request):
-                last.append(request)
-            else:
-                batches.append([request])
-        return batches
-
-    def _only_reads(self, request: ToolRequestView) -> bool:
-        contract = self._contracts.get(request.name or "")
-        return contract is not None and not contract.writes and request.type != APPROVAL_REQUEST
-
-    def _go_on(self, reply: LoopReply, answers: list[Json]) -> None:
-        self._history += answers
+    def _go_on(self, reply: LoopReply, items: list[Json], answers: list[Json]) -> None:
+        self._history += [*items, *answers]
         self._links, is_held = self._form.next_links(self._links, reply.bodies[-1])
         self._unsent = answers if is_held else list(self._history)
 
@@ -222,20 +306,52 @@ class Conversation:
             judged = replace(wanted, schema=None).judge(*texts)  # The ledger has checked the schema.
             if judged.payload is not None:
                 output = parse_text(judged.payload)
-        return (yield from self._concluded(stop, texts[0], output))
+        return (yield from self._concluded(stop, reply.cut_text or texts[0], output))
 
     def _concluded(self, stop: Stop, text: str, output: Any) -> Generator[Step, Any, Outcome]:
-        if stop[0] == State.COMPLETED and self._doubts_writes:
-            stop = _undone_write((yield Wait(lambda: self._tool_context.runtime.view(self._run.run_id)))) or stop
+        waiting_on = next((result for result in reversed(self._tools.results) if result.suspends), None)
+        yield Wait(self._check_lease)
+        if stop[0] == State.COMPLETED:
+            undone, waiting_on = yield Wait(self._tools.undone)
+            stop = undone or stop
         return Outcome(
             state=str(stop[0]),
             reason=stop[1] and str(stop[1]),
             text=text,
             output=output,
-            results=self._results,
+            results=self._tools.results,
+            waiting_on=waiting_on,
+            is_repeat=self._is_repeat,
             reply=self._reply,
             conversation=self._history,
         )
+
+
+def _messages(form: ConversationForm, append: Any) -> list[Any]:
+    given = [append] if isinstance(append, str | Mapping) or hasattr(append, "model_dump") else append
+    if not isinstance(given, list | tuple) or not given or "" in given:
+        raise WorkflowError(
+            f"append is a text, or a list of one or more messages, not {append!r:.50}. To resume, leave it out."
+        )
+    if all(not isinstance(each, str) for each in given):
+        return form.as_items(list(given))
+    return [item for each in given for item in form.as_items(each if isinstance(each, str) else [each])]
+
+
+def _said(items: list[Any]) -> list[tuple[str, str, Any]]:
+    return [piece[:3] for piece in pieces_in(USER, items)]
+
+
+def _can_be_sent_back(reply: LoopReply, items: list[Json]) -> bool:
+    """Returns whether a message may follow the reply. No API takes one that is empty, or has a call with no result."""
+    kinds = {kind for _, kind, *_ in pieces_in(ASSISTANT, items)}
+    if reply.state == State.COMPLETED:
+        return bool(kinds)
+    return is_answer(reply.state, reply.reason) and kinds == {"text"}
+
+
+def _are_same(late: ToolResult, result: ToolResult) -> bool:
+    return (late.operation_id, late.status, late.error) == (result.operation_id, result.status, result.error)
 
 
 def _own_turn(turns: list[Turn]) -> Turn:
@@ -255,26 +371,5 @@ def _own_turn(turns: list[Turn]) -> Turn:
     return turns[-1]
 
 
-def _answer(result: ToolResult) -> ToolAnswer:
-    call_id = result.request.call_id if result.request else None
-    return ToolAnswer(result.tool, call_id, result.content, result.output_json, result.is_error, result.message)
-
-
 def _in_order(requests: list[ToolRequestView]) -> list[ToolRequestView]:
     return sorted(requests, key=lambda request: int(request.id.rpartition("/")[2]))
-
-
-def _stop_for(result: ToolResult) -> Stop | None:
-    is_held_back = result.error in ("blocked", "read_only")
-    return (State.INCOMPLETE, result.error) if is_held_back else _SUSPENSIONS.get(result.status)
-
-
-def _undone_write(run: RunView) -> Stop | None:
-    """Returns the stop for a write that is not done, whatever the model says."""
-    reasons = {
-        **_SUSPENSIONS,
-        ToolStatus.REFUSED: (State.INCOMPLETE, Reason.WRITE_DENIED),
-        ToolStatus.FAILED: (State.INCOMPLETE, Reason.WRITE_FAILED),
-    }
-    statuses = {use.status for use in run.tools if use.standing}
-    return next((stop for status, stop in reasons.items() if status in statuses), None)

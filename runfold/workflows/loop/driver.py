@@ -11,9 +11,11 @@ from runfold.producers.adapters.conversation import APPROVAL_REQUEST
 from runfold.projections.views.models import ToolRequestView
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.invocation import in_thread
-from runfold.workflows.loop.conversation import Ask, Conversation, Execute, LoopRun, Step
+from runfold.workflows.loop.conversation import Conversation
 from runfold.workflows.loop.outcome import Outcome
-from runfold.workflows.loop.sdks import form_of
+from runfold.workflows.loop.reading import OnText, aread, read
+from runfold.workflows.loop.sdks import for_streaming, form_of, job_fetcher
+from runfold.workflows.loop.steps import Ask, Execute, LoopRun, Poll, Wait
 from runfold.workflows.results import ToolResult
 
 DEFAULT_MAX_TURNS: Final = 10
@@ -26,25 +28,41 @@ def converse(
     *,
     api: str | None = None,
     max_turns: int = DEFAULT_MAX_TURNS,
+    append: Any = None,
+    on_text: OnText | None = None,
     **request: Any,
 ) -> Outcome:
     """Calls the model and runs the tools that it asks for, until it is done or the run must wait.
 
     `create` is the SDK's own method, and `request` its arguments. Without the argument that holds the conversation,
-    the run's latest conversation is restored from the ledger and goes on.
+    the run's latest conversation is restored from the ledger and goes on. `append` adds messages to that, and a
+    conversation given with it is used only if the run has no call yet. `on_text` gets the model's text as it comes.
     """
-    return drive(Conversation(run, form_of(create, api), request, max_turns), run, create)
+    conversation, create = _prepared(run, create, api, max_turns, append, request)
+    return drive(conversation, run, create, on_text)
 
 
-def drive(conversation: Conversation, run: LoopRun, create: Callable[..., Any]) -> Outcome:
+def _prepared(
+    run: LoopRun, create: Callable[..., Any], api: str | None, max_turns: int, append: Any, request: dict[str, Any]
+) -> tuple[Conversation, Callable[..., Any]]:
+    form = form_of(create, api)
+    create, request = for_streaming(form, create, request)
+    return Conversation(run, form, request, max_turns, append=append, fetch_job=job_fetcher(form, create)), create
+
+
+def drive(conversation: Conversation, run: LoopRun, create: Callable[..., Any], on_text: OnText | None) -> Outcome:
     steps, answer = conversation.steps(), None
-    while True:
-        try:
-            step = steps.send(answer)
-        except StopIteration as end:
-            outcome: Outcome = end.value
-            return outcome
-        answer = _take(step, run, create)
+    try:
+        while True:
+            try:
+                step = steps.send(answer)
+            except StopIteration as end:
+                outcome: Outcome = end.value
+                return outcome
+            answer = _call(step, conversation, create, on_text) if isinstance(step, Ask | Poll) else _take(step, run)
+    finally:
+        if conversation.lease:
+            conversation.lease.release()
 
 
 async def aconverse(
@@ -54,30 +72,56 @@ async def aconverse(
     *,
     api: str | None = None,
     max_turns: int = DEFAULT_MAX_TURNS,
+    append: Any = None,
+    on_text: OnText | None = None,
     **request: Any,
 ) -> Outcome:
-    """Runs the loop as `converse` does, for an async client."""
-    return await adrive(Conversation(run, form_of(create, api), request, max_turns), run, create)
+    """Runs the loop as `converse` does, for an async client. `on_text` may be async too."""
+    conversation, create = _prepared(run, create, api, max_turns, append, request)
+    return await adrive(conversation, run, create, on_text)
 
 
-async def adrive(conversation: Conversation, run: LoopRun, create: Callable[..., Any]) -> Outcome:
+async def adrive(
+    conversation: Conversation, run: LoopRun, create: Callable[..., Any], on_text: OnText | None
+) -> Outcome:
     steps, answer = conversation.steps(), None
-    while True:
-        try:
-            step = steps.send(answer)
-        except StopIteration as end:
-            outcome: Outcome = end.value
-            return outcome
-        answer = await _atake(step, run, create)
+    try:
+        while True:
+            try:
+                step = steps.send(answer)
+            except StopIteration as end:
+                outcome: Outcome = end.value
+                return outcome
+            answer = await (
+                _acall(step, conversation, create, on_text) if isinstance(step, Ask | Poll) else _atake(step, run)
+            )
+    finally:
+        if conversation.lease:  # The thread finishes even if this task is cancelled again.
+            await asyncio.wrap_future(in_thread(conversation.lease.release))
 
 
-def _take(step: Step, run: LoopRun, create: Callable[..., Any]) -> Any:
-    if isinstance(step, Ask):
-        if inspect.iscoroutine(reply := create(**step.request)):
+def _call(step: Ask | Poll, conversation: Conversation, create: Callable[..., Any], on_text: OnText | None) -> Any:
+    with conversation.asking() as events:
+        if inspect.iscoroutine(reply := create(**step.request) if isinstance(step, Ask) else step.fetch()):
             reply.close()
             raise WorkflowError("The client is async. Use `await aconverse(...)`.")
-        return reply
-    if not isinstance(step, Execute):
+        read(reply, events, on_text if isinstance(step, Ask) else None)
+    return reply
+
+
+async def _acall(
+    step: Ask | Poll, conversation: Conversation, create: Callable[..., Any], on_text: OnText | None
+) -> Any:
+    with conversation.asking() as events:
+        if not inspect.isawaitable(reply := create(**step.request) if isinstance(step, Ask) else step.fetch()):
+            raise WorkflowError("The client is sync. Use `converse(...)`, or an async client.")
+        reply = await reply
+        await aread(reply, events, on_text if isinstance(step, Ask) else None)
+    return reply
+
+
+def _take(step: Execute | Wait, run: LoopRun) -> Any:
+    if isinstance(step, Wait):
         return step.work()
     if len(step.requests) == 1:
         return [_execute(run, step.requests[0])]
@@ -86,12 +130,8 @@ def _take(step: Step, run: LoopRun, create: Callable[..., Any]) -> Any:
     return [future.result() for future in futures]
 
 
-async def _atake(step: Step, run: LoopRun, create: Callable[..., Any]) -> Any:
-    if isinstance(step, Ask):
-        if not inspect.isawaitable(reply := create(**step.request)):
-            raise WorkflowError("The client is sync. Use `converse(...)`, or an async client.")
-        return await reply
-    if not isinstance(step, Execute):
+async def _atake(step: Execute | Wait, run: LoopRun) -> Any:
+    if isinstance(step, Wait):
         return await asyncio.wrap_future(in_thread(step.work))
     results = await asyncio.gather(*(_aexecute(run, request) for request in step.requests), return_exceptions=True)
     for result in results:

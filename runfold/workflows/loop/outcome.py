@@ -23,15 +23,14 @@ class Outcome:
     """The structured output, if the request asked for one, the model finished it and it fits the schema."""
     results: list[ToolResult] = field(default_factory=list)
     """Of the tools that this call of the loop ran, in the order that the model asked for them."""
+    waiting_on: ToolResult | None = None
+    """The result for which the run waits. It names the approval or the operation."""
+    is_repeat: bool = False
+    """The model was not called, and an earlier entry has had this text. Do not send it to anyone again."""
     reply: Any = field(default=None, repr=False)
-    """The SDK's last reply. None if the loop resumed and made no call."""
+    """The SDK's last reply, or the JSON body that a stream adds up to. None if the loop got no whole reply itself."""
     conversation: list[Any] = field(default_factory=list, repr=False)
     """In the API's own form, with the last reply. Where the provider holds the state, only the part seen here."""
-
-    @property
-    def waiting_on(self) -> ToolResult | None:
-        """Returns the result that suspended the run. It names the approval or the operation."""
-        return next((result for result in self.results if result.suspends), None)
 
 
 def texts_of(api: Api, bodies: Sequence[Json]) -> tuple[str, str | None]:

@@ -1,34 +1,25 @@
 """Reads a run's latest model call back from the ledger."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final
 
-from runfold.log.parts import join_parts
 from runfold.producers.adapters import JsonError, parse_json
 from runfold.producers.adapters.conversation import ConversationForm
-from runfold.producers.adapters.registry import spec_of
 from runfold.producers.adapters.wire.json_text import dump
 from runfold.producers.adapters.wire.shapes import Json
+from runfold.producers.adapters.wire.streamed import frames_in
 from runfold.producers.privacy.secret_patterns import MASK
 from runfold.producers.recording.request import fingerprint_of
+from runfold.projections.fold.calls import Call, ExchangeState
 from runfold.projections.views.models import CallView, RunView
 from runfold.schemas import Event, Kind, Reason, State
-from runfold.workflows.context import ToolContext
 from runfold.workflows.errors import WorkflowError
+from runfold.workflows.loop.call_events import reply_bytes
+from runfold.workflows.recorded_run import RecordedRun, entry_of, sdk_continues, was_answered
 
-_ANSWERED_BADLY: Final = frozenset(
-    {
-        Reason.REFUSAL,
-        Reason.CONTENT_FILTER,
-        Reason.TOKEN_LIMIT,
-        Reason.PROVIDER_LIMIT,
-        Reason.PROVIDER_STOPPED,
-        Reason.UNKNOWN_STOP,
-        Reason.INVALID_ARGUMENTS,
-        Reason.INVALID_OUTPUT,
-    }
-)
+_CUT: Final = (Reason.STREAM_CUT, Reason.CONNECTION_LOST)
 
 
 class CannotResumeError(WorkflowError):
@@ -41,88 +32,99 @@ class MissingFromLogError(Exception):
 
 @dataclass(frozen=True)
 class Restored:
-    run: RunView
     call: CallView
     carried: Json
     """The conversation and its links, as the call's request held them."""
     bodies: list[Json]
-    """The reply, which Gemini may give over several calls. Empty if the request must be sent again."""
+    """The reply, which Gemini may give over several calls. Empty if there is none."""
+    is_job: bool
+    is_running: bool
+    """It is a background job, and the log does not show its end."""
 
 
-def restore(tool_context: ToolContext, run_id: str, form: ConversationForm) -> Restored:
-    run = tool_context.runtime.view(run_id)
+def restore(run: RecordedRun, form: ConversationForm, dead: Collection[str] = ()) -> Restored:
+    """Reads only the latest call's records. One that an entry among the `dead` left open counts as cut."""
     try:
-        calls = latest_calls(run, form.api)
-        check_answer_is_latest(calls[-1], run)
-        events = join_parts(tool_context.runtime.events(run_id, [call.id for call in calls]))
-        streams = [[event for event in events if event.stream_id == call.id] for call in calls]
-        if not all(stream and stream[0].kind == Kind.CALL_STARTED for stream in streams):
+        latest = run.call(run.calls[-1]) if run.calls else None
+        is_running = latest is not None and latest.may_be_running
+        if latest and is_running and not _is_being_read(latest):
+            dead = [*dead, entry_of(run.calls[-1].id)]
+        views = latest_calls(run.view, run.calls, form.api, dead)
+        hops = _with_cut_hops(run, views)
+        replies = [_reply_exchanges(call) for call in hops] if was_answered(views[-1]) else []
+        first = hops[0].exchanges[0].stream.id
+        streams = run.streams({first, *(each.stream.id for exchanges in replies for each in exchanges)})
+        if first not in streams or streams[first][0].kind != Kind.CALL_STARTED:
             raise MissingFromLogError("its latest call has left the log")
-        carried = _carried(streams[0][0], form)
-        bodies = list(map(_reply, calls, streams)) if was_answered(calls[-1]) else []
+        carried = _carried(streams[first][0], form)
+        bodies = [_reply(exchanges, streams, form) for exchanges in replies]
     except MissingFromLogError as lack:
         raise CannotResumeError(
-            f"The run {run_id!r} cannot be resumed from the ledger: {lack}. Pass the conversation as `{form.key}`."
+            f"The run {run.view.run_id!r} cannot be resumed from the ledger: {lack}. "
+            f"Pass the conversation as `{form.key}`."
         ) from None
-    return Restored(run, calls[-1], carried, bodies)
+    return Restored(views[-1], carried, bodies, hops[-1].is_job, is_running)
 
 
-def latest_calls(run: RunView, api: str | None = None) -> list[CallView]:
-    """Returns the run's latest call, after any that were paused and that its SDK continued."""
-    calls = [call for call in run.calls if not _is_a_tools_own(call, run)]
+def _is_being_read(job: Call) -> bool:
+    return any(exchange.is_open for exchange in job.exchanges)
+
+
+def latest_calls(
+    run: RunView, calls: list[CallView], api: str | None = None, dead: Collection[str] = ()
+) -> list[CallView]:
+    """Returns the latest of a conversation's calls, after any that were paused and that its SDK continued."""
     if not calls:
         raise MissingFromLogError("it holds no model call")
-    last = calls.pop()
+    *before, last = calls
     if api not in (None, last.api):
         raise MissingFromLogError(f"its latest call was to {last.api}, not {api}")
-    if last.reason == Reason.BACKGROUND or last.exchanges > 1:
-        raise MissingFromLogError("its latest call is a background job")
-    if last.reason in (Reason.CALL_OPEN, Reason.EVENTS_MISSING):
+    if last.reason == Reason.EVENTS_MISSING or (last.reason == Reason.CALL_OPEN and entry_of(last.id) not in dead):
         raise CannotResumeError(
             f"The latest model call of the run {run.run_id!r} is still open, or not all of it has reached the log. "
             "If its process has died, enter the run with takes_over=True."
         )
-    if any(entry.capture != "full" for entry in run.entries if entry.id == _entry_of(last.id)):
+    if any(entry.capture != "full" for entry in run.entries if entry.id == entry_of(last.id)):
         raise MissingFromLogError("its content was not captured")
-    earlier = (call for call in reversed(calls) if _entry_of(call.id) == _entry_of(last.id) and call.http_status == 200)
-    hops = itertools.takewhile(lambda call: _sdk_continues(call) and call.reason == Reason.PAUSED, earlier)
+    earlier = (call for call in reversed(before) if entry_of(call.id) == entry_of(last.id) and call.http_status == 200)
+    hops = itertools.takewhile(lambda call: sdk_continues(call) and call.reason == Reason.PAUSED, earlier)
     return [*reversed(list(hops)), last]
 
 
+def _with_cut_hops(run: RecordedRun, views: list[CallView]) -> list[Call]:
+    """Returns the calls, after a stream that broke at a checkpoint and that its SDK continued from there."""
+    hops = [run.call(view) for view in views]
+    for view in reversed(run.calls[: run.calls.index(views[0])]):
+        earlier, request = run.call(view), hops[0].request
+        is_hop = sdk_continues(view) and view.streamed and view.reason in (*_CUT, Reason.PAUSED)
+        is_continued = request.continues is not None and request.continues == earlier.object_id
+        if not (is_hop and is_continued and entry_of(view.id) == entry_of(views[0].id)):
+            break
+        hops.insert(0, earlier)
+    return hops
+
+
 def check_answer_is_latest(call: CallView, run: RunView) -> None:
-    """Raises if the call ended the conversation and a later entry raised or died. Its answer would hide that."""
-    later = list(itertools.dropwhile(lambda entry: entry.id != _entry_of(call.id), run.entries))[1:]
-    if call.state == State.COMPLETED and any(entry.error or entry.taken_over for entry in later):
+    """Raises if the call ended the conversation and a later entry raised or died. Its answer would hide that.
+
+    A handler's entry does not count, since it has no message of its own.
+    """
+    later = list(itertools.dropwhile(lambda entry: entry.id != entry_of(call.id), run.entries))[1:]
+    if call.state == State.COMPLETED and any((each.error or each.taken_over) and not each.causes for each in later):
         raise CannotResumeError(
             f"The run {run.run_id!r} cannot be resumed from the ledger: an entry after its last answer failed, "
             "and may have had a message to send. Pass the conversation again."
         )
 
 
-def _sdk_continues(call: CallView) -> bool:
-    """Returns whether the SDK would continue this call by itself, if it were paused."""
-    spec = spec_of(call.api)
-    return bool(spec and spec.conversation and spec.conversation.pause_continued_by == "sdk")
-
-
-def _entry_of(stream_id: str) -> str:
-    return stream_id.partition(".")[0]
-
-
-def _is_a_tools_own(call: CallView, run: RunView) -> bool:
-    """Returns whether a tool made this model call, and not the loop."""
-    return any(
-        _entry_of(use.id) == _entry_of(call.id) and use.started_at < call.started_at <= (use.ended_at or run.updated_at)
-        for use in run.tools
-        if use.request is not None
+def was_handed_on(run: RecordedRun, call: CallView, entry_id: str) -> bool:
+    """Returns whether an entry that did not fail has had the end of this call, before the entry that asks now."""
+    reader = entry_of(run.call(call).deciding.stream.id)
+    ended_at = call.ended_at or run.view.updated_at
+    readers = (
+        each for each in run.view.entries if each.id == reader or (each.id != entry_id and each.opened_at > ended_at)
     )
-
-
-def was_answered(call: CallView) -> bool:
-    if call.reason == Reason.PAUSED:
-        return not _sdk_continues(call)
-    good = (State.COMPLETED, State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
-    return call.state in good or (call.state == State.INCOMPLETE and call.reason in _ANSWERED_BADLY)
+    return any(not each.error and (each.closed_at is not None or each.id == entry_id) for each in readers)
 
 
 def _carried(started: Event, form: ConversationForm) -> Json:
@@ -138,13 +140,26 @@ def _carried(started: Event, form: ConversationForm) -> Json:
     return {form.key: []} | carried
 
 
-def _reply(call: CallView, stream: list[Event]) -> Json:
-    if call.streamed:
-        raise MissingFromLogError("its latest reply was streamed")
-    if any(event.detail and event.detail.redacted for event in stream[1:]):
+def _reply_exchanges(call: Call) -> list[ExchangeState]:
+    """Returns the exchanges that hold the reply: one body, or a stream and the resumes that went on from it."""
+    if not call.deciding.request.streamed:
+        return [call.deciding]
+    return [each for each in call.output_exchanges if each.request.streamed]
+
+
+def _reply(exchanges: list[ExchangeState], streams: dict[str, list[Event]], form: ConversationForm) -> Json:
+    if any(each.stream.id not in streams for each in exchanges):
+        raise MissingFromLogError("its latest reply has left the log")
+    own = [streams[each.stream.id] for each in exchanges]
+    if any(event.detail and event.detail.redacted for stream in own for event in stream[1:]):
         raise MissingFromLogError("its latest reply was redacted")
+    raws = list(map(reply_bytes, own))
+    if not raws[-1]:  # As when a follower without the run's redaction hook fetched it.
+        raise MissingFromLogError("its latest reply was not captured")
+    if exchanges[-1].request.streamed:
+        return form.assemble([frame for raw in raws for frame in frames_in(raw)])
     try:
-        body: Json = parse_json(b"".join(event.raw or b"" for event in stream[1:]))
+        body: Json = parse_json(raws[0])
     except JsonError:
         raise MissingFromLogError("its latest reply has left the log") from None
     return body

@@ -61,12 +61,29 @@ def form_of(create: Callable[..., Any], api: str | None) -> ConversationForm:
     return _WITH_SDK_TYPES.get(api) or conversation_form(api)
 
 
+def for_streaming(form: ConversationForm, create: Callable[..., Any], request: Json) -> tuple[Callable[..., Any], Json]:
+    """Returns the method and the arguments by which the SDK takes `stream=True`."""
+    if (streaming := form.sdk_method.streaming) is None:
+        return create, request | form.stream_arguments(request) if request.get("stream") else request
+    method = _beside(create, streaming) if request.get("stream") else None
+    return method or create, {name: value for name, value in request.items() if name != "stream"}
+
+
+def job_fetcher(form: ConversationForm, create: Callable[..., Any]) -> Callable[[str], Any] | None:
+    """Returns the SDK's method that fetches a background job, unless `create` is a wrapper."""
+    return _beside(create, form.sdk_method.polling) if form.sdk_method.polling else None
+
+
+def _beside(create: Callable[..., Any], name: str) -> Callable[..., Any] | None:
+    return getattr(getattr(create, "__self__", None), name, None)
+
+
 def _api_of(create: Callable[..., Any]) -> str:
     owner, name = type(getattr(create, "__self__", None)), getattr(create, "__name__", None)
     for form in filter(None, (spec.conversation for spec in APIS.values())):
         method = form.sdk_method
         is_owner = owner.__module__.startswith(method.module) and owner.__name__.endswith(method.owner)
-        if is_owner and name == method.path.rpartition(".")[2]:
+        if is_owner and name is not None and name in (method.path.rpartition(".")[2], method.streaming):
             return form.api
     raise WorkflowError(
         f"The loop cannot tell which API {name or type(create).__name__} calls. Give it the SDK's own method, such as "

@@ -15,6 +15,7 @@ from runfold.projections import migrations
 from runfold.projections.store import (
     archive_tables,
     authority_tables,
+    conversation_tables,
     job_tables,
     key_tables,
     notification_tables,
@@ -50,7 +51,7 @@ def test_the_migrations_build_the_tables(database_url):
         options = {"version_table": VERSION_TABLE, "compare_type": True}
         both = [tables.metadata, authority_tables.metadata, job_tables.metadata, webhooks.metadata]
         both += [removal_tables.metadata, archive_tables.metadata, key_tables.metadata]
-        both += [notification_tables.metadata, resumption_tables.metadata]
+        both += [notification_tables.metadata, resumption_tables.metadata, conversation_tables.metadata]
         assert {each.metadata for each in (authority_tables, authority_tables, authority_tables)} == {both[1]}
         assert compare_metadata(MigrationContext.configure(connection, opts=options), both) == []
         # Alembic compares neither, and bulk inserts go by the order.

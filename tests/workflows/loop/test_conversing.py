@@ -257,7 +257,8 @@ def test_misuse_is_refused_and_no_tool_runs(ledger, provider, shop):
             (sdks.async_openai.responses.create, {}, "aconverse"),
             (sdks.openai.completions.create, {}, "cannot tell which API"),
             (create, {"api": "cohere"}, "no API"),
-            (create, {"stream": True}, "not stream"),
+            (create, {"extra_body": {"n": 2}}, "not several choices"),
+            (create, {"append": []}, "one or more messages"),
             (create, {"max_turns": 0}, "max_turns"),
             (twice, {"api": "openai.responses"}, "Another model call"),
         ]:

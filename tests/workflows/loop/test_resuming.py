@@ -152,14 +152,10 @@ def test_content_that_was_not_kept(clean_environment, policy_file, provider, sho
     assert (shop.sends, len(provider.requests)) == (0, 1)
 
 
-def test_other_runs_that_cannot_be_resumed(ledger, provider, sdks, shop, monkeypatch):
+def test_other_runs_that_cannot_be_resumed(ledger, provider, monkeypatch):
     with pytest.raises(CannotResumeError, match=r"no model call.*`input`"):
         talk(ledger, provider.url, [], prompt=None)
-    provider.script(asks(), asks())
-    with ledger.run("w", **ENTRY):
-        sdks.call(streamed=True)
-    with pytest.raises(CannotResumeError, match="streamed"):
-        talk(ledger, provider.url, [], prompt=None)
+    provider.script(asks())
     talk(ledger, provider.url, [], max_turns=1)
     with pytest.raises(CannotResumeError, match=r"was to openai\.responses"):
         talk(ledger, provider.url, [], Api.OPENAI_CHAT, prompt=None)
