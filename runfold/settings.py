@@ -79,6 +79,8 @@ class Settings(KafkaSettings):
     """A Cedar file that says which tools may run. Without a policy none does."""
     policy_entities: Path | None = None
     """A JSON file of Cedar entities for that policy, such as principals and their scopes."""
+    approval_timeout: float | None = Field(None, ge=0.001, le=366 * 86400)
+    """Seconds after which an approval that nobody has decided on expires, unless its run says. By default, never."""
     mcp: Path | None = None
     """A TOML file of the MCP servers that `runfold serve` fronts, and the contracts of their tools."""
     prices: Path | None = None
@@ -132,7 +134,15 @@ class Settings(KafkaSettings):
         return value.lower() if isinstance(value, str) else value
 
     @field_validator(
-        *("expire_after", "log_timeout", "session_timeout", "kafka_linger", "retention_days", "topic_retention_days"),
+        *(
+            "expire_after",
+            "approval_timeout",
+            "log_timeout",
+            "session_timeout",
+            "kafka_linger",
+            "retention_days",
+            "topic_retention_days",
+        ),
         mode="before",
     )
     @classmethod

@@ -4,7 +4,7 @@ A handler's entry names its causes, so the log itself says which have been dealt
 """
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from runfold.projections.fold.entries import EntryState
 from runfold.projections.fold.evidence import Evidence
@@ -15,9 +15,9 @@ from runfold.projections.store.resumption_hints import SHUTDOWN_ERRORS
 from runfold.schemas import Access, Entry, Kind, Reason, State, ToolStatus
 from runfold.schemas.causes import Cause, CauseKind
 
-_UNSETTLED = (ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
-_DECIDED = {"denied": CauseKind.APPROVAL_DENIED, "expired": CauseKind.APPROVAL_EXPIRED}
-_UNANSWERED = (
+_UNSETTLED: Final = (ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
+_DECIDED: Final = {"denied": CauseKind.APPROVAL_DENIED, "expired": CauseKind.APPROVAL_EXPIRED}
+_UNANSWERED: Final = (
     Reason.HTTP_ERROR,
     Reason.PROVIDER_ERROR,
     Reason.CONNECTION_FAILED,
@@ -60,7 +60,8 @@ class _Reader:
     def __init__(self, evidence: Evidence, dead: Collection[str]) -> None:
         self._evidence, self._dead, self._timeline = evidence, dead, evidence.timeline
         self._states = {each.stream.id: each for each in evidence.entry_states if each.entry}
-        streams = [each.stream for each in (*evidence.exchanges, *evidence.uses, *evidence.spans)]
+        streams = [each.stream for each in evidence.exchanges] + [each.stream for each in evidence.uses]
+        streams += [each.stream for each in evidence.spans]
         working = set(map(entry_id_of, streams))
         self._named: set[str] = set()
         self._own_starts: list[Point] = []

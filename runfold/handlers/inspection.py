@@ -149,5 +149,5 @@ class Inspector:
         now, row = self._runtime.tool_context.authority.operation(pending.cause.id)
         if row is None or row.state not in (Phase.RUNNING, Phase.IN_DOUBT):
             return 0
-        contract = contracts_of(handler.tools).get(pending.tool)
+        contract = contracts_of(handler.tools, self._runtime.tool_context).get(pending.tool)
         return None if contract and contract.reconcile is None else Deadlines(row, now).to_settle

@@ -148,8 +148,8 @@ class Leases:
         due = sa.select(_ROW.run_id, _ROW.holder, is_held.label("is_held"))
         due = due.where(_ROW.workflow.in_(workflows), _ROW.due_at <= now).order_by(_ROW.due_at)
         with self._database.reading() as connection:
-            # Held rows are few, and come first only by chance, so they get a query of their own if they fill this one.
             rows = connection.execute(due.limit(limit + len(but))).all()
+            # Other processes' runs must not hide the free ones behind them.
             if len(rows) == limit + len(but) and any(row.is_held for row in rows):
                 rows = [*connection.execute(due.where(is_held)), *connection.execute(due.where(~is_held).limit(limit))]
         free = [
@@ -157,12 +157,13 @@ class Leases:
             for row in rows
             if row.run_id not in but and (not row.is_held or liveness.is_alive(self._folder, row.holder) is False)
         ]
-        return [lease for row in free[:limit] if (lease := self._take(row))]
+        taken = (self._take(row.run_id, row.holder if row.is_held else None) for row in free[:limit])
+        return [lease for lease in taken if lease]
 
-    def _take(self, seen: sa.Row[Any]) -> Lease | None:
+    def _take(self, run_id: str, dead_holder: str | None) -> Lease | None:
         database, began = self._database, _clocks()
-        is_free = _ROW.holder == seen.holder if seen.is_held else _ROW.held_until <= time_in(database)
-        take = resumptions.update().where(_ROW.run_id == seen.run_id, is_free, _ROW.due_at <= time_in(database))
+        is_free = _ROW.holder == dead_holder if dead_holder else _ROW.held_until <= time_in(database)
+        take = resumptions.update().where(_ROW.run_id == run_id, is_free, _ROW.due_at <= time_in(database))
         take = take.values(holder=self._holder, held_until=time_in(database, self._lasts))
         with database.transaction(writes=True) as connection:
             row = connection.execute(take.returning(resumptions, time_in(database).label("now"))).first()

@@ -82,9 +82,9 @@ class Resumer:
             thread.join(max(deadline - time.monotonic(), 0))
         for lease, _ in list(self._held.values()):
             lease.is_lost = True
+        self._stopped.set()
         for task in self._tasks.copy():
             task.cancel()
-        self._stopped.set()
         if self._own_loop:
             self._own_loop.stop()
         self._inspector.close()
@@ -158,7 +158,10 @@ class Resumer:
         handler = self._handlers[lease.workflow]
         finding = self._inspector.inspect(lease.run_id, handler, self._since[lease.workflow])
         if not finding.due:
-            lease.finish() if finding.look_in is None else lease.release(finding.look_in)
+            if finding.look_in is None:
+                lease.finish()
+            else:
+                lease.release(finding.look_in)
             return False
         causes = set(map(str, calling.causes_to_call_for(finding)))
         if not causes <= lease.causes:

@@ -62,7 +62,14 @@ def resumption_of(runtime: Runtime, run_id: str, workflow: str | None) -> Resump
     with runtime.database.transaction() as db:
         if workflow is None or db.scalar(sa.select(handlers.c.since).filter_by(workflow=storable(workflow))) is None:
             return None
-        idle = {"tenant": None, "causes": [], "tries": 0, "error": None, "is_due": False, "gave_up_at": None}
+        idle: dict[str, Any] = {
+            "tenant": None,
+            "causes": [],
+            "tries": 0,
+            "error": None,
+            "is_due": False,
+            "gave_up_at": None,
+        }
         return _views(db, [run_id]).get(run_id) or ResumptionView.model_validate(
             idle | {"run_id": run_id, "workflow": workflow}
         )

@@ -112,6 +112,7 @@ class Runtime(RecorderContext):
             workflow=ADHOC_WORKFLOW,
             capture=settings.capture,
             expire_after_ms=round(settings.expire_after * 1000),
+            approval_timeout_ms=round(settings.approval_timeout * 1000) if settings.approval_timeout else None,
             service=settings.service,
             release=settings.release,
             terms=Terms(metadata_only=settings.capture != "full", redacted=redactor is not None),

@@ -9,7 +9,15 @@ import pytest
 from runfold import Ledger
 from runfold.testing import Reply
 
-READERS = [["runs"], ["show", "r-1"], ["tail"], ["quarantine", "list"], ["approvals", "list"], ["operations"]]
+READERS = [
+    ["runs"],
+    ["show", "r-1"],
+    ["tail"],
+    ["quarantine", "list"],
+    ["approvals", "list"],
+    ["operations"],
+    ["handlers"],
+]
 
 
 def test_version(cli):

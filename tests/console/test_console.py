@@ -224,6 +224,7 @@ def test_every_page_draws_and_fits(console, ledger, scheme, width):
         "approvals?all=true": "Spent",
         "operations": "Attempt 1",
         "operations?run=mistyped": "None matches",
+        "handlers": "No handler has given up",
         "api": "/api/approvals/grant",
         "charts": "calls unpriced",
     }.items():

@@ -2,10 +2,13 @@
 
 from playwright.sync_api import expect
 
+from runfold import Ledger
 from runfold.projections.times import to_datetime
 from runfold.projections.views.pagination import cursor_at
 from tests.console.test_console import button, confirm, go, link
+from tests.handlers.desk import Desk
 from tests.ops.quarantine.scene import body_with
+from tests.workflows.shop import POLICY
 
 
 def test_dialogs_name_run_and_tenant(embedded, browse):
@@ -59,3 +62,20 @@ def test_a_change_that_gets_no_answer_says_so_and_an_emptied_page_is_not_an_empt
     expect(link(page, "Open the run")).to_be_visible()
     link(page, "Go to the first page").click()
     expect(page.get_by_text("Nothing waits for approval")).to_be_visible()
+
+
+def test_a_handler_that_gave_up_is_retried(embedded, browse, tmp_path):
+    (policy := tmp_path / "policy.cedar").write_text(POLICY)
+    with Ledger(dir=embedded.ledger.settings.dir, policy=policy) as ledger:
+        desk = Desk(ledger)
+        desk.granted()
+        desk.handle(lambda run: {}["customer"], tries=1)
+        desk.resume(desk.queue)
+    page = browse(embedded.url, f"run?id={desk.run_id}")
+
+    link(page, "Open its handler's queue").click()
+    expect(page.get_by_role("article")).to_contain_text("Raised KeyError")
+    expect(link(page, "Given up").locator(".count")).to_have_text("1")
+    button(page, "Retry").click()
+    page.get_by_role("dialog").get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("article")).to_have_count(0)

@@ -17,6 +17,7 @@ from tests.paths import ROOT
         "README.md",
         "docs/guides/following.md",
         "docs/guides/recording.md",
+        "docs/guides/resuming.md",
         "docs/guides/sessions.md",
         "docs/reference/settings.md",
         "docs/guides/spans.md",
@@ -27,7 +28,8 @@ from tests.paths import ROOT
 def test_the_python_of_a_page_runs(page, provider, tmp_path):
     provider.responder = lambda request: Reply("Yes.")
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    rules = re.findall(r"```cedar\n(.*?)```", (ROOT / "docs/guides/policy.md").read_text("utf-8"), re.DOTALL)
+    policy_page = page if page == "docs/guides/resuming.md" else "docs/guides/policy.md"
+    rules = re.findall(r"```cedar\n(.*?)```", (ROOT / policy_page).read_text("utf-8"), re.DOTALL)
     (tmp_path / "policy.cedar").write_text("\n".join(rules))
     keys = {f"{name}_API_KEY": "unused" for name in ("OPENAI", "ANTHROPIC", "GEMINI")}
     environment = os.environ | keys | {"OPENAI_BASE_URL": provider.url + "/v1"}

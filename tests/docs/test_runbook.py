@@ -17,6 +17,7 @@ from runfold import Ledger, UnknownEventError
 from runfold.cli import app
 from runfold.testing import Reply
 from runfold.workflows import InDoubtError, ToolError, tool
+from tests.handlers.desk import Desk
 from tests.ops.quarantine.scene import reply_with
 from tests.paths import ROOT
 from tests.sdks import Sdks
@@ -101,10 +102,23 @@ def a_bad_release(provider):
     yield
 
 
+def a_handler_that_gave_up(provider):
+    Path("policy.cedar").write_text(POLICY)
+    with Ledger(policy="policy.cedar") as ledger:
+        desk = Desk(ledger)
+        desk.workflow, desk.run_id = "refunds", "ticket-950"
+        desk.granted()
+        desk.handle(lambda run: {}["customer"])
+        desk.resume(desk.queue)
+        yield
+        yield
+
+
 INCIDENTS = {
     "Was order 1042 refunded?": a_refund_in_doubt,
     "Every consequential run has failed since 02:10": a_new_event_type,
     "Replies are cut or refused since the last release": a_bad_release,
+    "A handler has given up": a_handler_that_gave_up,
 }
 
 

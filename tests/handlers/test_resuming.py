@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from runfold import Ledger
 from runfold.cli.app import app
 from runfold.handlers.leases import Leases
+from runfold.projections.store.notification_tables import notifications
 from runfold.projections.store.resumption_tables import resumptions
 from runfold.schemas.errors import UsageError
 from runfold.testing import Reply, Stall
@@ -32,8 +33,6 @@ def test_a_handler_that_gets_no_further_gives_up_and_can_be_retried(desk, caplog
     desk.handle(lambda run: works[-1](run), tries=3)
 
     desk.resume(desk.queue)
-    desk.ledger.score(desk.run_id, "helpful", 0)
-    desk.resume()
 
     [listed] = json.loads(runfold("handlers", "list", "--json").stdout)
     assert (listed["tries"], listed["error"], listed["causes"]) == (3, error, [f"approval_granted:{approval_id}"])
@@ -124,6 +123,43 @@ def test_a_holder_that_lost_its_lease_gets_no_reply_and_runs_no_tool(desk, provi
         eventually(lambda: len(errors) == 3)
 
     assert (errors, len(provider.requests), desk.shop.sends) == (["LeaseLostError"] * 3, 1, 0)
+
+
+@pytest.mark.parametrize("any_desk", ["kafka"], indirect=True)
+def test_a_holder_that_thaws_on_another_machine_spoils_nothing(any_desk, tmp_path):
+    frozen, thawed = any_desk, threading.Event()
+    frozen.granted()
+    frozen.handle(lambda run: [thawed.wait(60), frozen.pay(run), frozen.calls.append("answered")])
+    with (context := frozen.resuming()), Ledger(frozen.ledger.settings, dir=tmp_path / "elsewhere") as ledger:
+        eventually(lambda: frozen.calls)
+        lease, _ = context._resumer._held[frozen.run_id]
+        other = Desk(ledger)
+        other.workflow, other.run_id = frozen.workflow, frozen.run_id
+        other.handle()
+        with lease._renewing:  # It renews nothing, and its lease lapses.
+            with ledger._runtime.database.transaction(writes=True) as db:
+                db.execute(resumptions.update().filter_by(run_id=frozen.run_id).values(held_until=0))
+            assert other.resume(lambda: other.calls).entries[1].taken_over
+            lease._renewed_at = 0, 0
+        thawed.set()
+
+    assert (frozen.ledger.wait(frozen.run_id).state, frozen.rows()) == ("completed", [])
+    assert (frozen.shop.sends, other.shop.sends, len(frozen.calls), len(other.calls)) == (0, 1, 1, 1)
+
+
+def test_giving_up_is_notified_once(desk):
+    desk.runtime.database.notifies_since = 0
+    desk.granted()
+    desk.handle(fail, tries=2)
+    desk.resume(desk.queue)
+    desk.ledger.score(desk.run_id, "helpful", 0)
+    with desk.resuming():
+        eventually(lambda: desk.rows()[0].revision == desk.ledger.view(desk.run_id).revision)
+
+    with desk.runtime.database.transaction() as db:
+        [row] = db.execute(notifications.select().filter_by(type="handler.gave_up")).all()
+    data = {"workflow": desk.workflow, "tenant": "acme", "attempts": 2, "error_type": "KeyError"}
+    assert (row.run_id, json.loads(row.data), len(desk.calls)) == (desk.run_id, data, 2)
 
 
 def test_of_rivals_one_gets_the_lease_and_a_dead_holder_loses_it_at_once(database_url, policy_file):

@@ -59,7 +59,7 @@ function Decisions({ approval }) {
       done=${() => said(`Denied ${tool}.`)} />
     <${Action} ...${about} label="Grant" primary path="approvals/grant" title="Grant this ${tool}?" fields=${terms}
       effect="It runs once, when the application resumes the run."
-      done=${(granted, given) => said(`${outcomeOf(granted, given)} The application must resume the run before ${timestamp(granted.expires_at)}.`)} />
+      done=${(granted, given) => said(`${outcomeOf(granted, given)} Its handler, or the application, must resume the run before ${timestamp(granted.expires_at)}.`)} />
   `;
 }
 
