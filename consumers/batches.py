@@ -8,6 +8,7 @@ from runfold.consumers.cache import CachedRun, RunCache
 from runfold.consumers.decoder import Record, RecordDecoder
 from runfold.consumers.judging import fold_run
 from runfold.consumers.messages import messages_of
+from runfold.consumers.notifications.news import news_in
 from runfold.consumers.retention.removed import RemovedRuns, drop_pruned
 from runfold.projections.analytics.pricing import Prices
 from runfold.projections.analytics.run_rows import RunRows
@@ -81,9 +82,10 @@ class BatchBuilder:
     def finish(
         self, batch: Batch, shares: list[Share], authority_facts: list[AuthorityFact], *, everything: bool
     ) -> None:
-        """Adds the messages and the archive's progress to a batch that is to be committed, and restores its writes."""
+        """Adds the messages, news and archive's progress to a batch to be committed, and restores its writes."""
         for part, share in zip(batch.parts, shares, strict=True):
             part.quarantined += self._copies_of_misplaced(part, share)
+            batch.news += news_in(part)
             if self.publishes:
                 part.messages = messages_of(part)
             if self.archiver is not None:

@@ -22,6 +22,7 @@ from runfold.consumers.deferral import EARLY_S, DeferredRecords
 from runfold.consumers.retention.removed import RemovedRuns
 from runfold.projections.analytics.pricing import BUNDLED, Prices
 from runfold.projections.analytics.stored_prices import adopt_prices
+from runfold.projections.store.folded_news import note_refolds
 from runfold.projections.store.positions import Position
 from runfold.projections.store.writer import Batch, ConflictError, PartitionBatch, Store
 from runfold.schemas import RunfoldError
@@ -73,6 +74,8 @@ class Pipeline:
         self.records = self.quarantined = 0
         """How many it has folded, and how many it has copied to quarantine."""
         self._positions: dict[int, Position] | None = None
+        self._committed: dict[int, int] = {}
+        """How far each partition is known to have been folded. A database that is behind that has been restored."""
         self._deferred: dict[int, DeferredRecords] = {}
         self._generation = 0
         self._cache = RunCache()
@@ -98,6 +101,7 @@ class Pipeline:
     def start_over(self, partition: int) -> None:
         """Drops what is deferred of a partition that has been rewound. It may not have had a position to lose."""
         self._deferred.pop(partition, None)
+        self._committed.pop(partition, None)
         self.invalidate_cache()
 
     def fold(self, partition: int, records: Sequence[Record], *, start: int) -> int:
@@ -159,6 +163,9 @@ class Pipeline:
             self._given_prices = BUNDLED
             self._generation = self.store.generation()
             positions = {partition: each for partition, (each, _) in self.store.progress(self.source).items()}
+            offsets = {partition: each.offset for partition, each in positions.items()}
+            note_refolds(self.store.database, self.source, offsets, self._committed)
+            self._committed = offsets
             self._deferred = {at: each for at, each in self._deferred.items() if each.saved == positions.get(at)}
             self._positions = positions
         return self._positions
@@ -276,6 +283,7 @@ class Pipeline:
         else:
             self.invalidate_cache()
         for part in batch.parts:
+            self._committed[part.partition] = part.after.offset
             if deferred := self._deferred.get(part.partition):
                 deferred.saved = part.after
             self.quarantined += len(part.quarantined)

@@ -51,6 +51,11 @@ def _nearest(name: str, known: list[str]) -> str:
     return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
+def _is_address(url: str, rest: str) -> bool:
+    match = re.fullmatch(r"(?i:https?)://(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?" + rest, url, re.ASCII)
+    return match is not None and 0 < int(match[1] or 1) < 2**16
+
+
 Capture = Literal["full", "metadata"]
 
 
@@ -91,6 +96,12 @@ class Settings(KafkaSettings):
     """Where the archive's bodies lie: a folder, or file://, s3://, gs:// or az://. By default, in the database."""
     reply_secret: SecretStr | None = Field(None, min_length=32)
     """Signs reply tokens, if the application and the server share no database. By default, a key in the database."""
+    notify_url: SecretStr | None = None
+    """Where notifications are posted: your own endpoint, or a Slack-style incoming webhook."""
+    notify_secret: SecretStr | None = None
+    """Signs them as Standard Webhooks: whsec_ and base64, or several with spaces between. Unset, they are chat text."""
+    console_url: str = "http://127.0.0.1:8400"
+    """The address at which people reach `runfold serve`, for the links in notifications."""
     replay: str | None = None
     """The address of `runfold replay --serve`. Calls are then answered from a recorded run, and no tool runs."""
     service: str | None = Field(None, max_length=256)
@@ -127,6 +138,38 @@ class Settings(KafkaSettings):
                 "The address of another S3 server goes in AWS_ENDPOINT_URL"
             )
         return f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
+
+    @field_validator("notify_url", "notify_secret", mode="before")
+    @classmethod
+    def _stripped(cls, value: object) -> object:
+        return value.strip() or None if isinstance(value, str) else value
+
+    @field_validator("notify_url")
+    @classmethod
+    def _as_an_address(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not _is_address(url.get_secret_value(), r"(?:[/?][^\s\0-\x1f\x7f#]*)?"):
+            raise ValueError("It is https://HOST/PATH or http://HOST/PATH, without a user, a password or a fragment")
+        return url
+
+    @field_validator("notify_secret")
+    @classmethod
+    def _as_signing_keys(cls, secrets: SecretStr | None) -> SecretStr | None:
+        for secret in secrets.get_secret_value().split() if secrets else ():
+            from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
+
+            try:
+                Webhook(secret)
+            except (ValueError, EmptyWebhookSecretError):
+                raise ValueError('It is whsec_ and base64. Make one: echo "whsec_$(openssl rand -base64 32)"') from None
+        return secrets
+
+    @field_validator("console_url")
+    @classmethod
+    def _as_a_base_of_links(cls, url: str) -> str:
+        if not _is_address(url := url.strip(), r"(?:/[\w./~%-]*)?"):
+            raise ValueError("It is https://HOST or https://HOST/PATH, without a user, a query or a fragment")
+        parts = urlsplit(url)
+        return parts._replace(path=parts.path.rstrip("/").removesuffix("/console")).geturl()
 
     @field_validator("capture", mode="before")
     @classmethod

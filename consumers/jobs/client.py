@@ -1,8 +1,6 @@
 """Sends runfold's own requests about a job, and records them in its run through the application's adapters."""
 
 import asyncio
-import email.utils
-import math
 import re
 import time
 from collections.abc import AsyncIterator
@@ -14,6 +12,7 @@ import httpx2
 
 from runfold.consumers.jobs.cursors import Cursor, request_of
 from runfold.consumers.jobs.job import JOB_ROUTES, Job, JobRuntime
+from runfold.consumers.retry_after import retry_after
 from runfold.producers.adapters import route
 from runfold.producers.providers import PROVIDERS
 from runfold.producers.recording.entry import SystemEntry
@@ -27,7 +26,6 @@ from runfold.upstreams import Upstream
 
 _TIMEOUT: Final = httpx2.Timeout(30, connect=5)
 _LONGEST_FETCH_S: Final = 120.0
-_LONGEST_RETRY_AFTER_S: Final = 86400.0
 _PEEKED_BYTES: Final = 1 << 20
 _PLAIN_PATH: Final = re.compile(r"(?:/(?!\.+(?:/|$))[\w.~%:@=-]+)+", re.ASCII)
 _FIRST_EVENT: Final = re.compile(rb"data:[^\r\n]*[\r\n]")
@@ -73,12 +71,12 @@ async def send(
     entry = SystemEntry(context, job.run_id, _entry(runtime, job))
     observer = context.request_guard.observe_job(entry, sanitized, created) if created.hosted_policy else None
     exchange = ExchangeRecorder(entry, sanitized, lambda _: None, observer)
-    retry_after = 0.0
+    wait = 0.0
     try:
         async with asyncio.timeout(job.call.expires_at / 1e6 - time.time() if cursor else _LONGEST_FETCH_S):
             response = await client.send(request, stream=True)
             try:
-                retry_after = _retry_after(response.headers)
+                wait = retry_after(response.headers)
                 exchange.answered(response.status_code, response.headers)
                 await _read(response.aiter_bytes(), exchange, cursor if response.is_success else None)
             finally:
@@ -89,7 +87,7 @@ async def send(
         exchange.end(Ending.CLOSED)
     if exchange.stopped_by is not None:
         await asyncio.to_thread(runtime.recorder.recorder_context.on_stop, job.run_id)
-    return ProviderReply(exchange.status, retry_after, exchange.turn.state if exchange.reported_end() else None)
+    return ProviderReply(exchange.status, wait, exchange.turn.state if exchange.reported_end() else None)
 
 
 async def _read(chunks: AsyncIterator[bytes], exchange: ExchangeRecorder, cursor: Cursor | None) -> None:
@@ -146,20 +144,3 @@ def _outgoing(job: Job, upstream: Upstream, purpose: Purpose, cursor: Cursor | N
     headers["accept"] = "text/event-stream" if cursor else "application/json"
     headers |= PROVIDERS[job.provider].auth_headers(key, is_azure="api-version" in options)
     return OutgoingRequest(found, method, upstream.host, path, query, headers)
-
-
-def _retry_after(headers: httpx2.Headers) -> float:
-    """Returns the seconds to wait. The header gives seconds or a date."""
-    given = headers.get("retry-after", "")
-    for read in (
-        lambda: float(headers.get("retry-after-ms", "")) / 1000,
-        lambda: float(given),
-        lambda: email.utils.parsedate_to_datetime(given).timestamp() - time.time(),
-    ):
-        try:
-            seconds: float = read()  # type: ignore[no-untyped-call]
-        except (ValueError, OverflowError):
-            continue
-        if math.isfinite(seconds):
-            return min(max(seconds, 0), _LONGEST_RETRY_AFTER_S)
-    return 0

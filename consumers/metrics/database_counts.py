@@ -6,6 +6,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from runfold.consumers.metrics.server import Metric
+from runfold.consumers.notifications.status import delivery_status
 from runfold.projections.store import authority_tables, tables
 from runfold.projections.store.authority_tables import is_in_doubt
 from runfold.projections.store.database import Database
@@ -24,6 +25,7 @@ def count_in_database(database: Database, source: str) -> list[Metric]:
             rows = sa.select(sa.literal(1)).select_from(table).where(*conditions).limit(EXACT_UP_TO).subquery()
             return connection.scalar(sa.select(sa.func.count()).select_from(rows)) or 0
 
+        delivery = delivery_status(connection)
         return [
             Metric("runfold_runs", "Runs by state.", _runs_by_state(database, connection), "state"),
             Metric(
@@ -46,6 +48,12 @@ def count_in_database(database: Database, source: str) -> list[Metric]:
                 "runfold_handlers_given_up",
                 "Runs whose handler has used all its tries.",
                 count(resumptions, resumptions.c.gave_up_at.is_not(None)),
+            ),
+            Metric("runfold_notifications_unsent", "Notifications that no receiver has taken.", delivery.unsent),
+            Metric(
+                "runfold_notifications_oldest_unsent_seconds",
+                "The age of the oldest unsent notification.",
+                delivery.oldest_unsent_s,
             ),
         ]
 

@@ -1,4 +1,4 @@
-"""`runfold worker`: folds its share of the events topic, publishes the outbox, joins webhooks and expires runs."""
+"""`runfold worker`: folds its share of the events, publishes the outbox, joins webhooks, expires runs and notifies."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,14 @@ import importlib.util
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, Final
 
 from runfold.consumers.decoder import Record
 from runfold.consumers.metrics.server import serving
 from runfold.consumers.metrics.worker_health import WorkerHealth
+from runfold.consumers.notifications.notifier import Notifier
+from runfold.consumers.notifications.status import is_on
 from runfold.consumers.retention.markers import Markers, markers_of
 from runfold.consumers.retention.pruner import Pruner
 from runfold.consumers.service import start_logging, until_signal
@@ -25,6 +28,7 @@ from runfold.consumers.worker.publisher import Publisher
 from runfold.log.control import Controls
 from runfold.log.kafka.control import followed_controls
 from runfold.log.kafka.errors import AccessError, BrokerError
+from runfold.log.kafka.lag import committed_offsets
 from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.retry import Outage
 from runfold.log.kafka.sender import Sender
@@ -32,6 +36,7 @@ from runfold.log.kafka.topics import ensure_topics
 from runfold.projections.analytics.price_file import load_prices
 from runfold.projections.archive.reader import Archive
 from runfold.projections.store.database import Database
+from runfold.projections.store.folded_news import note_refolds
 from runfold.projections.store.writer import Store
 from runfold.schemas import RunfoldError
 from runfold.settings import Settings, SettingsError
@@ -63,9 +68,29 @@ def run_worker(settings: Settings) -> None:
     with contextlib.closing(Database(settings.projections_url)) as database, followed_controls(settings) as controls:
         check_store(Archive.at(database, settings.archive_url), settings.topic("events"))
         health = WorkerHealth(database, settings)
-        with serving(settings.metrics_address, health):
+        with serving(settings.metrics_address, health), _notifying(settings, database):
             uvloop.run(until_signal(_serve(settings, Store(database), health, controls)))
     logger.info("Stopped.")
+
+
+@contextlib.contextmanager
+def _notifying(settings: Settings, database: Database) -> Iterator[None]:
+    if settings.notify_url is None:
+        yield
+        return
+    with contextlib.closing(Notifier(settings, database)) as notifier:
+        notifier.start()
+        yield
+
+
+async def _note_a_restore(settings: Settings, store: Store) -> None:
+    """The group's offsets follow the database's. If they are ahead, what lies between has been announced before."""
+    if not await asyncio.to_thread(is_on, store.database):
+        return
+    with contextlib.suppress(AccessError):  # Joining the group reports that.
+        topic, reached = settings.topic("events"), await committed_offsets(settings)
+        positions = await asyncio.to_thread(store.positions, topic)
+        await asyncio.to_thread(note_refolds, store.database, topic, positions, reached)
 
 
 async def _serve(settings: Settings, store: Store, health: WorkerHealth, controls: Controls) -> None:
@@ -99,6 +124,8 @@ async def _keep_working(settings: Settings, store: Store, health: WorkerHealth, 
     outage, has_worked = Outage("Trying again.", "Kafka answers again."), False
     while True:
         try:
+            if not has_worked:
+                await _note_a_restore(settings, store)
             async with reading(settings, "events") as reader:
                 outage.end()
                 cause = await _Worker(settings, store, reader, markers).run(health, has_worked=has_worked)
@@ -210,7 +237,7 @@ class _Worker:
             accepted_at, failures = time.monotonic(), 0
 
     async def _commit(self) -> None:
-        """Commits the group's offsets. They are for lag monitors, and nothing of ours rests on them."""
+        """Commits the group's offsets. They are for lag monitors and `_note_a_restore`. No position rests on them."""
         if (positions := dict(self._consumer.positions)) != self._committed:
             await self._app.commit_offsets(positions)
             self._committed = positions

@@ -17,7 +17,13 @@ from runfold.rollout.corpus.scripted import ScriptedClients, scripted_model
 FOLDER = Path(__file__).parent
 ACTOR = "example"
 RUNS_A_STEP = 2
-OWN_LEDGER: dict[str, Any] = {"kafka": None, "database_url": None, "capture": "full", "allow": frozenset()}
+OWN_LEDGER: dict[str, Any] = {
+    "kafka": None,
+    "database_url": None,
+    "capture": "full",
+    "allow": frozenset(),
+    "notify_url": None,
+}
 """Whatever the RUNFOLD_* variables say."""
 
 

@@ -59,6 +59,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} writes had more than one effect. See `runfold operations`, undo the extra ones, and settle."
+      - alert: RunfoldNotificationsUnsent
+        expr: max by (job) (runfold_notifications_oldest_unsent_seconds) > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A notification from {{ $value | humanizeDuration }} ago is unsent. See `runfold notifications list --unsent`."
       - alert: RunfoldSpoolFilling
         expr: runfold_spool_bytes / runfold_spool_max_bytes > 0.5
         for: 2m

@@ -59,5 +59,9 @@ refolds: Final = sa.Table(
     sa.Column("source", sa.Text, primary_key=True),
     sa.Column("partition", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("end_offset", sa.BigInteger, nullable=False),
+    sa.Column("noted_at", sa.BigInteger, nullable=False),
 )
-"""How far each partition had been folded before the database was restored. What lies before that is no news."""
+"""How far each partition had been folded before the database was restored. What lies before that is no news.
+
+A log that is cut back gives out its offsets again, so that holds only for what happened before `noted_at`.
+"""

@@ -17,9 +17,11 @@ KEPT_DAYS: Final = 7
 """How long a notification is tried, and then remembered. Queueing stops when no sender has run for as long."""
 KEPT: Final = KEPT_DAYS * 86_400_000_000
 
+APPROVAL_OPENED: Final = "approval.opened"
 UNKNOWN_TYPE: Final = "unknown_type.seen"
 
 _SILENCING: Final = ("forgotten", "imported")
+_SCOPES_PER_QUERY: Final = 5000
 
 
 class Notification(NamedTuple):
@@ -51,11 +53,13 @@ def queue(database: Database, connection: sa.Connection, *news: Notification) ->
     if not news or (since := turned_on_at(database, connection)) is None:
         return
     now = time.time_ns() // 1000
-    scopes = among(connection, blocks.c.scope, {storable(f"run:{each.run_id}") for each in news if each.run_id})
-    silent = set(connection.scalars(sa.select(blocks.c.scope).where(scopes, blocks.c.cause.in_(_SILENCING))))
+    scopes, silent = [storable(f"run:{each.run_id}") for each in news if each.run_id], set[str]()
+    for start in range(0, len(scopes), _SCOPES_PER_QUERY):
+        some = among(connection, blocks.c.scope, scopes[start : start + _SCOPES_PER_QUERY])
+        silent.update(connection.scalars(sa.select(blocks.c.scope).where(some, blocks.c.cause.in_(_SILENCING))))
     rows = {
         each.id: _row(each, now)
-        for each in news
+        for each in reversed(news)  # Of several with one key, the first holds.
         if (each.at is None or each.at >= max(since, now - KEPT))
         and (each.run_id is None or storable(f"run:{each.run_id}") not in silent)
     }

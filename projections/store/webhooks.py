@@ -9,6 +9,7 @@ from msgspec import structs
 
 from runfold.projections.store import tables
 from runfold.projections.store.database import Database, storable
+from runfold.projections.store.notifications import queue, unknown_type
 from runfold.projections.store.rows import quarantine_row
 from runfold.projections.times import in_utc, to_micros
 from runfold.schemas import Quarantined, Webhook
@@ -122,6 +123,9 @@ class DeliveryStore:
                 connection.execute(insert(deliveries).on_conflict_do_nothing(), rows)
             for copy in copies:
                 connection.execute(insert(tables.quarantine).on_conflict_do_nothing(), quarantine_row(copy))
+            unknowns = [(copy.unknown, copy.at) for copy in copies if not copy.unknown.allowed_by]
+            news = (unknown_type(each.api, each.category, each.type, None, at) for each, at in unknowns)
+            queue(self.database, connection, *news)
         return True
 
     def has_run(self, webhook: Webhook) -> bool:

@@ -13,6 +13,7 @@ from runfold.projections.store.analytics_writer import Changes
 from runfold.projections.store.archive_tables import NewBlocks
 from runfold.projections.store.arguments import argument_rows
 from runfold.projections.store.database import Database, among_ids
+from runfold.projections.store.folded_news import FoldedNews, queue_folded
 from runfold.projections.store.increments import add_stored, packed, packed_outline
 from runfold.projections.store.outbox import OutboxMessage, delete_through, oldest_messages, outbox_rows
 from runfold.projections.store.positions import Archived, Move, Position, move, positions_of
@@ -92,6 +93,7 @@ class Batch:
     hints: dict[str, tuple[str, int]] = field(default_factory=dict)
     """The runs that a handler may have to resume: see `hint_folded`."""
     archive: NewBlocks = field(default_factory=NewBlocks)
+    news: list[FoldedNews] = field(default_factory=list)
     forgets_more: bool = False
     """Some of the forgotten runs are not yet known to the database."""
 
@@ -180,6 +182,7 @@ class Store:
                 is_current = _check_fences(connection, batch)  # After the move, which waits out a switch or a removal.
                 if not batch.archive.save(self.database, connection):
                     raise ConflictError("The archive has lost a block that a new one copies from.")
+                queue_folded(self.database, connection, source, batch.news)
                 writes = RowWrites(self.database, connection)
                 writes.append(tables.increments, increments)
                 writes.insert(tables.runs, runs, replaces=True)

@@ -124,7 +124,7 @@ def open_runtime(settings: "Settings | None" = None) -> Iterator["Runtime"]:
     from runfold.runtime.runtime import Runtime
     from runfold.settings import Settings
 
-    with contextlib.closing(Runtime(settings or Settings.load(), None)) as runtime:
+    with contextlib.closing(Runtime(settings or Settings.load(), None, is_command=True)) as runtime:
         yield runtime
 
 

@@ -27,6 +27,7 @@ from runfold.projections.archive.losses import note_gap
 from runfold.projections.archive.reader import Archive
 from runfold.projections.archive.unfolded import require_folded
 from runfold.projections.authority.restore import UnfoldedEvents
+from runfold.projections.store.folded_news import note_refolds
 from runfold.projections.store.writer import Store
 from runfold.runtime.snapshot_feed import SnapshotFeed
 from runfold.schemas import RunfoldError
@@ -223,6 +224,10 @@ class EmbeddedBackend:
         end, found = head.offset, (head, self.log.size(), self._store.database.inodes.losses)
         if (position != end or found != self._folded) and self._rewind_if_cut_back(pipeline.source):
             position = 0
+            pipeline.start_over(0)
+        elif position < end and self._folded is None:
+            [patched] = self.log.file.row("SELECT patched FROM head")  # Only what was folded is ever patched.
+            note_refolds(self._store.database, pipeline.source, {0: position}, {0: patched})
         if position != pipeline.position(0):
             pipeline.invalidate_cache()
         while position < end and (records := self.log.read(position)):

@@ -39,6 +39,7 @@ from runfold.settings import Settings
 from runfold.util import process
 
 if TYPE_CHECKING:
+    from runfold.consumers.notifications.notifier import Notifier
     from runfold.workflows.context import ToolContext
     from runfold.workflows.policy import Policy
 
@@ -50,6 +51,8 @@ _COMMIT_TIMEOUT_S: Final = 2.0
 _SIGTERM_TIMEOUT_S: Final = 5.0
 _CONTROL_AGE_S: Final = 5.0
 """Nothing consequential begins on controls that were last read longer ago."""
+_NOTIFY_ON_KAFKA_EVERY_S: Final = 3.0
+"""A fleet of applications shares one database, and workers look more often."""
 
 _Answer = TypeVar("_Answer")
 
@@ -97,7 +100,10 @@ class Runtime(RecorderContext):
         redactor: Redactor | None,
         policy: "Policy | None" = None,
         playback: PlaybackTransport | None = None,
+        *,
+        is_command: bool = False,
     ) -> None:
+        """A command sends notifications only once it has written, so one that only reads never waits for them."""
         self.settings, self.redactor, self.policy = settings, redactor, policy or _policy_in(settings)
         self.database = Database(settings.projections_url)
         self.queries, self.archive = Queries(self.database), Archive.at(self.database, settings.archive_url)
@@ -122,13 +128,20 @@ class Runtime(RecorderContext):
         self._is_closing = self._warned_of_late_events = False
         self.known_runs = KnownRuns(settings, self.recorder, self.backend.log, self.database, self.queries)
         self._stalled_at: int | None = None
+        self._notifier = None if playback else _notifier(settings, self.database)
         process.register(self)
+        if self._notifier is not None and not is_command:
+            self._notifier.start()
+            if not settings.kafka:
+                self.backend.committed()  # So that it also folds what a dead process left, and announces that.
 
     def put(self, batch: EventBatch) -> None:
         if self._remaining is None:
             self.writer.put(batch)
             if not self._is_closing:
                 self.controls.start()
+            if self._notifier is not None:
+                self._notifier.start()
         elif not self._warned_of_late_events:
             self._warned_of_late_events = True
             logger.warning("The ledger is closed, so calls through its clients are no longer recorded.")
@@ -382,6 +395,8 @@ class Runtime(RecorderContext):
                 subscription.close()
             self.tails.close()
             self.backend.close()
+            if self._notifier is not None:
+                self._notifier.close()
             self.database.close()
             if self.recorder.playback:
                 self.recorder.playback.disconnect()
@@ -403,6 +418,8 @@ class Runtime(RecorderContext):
                 self.subscriptions.pop().disown()
             self.tails = self.tails.successor_in_child()
             self.recorder.start_afresh()
+            if self._notifier is not None:
+                self._notifier.start_afresh()
 
 
 def _policy_in(settings: Settings) -> "Policy | None":
@@ -411,6 +428,14 @@ def _policy_in(settings: Settings) -> "Policy | None":
     from runfold.workflows.cedar import CedarPolicy
 
     return CedarPolicy(settings.policy, settings.policy_entities)
+
+
+def _notifier(settings: Settings, database: Database) -> "Notifier | None":
+    if settings.notify_url is None or settings.replay or (settings.kafka and not settings.database_url):
+        return None
+    from runfold.consumers.notifications.notifier import Notifier
+
+    return Notifier(settings, database, _NOTIFY_ON_KAFKA_EVERY_S if settings.kafka else None)
 
 
 def _backend(settings: Settings, store: Store) -> Backend:

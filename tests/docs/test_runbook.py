@@ -15,9 +15,12 @@ from typer.testing import CliRunner
 
 from runfold import Ledger, UnknownEventError
 from runfold.cli import app
+from runfold.projections.store.notification_tables import notifications
 from runfold.testing import Reply
 from runfold.workflows import InDoubtError, ToolError, tool
+from tests.consumers.notifications.support import Inbox, fail, rows
 from tests.handlers.desk import Desk
+from tests.log.kafka.support import eventually
 from tests.ops.quarantine.scene import reply_with
 from tests.paths import ROOT
 from tests.sdks import Sdks
@@ -114,11 +117,26 @@ def a_handler_that_gave_up(provider):
         yield
 
 
+def a_receiver_that_is_gone(provider):
+    with contextlib.closing(Inbox()) as inbox, pytest.MonkeyPatch.context() as patch:
+        for name, value in inbox.variables.items():
+            patch.setenv(name, value)
+        inbox.answers.append(410)
+        with Ledger() as ledger:
+            fail(ledger, "ticket-950")
+            eventually(lambda: any(row.error for row in rows(ledger, notifications)))
+        yield
+        yield
+        with Ledger():
+            inbox.await_run("ticket-950")
+
+
 INCIDENTS = {
     "Was order 1042 refunded?": a_refund_in_doubt,
     "Every consequential run has failed since 02:10": a_new_event_type,
     "Replies are cut or refused since the last release": a_bad_release,
     "A handler has given up": a_handler_that_gave_up,
+    "Notifications have stopped arriving": a_receiver_that_is_gone,
 }
 
 

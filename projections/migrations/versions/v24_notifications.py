@@ -45,4 +45,5 @@ def upgrade() -> None:
         sa.Column("source", sa.Text, primary_key=True),
         sa.Column("partition", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("end_offset", sa.BigInteger, nullable=False),
+        sa.Column("noted_at", sa.BigInteger, nullable=False),
     )

@@ -2,16 +2,13 @@
 
 import asyncio
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Final
 
-import sqlalchemy as sa
-
 from runfold.cli.checks import CheckResult
+from runfold.cli.checks.reading import read_database
 from runfold.consumers.metrics.archive_lag import archive_lag
 from runfold.log.records import LogError
-from runfold.projections.store.database import Database, DatabaseError
-from runfold.projections.store.positions import Position, positions_of
+from runfold.projections.store.positions import positions_of
 from runfold.settings import Settings
 
 _USUAL_S: Final = 600.0
@@ -20,7 +17,7 @@ _TIMEOUT_S: Final = 5.0
 
 def check_archive_lag(settings: Settings) -> Iterator[CheckResult]:
     """It says nothing if the database or the topic cannot be read, which their own checks report."""
-    if not (progress := _progress(settings)):
+    if not (progress := read_database(settings, lambda connection: positions_of(connection, settings.topic("events")))):
         return
     try:
         records, seconds = asyncio.run(archive_lag(settings, progress, _TIMEOUT_S))
@@ -36,17 +33,3 @@ def check_archive_lag(settings: Settings) -> Iterator[CheckResult]:
     else:
         remedy = "Keep `runfold worker` running. If the figure does not fall, raise the topic's retention.ms meanwhile."
         yield CheckResult("warning", "archive", f"{detail} What retention takes first cannot be replayed.", remedy)
-
-
-def _progress(settings: Settings) -> dict[int, tuple[Position, int]]:
-    """Reads on a connection of its own, because `Database` would create and migrate the database."""
-    try:
-        database = Database(settings.projections_url)
-        database.close()
-        if database.is_sqlite and not Path(database.url.database or "").exists():
-            return {}
-        options = {} if database.is_sqlite or "connect_timeout" in database.url.query else {"connect_timeout": 5}
-        with sa.create_engine(database.url, connect_args=options, poolclass=sa.NullPool).connect() as connection:
-            return positions_of(connection, settings.topic("events"))
-    except (DatabaseError, sa.exc.DBAPIError):
-        return {}

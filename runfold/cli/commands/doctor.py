@@ -23,7 +23,7 @@ def doctor(
     group: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A subscriber's consumer group.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check brokers, topics, registry, database and folder, and say how to mend each.
+    """Check brokers, topics, registry, database, folder and notifications, and say how to mend each.
 
     It creates no topic or table, and exits with 1 if it finds a fault.
     """
@@ -41,6 +41,7 @@ def doctor(
 
 
 def _findings(role: "Actor | None", groups: list[str]) -> Iterator[CheckResult]:
+    from runfold.cli.checks.notifications import check_notifications
     from runfold.cli.checks.registry import check_registry
     from runfold.cli.checks.storage import check_database, check_folder
     from runfold.settings import Settings, SettingsError
@@ -65,6 +66,7 @@ def _findings(role: "Actor | None", groups: list[str]) -> Iterator[CheckResult]:
 
         yield from check_archive_lag(settings)
     yield from check_folder(settings)
+    yield from check_notifications(settings)
 
 
 def _show(finding: CheckResult) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from runfold.log.kafka import _aiokafka
-from runfold.log.kafka.clients import broker_call, discard, new_consumer
+from runfold.log.kafka.clients import administering, broker_call, discard, new_consumer
 from runfold.log.kafka.errors import BrokerError
 from runfold.log.kafka.reader import TopicReader
 from runfold.log.kafka.settings import KafkaSettings
@@ -55,3 +55,10 @@ async def _date(found: TopicLag, reader: TopicReader, waiting: Mapping[int, rang
         else:  # A transaction's markers take offsets, and are never folded.
             found.records -= len(offsets)
     found.oldest_ms = min(times, default=None)
+
+
+async def committed_offsets(settings: KafkaSettings) -> dict[int, int]:
+    """Returns how far the workers' group last said it had folded each partition of the events topic."""
+    async with administering(settings) as admin:
+        found = await admin.list_consumer_group_offsets(settings.worker_group)
+    return {place.partition: each.offset for place, each in found.items() if place.topic == settings.topic("events")}

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from runfold.projections.store.authority_tables import approvals, askers, decisions_in
 from runfold.projections.store.database import storable
+from runfold.projections.store.notifications import APPROVAL_OPENED, Notification, queue
 from runfold.projections.store.writer import Store
 from runfold.schemas import Detail, Draft, Kind
 from runfold.workflows.authority.store import Authority, AuthorityState, OperationRequest, Row
@@ -28,6 +29,9 @@ def open_approval(
         insert = authority.database.insert(approvals).values(storable(row)).on_conflict_do_nothing()
         if db.execute(insert.returning(approvals.c.id)).first():
             add_asker(authority, db, approval_id, subject)  # Or a crash here would let the run ask past a denial.
+            data: dict[str, str | None] = {"approval_id": approval_id, "tool": subject.tool}
+            data |= {"workflow": subject.workflow, "tenant": subject.tenant}
+            queue(authority.database, db, Notification(APPROVAL_OPENED, (approval_id,), subject.run_id, data))
 
 
 def add_asker(authority: Authority, db: sa.Connection, approval_id: str, subject: OperationRequest) -> None:

@@ -1,0 +1,27 @@
+"""Reads how long a server has asked its client to wait."""
+
+import email.utils
+import math
+import time
+from typing import Final
+
+import httpx2
+
+_LONGEST_RETRY_AFTER_S: Final = 86400.0
+
+
+def retry_after(headers: httpx2.Headers) -> float:
+    """Returns the seconds to wait. The header gives seconds or a date."""
+    given = headers.get("retry-after", "")
+    for read in (
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(given),
+        lambda: email.utils.parsedate_to_datetime(given).timestamp() - time.time(),
+    ):
+        try:
+            seconds: float = read()  # type: ignore[no-untyped-call]
+        except (ValueError, OverflowError):
+            continue
+        if math.isfinite(seconds):
+            return min(max(seconds, 0), _LONGEST_RETRY_AFTER_S)
+    return 0
