@@ -50,5 +50,5 @@ def note_refolds(database: Database, source: str, positions: Mapping[int, int], 
         for partition, end in sorted(behind.items()):
             mark = {"end_offset": end, "noted_at": time.time_ns() // 1000}
             insert = database.insert(refolds).values(source=source, partition=partition, **mark)
-            is_further = refolds.c.end_offset < end
-            connection.execute(insert.on_conflict_do_update(["source", "partition"], set_=mark, where=is_further))
+            key, is_further = ["source", "partition"], refolds.c.end_offset < end
+            connection.execute(insert.on_conflict_do_update(index_elements=key, set_=mark, where=is_further))

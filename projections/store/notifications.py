@@ -80,7 +80,8 @@ def turned_on_at(database: Database, connection: sa.Connection) -> int | None:
         return since
     fresh = {"since": database.notifies_since, "seen_at": now}
     insert = database.insert(notifier).values(id=1, **fresh)
-    connection.execute(insert.on_conflict_do_update(["id"], set_=fresh, where=notifier.c.seen_at <= now - KEPT))
+    has_lapsed = notifier.c.seen_at <= now - KEPT
+    connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=fresh, where=has_lapsed))
     known = connection.execute(sa.select(*quarantine.c["api", "category", "type"]).distinct())
     if ids := sorted(unknown_type(api, category, type, None, None).id for api, category, type in known):
         rest = {"type": UNKNOWN_TYPE, "data": "{}", "occurred_at": 0, "grouped_at": 0, "sent_at": 0}

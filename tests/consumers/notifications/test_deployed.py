@@ -42,9 +42,8 @@ def test_a_worker_announces_for_applications_and_not_again_after_a_restore(
 
 def test_an_idle_server_sends_what_other_processes_queue(inbox):
     command = [sys.executable, "-m", "runfold", "serve", "--port", "0"]
-    with subprocess.Popen(command, env=os.environ | inbox.variables, stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(command, env=os.environ | inbox.variables) as server:
         try:
-            server.stdout.readline()
             with Ledger() as ledger:
                 eventually(lambda: rows(ledger, notifier))
                 fail(ledger, "r-1")

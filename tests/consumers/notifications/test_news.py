@@ -235,7 +235,7 @@ def test_forgetting_withdraws_what_is_unsent_and_blanks_what_was_sent(inbox, pol
         fail(ledger, "unsent", tenant="acme")
         shop.after.append(ConnectionError())
         refund(ledger, shop.refund_tool(reconcile=None, postcondition=lambda *_: True), "doubted", cents=900)
-    cli("forget", "--tenant", "acme", "--yes", "--actor", "ann")
+    cli("forget", "--tenant", "acme", "--yes", "--actor", "ann", "--reason", "They asked.")
     with Ledger(**inbox.settings) as ledger:
         assert [(row.run_id, row.data) for row in rows(ledger, notifications)] == [(None, "{}")]
     assert inbox.heard() == [("run.failed", "sent")]
