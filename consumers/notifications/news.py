@@ -43,7 +43,8 @@ def _failure(partition: int, run: RunSnapshot, increment: Increment) -> FoldedNe
     else:
         verdicts = (fact.detail.act for stream in increment.facts for fact in stream.facts if fact.kind == Kind.VERDICT)
         is_new = run.reason == Reason.REJECTED and any(act and act.value == "accepted" for act in verdicts)
-    data = {"workflow": run.workflow, "tenant": run.tenant, "reason": run.reason, "error_type": error and error.type}
+    error_type = error.type if error else None
+    data = {"workflow": run.workflow, "tenant": run.tenant, "reason": run.reason, "error_type": error_type}
     key = (run.run_id, error.id if error else run.revision)
     news = Notification(RUN_FAILED, key, run.run_id, data, run.updated_at)
     return FoldedNews(news, partition, increment.offsets[-1], unless_failed_before=not is_new)

@@ -96,7 +96,7 @@ class Notifier:
         """Keeps notifications on, and queues the writes that are in trouble."""
         began, grace = time.time_ns() // 1000, 0 if is_last else round(DOUBT_GRACE_S * 1e6)
         with self._database.reading() as connection:
-            since, now = connection.scalar(sa.select(notifier.c.since)), now_in(connection)
+            since, now = connection.scalar(sa.select(notifier.c.since)), now_in(self._database, connection)
             earliest = max(since or self._database.notifies_since or 0, now - KEPT)
             writes = {each.id: each for each in troubled_writes(connection, now, grace, earliest)}
         if since is None or time.monotonic() >= self._keep_on_at:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from runfold.consumers.notifications.formats import Grouping, Item, Message
 from runfold.consumers.notifications.receiver import TIMEOUT_S, Failure
 from runfold.consumers.notifications.types import TYPES
+from runfold.projections.store.clock import time_in
 from runfold.projections.store.database import Database, among
 from runfold.projections.store.notification_tables import notifications, notifier
 from runfold.projections.store.notifications import KEPT, UNKNOWN_TYPE, turned_on_at
@@ -25,12 +26,8 @@ _CLEARED: Final = {"failures": 0, "retry_at": 0, "not_before": 0, "error": None}
 _row: Final = notifications.c
 
 
-def now_in(connection: sa.Connection) -> int:
-    """Returns the database's time in microseconds."""
-    if connection.dialect.name == "sqlite":
-        return time.time_ns() // 1000
-    clock = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-    return int(connection.exec_driver_sql(clock).scalar_one())
+def now_in(database: Database, connection: sa.Connection) -> int:
+    return connection.execute(sa.select(time_in(database))).scalar_one()
 
 
 def is_ungrouped() -> sa.ColumnElement[bool]:
@@ -75,13 +72,13 @@ class Queue:
     def take(self, *, is_last: bool = False) -> Turn:
         """Leases the next message. A process that `is_last` is closing, and waits neither to group nor to back off."""
         with self._database.reading() as connection:
-            now, state = now_in(connection), connection.execute(notifier.select()).first()
+            now, state = now_in(self._database, connection), connection.execute(notifier.select()).first()
             if state is None or self._is_paused(state, now, is_last) or not self._has_work(connection, now, is_last):
                 return Turn()
             if self._is_taken(state, now):
                 return Turn(is_taken=True)
         with self._database.transaction(writes=True) as connection:
-            state, now = connection.execute(notifier.select().with_for_update()).first(), now_in(connection)
+            state, now = self._locked_state(connection)
             if state is None or self._is_paused(state, now, is_last):
                 return Turn()
             if self._is_taken(state, now):
@@ -95,13 +92,16 @@ class Queue:
         items = [Item(row.id, row.occurred_at, {"run_id": row.run_id} | json.loads(row.data)) for row in rows]
         return Turn(Message(message_id, rows[0].type, items))
 
+    def _locked_state(self, connection: sa.Connection) -> tuple[sa.Row[Any] | None, int]:
+        return connection.execute(notifier.select().with_for_update()).first(), now_in(self._database, connection)
+
     def _is_taken(self, state: sa.Row[Any], now: int) -> bool:
         """A lease that ends too far ahead dates from before the clock was set back."""
         return state.holder not in (None, self._holder) and 0 < state.held_until - now <= (LEASE_S + 1) * 1e6
 
     def _is_paused(self, state: sa.Row[Any], now: int, is_last: bool) -> bool:
         backs_off = not is_last and 0 < state.retry_at - now <= (LONGEST_PAUSE_S + 1) * 1e6
-        return state.receiver == self._receiver and (backs_off or state.not_before > now)
+        return bool(state.receiver == self._receiver and (backs_off or state.not_before > now))
 
     def _has_work(self, connection: sa.Connection, now: int, is_last: bool) -> bool:
         return bool(connection.scalar(sa.select(sa.exists().where(is_ungrouped()) | _retries(now, is_last).exists())))
@@ -128,7 +128,7 @@ class Queue:
     def finish(self, message: Message, failure: Failure | None) -> None:
         """Records an attempt, and gives up the lease."""
         with self._database.transaction(writes=True) as connection:
-            state, now = connection.execute(notifier.select().with_for_update()).first(), now_in(connection)
+            state, now = self._locked_state(connection)
             unsent = (_row.message_id == message.id) & _row.sent_at.is_(None)
             attempts = (connection.scalar(sa.select(_row.attempts).where(unsent).limit(1)) or 0) + 1
             outcome: dict[str, Any] = {"sent_at": now, "due_at": None, "error": None}
@@ -145,7 +145,7 @@ class Queue:
             connection.execute(notifier.update().filter_by(holder=self._holder).values(holder=None, **receiver))
 
 
-def _retries(now: int, is_last: bool) -> sa.Select[tuple[str]]:
+def _retries(now: int, is_last: bool) -> sa.Select[Any]:
     """Returns the query for the message to try again: of those that were tried least, the most urgent."""
     due = now + round(LONGEST_PAUSE_S * 1e6) if is_last else now
     urgency = sa.case({type: place for place, type in enumerate(TYPES)}, value=_row.type)

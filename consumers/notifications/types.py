@@ -31,7 +31,7 @@ TYPES: Final[Mapping[str, NotificationType]] = {
         "A write may or may not have happened", "writes are in doubt", "operations?run={run_id}", "operations"
     ),
     "handler.gave_up": NotificationType(
-        "A handler gave up on a run", "runs were given up by their handlers", "run?id={run_id}", "runs"
+        "A handler gave up on a run", "runs were given up by their handlers", "handlers?run={run_id}", "handlers"
     ),
     UNKNOWN_TYPE: NotificationType(
         "A new unknown type is in quarantine",

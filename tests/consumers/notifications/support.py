@@ -42,7 +42,7 @@ class Post(NamedTuple):
 class Inbox:
     """Answers with `answers` in turn and then with `status`. An answer is a status, one with headers, or a function."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.posts, self.answers, self.status, self.over = [], deque(), 200, threading.Event()
         inbox = self
 
@@ -52,7 +52,7 @@ class Inbox:
                 answer = inbox.answers.popleft() if inbox.answers else inbox.status
                 status, headers = answer if isinstance(answer, tuple) else (answer, {})
                 inbox.posts.append(Post(self.path, {k.lower(): v for k, v in self.headers.items()}, body, status))
-                with contextlib.suppress(ConnectionError):
+                with contextlib.suppress(OSError):
                     if callable(status):
                         return status(self.wfile)
                     self.send_response(status)
@@ -64,7 +64,9 @@ class Inbox:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}{PATH}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}{PATH}"
         self.settings = {"notify_url": self.url, "notify_secret": SECRET}
         self.variables = {f"RUNFOLD_{name.upper()}": value for name, value in self.settings.items()}
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()

@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import socket
+import ssl
 import threading
 
 import pytest
 
+from infra.certificates import Authority
 from runfold import Ledger, Settings
 from runfold.consumers.notifications import notifier
 from runfold.consumers.notifications.formats import ChatFormat, Item, Message, SignedFormat
@@ -17,7 +19,7 @@ from runfold.consumers.notifications.status import delivery_status
 from runfold.projections.store import notification_tables as tables
 from runfold.projections.store.database import Database
 from runfold.projections.store.notifications import KEPT, Notification, queue, unknown_type
-from tests.consumers.notifications.support import PATH, fail, now
+from tests.consumers.notifications.support import PATH, Inbox, fail, now
 from tests.log.kafka.support import eventually
 
 MESSAGE = Message("msg_1", "run.failed", [Item("msg_1", 0, {"run_id": "r-1"})])
@@ -246,3 +248,15 @@ def test_a_proxy_is_used_as_the_environment_says(inbox, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     assert Receiver(Settings.load(**inbox.settings)).post(MESSAGE) is None
     assert [post.path for post in inbox.posts] == [inbox.url, PATH]
+
+
+def test_over_tls_the_certificate_is_checked_and_the_time_is_kept(tmp_path, monkeypatch):
+    authority, tls = Authority(tmp_path, "authority"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*authority.issue("receiver"))
+    with contextlib.closing(Inbox(tls)) as inbox:
+        settings = Settings.load(**inbox.settings)
+        assert "CERTIFICATE_VERIFY_FAILED" in Receiver(settings).post(MESSAGE).error
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
+        assert Receiver(settings).post(MESSAGE) is None
+        inbox.status = inbox.drip
+        assert Receiver(settings).post(MESSAGE, timeout=0.3) == Failure("The receiver did not answer in time.")

@@ -17,6 +17,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Api
 from runfold.testing import Reply
 from tests.consumers.notifications.support import fail, refund, rows
+from tests.handlers.desk import Desk
 from tests.log.kafka.support import eventually
 from tests.ops.quarantine.scene import reply_with
 from tests.sdks import Sdks
@@ -146,6 +147,17 @@ def test_an_unknown_type_is_announced_only_if_it_is_new(inbox, provider):
     [item] = inbox.items()
     assert (item["type"], item["run_id"], item["unknown_type"]) == ("unknown_type.seen", "r-1", "response.new")
     assert item["url"].endswith("/console/quarantine?type=response.new")
+
+
+def test_a_handler_that_gives_up_is_announced(inbox, policy_file):
+    with Ledger(policy=policy_file, **inbox.settings) as ledger:
+        desk = Desk(ledger)
+        desk.granted()
+        desk.handle(lambda run: None, tries=1)
+        desk.resume(desk.queue)
+    [item] = inbox.items("handler.gave_up")
+    assert (item["workflow"], item["tenant"], item["attempts"]) == (desk.workflow, "acme", 1)
+    assert item["url"].endswith(f"/console/handlers?run={desk.run_id}")
 
 
 def test_experiments_are_not_announced(inbox):
