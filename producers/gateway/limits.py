@@ -17,6 +17,10 @@ MAX_JSON_VALUES: Final = 500_000
 MAX_REPLY_BYTES: Final = 128 << 20
 MAX_REPLY_FRAMES: Final = 500_000
 
+MAX_MCP_BODY_BYTES: Final = 4 << 20
+MAX_MCP_JSON_VALUES: Final = 50_000
+"""Each value of a tool's arguments is checked against its schema in Python."""
+
 MAX_OPEN_BODY_BYTES: Final = 96 << 20
 ROOM_S: Final = 30
 """How long a body waits for other calls to end."""

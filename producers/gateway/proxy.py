@@ -72,6 +72,8 @@ class ProxiedRequest:
         self._has_started = self._is_sse = self._is_binary = self._client_left = False
         self._body_read = asyncio.Event()
         self._timed_out: GatewayError | None = None
+        self.alongside: Callable[[], Awaitable[None]] | None = None
+        """Work that starts when a call has been recorded and sent, and ends before its reply is passed on."""
 
     async def run(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
         """Passes the request on, and its reply back.
@@ -208,10 +210,12 @@ class ProxiedRequest:
             exchange.feed(refusal.body(None))
             exchange.end(Ending.EOF)
             raise refusal
-        feed = ReplyFeed(exchange)
+        feed, alongside = ReplyFeed(exchange), self.alongside and asyncio.ensure_future(self.alongside())
         try:
             body = None if self._follows and self._outgoing.method == "GET" else self._outgoing.body or None
             async with await self._request(connections, body) as response:
+                if alongside:
+                    await alongside
                 await self._relay(response, exchange, feed, connections.redirects)
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError):

@@ -90,6 +90,10 @@ class Access:
     def has_tenants(self) -> bool:
         return any(caller.tenant for caller in self._callers.values())
 
+    def principal_of(self, caller: Caller) -> str | None:
+        """Returns the principal of a caller's tools: its token's name. A local caller without a token has none."""
+        return caller.name if self.has_tokens or caller.role == "operator" else None
+
     def token_holder(self, headers: Mapping[str, str]) -> Caller:
         """Returns the token's holder. Tokens are looked up by hash, so timing says nothing about them."""
         if (caller := self._callers.get(_digest(headers.get("runfold-token", "").strip()))) is None:

@@ -1,10 +1,9 @@
 """One ASGI application for all that the server does."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from importlib.metadata import version
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,7 +13,6 @@ from starlette.types import Message, Receive, Scope, Send
 from runfold import sse, webhooks
 from runfold.ledger import Ledger
 from runfold.ops.lag import LagGauge
-from runfold.producers.gateway import limits
 from runfold.producers.gateway.errors import GatewayError, provider_at
 from runfold.producers.gateway.proxy import text_of
 from runfold.runtime.access import runtime_of
@@ -22,16 +20,20 @@ from runfold.schemas import RunfoldError
 from runfold.server import api, pages
 from runfold.server.access import Access
 from runfold.server.admission import Admission
+from runfold.server.bodies import receiving, whole_body
 from runfold.server.errors import error_response, handle_error
 from runfold.server.gateway import Gateway
 from runfold.settings import SettingsError
 from runfold.upstreams import Upstreams
 
+if TYPE_CHECKING:
+    from runfold.server.mcp.gateway import McpGateway
+
 MAX_API_BODY_BYTES: Final = 65_536
 
 
 class Server:
-    """Sends each request to the gateway, or else to the API, the console and the webhooks.
+    """Sends each request to the gateway or the MCP gateway, or else to the API, the console and the webhooks.
 
     The gateway is plain ASGI in front of the rest, so that no framework stands between it and its bytes.
     """
@@ -41,7 +43,15 @@ class Server:
         if access.has_tenants and runtime.settings.kafka and runtime.database.is_sqlite:
             raise SettingsError("Tokens with a tenant need the shared database on Kafka. Set RUNFOLD_DATABASE_URL.")
         self._runtime, self._admission = runtime, Admission(access)
-        self._gateway = Gateway(ledger, upstreams, access)
+        self._gateway = Gateway(ledger, upstreams, access, shares_calls=runtime.settings.mcp is not None)
+        self.mcp: McpGateway | None = None
+        if runtime.settings.mcp is not None:  # A server without it does not pay for importing the `mcp` package.
+            from runfold.server.mcp import config, gateway
+
+            if "mcp" in upstreams:
+                raise SettingsError("RUNFOLD_UPSTREAM_MCP_URL: with RUNFOLD_MCP, the name is taken. Choose another.")
+            servers = config.load_servers(runtime.settings.mcp)
+            self.mcp = gateway.McpGateway(ledger, servers, access, self._admission, self._gateway.connections.bodies)
         self._app = FastAPI(
             title="runfold",
             version=version("runfold"),
@@ -60,7 +70,8 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        yield
+        async with self.mcp.running() if self.mcp else contextlib.nullcontext():
+            yield
         await self._gateway.connections.close()
 
     async def _health(self) -> Response:
@@ -71,6 +82,9 @@ class Server:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
+            return
+        if self.mcp and scope["path"].startswith("/mcp/"):
+            await self.mcp(scope, receive, _with_security_headers(send))
             return
         is_reply = scope["path"] == "/reply"
         upstream = None if is_reply else self._gateway.upstream_of(scope)
@@ -104,19 +118,7 @@ async def _with_whole_body(scope: Scope, receive: Receive) -> Receive:
         raise GatewayError(
             413, "request_too_large", f"A body needs a Content-Length of at most {MAX_API_BODY_BYTES:,}."
         )
-    messages: list[Message] = []
-    try:
-        async with asyncio.timeout(limits.UPLOAD_SILENCE_S):
-            while not messages or messages[-1].get("more_body"):
-                messages.append(await receive())
-    except TimeoutError:
-        raise GatewayError(408, "request_timeout", f"A body must arrive within {limits.UPLOAD_SILENCE_S} s.") from None
-    messages.reverse()
-
-    async def receive_again() -> Message:
-        return messages.pop() if messages else await receive()
-
-    return receive_again
+    return receiving(await whole_body(receive, MAX_API_BODY_BYTES), receive)
 
 
 def _with_security_headers(send: Send) -> Send:

@@ -20,6 +20,7 @@ from runfold.producers.recording.headers import RunHeaders
 from runfold.projections.store.database import DatabaseError
 from runfold.run import EntryOptions, open_entry_of, set_entry_options
 from runfold.runtime.access import runtime_of
+from runfold.runtime.runtime import Runtime
 from runfold.schemas.errors import UsageError
 from runfold.server.access import Access, Caller
 from runfold.server.errors import http_error
@@ -27,11 +28,33 @@ from runfold.upstreams import Upstream, Upstreams
 
 DEFAULT_WORKFLOW: Final = "gateway"
 
+_SHARE_S: Final = 1.0
+
+
+async def tenant_of(runtime: Runtime, access: Access, caller: Caller, headers: RunHeaders) -> str | None:
+    """Returns the tenant of the caller's entry. Raises a `GatewayError` unless the run may be the caller's."""
+    tenant = caller.tenant_for(headers.tenant)
+    if headers.run_id is None or not access.has_tenants:
+        return tenant
+    check = functools.partial(
+        tenant_to_append_as, runtime, headers.run_id, tenant, callers_tenant=caller.tenant, may_begin=True
+    )
+    try:
+        return await anyio.to_thread.run_sync(check)
+    except (ForbiddenError, TenantUnknownError) as error:
+        raise http_error(error) from error
+
 
 class Gateway:
-    def __init__(self, ledger: Ledger, upstreams: Upstreams, access: Access) -> None:
+    """With `shares_calls`, the log has the start of a named run's call before its client has the reply.
+
+    Another server, which gets the tool call that follows, then knows to wait for the rest.
+    """
+
+    def __init__(self, ledger: Ledger, upstreams: Upstreams, access: Access, *, shares_calls: bool = False) -> None:
         self._ledger, self._upstreams, self._access = ledger, upstreams, access
-        self._runtime = runtime_of(ledger)
+        self._runtime, self._shares_calls = runtime_of(ledger), shares_calls
+        self._sharing = anyio.CapacityLimiter(8)
         self.connections = Connections({name: upstream.url for name, upstream in upstreams.items()})
 
     def upstream_of(self, scope: Scope) -> Upstream | None:
@@ -48,20 +71,20 @@ class Gateway:
         except GatewayError as refusal:
             await proxied.refuse(refusal)
             return
+        if self._shares_calls and "runfold-run" in proxied.headers:
+            proxied.alongside = self._share
         await proxied.run(
             self._runtime.recorder, self.connections, functools.partial(self._enter, caller, proxied.route)
         )
 
+    async def _share(self) -> None:
+        flush = functools.partial(self._runtime.flush, _SHARE_S, deferred_of=())
+        with anyio.move_on_after(_SHARE_S):  # An outage of the log only delays a model call.
+            await anyio.to_thread.run_sync(flush, abandon_on_cancel=True, limiter=self._sharing)
+
     async def _enter(self, caller: Caller, route: Route, headers: RunHeaders) -> OpenEntry:
-        runtime, tenant = self._runtime, caller.tenant_for(headers.tenant)
-        if headers.run_id is not None and self._access.has_tenants:
-            check = functools.partial(
-                tenant_to_append_as, runtime, headers.run_id, tenant, callers_tenant=caller.tenant, may_begin=True
-            )
-            try:
-                tenant = await anyio.to_thread.run_sync(check)
-            except (ForbiddenError, TenantUnknownError) as error:
-                raise http_error(error) from error
+        runtime = self._runtime
+        tenant = await tenant_of(runtime, self._access, caller, headers)
         run_id, workflow = headers.run_id, headers.workflow or DEFAULT_WORKFLOW
         if run_id is None and route.target_id is not None:
             query = functools.partial(creator_of, runtime, route, workflow, tenant)

@@ -28,10 +28,13 @@ _OBJECTS_PER_COLLECTION: Final = 50_000
 """At Python's 700, collections take most of the time for which parsing a large body holds the GIL."""
 
 
-def serve(host: str, port: int, grace: float, announce: Callable[[str, str | None, Upstreams], None]) -> None:
+def serve(
+    host: str, port: int, grace: float, announce: Callable[[str, str | None, Upstreams, list[str]], None]
+) -> None:
     """Serves until SIGTERM. Open streams then get `grace` seconds, are closed on record, and the log is flushed.
 
-    `announce` gets the address, the operator's token unless RUNFOLD_TOKENS is set, and the upstreams.
+    `announce` gets the address, the operator's token unless RUNFOLD_TOKENS is set, the upstreams and the names of the
+    MCP servers.
     """
     access, upstreams = Access(os.environ.get("RUNFOLD_TOKENS")), Upstreams.from_environment()
     if not (is_loopback(host) or access.has_tokens):
@@ -42,8 +45,9 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, str | Non
         if ledger.settings.replay:
             raise SettingsError("A server would keep nothing during a playback. Unset the variables that it printed.")
         token = None if access.has_tokens else operator_token(ledger.settings.dir)
+        app = Server(ledger, upstreams, Access(None, token) if token else access)
         config = uvicorn.Config(
-            Server(ledger, upstreams, Access(None, token) if token else access),
+            app,
             http=LimitedProtocol,
             log_level="warning",
             access_log=False,  # A URL may hold a provider's key.
@@ -64,7 +68,8 @@ def serve(host: str, port: int, grace: float, announce: Callable[[str, str | Non
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # Or each full collection would walk every imported module, while all streams wait.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", token, upstreams)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        announce(url, token, upstreams, app.mcp.names if app.mcp else [])
         server.run([listener])
 
 

@@ -1,27 +1,17 @@
 """The official Node SDKs of OpenAI and Anthropic, through the gateway."""
 
 import json
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-import infra
 from runfold.testing import UNKNOWN_TYPE, Reply
-from tests.conftest import skipped_without_server
+from tests.server.npm import installed
 
 
 @pytest.fixture(scope="module")
 def script(tmp_path_factory):
-    folder = shutil.copytree(Path(__file__).with_name("node"), tmp_path_factory.mktemp("node") / "app")
-    with skipped_without_server():
-        if not shutil.which("npm"):
-            raise infra.ServerUnavailable("Node.js and npm are not installed.")
-        installed = subprocess.run(["npm", "ci", "--no-audit", "--ignore-scripts"], cwd=folder, capture_output=True)
-        if installed.returncode:
-            raise infra.ServerUnavailable(f"npm could not install the SDKs: {installed.stderr[-300:]!r}")
-    return folder / "calls.mjs"
+    return installed("node", tmp_path_factory) / "calls.mjs"
 
 
 def test_they_work_and_fail_closed(script, ledger, provider, gateway):

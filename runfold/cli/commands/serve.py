@@ -18,7 +18,8 @@ def serve(
 ) -> None:
     """Serve the console, the gateway, webhooks and the API, and follow background jobs.
 
-    Point an SDK's base URL at /openai/v1, /anthropic or /gemini. It needs runfold[server].
+    Point an SDK's base URL at /openai/v1, /anthropic or /gemini, and an MCP client at /mcp/NAME for a server in
+    RUNFOLD_MCP. It needs runfold[server].
     """
     try:
         from runfold.server.runner import serve
@@ -28,9 +29,11 @@ def serve(
     serve(host, port, grace, _announce)
 
 
-def _announce(url: str, token: str | None, upstreams: "Upstreams") -> None:
+def _announce(url: str, token: str | None, upstreams: "Upstreams", mcp_servers: list[str]) -> None:
     terminal.note(f"Serving on {url}")
     fragment = f"#token={token}" if token else ""
     terminal.note(f"  {url}/console/{fragment} is the console")
     for upstream in upstreams.values():
         terminal.note(f"  {url}/{upstream.name} -> {upstream.url}")
+    for name in mcp_servers:
+        terminal.note(f"  {url}/mcp/{name} is an MCP server")

@@ -1,0 +1,1 @@
+"""The MCP gateway: guarded tools at /mcp/NAME."""
