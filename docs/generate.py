@@ -144,6 +144,10 @@ def _settings() -> str:
     return _table(["Variable", "Default", "Meaning"], rows)
 
 
+def _example(name: str, language: str) -> str:
+    return f"```{language}\n{(Path(__file__).parents[1] / 'examples' / name).read_text('utf-8')}```\n"
+
+
 BLOCKS: Final[dict[str, Callable[[], str]]] = {
     "event": lambda: _fields(avro.implied(Event)),
     "detail": lambda: _fields(avro.implied(Detail)),
@@ -157,6 +161,8 @@ BLOCKS: Final[dict[str, Callable[[], str]]] = {
     "limits": _limits,
     "settings": _settings,
     "tool errors": lambda: _glossary("Code", ERROR_CODES),
+    "support application": lambda: _example("support/app.py", "python"),
+    "support policy": lambda: _example("support/policy.cedar", "cedar"),
     "states": _states,
     "rules": _rules,
     "diagram": _diagram,

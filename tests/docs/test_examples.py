@@ -16,6 +16,7 @@ from tests.paths import ROOT
     [
         "README.md",
         "docs/guides/following.md",
+        "docs/guides/mcp.md",
         "docs/guides/recording.md",
         "docs/guides/resuming.md",
         "docs/guides/sessions.md",

@@ -1,0 +1,1 @@
+"""A support chat with an MCP server and a refund that waits for approval."""
