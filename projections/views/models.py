@@ -54,6 +54,11 @@ class ToolRequestView(View):
     type: str | None
     server: str | None
 
+    @property
+    def is_late(self) -> bool:
+        """Returns whether `run.tool_requests()` gave it as one that the conversation has gone on without."""
+        return False
+
 
 class HostedToolView(View):
     call_id: str

@@ -23,6 +23,12 @@ _SUSPENDED: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolS
 _NOT_RUN: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.APPROVED, ToolStatus.APPROVAL_EXPIRED)
 
 
+class _LateRequest(ToolRequestView):
+    @property
+    def is_late(self) -> bool:
+        return True
+
+
 def late_uses(tool_context: ToolContext, run: RecordedRun) -> list[ToolUseView]:
     """Returns the latest use of each late request that can go on now, which one whose approval is open cannot."""
     groups: dict[tuple[str, str | None], list[ToolUseView]] = {}
@@ -52,7 +58,8 @@ def late_requests(tool_context: ToolContext, run: RecordedRun, asked: list[ToolR
         same = (each for each in again if each.name == request.name and each.arguments == request.arguments)
         return any(each.id == request.id or each.arguments is not None for each in same)
 
-    return [each for use in uses if (each := requests.get(use.request or "")) and not is_asked_again(each)]
+    found = (requests.get(use.request or "") for use in uses)
+    return [_LateRequest(**dict(each)) for each in found if each and not is_asked_again(each)]
 
 
 def may_wait(tool_context: ToolContext, run_id: str) -> bool:
@@ -79,14 +86,18 @@ class _History:
         """Returns the last use with a request, if the model has yet to learn what came of their one operation."""
         if uses[-1].status in _NOT_RUN and not uses[-1].standing:  # A verdict has accepted that it does not run.
             return None
-        waiting = None
+        waiting, told = None, set[str]()
         for use in uses:
             closing = self._uses[use.id].closing
             is_final = closing is not None and closing.how not in _SUSPENDED
             if closing is not None and is_final and closing.error_type in UNDECIDED_ERRORS:
                 continue
             if is_final and self._was_told(use):
-                waiting = None
+                if use.access == Access.WRITE and use.status == ToolStatus.SUCCEEDED:
+                    return None  # It happens once, so it does not matter where the clocks put this use.
+                waiting, told = None, told | {use.approval_id or ""}
+            elif use.approval_id and use.approval_id in told:  # Likewise, an approval is decided once.
+                continue
             elif use.request is not None and (waiting or not is_final or self._was_cut_off(use)):
                 waiting = use
         return waiting

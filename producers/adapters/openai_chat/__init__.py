@@ -64,7 +64,7 @@ class ChatConversation(ConversationForm):
     def with_call(self, items: list[Any], call_id: str, name: str, arguments: Json) -> list[Any]:
         earlier, last = last_message(items, "assistant")
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": dump(arguments)}}
-        return [*earlier, last | {"tool_calls": [call]}]
+        return [*earlier, last | {"tool_calls": [*(last.get("tool_calls") or ()), call]}]
 
     def stream_arguments(self, settings: Json) -> Json:
         return {"stream_options": {"include_usage": True, **(settings.get("stream_options") or {})}}

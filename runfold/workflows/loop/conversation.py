@@ -205,14 +205,16 @@ class Conversation:
         if not self._is_mid_turn:
             self._late = yield from self._tools.late(recorded, requests)
         self._answers_while_waiting = self._has_news
-        if not (self._has_news or self._tools.results or restored.is_job):
+        is_known = was_handed_on(recorded, call, self._entry.id)
+        is_new_job = restored.is_job and not is_known
+        if not (self._has_news or self._tools.results or is_new_job):
             check_answer_is_latest(call, recorded.view)
         if restored.is_running:
             reply = yield from self._poll(restored)
         elif restored.bodies:
             reply = LoopReply(call.state, call.reason, restored.bodies, requests)
-            self._is_repeat = was_handed_on(recorded, call, self._entry.id)
-        elif restored.is_job and not was_handed_on(recorded, call, self._entry.id):
+            self._is_repeat = is_known
+        elif is_new_job:
             reply = LoopReply(call.state, call.reason, [], [])  # Or a handler would send a failing job for ever.
         else:
             reply = None

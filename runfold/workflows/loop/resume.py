@@ -63,7 +63,7 @@ def restore(run: RecordedRun, form: ConversationForm, dead: Collection[str] = ()
             f"The run {run.view.run_id!r} cannot be resumed from the ledger: {lack}. "
             f"Pass the conversation as `{form.key}`."
         ) from None
-    return Restored(views[-1], carried, bodies, hops[-1].is_job, is_running)
+    return Restored(views[-1], carried, bodies, hops[-1].is_job and hops[-1].object_id is not None, is_running)
 
 
 def _is_being_read(job: Call) -> bool:

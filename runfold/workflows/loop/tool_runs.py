@@ -134,7 +134,7 @@ class ToolRuns:
 def answers_to(requests: list[ToolRequestView], results: list[ToolResult]) -> list[ToolAnswer]:
     """Returns an answer for every request. `results` are those of the first few, and may end in one that must wait."""
     answers = [
-        _not_yet(each.request or request, each.status) if each.suspends else each.answer
+        _not_yet(request, each.status) if each.suspends else each.answer
         for request, each in zip(requests, results, strict=False)
     ]
     return answers + [_not_yet(request, "not_run") for request in requests[len(results) :]]

@@ -279,3 +279,18 @@ def test_an_earlier_answer_is_not_returned_for_a_turn_that_failed_before_its_cal
     with pytest.raises(CannotResumeError, match="may have had a message"), entered(ledger) as run:
         converse(run, clients, at(MESSAGES), RESUME)
     assert ledger.wait("r").state == "failed"
+
+
+@pytest.mark.parametrize("target", list(Api))
+def test_a_write_that_the_conversation_went_on_without_moves_with_it(ledger, provider, clients, shop, target):
+    heard = []
+    provider.script(until_approval(CHAT)[1], Reply("It waits."), Reply(["Do", "ne."]))
+    with entered(ledger, shop) as run:
+        waiting = converse(run, clients, at(CHAT), ASK, stream=True)
+        assert converse(run, clients, at(CHAT), ASK.then("Any news?")).state == "waiting_for_approval"
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="ana")
+    for is_repeat in (False, True):
+        with entered(ledger, shop) as run:
+            outcome = converse(run, clients, at(target), RESUME, stream=True, on_text=heard.append)
+        assert (outcome.state, outcome.is_repeat, "".join(heard), shop.sends) == ("completed", is_repeat, "Done.", 1)
+    assert (refusals(provider.requests[2]), provider.requests[2].body.count(b"re_1")) == ([], 1)

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from runfold import Ledger
+from runfold.producers.recording.clock import Clock
 from runfold.projections.store.conversation_tables import leases
 from runfold.runtime.run_reader import RunReader
 from runfold.schemas import Api, Kind
@@ -15,6 +18,7 @@ from runfold.testing import HttpError, Reply, Stall, Stop, ToolCall
 from runfold.workflows import CannotResumeError, WorkflowError, aconverse
 from runfold.workflows.loop import lease
 from tests.log.kafka.support import Worker, eventually, settings_for
+from tests.paths import ROOT
 from tests.sdks import Sdks
 from tests.workflows.loop.pairing import check, said, steps
 from tests.workflows.loop.talking import ENTRY, reads, talk
@@ -180,6 +184,7 @@ def test_a_hand_written_loop_that_dies_between_paying_and_telling(ledger, provid
         raise KeyboardInterrupt
     with ledger.run("refunds", **terms) as run:
         (request,) = run.tool_requests()
+        assert request.is_late
         messages = run.execute(request).added_to(history, CHAT)
         Sdks(ledger, provider.url).openai.chat.completions.create(model="m", messages=messages)
         assert run.tool_requests() == []
@@ -187,6 +192,73 @@ def test_a_hand_written_loop_that_dies_between_paying_and_telling(ledger, provid
         assert run.tool_requests() == []
     check(provider.requests[2])
     assert (shop.sends, times_told(provider.requests[2], "re_1"), say().is_repeat) == (1, 1, True)
+
+
+VICTIM = """
+import os, signal, sys
+from runfold import Ledger
+from runfold.workflows import converse
+from tests.workflows.loop.talking import ENTRY
+from tests.workflows.shop import Shop
+
+with Ledger(policy=sys.argv[1]).run("refunds", tools=[Shop().refund_tool()], **ENTRY) as run:
+    converse(run, lambda **request: os.kill(os.getpid(), signal.SIGKILL), api="openai.chat", model="m")
+"""
+
+
+def test_after_kill_9_between_paying_and_telling(ledger, provider, shop, say, policy_file, monkeypatch):
+    provider.script(LARGE, WAITS, DONE)
+    waiting = say("Refund 1")
+    say("Any news?")
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="dana")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    assert subprocess.run([sys.executable, "-c", VICTIM, policy_file], check=False).returncode == -signal.SIGKILL
+    monkeypatch.setattr(lease, "MAX_WAIT_S", 0)  # Its lease is free at once.
+    assert (reads(say("Well?")), reads(ledger.wait("r")), shop.sends) == (COMPLETED, COMPLETED, 0)
+    assert (times_told(provider.requests[2], "re_1"), say().is_repeat) == (1, True)
+
+
+def test_an_approval_that_nobody_decided_in_time_is_told(ledger, provider, shop, say):
+    provider.script(LARGE, WAITS, Reply("Sorry."))
+    waiting = say(prompt="Refund 1", entry={"approval_timeout": 0.05})
+    say(prompt="Any news?")
+    eventually(lambda: ledger.approvals.get(waiting.waiting_on.approval_id).state == "expired")
+    assert (reads(say()), say().is_repeat, shop.sends) == (("incomplete", "write_denied"), True, 0)
+    assert times_told(provider.requests[2], "approval_expired") == 1
+
+
+def test_a_grant_that_could_not_be_spent_is_tried_again(ledger, provider, shop, say):
+    provider.script(LARGE, WAITS, DONE)
+    waiting = say("Refund 1")
+    say("Any news?")
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="dana")
+    down = say(tools=[shop.refund_tool(reconcile=lambda operation: 1 / 0)])
+    assert (reads(down), len(provider.requests)) == (("incomplete", "write_failed"), 2)
+    assert (reads(say()), shop.sends) == (COMPLETED, 1)
+
+
+def test_a_result_waits_for_the_end_of_a_paused_turn(ledger, provider, shop, say):
+    api = Api.ANTHROPIC_MESSAGES
+    provider.script(LARGE, Reply("Looking.", stop=Stop.PAUSE), WAITS, DONE)
+    waiting = say("Refund 1", api)
+    say("Any news?", api, max_turns=1)
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="dana")
+    assert (reads(say(None, api)), shop.sends) == (COMPLETED, 1)
+    assert [times_told(request, "re_1") for request in provider.requests] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("decision", "words"), [("grant", "re_1"), ("deny", "was denied")])
+def test_a_clock_that_is_behind_loses_no_message_and_repeats_no_result(
+    ledger, provider, say, monkeypatch, decision, words
+):
+    provider.script(LARGE, DONE, DONE)
+    getattr(ledger.approvals, decision)(say("One").waiting_on.approval_id, actor="dana")
+    with monkeypatch.context() as patch:
+        now = Clock.now
+        patch.setattr(Clock, "now", lambda clock: now(clock) - 60_000_000)
+        say("Two")
+    say("Three")
+    assert (said(provider.requests[2], "user"), times_told(provider.requests[2], words)) == (["One", "Two", "Three"], 1)
 
 
 def test_a_result_whose_telling_failed_and_was_dropped_is_told_again(ledger, provider, shop, say):

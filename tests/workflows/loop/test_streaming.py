@@ -6,11 +6,15 @@ import json
 import pytest
 
 from runfold import Ledger
+from runfold.consumers.inline import folding
 from runfold.producers.adapters.registry import conversation_form
 from runfold.producers.adapters.wire.streamed import frames_in
 from runfold.schemas import Api
 from runfold.testing import Raw, Reply, Stall, ToolCall, WebSearch, render
 from runfold.workflows import CannotResumeError, converse
+from tests.consumers.jobs import jobs
+from tests.consumers.jobs.test_poller import RESUMES
+from tests.log.kafka.support import settings_for
 from tests.sdks import Sdks
 from tests.workflows.loop.pairing import check
 from tests.workflows.loop.talking import ENTRY, KEYS, reads, talk
@@ -143,16 +147,48 @@ def test_a_job_is_sent_once_and_the_loop_goes_on_from_its_reply(ledger, provider
     check(provider.requests[-1])
 
 
-def test_a_stream_that_was_resumed_from_a_cursor_is_restored_whole(ledger, provider, shop):
-    api, tools = Api.OPENAI_RESPONSES, [shop.refund_tool()]
-    frames = render(Reply(["Pay", "ing."], tool_calls=asks().tool_calls, id="resp_job"), api)
-    sse = {"content-type": "text/event-stream"}
-    provider.script(Raw(frames[:5], headers=sse), Raw(frames[5:], headers=sse), DONE)
-    talk(ledger, provider.url, tools, api, background=True, stream=True)
-    with ledger.run("refunds", **ENTRY):
-        list(Sdks(ledger, provider.url).openai.responses.retrieve("resp_job", stream=True, starting_after=4))
-    assert (talk(ledger, provider.url, tools, api, prompt=None).state, shop.sends) == ("completed", 1)
-    assert b"Paying." in provider.requests[2].body
+@pytest.mark.parametrize("api", JOB_APIS)
+@pytest.mark.parametrize("resume", ["goes on", "repeats some", "replays", "replays and is cut"])
+def test_a_stream_that_a_follower_finished_is_restored_whole(clean_environment, provider, api, resume):
+    whole, cut = jobs.frames(api), jobs.cut_at(api)
+    provider.script(jobs.sse(whole[:cut]), *RESUMES[resume](whole, cut))
+    entry = {"run_id": "r-1"}
+    with Ledger(expire_after=0.2) as ledger:
+        assert reads(talk(ledger, provider.url, [], api, entry=entry, background=True, stream=True)) == RUNNING
+        jobs.followed(ledger, provider)
+        sent = len(provider.requests)
+        first, second = (talk(ledger, provider.url, [], api, entry=entry, prompt=None) for _ in range(2))
+    assert (first.state, first.text, first.is_repeat, second.is_repeat) == (
+        "completed",
+        "One two three four",
+        False,
+        True,
+    )
+    assert len(provider.requests) == sent
+
+
+def test_a_job_that_failed_is_reported_before_it_is_sent_again(clean_environment, provider):
+    api, entry = Api.OPENAI_RESPONSES, {"run_id": "r-1"}
+    provider.script(queued(api), Reply(error="Broke.", id="resp_job"), DONE)
+    with Ledger(expire_after=0.2) as ledger:
+        talk(ledger, provider.url, [], entry=entry, background=True)
+        jobs.followed(ledger, provider)
+        assert (talk(ledger, provider.url, [], entry=entry, prompt=None).state, len(provider.requests)) == ("failed", 2)
+        assert talk(ledger, provider.url, [], entry=entry, prompt=None).state == "completed"
+
+
+def test_a_stream_is_restored_from_the_archive(
+    kafka, topic_prefix, postgres_url, tmp_path, policy_file, provider, shop
+):
+    settings = settings_for(kafka, topic_prefix, tmp_path / "a", database_url=postgres_url, policy=policy_file)
+    api, tools = Api.ANTHROPIC_MESSAGES, [shop.refund_tool()]
+    provider.script(RICH, DONE)
+    with folding(settings), Ledger(settings) as ledger, pytest.MonkeyPatch.context() as patch:
+        waiting = talk(ledger, provider.url, tools, api, stream=True)
+        ledger.approvals.grant(waiting.waiting_on.approval_id, actor="dana")
+        patch.setattr(ledger._runtime.backend, "fetch", lambda *place: [])  # As if the topic had let them go.
+        assert talk(ledger, provider.url, tools, api, prompt=None).state == "completed"
+    assert provider.requests[1].json["messages"][:-1] == waiting.conversation
 
 
 def assembled(api, *frames):
