@@ -163,9 +163,9 @@ class Linker:
         if self._is_echo(messages[0], parent):
             del messages[0]
             return True
-        *said, last = messages[0].contents or [None]
-        if said and last and last.type == "tool_call" and self._is_echo(Message("assistant", said), parent):
-            messages[0] = Message("assistant", [last])
+        said, last = messages[0].contents[:-1], messages[0].contents[-1:]
+        if said and last[0].type == "tool_call" and self._is_echo(Message("assistant", said), parent):
+            messages[0] = Message("assistant", last)
             return True
         return False
 

@@ -96,8 +96,8 @@ class _History:
                 if use.access == Access.WRITE and use.status == ToolStatus.SUCCEEDED:
                     return None  # It happens once, so it does not matter where the clocks put this use.
                 waiting, told = None, told | {use.approval_id or ""}
-            elif use.approval_id and use.approval_id in told:  # Likewise, an approval is decided once.
-                continue
+            elif closing and closing.how == ToolStatus.WAITING_FOR_APPROVAL and use.approval_id in told:
+                continue  # Likewise, an approval is waited for before it is decided.
             elif use.request is not None and (waiting or not is_final or self._was_cut_off(use)):
                 waiting = use
         return waiting
