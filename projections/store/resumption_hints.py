@@ -22,6 +22,7 @@ SHUTDOWN_ERRORS: Final = ("Terminated", "LedgerClosedError")
 _LAG: Final = 3_600_000_000
 """Microseconds. A hint for older events bears their time, so that a log that is folded again wakes no old run."""
 
+_CUTTING_SHORT: Final = (*SHUTDOWN_ERRORS, "unavailable", "interrupted")
 _SUSPENDING: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
 
 
@@ -33,7 +34,7 @@ def may_hold_cause(streams: Iterable[StreamFacts]) -> bool:
 def _may_be_cause(stream_id: str, fact: Fact) -> bool:
     kind, detail = fact.kind, fact.detail
     if detail.closing is not None and kind != Kind.CALL_CLOSED:
-        return detail.closing.how in _SUSPENDING or detail.closing.error_type in SHUTDOWN_ERRORS
+        return detail.closing.how in _SUSPENDING or detail.closing.error_type in _CUTTING_SHORT
     if kind in (Kind.TOOL_RECEIPT, Kind.TOOL_CONFIRMED, Kind.CALL_CLOSED):
         return "." not in stream_id  # It came from outside the run's entries: a settlement, or a follower's poll.
     if detail.entry is not None:

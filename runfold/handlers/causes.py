@@ -14,6 +14,7 @@ from runfold.projections.fold.tools import ToolUse
 from runfold.projections.store.resumption_hints import SHUTDOWN_ERRORS
 from runfold.schemas import Access, Entry, Kind, Reason, State, ToolStatus
 from runfold.schemas.causes import Cause, CauseKind
+from runfold.workflows.late_requests import UNDECIDED_ERRORS
 
 _UNSETTLED: Final = (ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
 _DECIDED: Final = {"denied": CauseKind.APPROVAL_DENIED, "expired": CauseKind.APPROVAL_EXPIRED}
@@ -108,7 +109,7 @@ class _Reader:
     def approvals(self) -> Iterator[Pending]:
         for use in self._evidence.uses:
             has_waited = use.closing is not None and use.closing.how == ToolStatus.WAITING_FOR_APPROVAL
-            if not (has_waited and use.standing and use.approval and use.approval_decisions):
+            if not (has_waited and use.approval and use.approval_decisions and self._still_waits(use)):
                 continue
             point, entry_id = self._timeline.point(use.approval_decisions[-1]), entry_id_of(use.stream)
             if kind := _DECIDED.get(use.approval.state):
@@ -116,6 +117,22 @@ class _Reader:
             else:  # Only another use of the tool deals with a grant.
                 cause = Cause(CauseKind.APPROVAL_GRANTED, use.approval.id)
                 yield from self._pending(cause, point.at, entry_id, use.proposal.tool)
+
+    def _still_waits(self, use: ToolUse) -> bool:
+        """Returns whether the use stands, or gave way only to uses that an outage or a cancelled task cut short."""
+        if use.standing:
+            return True
+        subject = use.proposal.operation_id, use.proposal.digest
+        same = (
+            each
+            for each in reversed(self._evidence.uses)
+            if (each.proposal.operation_id, each.proposal.digest) == subject
+        )
+        last = next(same)
+        is_cut_short = last.closing is not None and last.closing.error_type in UNDECIDED_ERRORS
+        if not (is_cut_short and last.standing and last.status == ToolStatus.FAILED):
+            return False
+        return next((each for each in same if each.status != ToolStatus.FAILED), None) is use
 
     def writes(self) -> Iterator[Pending]:
         writes = (use for use in self._evidence.uses if use.proposal.access == Access.WRITE and use.attempts)

@@ -11,7 +11,7 @@ from runfold.consumers.rebuild.runner import rebuild
 from runfold.handlers import leases
 from runfold.run import EntryOptions, set_entry_options
 from runfold.testing import Reply
-from runfold.workflows import ApprovalRequiredError, converse
+from runfold.workflows import ApprovalRequiredError, ToolError, converse
 from runfold.workflows.authority import approvals, operations
 from runfold.workflows.authority.pins import Pin, pinned
 from tests.consumers.jobs import jobs
@@ -199,6 +199,27 @@ def test_what_the_application_dealt_with_itself_is_no_cause(any_desk, act):
     desk.resume()
 
     assert (desk.calls, desk.shop.sends) == ([], int(act == "grant"))
+
+
+def test_a_grant_stays_a_cause_while_an_outage_keeps_its_write_from_being_sent(ledger):
+    outages = [ConnectionError(), ConnectionError()]
+
+    def find(operation):
+        if outages:
+            raise outages.pop()
+        return desk.shop.find(operation)
+
+    def pay(run):
+        with contextlib.suppress(ToolError):
+            desk.pay(run)
+
+    desk = Desk(ledger, reconcile=find)
+    desk.granted()
+    with desk.enter() as run:
+        pay(run)
+    desk.handle(pay)
+
+    assert (desk.resume().state, desk.calls, desk.shop.sends) == ("completed", [["approval_granted"]] * 2, 1)
 
 
 def test_a_cause_that_arrives_during_the_handler_gets_a_call_of_its_own(desk):

@@ -19,9 +19,8 @@ def _decisions(use: ToolUseView) -> list[str]:
     said = []
     for number, each in enumerate(use.approval_decisions):
         if each.state == "expired":
-            said.append(
-                f"{'The grant' if number else 'Nobody decided on it, and the approval'} expired at {when(each.at)}."
-            )
+            what = "The grant" if use.decided_by else "Nobody decided on it, and the approval"
+            said.append(f"{what} expired at {when(each.at)}.")
         elif each.state == "granted":
             said.append(f"It was approved by {each.actor} at {when(each.at)}{_because(each.reason)}")
         else:
@@ -62,7 +61,7 @@ def approval_granted(context: ExplanationContext) -> None:
 
 def approval_expired(context: ExplanationContext) -> None:
     uses = context.uses(ToolStatus.APPROVAL_EXPIRED)
-    granted = [use for use in uses if any(each.state == "granted" for each in use.approval_decisions)]
+    granted = [use for use in uses if use.decided_by]
     context.suggest_resuming(". It then asks for a new approval" if granted else ". The model is then told")
     for use in uses:
         context.add_detail(f"{_use(use)} has not run.", *_decisions(use))
