@@ -59,6 +59,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} writes had more than one effect. See `runfold operations`, undo the extra ones, and settle."
+      - alert: RunfoldHandlersGivenUp
+        expr: max by (job) (runfold_handlers_given_up) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The handlers of {{ $value }} runs have given up. See `runfold handlers`, mend the cause, and retry."
       - alert: RunfoldNotificationsUnsent
         expr: max by (job) (runfold_notifications_oldest_unsent_seconds) > 600
         for: 5m

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from runfold import Ledger
 from runfold.cli.app import app
+from runfold.consumers.metrics.database_counts import count_in_database
 from runfold.handlers.leases import Leases
 from runfold.projections.store.notification_tables import notifications
 from runfold.projections.store.resumption_tables import resumptions
@@ -40,6 +41,8 @@ def test_a_handler_that_gets_no_further_gives_up_and_can_be_retried(desk, caplog
     assert f"runfold handlers retry {desk.run_id}" in runfold("why", desk.run_id).stdout
     assert desk.run_id in runfold("handlers").stdout
     assert "secret" not in caplog.text
+    metrics = {each.name: each for each in count_in_database(desk.runtime.database, "")}
+    assert metrics["runfold_handlers_given_up"].value == 1
 
     works.append(desk.pay)
     assert [runfold("handlers", "retry", each).exit_code for each in (desk.run_id, desk.run_id, "no")] == [0, 0, 1]

@@ -25,6 +25,7 @@ def test_it_counts_runs_quarantine_outbox_and_doubt(store, deliver):
         "runfold_quarantine_records": 1,
         "runfold_operations_in_doubt": 2,
         "runfold_operations_duplicated": 1,
+        "runfold_handlers_given_up": 0,
     }
 
 
