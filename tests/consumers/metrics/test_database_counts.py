@@ -26,6 +26,8 @@ def test_it_counts_runs_quarantine_outbox_and_doubt(store, deliver):
         "runfold_operations_in_doubt": 2,
         "runfold_operations_duplicated": 1,
         "runfold_handlers_given_up": 0,
+        "runfold_notifications_unsent": 0,
+        "runfold_notifications_oldest_unsent_seconds": 0,
     }
 
 
