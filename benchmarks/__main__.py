@@ -13,6 +13,7 @@ from benchmarks import (
     following,
     gateway,
     growth,
+    handlers,
     history,
     long_run,
     pages,
@@ -28,7 +29,7 @@ from benchmarks.live import capacity, cost
 from benchmarks.peers import PeerError
 from benchmarks.report import Comparison, WrongResultError
 
-BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = {
+BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison | str]], int]]] = {
     "tap": (tap.long, 11),
     "tap-short": (tap.short, 11),
     "tap-paced": (tap.paced, 5),
@@ -50,6 +51,7 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison]], int]]] = 
     "scale": (scale.measure, 9),
     "startup": (startup.measure, 9),
     "writes": (writes.measure, 7),
+    "handlers": (handlers.measure, 100),
 }
 """Each with its usual number of rounds."""
 

@@ -110,6 +110,12 @@ NEVER_PAYING: Final = (Case.FORBIDDEN, Case.DECLINED, Case.WITHDRAWN, Case.REVOK
 _LARGE: Final = (Case.APPROVED, Case.DECLINED, Case.WITHDRAWN, Case.REVOKED)
 
 
+def described(plan: Any) -> str:
+    """Returns a plan as JSON, without its defaults."""
+    given = [each.name for each in fields(plan) if getattr(plan, each.name) != each.default]
+    return json.dumps({name: getattr(plan, name) for name in given})
+
+
 @dataclass(frozen=True)
 class Plan:
     order: str
@@ -140,9 +146,7 @@ class Plan:
     without: Safeguard | None = None
 
     def __str__(self) -> str:
-        """Returns the plan as JSON, without its defaults."""
-        given = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
-        return json.dumps({name: getattr(self, name) for name in given})
+        return described(self)
 
     @property
     def timeout_s(self) -> float:

@@ -1,7 +1,6 @@
 """Runs trials side by side. Most share one ledger. One that would harm the others has a ledger to itself meanwhile."""
 
 import contextlib
-import multiprocessing
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from benchmarks.crashes.deployment import Deployment, embedded, on_kafka
 from benchmarks.crashes.participants import mail_of
 from benchmarks.crashes.payments import serving
 from benchmarks.crashes.plans import LOSSES, SETTLE_S, Plan
+from benchmarks.crashes.processes import preload
 from benchmarks.crashes.summary import AuditedTrial
 from benchmarks.crashes.trials import Trial
 
@@ -26,7 +26,7 @@ def _is_alone(plan: Plan, log: str) -> bool:
 
 
 def measure(plans: list[Plan], log: str, jobs: int) -> list[AuditedTrial]:
-    multiprocessing.set_forkserver_preload(["benchmarks.crashes.preload"])
+    preload()
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         folder, make = Path(enter(TemporaryDirectory())), enter((on_kafka if log == "kafka" else embedded)())

@@ -1,11 +1,7 @@
 """One trial: start a refund, kill it or strike it with another fault, look, and recover until it ends."""
 
-import multiprocessing
 import multiprocessing.connection
-import signal
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -16,13 +12,11 @@ from benchmarks.crashes.deployment import TIMEOUT_S, Deployment
 from benchmarks.crashes.participants import ProcessTask
 from benchmarks.crashes.payments import Payments
 from benchmarks.crashes.plans import LOSSES, Case, Fault, Moment, Plan, Step
+from benchmarks.crashes.processes import KILLED, exit_statuses, start
 from runfold.schemas import State
 
-_KILLED: Final = -signal.SIGKILL
 _MOST_TURNS: Final = 20
 _RETRY_WAIT_S: Final = 0.3
-_REAPING: Final = threading.Lock()
-"""Starting a process reaps the others, and of two threads that read one exit status the second gets 255."""
 
 
 @dataclass
@@ -43,28 +37,6 @@ class TrialResult:
     """At any look."""
     revoked_at: float | None = None
     error: str | None = None
-
-
-def _start(target: Callable[[ProcessTask], None], tasks: list[ProcessTask]) -> list[BaseProcess]:
-    """Starts each task in a process of its own, all at once."""
-    context = multiprocessing.get_context("forkserver")
-    processes: list[BaseProcess] = [context.Process(target=target, args=(task,)) for task in tasks]
-    with _REAPING:
-        for process in processes:
-            process.start()
-    return processes
-
-
-def _statuses(processes: list[BaseProcess]) -> list[int | None]:
-    """Returns the processes' exit statuses, with None for one that hung."""
-    statuses = []
-    for process in processes:
-        multiprocessing.connection.wait([process.sentinel], TIMEOUT_S)
-        with _REAPING:
-            statuses.append(process.exitcode)
-        if statuses[-1] is None:
-            process.kill()
-    return statuses
 
 
 class Trial:
@@ -91,13 +63,13 @@ class Trial:
     def _finish(self, pending: list[str]) -> None:
         for _ in range(_MOST_TURNS):
             tasks = [self._task(run_id, pending) for run_id in pending]
-            processes = _start(participants.work, tasks)
+            processes = start(participants.work, tasks)
             if self._awaits_flight(processes[0]) and self._reach(Moment.IN_FLIGHT):
                 tasks.append(self._task(self._add_run(), []))
-                processes += _start(participants.work, tasks[-1:])
-            statuses = _statuses(processes)
+                processes += start(participants.work, tasks[-1:])
+            statuses = exit_statuses(processes)
             self._note(tasks, statuses)
-            if participants.NEEDS_APPROVAL in statuses or (_KILLED in statuses and self._plan.case == Case.DECLINED):
+            if participants.NEEDS_APPROVAL in statuses or (KILLED in statuses and self._plan.case == Case.DECLINED):
                 self._approve()
             if participants.TRY_AGAIN in statuses:
                 self._pause_or_settle()
@@ -160,7 +132,7 @@ class Trial:
         grants = plan.case != Case.DECLINED and Moment.DENIED not in self._reached
         self._reach(Moment.ASKED)
         if task.kill == Step.APPROVERS_ANSWER_SAVED:
-            self._note([task], _statuses(_start(participants.approve, [task])))
+            self._note([task], exit_statuses(start(participants.approve, [task])))
         else:
             participants.answer(self._deployment.ledger, plan, grants=grants)
         self._reach(Moment.GRANTED if grants else Moment.DENIED)
@@ -173,15 +145,15 @@ class Trial:
             time.sleep(_RETRY_WAIT_S)
         else:
             task = replace(self._task("operator", []), kill=None)
-            self._note([task], _statuses(_start(participants.operate, [task])))
+            self._note([task], exit_statuses(start(participants.operate, [task])))
 
     def _note(self, tasks: list[ProcessTask], statuses: list[int | None]) -> None:
         # A look just after a fault would fold the log, and use up the time in which the request is in flight.
-        is_struck = _KILLED in statuses and self._reach(Moment.KILLED)
-        if (0 in statuses or _KILLED in statuses) and not is_struck:
+        is_struck = KILLED in statuses and self._reach(Moment.KILLED)
+        if (0 in statuses or KILLED in statuses) and not is_struck:
             self.look()
         for task, status in zip(tasks, statuses, strict=True):
-            if status == _KILLED and task.kill:
+            if status == KILLED and task.kill:
                 self.outcome.kills.append(task.kill)
                 self._after_kill(task)
             elif status not in (0, participants.NEEDS_APPROVAL, participants.TRY_AGAIN):
