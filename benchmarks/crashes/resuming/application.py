@@ -247,9 +247,9 @@ def resume(task: Task) -> None:
 
 def _switch_leases_off() -> None:
     """Has every holder of a lease look dead, and none notice that it has lost one."""
-    mock.patch("runfold.log.local.liveness.is_alive", lambda *_: False).start()
-    mock.patch.object(Lease, "check", lambda _: None).start()
-    mock.patch.object(lease.ConversationLease, "check", lambda _: None).start()
+    mock.patch("runfold.log.local.liveness.is_alive", return_value=False).start()
+    mock.patch.object(Lease, "check").start()
+    mock.patch.object(lease.ConversationLease, "check").start()
 
 
 def decide(ledger: Ledger, plan: Plan, journal: Journal) -> None:

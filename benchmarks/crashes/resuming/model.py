@@ -18,6 +18,8 @@ PAID: Final = "paid-as-"
 SECOND_HALF: Final = "[half]"
 CALLER_HEADER: Final = "x-caller"
 
+_DONE: Final = re.compile(f"{PAID}|already_done")
+"""A write that an operator settled has no result."""
 _REFUSED: Final = re.compile("approval_denied|approval_expired")
 _JOB_S: Final = 0.5
 
@@ -57,7 +59,7 @@ class Model:
         plan, serial = self._plans[str(request.model)], next(self._serials)
         conversation = json.dumps([request.json.get(key) for key in ("input", "messages", "contents")])
         is_news_due = conversation.rfind(NEWS) > conversation.rfind("[end ")
-        if PAID in conversation:
+        if _DONE.search(conversation):
             says = Says.PAID
         elif _REFUSED.search(conversation):
             says = Says.REFUSED
