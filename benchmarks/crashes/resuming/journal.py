@@ -1,9 +1,11 @@
 """A file in which a trial's processes note what they do. A note outlasts a kill, and runfold has no part in it."""
 
+import itertools
 import json
 import os
 import threading
 import time
+from collections import defaultdict
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import NamedTuple
@@ -47,7 +49,8 @@ class Note(NamedTuple):
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path, self._lock, self._read = path, threading.Lock(), 0
-        self._notes: list[Note] = []
+        self._notes: dict[tuple[str | None, str | None], list[Note]] = defaultdict(list)
+        """By order and act, where None stands for any."""
         path.touch()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -59,13 +62,17 @@ class Journal:
             file.write(f"{line}\n".encode())
 
     def notes(self, order: str | None = None, act: Act | None = None, role: Role | None = None) -> list[Note]:
-        with self._lock, self._path.open("rb") as file:
+        with self._lock:
+            if self._path.stat().st_size > self._read:
+                self._read_on()
+            return [each for each in self._notes[order, act] if role in (None, each.role)]
+
+    def _read_on(self) -> None:
+        with self._path.open("rb") as file:
             file.seek(self._read)
             *lines, _ = file.read().split(b"\n")
-            self._read += sum(len(line) + 1 for line in lines)
-            self._notes += [Note(*json.loads(line)) for line in lines]
-            return [
-                each
-                for each in self._notes
-                if order in (None, each.order) and act in (None, each.act) and role in (None, each.role)
-            ]
+        for line in lines:
+            self._read += len(line) + 1
+            note = Note(*json.loads(line))
+            for key in itertools.product((None, note.order), (None, note.act)):
+                self._notes[key].append(note)

@@ -15,7 +15,7 @@ from benchmarks.crashes.resuming.application import LEASE_S, Task
 from benchmarks.crashes.resuming.journal import Act, Note, Role
 
 _LONGEST_FREEZE_S: Final = LEASE_S * 3
-_WATCH_S: Final = 0.1
+_WATCH_S: Final = 0.25
 
 
 class Resumers:
