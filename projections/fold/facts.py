@@ -171,6 +171,12 @@ class RunFacts(Struct, dict=True):
         if stream.facts and "_statements" in self.__dict__:
             self._statements.update(_statements_in(stream))
 
+    def copy(self) -> "RunFacts":
+        """Returns facts that can be added to without changing these."""
+        copy = RunFacts(self.run_id, self.streams.copy(), self.revision)
+        copy.__dict__["_statements"] = self._statements.copy()
+        return copy
+
     def streams_with_terms(self) -> Iterable[StreamFacts]:
         """Returns streams that show whose the run is and what content it may keep. Most runs need only a few."""
         tenants = {each.tenant for each in self._statements} - {None}

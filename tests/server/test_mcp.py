@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -12,7 +13,8 @@ import pytest
 
 from runfold import Ledger
 from runfold.producers.gateway import limits
-from runfold.server.mcp import calls, model_turns
+from runfold.runtime import run_reader
+from runfold.server.mcp import calls, model_turns, recent_calls
 from runfold.testing import Reply, Stall, ToolCall
 from tests.server.mcp_shop import CONTRACTS, LARGE, POLICY, SECRET, SMALL, Agent, Shop, message
 from tests.server.serving import LOCAL_TOKEN, client_of, server_process, serving
@@ -297,3 +299,42 @@ def test_two_replicas_without_a_worker_keep_the_promises(provider, shop, kafka, 
 
     assert [each["result"]["structuredContent"].get("id") for each in repeats] == ["re_1"] * 6
     assert (sorted(each["duplicate"] for each in repeats), len(shop.refunds)) == ([False] + [True] * 5, 1)
+
+
+def test_two_first_calls_at_once_share_a_run_across_replicas(ledger, provider, gateway, shop, monkeypatch):
+    both, enter = threading.Barrier(2), calls.ToolCall._run
+    with serving(ledger, provider.url) as other, ThreadPoolExecutor() as pool, monkeypatch.context() as patch:
+        patch.setattr(calls.ToolCall, "_run", lambda *given: (both.wait(60), enter(*given))[1])
+        first, second = pool.map(lambda url: Agent(url).call("refund", LARGE), (gateway, other))
+    ledger.approvals.grant(first["approval_id"], actor="ann")
+
+    assert first["run_id"] == second["run_id"] == Agent(gateway).call("refund", LARGE)["run_id"]
+    assert (ledger.wait(first["run_id"]).state, len(ledger.runs()), len(shop.refunds)) == ("completed", 1, 1)
+
+
+def test_no_error_shows_the_servers_address(gateway, shop):
+    agent = Agent(gateway, run="r-1")
+    agent.call("status", {})
+    shop.is_up = False
+
+    failures = [agent.call("status", {}), agent.call("refund", SMALL)]
+
+    assert "the MCP server shop" in failures[0]["message"]
+    assert all(each["error"] for each in failures)
+    assert "127.0.0.1" not in json.dumps(failures)
+
+
+def test_a_call_reads_only_what_its_run_has_gained(ledger, provider, gateway, monkeypatch):
+    agent, read, counts, increments_of = Agent(gateway, run="r-1"), [], [], run_reader.increments_of
+    for module in (run_reader, recent_calls):
+        monkeypatch.setattr(module, "increments_of", lambda *given: read.extend(got := increments_of(*given)) or got)
+    for number in range(12):
+        provider.script(Reply(tool_calls=[ToolCall("status", {"order": str(number)})]))
+        ask_model(gateway, "r-1")
+        read.clear()
+        assert agent.call("status", {"order": str(number)})["status"] == "succeeded"
+        counts.append(min(each.base_revision for each in read))
+
+    assert counts[1:] == sorted(set(counts[1:]))
+    view = ledger.wait("r-1")
+    assert [use.request for use in view.tools] == [call.tool_requests[0].id for call in view.calls]

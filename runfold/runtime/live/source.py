@@ -72,14 +72,17 @@ class RunSource:
             self._judged = Judged(status, status.snapshot())
         return self._judged
 
-    def pages(self) -> Generator[list[Located], None, None]:
-        """Yields pages, which may be empty, until it falls behind the tail. It does not wait for new events."""
+    def pages(self, reader: Callable[[], RunReader] | None = None) -> Generator[list[Located], None, None]:
+        """Yields pages, which may be empty, until it falls behind the tail. It does not wait for new events.
+
+        `reader` must read the run's facts when it is called. Of what is folded, only its increments are given.
+        """
         runtime = self._runtime
         runtime.refresh()
         self._place = place = runtime.tails.log.place_of(self._watch.key)
         folded = self._folded_position()  # Before the increments, so that they hold all that lies below it.
         start = 0 if folded is None or self._is_of_earlier_topic(folded) else folded.resume
-        yield from self._stored(runtime.reader(self._run_id))
+        yield from self._stored(reader() if reader else runtime.reader(self._run_id))
         self._watch.offset, self._tail = start, (tail := runtime.tails.tail_of(place, start))
         try:
             yield from self._join(tail)

@@ -21,6 +21,7 @@ from runfold.schemas.names import clipped
 from runfold.server.gateway import DEFAULT_WORKFLOW
 from runfold.server.mcp.model_turns import Asked, recall_turns
 from runfold.server.mcp.own_runs import OwnRuns
+from runfold.server.mcp.recent_calls import RecentCalls
 from runfold.server.mcp.results import call_result
 from runfold.workflows.arguments.signatures import Arguments, SchemaMismatchError
 from runfold.workflows.context import ToolEventWriter
@@ -54,8 +55,15 @@ def unusable(server: str, error: Exception) -> str:
 
 class ToolCall:
     def __init__(
-        self, ledger: Ledger, server: str, tools: McpTools, requester: Requester, params: types.CallToolRequestParams
+        self,
+        ledger: Ledger,
+        server: str,
+        tools: McpTools,
+        requester: Requester,
+        params: types.CallToolRequestParams,
+        recent: RecentCalls,
     ) -> None:
+        self._recent = recent
         self._ledger, self._runtime, self._server, self._requester = ledger, runtime_of(ledger), server, requester
         self._tools, self._name = {each.__name__: each for each in tools}, clipped(params.name) or "unnamed"
         self._tool = self._tools.get(params.name)
@@ -69,13 +77,14 @@ class ToolCall:
         """Raises UsageError if the run is not the caller's to enter."""
         run_id, checked = self._requester.headers.run_id, self._checked()
         try:
-            with self._run(run_id or self._own_run(checked)) as run:
+            naming = contextlib.nullcontext(run_id) if run_id else self._own_run(checked)
+            with naming as named, self._run(named) as run:
                 entry = open_entry_of(run)
                 result = self._use(entry, checked) if run_id or self._is_write else self._use_in_span(entry, checked)
                 run_id = run.run_id
         except _OUTAGES as error:
             result = self._unavailable("", error)
-        return call_result(result, run_id, is_write=self._is_write)
+        return call_result(result, run_id, self._server, is_write=self._is_write)
 
     def _checked(self) -> tuple[ToolContract, Arguments] | None:
         """Returns the contract and the arguments, if they fit. If they do not, the guard will say so."""
@@ -88,15 +97,15 @@ class ToolCall:
                 return contract, contract.signature.from_program(self._given)
         return None
 
-    def _own_run(self, checked: tuple[ToolContract, Arguments] | None) -> str:
+    def _own_run(self, checked: tuple[ToolContract, Arguments] | None) -> contextlib.AbstractContextManager[str]:
         requester = self._requester
         runs = OwnRuns(self._runtime, requester.principal, requester.tenant, requester.headers)
         with contextlib.suppress(SchemaMismatchError):
             if checked:
                 contract, arguments = checked
                 operation_id = contract.operation_id(requester.tenant, contract.key_of(arguments))
-                return runs.waiting_for(operation_id, arguments.digest) or runs.new()
-        return runs.new()
+                return runs.for_call(operation_id, arguments.digest)
+        return contextlib.nullcontext(runs.new())
 
     def _run(self, run_id: str) -> Run:
         headers = self._requester.headers
@@ -131,7 +140,7 @@ class ToolCall:
         if self._requester.headers.run_id:
             asked = Asked(self._server, self._name, self._given, checked[1].digest if checked else None)
             try:
-                recall_turns(self._runtime, entry, asked, self.invoker)
+                recall_turns(self._recent, entry, asked, self.invoker)
             except _OUTAGES as error:
                 return self._record(entry, self._unavailable(str(error), error))
         return self._tool.use(self._given, self.invoker)

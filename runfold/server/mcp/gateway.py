@@ -30,6 +30,7 @@ from runfold.server.admission import Admission
 from runfold.server.bodies import receiving, whole_body
 from runfold.server.gateway import tenant_of
 from runfold.server.mcp.calls import Requester, ToolCall, unusable
+from runfold.server.mcp.recent_calls import RecentCalls
 from runfold.server.mcp.results import definition_of
 from runfold.settings import SettingsError
 from runfold.workflows.errors import WorkflowError
@@ -48,8 +49,8 @@ class _Request:
 class _Endpoint:
     """One fronted server. It has handlers for tools only, so nothing else of the upstream can be reached."""
 
-    def __init__(self, ledger: Ledger, name: str, tools: McpTools) -> None:
-        self._ledger, self._name, self.tools = ledger, name, tools
+    def __init__(self, ledger: Ledger, name: str, tools: McpTools, recent: RecentCalls) -> None:
+        self._ledger, self._name, self.tools, self._recent = ledger, name, tools, recent
         self._listing: asyncio.Future[list[types.Tool] | str] | None = None
         server: Server[Any] = Server(
             f"runfold/{name}",
@@ -94,7 +95,7 @@ class _Endpoint:
         """Runs the call. If the client leaves, what was sent is seen through, and nothing more is sent."""
         assert context.request is not None
         request: _Request = context.request.scope[_SCOPE_KEY]
-        call = ToolCall(self._ledger, self._name, self.tools, request.requester, params)
+        call = ToolCall(self._ledger, self._name, self.tools, request.requester, params, self._recent)
         request.calls.append(done := asyncio.wrap_future(in_thread(call.run)))
         try:
             return await asyncio.shield(done)
@@ -114,7 +115,8 @@ class McpGateway:
             raise SettingsError(
                 "The writes in RUNFOLD_MCP need the shared database on Kafka. Set RUNFOLD_DATABASE_URL."
             )
-        self._endpoints = {name: _Endpoint(ledger, name, tools) for name, tools in servers.items()}
+        recent = RecentCalls(self._runtime)
+        self._endpoints = {name: _Endpoint(ledger, name, tools, recent) for name, tools in servers.items()}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -16,12 +16,12 @@ from runfold.log.parts import join_parts
 from runfold.log.records import LogError
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.turns import Turn
-from runfold.projections.fold.facts import RunFacts
 from runfold.runtime.live.position import Tally
 from runfold.runtime.live.source import RunSource
-from runfold.runtime.runtime import Runtime
-from runfold.schemas import Detail, Draft, Ending, Event, Kind, Purpose
+from runfold.runtime.run_reader import RunReader
+from runfold.schemas import Draft, Ending, Event, Kind
 from runfold.schemas.vocabulary import BAD_STATES
+from runfold.server.mcp.recent_calls import RecentCalls, is_call
 from runfold.workflows.invocation import Invoker
 
 END_WAIT_S: Final = 10.0
@@ -29,7 +29,6 @@ END_WAIT_S: Final = 10.0
 
 _LAG_WAIT_S: Final = 2.0
 """How long it waits for another process's open reply to show a request. The client may be ahead of the log."""
-_REQUESTING_CALLS: Final = 8
 _UNKNOWN: Final = "null"
 
 
@@ -41,13 +40,13 @@ class Asked(NamedTuple):
     """That of the arguments, if they fit the contract."""
 
 
-def recall_turns(runtime: Runtime, entry: OpenEntry, asked: Asked, invoker: Invoker) -> None:
+def recall_turns(recent: RecentCalls, entry: OpenEntry, asked: Asked, invoker: Invoker) -> None:
     """Gives the entry the run's latest model calls, as if it had made them. Raises LogError or DatabaseError."""
     began, run_id = time.monotonic(), entry.owner.run_id
     while True:
         # Asked first: a reply of this process that is open now is read as far as its client has it.
-        own = {turn.stream_id for each in runtime.recorder.entries_of(run_id) for turn in each.latest_turns()}
-        calls = _read(runtime, run_id)
+        own = {turn.stream_id for each in recent.runtime.recorder.entries_of(run_id) for turn in each.latest_turns()}
+        calls = _read(recent, run_id)
         turns = [_turn_of(events, asked.server, asked.tool, entry) for events in calls.streams]
         waited = time.monotonic() - began
         is_settled = waited >= _patience(turns, asked.tool, own, calls.digests)
@@ -76,48 +75,33 @@ class _Calls:
     """By a request's id, the digest of the arguments of the use that took it up."""
 
 
-class _Unwanted(Tally):
-    """Has a source pass over all folded streams but the latest call, and the latest that asked for tools."""
-
-    def __init__(self, run: RunFacts) -> None:
-        super().__init__()
-        calls = [each for each in run.streams.values() if any(_is_call(fact.detail) for fact in each.facts[:1])]
-        calls.sort(key=lambda stream: stream.first_at)
-        requesting = [each for each in calls if any(fact.kind == Kind.TOOL_REQUEST for fact in each.facts)]
-        wanted = [*requesting[-_REQUESTING_CALLS:], *calls[-1:]]
-        wanted += [each for each in calls[-_REQUESTING_CALLS:] if each.facts[-1].kind != Kind.CALL_CLOSED]
-        self.streams = run.streams.keys() - {each.id for each in wanted}
-
-    def has_all(self, stream_id: str, start: int, stop: int) -> bool:
-        return stream_id in self.streams
-
-
-def _is_call(detail: Detail | None) -> bool:
-    request = detail and detail.request
-    return bool(request and request.purpose not in (Purpose.OTHER, Purpose.EMBED))
-
-
-def _read(runtime: Runtime, run_id: str) -> _Calls:
+def _read(recent: RecentCalls, run_id: str) -> _Calls:
+    runtime = recent.runtime
     timeout = runtime.settings.log_timeout
     deadline, remaining = time.monotonic() + timeout, runtime.flush(timeout, deferred_of=[run_id])
     if remaining.buffered or remaining.spooled:
         raise LogError(f"The run's model calls cannot be read. {remaining}")
-    runtime.refresh()
-    reader, found = runtime.reader(run_id), dict[str, list[Event]]()
-    unwanted, uses = _Unwanted(reader.run), [fact.detail.use for _, fact in reader.facts(Kind.TOOL_PROPOSED)]
-    source = RunSource(runtime, run_id, unwanted, lambda: None, requests=False)
-    with contextlib.closing(source.pages()) as pages:
+    found, unwanted, digests = dict[str, list[Event]](), set[str](), dict[str, str | None]()
+
+    def reader() -> RunReader:
+        nonlocal unwanted, digests
+        folded, unwanted, digests = recent.of(run_id)
+        return folded
+
+    source = RunSource(runtime, run_id, Tally(), lambda: None, requests=False)
+    with contextlib.closing(source.pages(reader)) as pages:
         while not source.is_current:
             if (page := next(pages, None)) is None or time.monotonic() > deadline:
                 raise LogError("The run's model calls could not be read to the log's end.")
             for event, _, _ in page:
                 if event.kind == Kind.TOOL_PROPOSED and event.detail:
-                    uses.append(event.detail.use)
-                elif event.stream_id not in unwanted.streams:
+                    if (use := event.detail.use) and use.request:
+                        digests[use.request] = use.digest
+                elif event.stream_id not in unwanted:
                     found.setdefault(event.stream_id, []).append(event)
     streams = [join_parts(events) for events in found.values()]
-    calls = sorted((each for each in streams if each and _is_call(each[0].detail)), key=lambda each: each[0].at)
-    return _Calls(calls, {use.request: use.digest for use in uses if use and use.request})
+    calls = sorted((each for each in streams if each and is_call(each[0].detail)), key=lambda each: each[0].at)
+    return _Calls(calls, digests)
 
 
 def _turn_of(events: list[Event], server: str, tool: str, entry: OpenEntry) -> Turn:

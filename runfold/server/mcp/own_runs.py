@@ -4,20 +4,26 @@ It gets a new run, unless it repeats a call that waits. In a new run, a repeat w
 ever, and would ask again for an approval that was just denied.
 """
 
+import contextlib
 import hashlib
 import json
 import uuid
+from collections.abc import Iterator
 from typing import Final
 
 import sqlalchemy as sa
 
 from runfold.producers.recording.headers import RunHeaders
 from runfold.projections.store.authority_tables import approvals, operations, watchers
+from runfold.projections.store.conversation_tables import leases
+from runfold.projections.store.database import DatabaseError
 from runfold.runtime.runtime import Runtime
 from runfold.workflows.authority.store import Phase
 
 _UNSETTLED: Final = (Phase.RUNNING, Phase.IN_DOUBT, Phase.UNCONFIRMED)
 _LAST_WORDS: Final = ("approval_denied", "blocked")
+_RESERVED_US: Final = 600_000_000
+"""How long the run of a call whose gateway died stays reserved for its repeats."""
 
 
 class OwnRuns:
@@ -30,7 +36,25 @@ class OwnRuns:
     def new(self) -> str:
         return self._prefix + uuid.uuid4().hex
 
-    def waiting_for(self, operation_id: str, digest: str) -> str | None:
+    @contextlib.contextmanager
+    def for_call(self, operation_id: str, digest: str) -> Iterator[str]:
+        """Yields the call's run. A new one is reserved while the call lasts, so its twin on any replica shares it."""
+        authority, new = self._runtime.tool_context.authority, self.new()
+        key = hashlib.sha256(json.dumps([self._prefix, operation_id, digest]).encode()).hexdigest()
+        with authority.transaction(writes=True, synced=False) as (db, now):
+            db.execute(leases.delete().where(leases.c.run == key, leases.c.held_until < now))
+            insert = authority.database.insert(leases).values(
+                run=key, entry_id="", holder=new, held_until=now + _RESERVED_US
+            )
+            unless_held = insert.on_conflict_do_update(index_elements=["run"], set_={"entry_id": ""})
+            reserved: str = db.execute(unless_held.returning(leases.c.holder)).scalar_one()
+        try:
+            yield self._waiting_for(operation_id, digest) or reserved  # Asked second: a twin may have just ended.
+        finally:
+            with contextlib.suppress(DatabaseError), authority.transaction(writes=True, synced=False) as (db, _):
+                db.execute(leases.delete().filter_by(run=key, holder=reserved))
+
+    def _waiting_for(self, operation_id: str, digest: str) -> str | None:
         """Returns the run in which the same call waits for an approval or is in doubt, or has yet to hear a denial."""
         same = {"digest": digest}
         latest = approvals.select().filter_by(operation_id=operation_id, **same).order_by(approvals.c.ordinal.desc())

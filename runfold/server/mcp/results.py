@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
 from typing import Any, Final
 
 from mcp import types
 
 from runfold.log.records import LogError
+from runfold.projections.archive.reader import UnreachableBlocksError
 from runfold.projections.store.database import DatabaseError
 from runfold.schemas import ToolStatus
 from runfold.workflows.mcp import McpTool
@@ -16,6 +18,8 @@ logger: Final = logging.getLogger("runfold")
 
 RESULT_META: Final = "runfold/result"
 
+_ADDRESS: Final = re.compile(r"the MCP server (\S+?)\.?(?:\s|$)")
+_LOCATION: Final = r"https?://[^\s'\"]*[^\s'\".,)]|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?"
 _REPEAT: Final = "Repeat the call later with exactly the same arguments. It takes effect at most once."
 _WHILE_WAITING: Final = {
     ToolStatus.WAITING_FOR_APPROVAL: "Nothing was done yet: {} waits for a person's approval.",
@@ -39,12 +43,12 @@ def definition_of(tool: McpTool) -> types.Tool:
     )
 
 
-def call_result(result: ToolResult, run_id: str | None, *, is_write: bool) -> types.CallToolResult:
+def call_result(result: ToolResult, run_id: str | None, server: str, *, is_write: bool) -> types.CallToolResult:
     """Returns the server's result, or else the guard's. Both have the guard's fields in `_meta`."""
     fields: dict[str, Any] = {
         "status": str(result.status),
         "error": result.error,
-        "message": _message(result),
+        "message": _message(result, server),
         "repeat": result.suspends or result.error in ("unavailable", "retryable", "interrupted"),
         "run_id": run_id,
         "operation_id": result.operation_id,
@@ -60,10 +64,18 @@ def call_result(result: ToolResult, run_id: str | None, *, is_write: bool) -> ty
     return types.CallToolResult.model_validate(shown | {"isError": result.is_error, "_meta": {RESULT_META: fields}})
 
 
-def _message(result: ToolResult) -> str | None:
+def _message(result: ToolResult, server: str) -> str | None:
     if result.suspends:
         return f"{_WHILE_WAITING[result.status].format(result.tool)} {_REPEAT}"
-    if isinstance(result.exception, LogError | DatabaseError):  # Its message names hosts and paths.
+    if isinstance(result.exception, LogError | DatabaseError | UnreachableBlocksError):  # It names hosts and paths.
         logger.warning("%s", result.exception)
         return f"{result.tool} was not sent, as the log or the database cannot be reached. {_REPEAT}"
-    return result.message or None
+    return _without_address(result.message, server) or None
+
+
+def _without_address(message: str, server: str) -> str:
+    """Returns a connection's error with the server under its name at the gateway. The run's record has its address."""
+    if (named := _ADDRESS.search(message)) is None:
+        return message
+    names = "|".join(map(re.escape, (named[1], re.sub(r":\d+$", "", named[1]))))
+    return re.sub(rf"{_LOCATION}|(?<![\w.-])(?:{names})(?![\w-])", server, message)
