@@ -26,6 +26,7 @@ from runfold.workflows.loop.call_events import CallEvents, reply_bytes
 from runfold.workflows.loop.lease import ConversationLease
 from runfold.workflows.loop.outcome import Outcome, texts_of
 from runfold.workflows.loop.reading import is_stream
+from runfold.workflows.loop.refusals import without_refused
 from runfold.workflows.loop.resume import CannotResumeError, Restored, check_answer_is_latest, restore, was_handed_on
 from runfold.workflows.loop.steps import Ask, LoopRun, Poll, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop, ToolRuns, answers_to
@@ -191,6 +192,7 @@ class Conversation:
         dead = [*filter(None, [lapsed]), *(self._entry.order.dead if self._added else ())]
         restored: Restored = yield Wait(lambda: restore(recorded, self._form, dead))
         call, self._links = restored.call, dict(restored.carried)
+        given = self._form.as_items(self._unsent) if self._unsent else []
         self._take_conversation(self._links.pop(self._form.key))
         if self._added and call.reason == Reason.PAUSED and restored.bodies:
             raise CannotResumeError(
@@ -209,7 +211,13 @@ class Conversation:
         is_new_job = restored.is_job and not is_known
         if not (self._has_news or self._tools.results or is_new_job):
             check_answer_is_latest(call, recorded.view)
-        if restored.is_running:
+        kept = self._history
+        if self._has_news:
+            kept = yield Wait(lambda: without_refused(recorded, self._form, self._history, given))
+        if len(kept) < len(self._history):
+            self._take_conversation(kept)
+            reply = None
+        elif restored.is_running:
             reply = yield from self._poll(restored)
         elif restored.bodies:
             reply = LoopReply(call.state, call.reason, restored.bodies, requests)

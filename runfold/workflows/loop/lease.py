@@ -12,16 +12,21 @@ import sqlalchemy as sa
 from runfold.log.local import liveness
 from runfold.log.records import LogError
 from runfold.producers.recording.entry import OpenEntry
+from runfold.producers.recording.turns import Turn
 from runfold.projections.store.conversation_tables import leases
 from runfold.projections.store.database import DatabaseError
 from runfold.schemas import Kind
 from runfold.workflows.context import ToolContext
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.loop.resume import CannotResumeError
+from runfold.workflows.recorded_run import entry_of
 
 LEASE_S: float = 15.0
 """How long a holder that has died on another machine keeps the next one waiting."""
 MAX_WAIT_S: float = 600.0
+SPOOL_WAIT_S: float = 10.0
+"""How long it waits for a turn that has ended, and is still in another machine's spool."""
+_SPOOLED: Final = "spooled"
 _LONGEST_POLL_S: Final = 0.25
 _LEFT_OVER_US: Final = 86_400_000_000
 
@@ -33,14 +38,20 @@ class ConversationLease:
         self._holder = ""
         self._stop_living: Callable[[], None] | None = None
         self._lock, self._is_over = threading.Lock(), threading.Event()
+        self._is_released = threading.Event()
         self._renewed_at = 0.0, 0.0
+        self._spooled_call: str | None = None
+        """The last call of a turn that ended before the log had it."""
         self.lapsed_entry: str | None = None
         """The entry that held it last, if that died or fell silent."""
 
     def acquire(self) -> None:
         """Waits for the lease. Once all that this entry has written is folded, so is all that earlier holders wrote."""
         deadline, pause = time.monotonic() + MAX_WAIT_S, 0.01
-        while not self._take():
+        arrived = None
+        while not self._take(arrived):
+            if self._spooled_call not in (None, arrived):
+                arrived = self._await_spooled()
             if time.monotonic() > deadline or self._is_over.wait(pause):
                 raise CannotResumeError(
                     f"Another entry has been continuing the conversation of the run {self._run_id!r} for "
@@ -50,7 +61,22 @@ class ConversationLease:
         threading.Thread(target=self._keep, name="runfold-conversation", daemon=True).start()
         self._entry.append(Kind.HEARTBEAT)  # It lies behind their events in the run's partition.
 
-    def _take(self) -> bool:
+    def _await_spooled(self) -> str | None:
+        """Returns the spooled call once the log has its end. An application that takes the run over does not wait."""
+        deadline, entry = time.monotonic() + SPOOL_WAIT_S, self._entry.entry
+        while not entry.takes_over or entry.causes:
+            call = self._tool_context.runtime.folded(self._run_id).run.streams.get(self._spooled_call or "")
+            if call and any(fact.kind == Kind.CALL_CLOSED for fact in call.facts):
+                break
+            if time.monotonic() > deadline or self._is_over.wait(_LONGEST_POLL_S):
+                raise CannotResumeError(
+                    f"The last turn of the run {self._run_id!r} has not reached the log, and is probably in another "
+                    "machine's spool. Nothing was sent. Try again later, or enter the run with takes_over=True to go "
+                    "on without that turn."
+                )
+        return self._spooled_call
+
+    def _take(self, arrived: str | None) -> bool:
         authority, folder = self._tool_context.authority, self._tool_context.folder
         with self._lock:
             if self._is_over.is_set():
@@ -66,16 +92,20 @@ class ConversationLease:
                     return True
                 if (held := db.execute(leases.select().filter_by(run=self._run).with_for_update()).first()) is None:
                     return False
-                if held.held_until < now or liveness.is_alive(folder, held.holder) is False:
+                is_spooled = held.holder == _SPOOLED
+                if is_spooled and held.entry_id != arrived:
+                    self._spooled_call = held.entry_id
+                    return False
+                if is_spooled or held.held_until < now or liveness.is_alive(folder, held.holder) is False:
                     db.execute(leases.update().filter_by(run=self._run).values(ours))
-                    self.lapsed_entry = held.entry_id
+                    self.lapsed_entry = entry_of(held.entry_id)
                     return True
         if held.entry_id == self._entry.id:
             raise WorkflowError("This entry is already continuing the run's conversation, and cannot do so twice.")
         return False
 
     def _keep(self) -> None:
-        while not self._is_over.wait(LEASE_S / 5):
+        while not self._is_released.wait(LEASE_S / 5):
             with contextlib.suppress(DatabaseError):
                 self._renew()
 
@@ -101,17 +131,29 @@ class ConversationLease:
             )
 
     def release(self) -> None:
-        """Lets go, once the log of record has what the next holder must see. Failing that, the lease runs out."""
+        """Lets go, once the log of record has what the next holder must see. Else the row says what it lacks."""
         try:
-            with self._lock, contextlib.suppress(DatabaseError, LogError):
+            with self._lock, contextlib.suppress(DatabaseError):
                 self._is_over.set()
                 if self._stop_living is not None:
-                    self._tool_context.runtime.make_durable("Ending a turn")
-                    with self._tool_context.authority.transaction(writes=True, synced=False) as (db, _):
-                        db.execute(leases.delete().where(self._own))
+                    self._let_go()
         finally:
+            self._is_released.set()
             if self._stop_living is not None:
                 self._stop_living()
+
+    def _let_go(self) -> None:
+        turns: list[Turn] = []
+        try:
+            self._tool_context.runtime.make_durable("Ending a turn")
+        except LogError:
+            turns = list(self._entry.latest_turns())
+        with self._tool_context.authority.transaction(writes=True, synced=False) as (db, now):
+            if turns:
+                spooled = {"holder": _SPOOLED, "entry_id": turns[-1].stream_id, "held_until": now}
+                db.execute(leases.update().where(self._own).values(spooled))
+            else:
+                db.execute(leases.delete().where(self._own))
 
 
 def _clocks() -> tuple[float, float]:

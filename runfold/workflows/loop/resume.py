@@ -56,7 +56,7 @@ def restore(run: RecordedRun, form: ConversationForm, dead: Collection[str] = ()
         streams = run.streams({first, *(each.stream.id for exchanges in replies for each in exchanges)})
         if first not in streams or streams[first][0].kind != Kind.CALL_STARTED:
             raise MissingFromLogError("its latest call has left the log")
-        carried = _carried(streams[first][0], form)
+        carried = carried_by(streams[first][0], form)
         bodies = [_reply(exchanges, streams, form) for exchanges in replies]
     except MissingFromLogError as lack:
         raise CannotResumeError(
@@ -127,7 +127,7 @@ def was_handed_on(run: RecordedRun, call: CallView, entry_id: str) -> bool:
     return any(not each.error and (each.closed_at is not None or each.id == entry_id) for each in readers)
 
 
-def _carried(started: Event, form: ConversationForm) -> Json:
+def carried_by(started: Event, form: ConversationForm) -> Json:
     request = started.detail.request if started.detail else None
     if request is None or not started.raw:
         raise MissingFromLogError("its latest request was not kept whole")

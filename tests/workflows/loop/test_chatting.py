@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runfold import Ledger
+from runfold.log.records import LogError
 from runfold.producers.recording.clock import Clock
 from runfold.projections.store.conversation_tables import leases
 from runfold.runtime.run_reader import RunReader
 from runfold.schemas import Api, Kind
-from runfold.testing import HttpError, Reply, Stall, Stop, ToolCall
+from runfold.testing import HttpError, Raw, Reply, Stall, Stop, ToolCall
 from runfold.workflows import CannotResumeError, WorkflowError, aconverse
 from runfold.workflows.loop import lease
 from tests.log.kafka.support import Worker, eventually, settings_for
@@ -311,7 +312,11 @@ def test_without_its_arguments_a_write_is_not_run_and_nothing_reads_completed(
 
 
 @pytest.mark.parametrize("again", ["Two", "One"], ids=["another", "the same"])
-@pytest.mark.parametrize("fault", [HttpError(400), Reply("Hal", cut=True)], ids=["failed", "cut"])
+@pytest.mark.parametrize(
+    "fault",
+    [HttpError(401), HttpError(400, "Scripted error: your credit balance is too low."), Reply("Hal", cut=True)],
+    ids=["failed", "unpaid", "cut"],
+)
 def test_a_message_whose_call_failed_is_kept_once(ledger, provider, say, fault, again):
     provider.script(fault, DONE)
     system = [{"role": "system", "content": "Be brief."}]
@@ -436,3 +441,75 @@ def test_a_cancelled_turn_lets_go_and_its_message_is_kept(ledger, provider, say)
 
     asyncio.run(cancelled())
     assert (say("Two").text, said(provider.requests[1], "user")) == ("It is done.", ["One", "Two"])
+
+
+def try_to(say, *given, **more):
+    try:
+        say(*given, **more)
+    except Exception as error:
+        assert "Scripted error" in str(error)  # noqa: PT017
+
+
+FILTERED = Raw(
+    b'{"id":"c","object":"chat.completion","created":1,"model":"m","choices":'
+    b'[{"index":0,"finish_reason":"content_filter","message":{"role":"assistant","content":"Hal"}}]}',
+    headers={"content-type": "application/json"},
+)
+
+
+@pytest.mark.parametrize(
+    ("api", "refusal"),
+    [*((api, HttpError(400)) for api in Api), (CHAT, FILTERED), (Api.ANTHROPIC_MESSAGES, Reply(refusal="No."))],
+)
+def test_a_chat_goes_on_without_a_refused_message(ledger, provider, say, api, refusal):
+    provider.script(refusal, DONE, refusal, DONE)
+    for text in ("Bad", "One", "Worse"):
+        try_to(say, text, api)
+    assert reads(say("Two", api)) == reads(ledger.wait("r")) == COMPLETED
+    check(provider.requests[3])
+    assert said(provider.requests[3], "user") == ["One", "Two"]
+
+
+@pytest.mark.parametrize(("refusals", "kept"), [(1, ["Context", "One"]), (2, ["Context"])])
+def test_a_message_that_failed_in_passing_outlasts_one_refusal(provider, say, refusals, kept):
+    provider.script(HttpError(401), *[HttpError(413)] * refusals, DONE)
+    for text in ("One", *["Bad"] * refusals, "Two"):
+        try_to(say, text, prompt="Context")
+    assert said(provider.requests[-1], "user") == [*kept, "Two"]
+
+
+def test_a_refused_message_does_not_keep_a_result_from_the_model(ledger, provider, shop, say):
+    provider.script(LARGE, HttpError(400), DONE)
+    waiting = say("Refund 1")
+    try_to(say, "Bad")
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="dana")
+    assert (reads(say()), shop.sends, times_told(provider.requests[2], "re_1")) == (COMPLETED, 1, 1)
+    check(provider.requests[2])
+    assert said(provider.requests[2], "user") == ["Refund 1"]
+
+
+@pytest.mark.parametrize("takes_over", [False, True])
+def test_a_turn_that_has_not_reached_the_log_is_not_passed_over(ledger, provider, say, monkeypatch, takes_over):
+    runtime, held = ledger._runtime, []
+    monkeypatch.setattr(lease, "SPOOL_WAIT_S", 0)
+
+    def down(what):
+        raise LogError("Kafka is down.")
+
+    with monkeypatch.context() as outage:
+
+        def answer_in_an_outage(request):
+            outage.setattr(runtime.writer, "put", held.append)
+            outage.setattr(runtime, "make_durable", down)
+            return Reply("First.")
+
+        provider.responder = answer_in_an_outage
+        say("One")
+    provider.responder = lambda request: DONE
+    for _ in range(2):
+        with pytest.raises(CannotResumeError, match="another machine's spool"):
+            say("Two")
+    for batch in [] if takes_over else held:
+        runtime.writer.put(batch)
+    say("Two", entry={"takes_over": takes_over})
+    assert [value for *_, value in steps(provider.requests[1])] == ["One", *["First."] * (not takes_over), "Two"]
