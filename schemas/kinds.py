@@ -43,6 +43,7 @@ class Kind(StrEnum):
     RUN_CANCELLED = "run_cancelled"
     RUN_EXPIRED = "run_expired"
     RELEASED = "released"
+    HANDLER_RETRIED = "handler_retried"
     WEBHOOK_LINKED = "webhook_linked"
     SCORE = "score"
 
@@ -244,6 +245,10 @@ _ROWS: Final = (
     KindSpec(
         Kind.RELEASED, RunEvent, "act", KindRole.ACT | KindRole.DECISION | KindRole.AWAITED | KindRole.CRITICAL,
         "An operator released the unknown event that `detail.act` names; `text` is the reason given.",
+    ),
+    KindSpec(
+        Kind.HANDLER_RETRIED, RunEvent, "act", KindRole.ACT | KindRole.AWAITED,
+        "An operator had the run's handler try again. `detail.act`.",
     ),
     KindSpec(
         Kind.WEBHOOK_LINKED, RunEvent, "webhook", KindRole.NONE,

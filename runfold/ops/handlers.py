@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from runfold.ops.errors import NotFoundError
 from runfold.ops.queues import GIVEN_UP
+from runfold.ops.runs import act_of
 from runfold.projections.store.database import among, storable
 from runfold.projections.store.resumption_hints import hint
 from runfold.projections.store.resumption_tables import handlers, resumptions
@@ -16,6 +17,7 @@ from runfold.projections.times import to_datetime
 from runfold.projections.views.models import View
 from runfold.projections.views.pagination import Page
 from runfold.runtime.runtime import Runtime
+from runfold.schemas import Draft, Kind
 
 
 class ResumptionView(View):
@@ -45,12 +47,21 @@ def given_up(
     return Page[ResumptionView](items=items, next=more)
 
 
-def retry(runtime: Runtime, run_id: str, tenant: str | None) -> ResumptionView:
-    """Takes a run out of the queue, and gives its handler all its tries again. It is safe to repeat."""
-    with runtime.database.transaction(writes=True) as db:
+def retry(runtime: Runtime, run_id: str, tenant: str | None, *, actor: str) -> ResumptionView:
+    """Takes a run out of the queue, and gives its handler all its tries again. It is safe to repeat.
+
+    The log has the actor first, so no handler is retried without a record.
+    """
+    detail = act_of(actor)
+    with runtime.database.transaction() as db:
         view = _views(db, [run_id]).get(run_id)
-        if view is None or tenant not in (None, view.tenant):
-            raise NotFoundError(f"No handler has given up on the run {run_id!r}.")
+    if view is None or tenant not in (None, view.tenant):
+        raise NotFoundError(f"No handler has given up on the run {run_id!r}.")
+    if view.gave_up_at is None:
+        return view
+    runtime.append(run_id, [Draft(Kind.HANDLER_RETRIED, None, detail)])
+    runtime.make_durable("Retrying a handler")
+    with runtime.database.transaction(writes=True) as db:
         waits = resumptions.update().where(resumptions.c.run_id == run_id, resumptions.c.gave_up_at.is_not(None))
         if db.execute(waits.values(gave_up_at=None, tries=0, retry_at=0, holder=None, held_until=0)).rowcount:
             hint(runtime.database, db, [run_id])

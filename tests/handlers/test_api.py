@@ -21,3 +21,6 @@ def test_a_tenant_lists_and_retries_only_its_own(desk, provider):
         answers = [each.post("/api/handlers/retry", json={"run_id": "umbrella"}) for each in (acme, admin, admin)]
         assert [each.status_code for each in answers] == [404, 200, 200]
         assert get(admin, "status")["queues"]["handlers"] == 2
+        view = desk.ledger.wait("umbrella")
+        [(_, retried)] = desk.runtime.reader("umbrella").facts("handler_retried")
+        assert (retried.detail.act.actor, view.reason) == (get(admin, "session")["name"], "approval_granted")

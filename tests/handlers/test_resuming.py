@@ -45,8 +45,11 @@ def test_a_handler_that_gets_no_further_gives_up_and_can_be_retried(desk, caplog
     assert metrics["runfold_handlers_given_up"].value == 1
 
     works.append(desk.pay)
-    assert [runfold("handlers", "retry", each).exit_code for each in (desk.run_id, desk.run_id, "no")] == [0, 0, 1]
+    assert [
+        runfold("handlers", "retry", each, "--actor", "ann").exit_code for each in (desk.run_id, desk.run_id, "no")
+    ] == [0, 0, 1]
     assert (desk.resume().state, desk.queue(), desk.shop.sends) == ("completed", [], 1)
+    assert [fact.detail.act.actor for _, fact in desk.runtime.reader(desk.run_id).facts("handler_retried")] == ["ann"]
 
 
 def test_a_run_leaves_the_queue_when_someone_has_dealt_with_it(any_desk):

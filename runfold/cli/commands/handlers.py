@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Final
 import typer
 
 from runfold.cli import options
-from runfold.cli.context import open_reader, refuse_in_playback
+from runfold.cli.context import login_name, open_reader, refuse_in_playback
 from runfold.cli.output import phrases, terminal
 from runfold.cli.output.layout import Column, table
 from runfold.cli.output.terminal import Line
@@ -53,6 +53,10 @@ def list_given_up(
 @app.command()
 def retry(
     run_ids: Annotated[list[str], typer.Argument(metavar="RUN...", help="The whole id of each run.")],
+    actor: Annotated[
+        str | None,
+        typer.Option(callback=options.name, metavar="NAME", help="Who retries. By default, your login name."),
+    ] = None,
 ) -> None:
     """Give the handler of these runs all its tries again. It is safe to repeat."""
     from runfold.ops import handlers
@@ -63,7 +67,7 @@ def retry(
     with open_reader() as reader:
         for run_id in run_ids:
             try:
-                view = handlers.retry(reader.runtime(), run_id, None)
+                view = handlers.retry(reader.runtime(needs_log=True), run_id, None, actor=actor or login_name())
                 terminal.say(f"The next process that resumes {view.workflow} takes up the run {run_id}.")
             except NotFoundError as error:
                 terminal.print_error(str(error))

@@ -30,4 +30,4 @@ def list_given_up(
 @router.post("/handlers/retry", response_model=ResumptionView)
 def retry_handler(given: Retry, caller: Operator, runtime: TheRuntime) -> Response:
     """Gives a run's handler all its tries again. A resuming process then calls it. It is safe to repeat."""
-    return json_of(retry(runtime, given.run_id, caller.tenant))
+    return json_of(retry(runtime, given.run_id, caller.tenant, actor=caller.name))
