@@ -12,6 +12,7 @@ from runfold.projections.store.authority_tables import blocks
 from runfold.projections.store.database import Database, among, storable
 from runfold.projections.store.notification_tables import notifications, notifier
 from runfold.projections.store.tables import quarantine
+from runfold.schemas.demo_ids import is_demo_run
 
 KEPT_DAYS: Final = 7
 """How long a notification is tried, and then remembered. Queueing stops when no sender has run for as long."""
@@ -48,7 +49,7 @@ def unknown_type(api: str | None, category: str, type: str, run_id: str | None, 
 def queue(database: Database, connection: sa.Connection, *news: Notification) -> None:
     """Queues notifications inside the caller's writing transaction, if any process of the ledger sends them.
 
-    Those about a forgotten or imported run are left out.
+    Those about a forgotten or imported run, or a demo's, are left out.
     """
     if not news or (since := turned_on_at(database, connection)) is None:
         return
@@ -62,6 +63,7 @@ def queue(database: Database, connection: sa.Connection, *news: Notification) ->
         for each in reversed(news)  # Of several with one key, the first holds.
         if (each.at is None or each.at >= max(since, now - KEPT))
         and (each.run_id is None or storable(f"run:{each.run_id}") not in silent)
+        and not is_demo_run(each.run_id or "")
     }
     if rows:  # In order, so that rivals take their locks in the same order.
         connection.execute(database.insert(notifications).on_conflict_do_nothing(), [rows[id] for id in sorted(rows)])

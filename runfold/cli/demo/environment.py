@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from runfold.ledger import Ledger
 from runfold.projections.views.models import RunView
 from runfold.run import Run
 from runfold.runtime.access import runtime_of
+from runfold.schemas.demo_ids import new_demo_id
 from runfold.schemas.vocabulary import Reason, State
 from runfold.settings import Settings
 from runfold.testing import ScriptedProvider
@@ -105,7 +105,7 @@ def open_environment() -> Iterator[DemoEnvironment]:
             enter(OpenAI(base_url=f"{url}/v1", api_key=_KEY, http_client=ledger.http_client(**direct))),
             enter(Anthropic(base_url=url, api_key=_KEY, http_client=ledger.http_client(**direct))),
             enter(genai.Client(api_key=_KEY, http_options=gemini_options)),
-            secrets.token_hex(3),
+            new_demo_id(),
         )
 
 

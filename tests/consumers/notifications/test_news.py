@@ -9,6 +9,9 @@ import threading
 import pytest
 
 from runfold import Ledger, UnknownEventError
+from runfold.cli.demo.environment import open_environment
+from runfold.cli.demo.sample_runs import record_sample_runs
+from runfold.cli.demo.scenarios import SCENARIOS
 from runfold.consumers.notifications import notifier
 from runfold.projections.store.notification_tables import notifications, refolds
 from runfold.projections.store.notification_tables import notifier as notifier_table
@@ -279,3 +282,13 @@ def test_a_playback_sends_nothing(inbox, provider):
         subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     Ledger(**inbox.settings).close()
     assert inbox.posts == []
+
+
+def test_the_demo_announces_nothing(inbox, monkeypatch):
+    for name, value in inbox.variables.items():
+        monkeypatch.setenv(name, value)
+    with open_environment() as demo:
+        runs = [demo.run_scenario(each).run for each in SCENARIOS] + record_sample_runs(demo)
+        fail(demo.ledger, "demo-20270101-mine")
+    assert any(run.state == "failed" for run in runs)
+    assert inbox.heard() == [("run.failed", "demo-20270101-mine")]
