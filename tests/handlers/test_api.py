@@ -23,4 +23,4 @@ def test_a_tenant_lists_and_retries_only_its_own(desk, provider):
         assert get(admin, "status")["queues"]["handlers"] == 2
         view = desk.ledger.wait("umbrella")
         [(_, retried)] = desk.runtime.reader("umbrella").facts("handler_retried")
-        assert (retried.detail.act.actor, view.reason) == (get(admin, "session")["name"], "approval_granted")
+        assert (retried.detail.act.actor, view.reason) == (get(admin, "session")["name"], "entry_raised")

@@ -100,7 +100,8 @@ class RecentCalls:
     def of(self, run_id: str) -> FoldedCalls:
         """Returns what is folded of the run now."""
         with self._lock:
-            run = self._runs[run_id] = self._runs.pop(run_id, None) or _RememberedRun(run_id)
+            run = self._runs[run_id] = self._runs.get(run_id) or _RememberedRun(run_id)
+            self._runs.move_to_end(run_id)
             self._streams += (size := len(run.facts.streams)) - run.counted
             run.counted = size
             while len(self._runs) > _MAX_RUNS or (self._streams > _MAX_STREAMS and len(self._runs) > 1):
