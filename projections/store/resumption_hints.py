@@ -22,7 +22,7 @@ SHUTDOWN_ERRORS: Final = ("Terminated", "LedgerClosedError")
 _LAG: Final = 3_600_000_000
 """Microseconds. A hint for older events bears their time, so that a log that is folded again wakes no old run."""
 
-_CUTTING_SHORT: Final = (*SHUTDOWN_ERRORS, "unavailable", "interrupted")
+_CUTTING_SHORT: Final = (*SHUTDOWN_ERRORS, "unavailable", "retryable", "interrupted")
 _SUSPENDING: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
 
 

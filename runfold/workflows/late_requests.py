@@ -16,8 +16,8 @@ from runfold.workflows.authority.store import Phase
 from runfold.workflows.context import ToolContext
 from runfold.workflows.recorded_run import RecordedRun, entry_of, was_answered
 
-UNDECIDED_ERRORS: Final = ("unavailable", "interrupted", "blocked", "read_only", "own_approval")
-"""A use that ends in one of these has neither run its tool nor spent its grant. Another may still."""
+UNDECIDED_ERRORS: Final = ("unavailable", "retryable", "interrupted", "blocked", "read_only", "own_approval")
+"""A use that ends in one of these has neither had an effect nor spent its grant. Another may still."""
 
 _SUSPENDED: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
 _NOT_RUN: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.APPROVED, ToolStatus.APPROVAL_EXPIRED)

@@ -227,7 +227,7 @@ class Conversation:
         else:
             reply = None
         if reply is None or not reply.has_ended:
-            self._replaces = call.id if self._has_news else None
+            self._replaces = call.id  # Its input may differ, by news or by the request's other arguments.
             self._skip_if_resent()
         return reply
 

@@ -87,6 +87,13 @@ def test_no_tool_runs_from_a_cut_stream_and_a_resume_sends_it_again(ledger, prov
     assert (provider.requests[0].body, shop.sends) == (provider.requests[1].body, 1)
 
 
+def test_a_resend_with_other_instructions_makes_up_for_the_cut_call(ledger, provider):
+    provider.script(Reply("One moment", cut=True), DONE)
+    talk(ledger, provider.url, [], stream=True, instructions="Go by article 1.")
+    talk(ledger, provider.url, [], prompt=None, stream=True, instructions="Go by article 2.")
+    assert ledger.wait("r").state == "completed"
+
+
 def test_an_error_of_on_text_closes_the_stream(ledger, provider, shop):
     provider.script(Reply("Paying.", tool_calls=asks().tool_calls, stall=Stall(), after=1))
     with pytest.raises(ZeroDivisionError):

@@ -14,6 +14,7 @@ from runfold import Ledger
 from runfold.replay.playback.server import Playback
 from runfold.testing import Reply, ToolCall
 from runfold.workflows import McpError, WorkflowError, converse, mcp_tools
+from tests.log.kafka.support import eventually
 from tests.workflows.mcp.conftest import CHECK, REFUND
 from tests.workflows.mcp.server import text
 
@@ -306,3 +307,28 @@ def test_the_base_install_needs_no_mcp_and_names_the_extra():
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
     assert "WorkflowError: MCP tools need the mcp package: install runfold[mcp]." in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("terms", "error"), [({}, "unavailable"), ({"reconcile": None, "postcondition": CHECK, "attempts": 1}, "retryable")]
+)
+def test_a_handler_sends_an_approved_write_once_its_server_is_back(ledger, shop, provider, sdks, terms, error):
+    tools, outcomes = shop.tools(terms), []
+    provider.script(Reply(tool_calls=[ToolCall("refund", LARGE)]))
+    provider.responder = lambda request: Reply("Noted.")
+
+    @ledger.handler("support", tools=tools)
+    def go_on(run, **request):
+        outcomes.append(converse(run, sdks.openai.responses.create, model="m", **request))
+        shop.set()
+
+    with ledger.run("support", run_id="r", tools=tools) as run:
+        go_on(run, input="Refund it.")
+    shop.set(is_down=True)
+    shop.kill()
+    with ledger.resuming():
+        ledger.approvals.grant(outcomes[0].waiting_on.approval_id, actor="ann")
+        eventually(lambda: len(outcomes) == 3)
+
+    assert [[result.error for result in each.results] for each in outcomes[1:]] == [[error], [None]]
+    assert (len(shop.sent()), ledger.wait("r").state) == (1, "completed")
