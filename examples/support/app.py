@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import BackgroundTasks, Body, Cookie, Depends, FastAPI
 from fastapi.responses import HTMLResponse
 from openai import AsyncOpenAI
+from starlette.routing import Route
 
 from runfold import Ledger, Run
 from runfold.asgi import ReplyStream
@@ -52,7 +53,7 @@ async def entered(chat: int, session: Session, question: Question) -> AsyncItera
 
 
 app = FastAPI(lifespan=lifespan)
-app.add_route("/replies", ReplyStream(ledger))
+app.routes.append(Route("/replies", ReplyStream(ledger)))
 
 
 @app.get("/")
