@@ -91,8 +91,12 @@ class _Reader:
             yield from self._pending(cause, point.at, entry_id, tool)
 
     def retries(self) -> Iterator[Pending]:
-        """Yields the causes of the latest handler again, if it died, raised or got no answer from the model."""
-        last = next((each for each in reversed(self._states.values()) if each.entry and each.entry.causes), None)
+        """Yields the causes of the latest handler again, if it died, raised or got no answer from the model.
+
+        One that lost its lease counts as the latest while its exception stands, though its successor began later.
+        """
+        latest_first = reversed([*self._states.values(), *self._evidence.raised])
+        last = next((each for each in latest_first if each.entry and each.entry.causes), None)
         if last is None or last.entry is None or self._is_taken_up(last.left):
             return
         if last.raised or last.closed is None or last.stream.id in self._dead or self._is_unanswered(last):

@@ -57,8 +57,8 @@ class Lease:
             else:
                 self.is_lost = True
 
-    def check(self) -> None:
-        """Raises LeaseLostError unless the lease is sure to hold. It asks the database only if it may have lapsed."""
+    def holds(self) -> bool:
+        """Returns whether the lease is sure to hold. It asks the database only if it may have lapsed."""
         # A monotonic clock stands still while its machine sleeps, and a wall clock can be set back.
         age = max(now - then for now, then in zip(_clocks(), self._renewed_at, strict=True))
         if not self.is_lost and age > self._lasts * _TRUSTED_SHARE:
@@ -66,7 +66,10 @@ class Lease:
                 self.renew()
             except DatabaseError:
                 self.is_lost = True
-        if self.is_lost:
+        return not self.is_lost
+
+    def check(self) -> None:
+        if not self.holds():
             raise unretried(LeaseLostError)(
                 f"This process no longer holds the run {self.run_id!r}, so its handler stops."
             )

@@ -179,10 +179,17 @@ class Resumer:
 
     def _call(self, handler: Handler, lease: Lease, finding: Finding) -> str | None:
         """Calls the handler, and returns the class of what it raised."""
+        may_get_successor = False
+
+        def is_replaced() -> bool:
+            nonlocal may_get_successor
+            if lease.holds():
+                return False
+            may_get_successor = not self._has_successor(run)
+            return not may_get_successor
+
         try:
-            run: Run = calling.entry_for(
-                self._runtime, handler, finding, lease.check, lambda: lease.is_lost and self._has_successor(run)
-            )
+            run: Run = calling.entry_for(self._runtime, handler, finding, lease.check, is_replaced)
             if handler.is_async:
                 self._await(calling.acall(handler, run))
             else:
@@ -197,8 +204,16 @@ class Resumer:
                 *(handler.workflow, name, lease.run_id, lease.tries, handler.tries),
                 f" {error}" if isinstance(error, UsageError) else "",
             )
+            if may_get_successor and not self._stopped.is_set():
+                self._mark_again(lease.run_id)
             return name
         return None
+
+    def _mark_again(self, run_id: str) -> None:
+        """Has the run looked at once more. Its next holder may have finished before this one's error was in the log."""
+        self._runtime.make_durable("A handler's error")
+        with self._runtime.database.transaction(writes=True) as connection:
+            hint(self._runtime.database, connection, [run_id])
 
     def _await(self, work: Coroutine[Any, Any, None]) -> None:
         if self._loop is not None:

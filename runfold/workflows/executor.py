@@ -109,6 +109,7 @@ class Execution:
         self._tool_context, self._entry, self._proposal, self._invoker = tool_context, entry, proposal, invoker
         self._contract, self._authority = contract, tool_context.authority
         self._subject = subject_of(tool_context, entry, proposal)
+        self._check_lease()  # A proposal that follows the successor's would take the place of that.
         self._event_writer = ToolEventWriter(entry)
         self._authorizer = Authorizer(tool_context.policy, entry, contract, arguments, self._event_writer)
         self._reconciler = Reconciler(tool_context, entry, contract, arguments, invoker, self._event_writer)
@@ -172,6 +173,11 @@ class Execution:
                 return seen
         self._has_seen_log = restore_from_log(self._tool_context, subject, self._contract.settle)
         return self._authority.read_state(subject)
+
+    def _check_lease(self) -> None:
+        """Raises if this is a handler that has lost its run, which it may have while it waited for the database."""
+        if self._entry.check_lease is not None:
+            self._entry.check_lease()
 
     def _cut_short(self, code: str, message: str) -> End:
         return End(ToolStatus.IN_DOUBT if self._open_attempt else ToolStatus.FAILED, code, message)
@@ -400,6 +406,7 @@ class Execution:
                 self._tool_context.runtime.make_durable(f"The intent of {subject.tool}")
             self._ask("effect", claim.run, claim.tenant_today, has_approval=self._approvals.approval_id is not None)
             self._raise_if_blocked(self._authority.block_on(subject))
+            self._check_lease()
         except BaseException as error:
             code = error.error if isinstance(error, End) else "unavailable"
             self._record(structs.replace(attempt, receipt=Receipt.NOT_SENT, error=code), is_final=code == "denied")

@@ -1,0 +1,87 @@
+"""A handler that stalls past its lease, and goes on while or after another process takes its place."""
+
+import contextlib
+import threading
+from dataclasses import replace
+
+import pytest
+
+from runfold import Ledger
+from runfold.handlers.resumer import Resumer
+from runfold.projections.store.resumption_tables import resumptions
+from runfold.workflows.authority.store import Authority
+from runfold.workflows.executor import Execution
+from tests.handlers.desk import QUICK, Desk
+from tests.log.kafka.support import eventually
+
+
+@pytest.fixture
+def other(desk, monkeypatch):
+    """Another process, to which the first looks dead."""
+    monkeypatch.setattr("runfold.handlers.writers.liveness.is_alive", lambda folder, process: None)
+    with Ledger(desk.ledger.settings) as ledger:
+        other = Desk(ledger)
+        other.workflow, other.run_id = desk.workflow, desk.run_id
+        yield other
+
+
+@contextlib.contextmanager
+def stalled(desk, has_stalled):
+    """Resumes until the handler has stalled, and lets its lease lapse unnoticed. Yields whether it is over."""
+    with (context := desk.resuming(replace(QUICK, lease=3600))):
+        eventually(has_stalled)
+        lease, thread = context._resumer._held[desk.run_id]
+        context._resumer._concurrency = 0
+        with desk.runtime.database.transaction(writes=True) as db:
+            db.execute(resumptions.update().filter_by(run_id=desk.run_id).values(held_until=0))
+        lease._renewed_at = 0, 0
+        yield lambda: not thread.is_alive()
+
+
+@pytest.mark.parametrize("sees_successor", [True, False])
+def test_an_error_after_the_successor_has_finished_does_not_leave_the_run_failed(
+    desk, other, monkeypatch, sees_successor
+):
+    thawed = threading.Event()
+    if not sees_successor:  # As if it looked just before the successor entered.
+        monkeypatch.setattr(Resumer, "_has_successor", lambda *_: False)
+    desk.granted()
+    desk.handle(lambda run: [thawed.wait(60), 1 / 0])
+    other.handle()
+    with stalled(desk, lambda: desk.calls) as is_over:
+        assert other.resume(lambda: other.calls).state == "completed"
+        thawed.set()
+        eventually(is_over)
+
+    assert other.resume().state == "completed"
+    assert (other.shop.sends, len(other.calls)) == (1, 1 if sees_successor else 2)
+
+
+@pytest.mark.parametrize("stalls_before", [(Execution, "__init__"), (Authority, "claim")], ids=["proposal", "claim"])
+def test_a_write_that_was_begun_under_the_lease_is_not_sent_without_it(desk, other, monkeypatch, stalls_before):
+    thawed, arrivals, first = threading.Event(), [], []
+
+    def hold(owner, name, wait):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: [wait(), method(*args, **kwargs)][1])
+
+    def stall_the_first():
+        arrivals.append(threading.current_thread())
+        if arrivals[-1] is arrivals[0]:
+            thawed.wait(60)
+
+    def let_the_first_claim():
+        if arrivals and threading.current_thread() is not arrivals[0]:
+            thawed.set()
+            eventually(first[0])
+
+    desk.granted()
+    hold(*stalls_before, stall_the_first)
+    hold(Authority, "claim", let_the_first_claim)
+    desk.handle()
+    other.handle()
+    with stalled(desk, lambda: arrivals) as is_over:
+        first.append(is_over)
+        view = other.resume(lambda: other.calls)
+
+    assert (desk.shop.sends, other.shop.sends, view.state) == (0, 1, "completed")
