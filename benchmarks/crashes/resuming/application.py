@@ -119,10 +119,10 @@ class Application:
         return tool("write", **options)(refund)
 
     def _pay(self, order: str, cents: int, operation_id: str, attempt: int, deadline: float) -> str:
+        self.note(Act.PAYS)  # From here on, runfold cannot hold it back.
         self.passed(Step.ABOUT_TO_SEND)
         # The worst that the contract allows: it lands after its sender's deadline, when a look has found nothing.
         is_late = self._next_strike() == Step.REQUEST_IN_FLIGHT
-        self.note(Act.PAYS)
         payment = self._task.payments.pay(
             order,
             cents,

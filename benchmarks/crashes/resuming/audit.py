@@ -38,13 +38,13 @@ class Records(NamedTuple):
 
 
 def replies_in(events: Iterable[Event]) -> dict[str, list[str]]:
-    """Returns each run's whole replies."""
+    """Returns each run's whole replies. One whose close was lost reads as cut, and followers are told to discard it."""
     streams: dict[tuple[str, str], dict[int, Event]] = defaultdict(dict)
     for event in events:
         streams[event.run_id, event.stream_id][event.seq] = event
     replies = defaultdict(list)
     for (run_id, _), stream in streams.items():
-        if any(event.kind == Kind.TERMINAL for event in stream.values()):
+        if {Kind.TERMINAL, Kind.CALL_CLOSED} <= {event.kind for event in stream.values()}:
             texts = [each for _, each in sorted(stream.items()) if each.kind in (Kind.TEXT_DELTA, Kind.TEXT_SNAPSHOT)]
             replies[run_id].append("".join(each.text or "" for each in texts))
     return replies

@@ -17,6 +17,7 @@ PAID: Final = "paid-as-"
 """Begins the refund's result."""
 SECOND_HALF: Final = "[half]"
 CALLER_HEADER: Final = "x-caller"
+SENT_HEADER: Final = "x-sent-at"
 
 _DONE: Final = re.compile(f"{PAID}|already_done")
 """A write that an operator settled has no result."""
@@ -36,6 +37,7 @@ class Said(NamedTuple):
     """One request, and what the model made of it."""
 
     at: float
+    """When it was sent. A busy provider may get to a request after its sender has died."""
     caller: str
     says: Says
     was_asked: bool
@@ -65,7 +67,8 @@ class Model:
             says = Says.REFUSED
         else:
             says = Says.WAIT if NEWS in conversation else Says.REFUND
-        said = Said(time.monotonic(), request.headers.get(CALLER_HEADER, ""), says, is_news_due, f"[end {serial}]")
+        sent_at, caller = float(request.headers[SENT_HEADER]), request.headers[CALLER_HEADER]
+        said = Said(sent_at, caller, says, is_news_due, f"[end {serial}]")
         self.said[plan.order].append(said)
         call = ToolCall("refund", {"order": plan.order, "cents": plan.cents}, id=f"call_{serial}")
         reply = Reply(

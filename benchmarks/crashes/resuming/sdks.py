@@ -1,6 +1,7 @@
 """The official SDKs, over a transport that names each request's caller and reports the middle of each reply."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -9,7 +10,7 @@ import httpx2
 import openai
 from google import genai
 
-from benchmarks.crashes.resuming.model import CALLER_HEADER, SECOND_HALF
+from benchmarks.crashes.resuming.model import CALLER_HEADER, SECOND_HALF, SENT_HEADER
 from benchmarks.crashes.resuming.plans import Plan
 from runfold import Ledger
 from runfold.schemas import Api
@@ -47,7 +48,7 @@ class _Transport(httpx2.HTTPTransport):
         self._caller, self._at_half = caller, at_half
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        request.headers[CALLER_HEADER] = self._caller()
+        request.headers.update({CALLER_HEADER: self._caller(), SENT_HEADER: str(time.monotonic())})
         response = super().handle_request(request)
         response.stream = _Body(response.stream, self._at_half)
         return response

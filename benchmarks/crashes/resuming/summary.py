@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.crashes.resuming.audit import Counts, Records, audit
 from benchmarks.crashes.resuming.journal import Act, Note, Role
+from benchmarks.crashes.resuming.model import Says
 from benchmarks.crashes.resuming.plans import Case
 
 _FAILURES_SHOWN = 10
@@ -33,6 +34,7 @@ def report(trials: list[Records]) -> bool:
     struck = sum(note.role in (Role.WRITER, Role.HANDLER) for note in kills)
     print(f"  kills: {len(kills)}, with {struck} of the {planned} that were planned at a point of an entry")
     print(f"  handlers that died with another run's process: {sum(map(_bystanders, trials))}")
+    print(f"  answers that were cut off, and asked for again: {sum(map(_lost_answers, trials))}")
     for place, name in enumerate(Counts._fields):
         print(f"  {name.replace('_', ' ')}: {sum(each[place] for each in counts)}")
     if struck * 2 < planned:
@@ -53,6 +55,11 @@ def _own_notes(trial: Records) -> list[Note]:
 def _bystanders(trial: Records) -> int:
     last = {note.caller: note.act for note in _own_notes(trial) if note.role == Role.HANDLER and note.caller}
     return sum(act not in (Act.ENDED, Act.RAISED, Act.KILLED) for act in last.values())
+
+
+def _lost_answers(trial: Records) -> int:
+    answers = (each for each in trial.said if each.says in (Says.PAID, Says.REFUSED))
+    return sum(each.mark not in "".join(trial.replies) for each in answers)
 
 
 def _met(trial: Records) -> Iterator[str]:
