@@ -10,7 +10,7 @@ from runfold.projections.fold.facts import Increment, RunFacts, StreamFacts
 from runfold.projections.fold.outline import outline_of
 from runfold.projections.fold.retirement import Retirement, can_retire
 from runfold.projections.fold.status import RunStatus
-from runfold.projections.store.resumption_hints import may_hold_cause
+from runfold.projections.store.resumption_hints import may_hold_cause, may_leave_untold
 from runfold.projections.store.writer import Batch, PartitionBatch
 from runfold.schemas import RunSnapshot, State
 
@@ -52,7 +52,8 @@ def fold_run(
         earlier, totals = run_rows.totals, run_rows.update(status, snapshot, batch.analytics)
         if before is None or changed or totals != earlier or _is_news(snapshot, before):
             part.snapshots.append((snapshot, totals, status.expires_at()))
-        if snapshot.workflow is not None and may_hold_cause(increment.facts):
+        is_worth_a_look = may_hold_cause(increment.facts) or may_leave_untold(status.evidence, snapshot, before)
+        if snapshot.workflow is not None and is_worth_a_look:
             batch.hints[run.run_id] = snapshot.workflow, snapshot.updated_at
         if len(run.streams) >= max(cached.retires_at, RETIRE_EVERY):
             _retire(cached, status)

@@ -10,6 +10,7 @@ class CauseKind(StrEnum):
     APPROVAL_EXPIRED = "approval_expired"
     WRITE_SETTLED = "write_settled"
     WRITE_UNSETTLED = "write_unsettled"
+    RESULT_UNTOLD = "result_untold"
     JOB_ENDED = "job_ended"
     WRITER_DIED = "writer_died"
 

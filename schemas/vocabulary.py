@@ -103,7 +103,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.APPROVAL_REQUESTED: "The provider asked for an approval.",
     Reason.UNKNOWN_EVENT: "A consequential run met an event that this version does not know.",
     Reason.OWNER_CANCELLED: "The run's owner cancelled it.",
-    Reason.ENTRY_RAISED: "An exception left the run, and no entry has begun since.",
+    Reason.ENTRY_RAISED: "An exception left the run, and no entry has taken its place.",
     Reason.REJECTED: "The run's verdict is `rejected`.",
     Reason.ORDER_UNPROVEN: "A failure stands, as the clocks and the log disagree on whether its remedy came after it.",
     Reason.EXPIRED: "The run fell silent before it ended, usually because its writer died.",

@@ -51,7 +51,7 @@ _FIELD_NAMES: Final = (
 _SECRET_FIELD: Final = re.compile(_FIELD_NAMES, re.IGNORECASE)
 # A sandbox's secrets, injected headers and variables. With a string for a value, these are somebody's labels.
 _SECRET_COLLECTIONS: Final = frozenset({"domain_secrets", "transform", "env"})
-_URL_FIELDS: Final = frozenset({"url", "server_url", "uri", "uris", "file_url", "image_url", "file_uri", "fileUri"})
+URL_FIELDS: Final = frozenset({"url", "server_url", "uri", "uris", "file_url", "image_url", "file_uri", "fileUri"})
 # Below these keys lie a schema's property names or a tool's arguments, which only look like credentials.
 _NOT_SETTINGS: Final = frozenset({"properties", "$defs", "arguments", "args", "response"})
 _CONVERSATION: Final = frozenset({"messages", "input", "contents"})
@@ -170,7 +170,7 @@ class Credentials:
             in_settings = in_settings or "server_url" in body or "domain_secrets" in body
             changed |= self._remove_login(body.get("response"))
             for name, member in body.items():
-                if name in _URL_FIELDS and isinstance(member, str | list):
+                if name in URL_FIELDS and isinstance(member, str | list):
                     body[name] = self._urls(member)
                     changed |= body[name] != member
                 elif in_settings and member and _holds_credential(name, member):

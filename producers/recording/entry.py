@@ -147,6 +147,10 @@ class OpenEntry:
         """The restrictions of the runs around it, and then its own."""
         self.check_lease: Callable[[], None] | None = None
         """Inside a handler: raises once another process may have taken its run over."""
+        self.unfinished: Exception | None = None
+        """Inside a handler: what its entry raises once it has returned, since the run must not read completed."""
+        self.masks_credential = False
+        """Whether the model has been sent a restored conversation with a mask in place of a credential."""
         self.met_playback = False
         """One of its calls was aimed at a playback, though its ledger records for real."""
         self.live: set[OpenExchange] = set()

@@ -7,6 +7,7 @@ from itertools import chain
 from runfold.projections.fold.facts import Fact, RunFacts, StreamFacts, TimedFact
 from runfold.projections.fold.order import Point, Timeline, end_of, entry_id_of, start_of
 from runfold.schemas import Ending, Entry, Kind, Order, Purpose
+from runfold.schemas.causes import Cause, CauseKind
 
 
 @dataclass(slots=True)
@@ -62,11 +63,18 @@ class PastEntries:
 def is_entered_after(
     entry_state: EntryState, entry_states: Iterable[EntryState], run: RunFacts, timeline: Timeline
 ) -> bool:
-    """Returns whether another entry began after this one left, and is not a late part of it or a side request."""
+    """Returns whether another entry began after this one left, and is not a late part of it or a side request.
+
+    A handler makes up for the application's own exception only if it was called for that entry's death.
+    """
+    is_own_raise = entry_state.raised and not _causes_of(entry_state, run)
+    death = str(Cause(CauseKind.WRITER_DIED, entry_state.stream.id))
 
     def counts(later: EntryState) -> bool:
         if later is entry_state or later.entry is None:
             return later is not entry_state
+        if is_own_raise and (causes := _causes_of(later, run)) and death not in causes:
+            return False
         if later.entry.proxied:
             request = run.streams.get(f"{later.stream.id}.1")
             if request is None or not any(map(_is_work, request.facts)):
@@ -74,6 +82,13 @@ def is_entered_after(
         return later.entry.takes_over or not timeline.is_within(later.stream.id, entry_state.stream.id)
 
     return timeline.any_after((start_of(each.stream) for each in entry_states if counts(each)), entry_state.left)
+
+
+def _causes_of(entry_state: EntryState, run: RunFacts) -> list[str]:
+    """Returns the causes of the handler that the entry belongs to, or is nested in. The application's own has none."""
+    outer = (run.streams.get(name) for name in (entry_state.order.within if entry_state.order else ()))
+    entries = [entry_state.entry, *(stream.facts[0].detail.entry for stream in outer if stream and stream.facts)]
+    return [cause for entry in entries if entry for cause in entry.causes]
 
 
 def _is_work(fact: Fact) -> bool:

@@ -197,7 +197,7 @@ RULES: Final = (
         lambda evidence: bool(evidence.facts(Kind.RUN_CANCELLED)),
     ),
     Rule(
-        "An entry raised, and none has begun since",
+        "An entry raised, and none has taken its place since",
         State.FAILED,
         Reason.ENTRY_RAISED,
         lambda evidence: Reason.ENTRY_RAISED in evidence.failures(disputed=False),

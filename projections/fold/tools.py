@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Final
 
 from runfold.projections.fold.facts import StreamFacts, TimedFact
-from runfold.projections.fold.order import Timeline, start_of
+from runfold.projections.fold.order import Point, Timeline, start_of
 from runfold.projections.fold.standing import Verdicts
 from runfold.schemas import Access, Approval, Attempt, Closing, Kind, Receipt, ToolStatus, Use
 from runfold.schemas.kinds import KindRole, kinds_with
@@ -240,6 +240,17 @@ def _write_status(use: ToolUse, receipts: list[str | None], *, is_confirmed: boo
     return own
 
 
+def _deciding_points(use: ToolUse, timeline: Timeline) -> Iterator[Point]:
+    """Yields what a verdict must follow to accept the use. It cannot accept what was decided after it.
+
+    Only an approval's first decision counts: a grant that was accepted as unused stays so when it expires.
+    """
+    yield start_of(use.stream)
+    closed = (fact for fact in use.stream.facts if fact.kind == Kind.TOOL_CLOSED)
+    yield from (Point(use.stream, fact.at, fact.seq) for fact in closed)
+    yield from map(timeline.point, filter(None, [*use.approval_decisions[:1], use.receipt]))
+
+
 def _settle_standing(uses: list[ToolUse], past: PastUses, verdicts: Verdicts, timeline: Timeline) -> None:
     """Sets which uses still count.
 
@@ -265,6 +276,6 @@ def _settle_standing(uses: list[ToolUse], past: PastUses, verdicts: Verdicts, ti
         use.standing = not (
             is_mere_read
             or (use.is_unclaimed and use.status == ToolStatus.FAILED)
-            or (use.status in _A_VERDICT_ACCEPTS and verdicts.accept(start))
+            or (use.status in _A_VERDICT_ACCEPTS and all(map(verdicts.accept, _deciding_points(use, timeline))))
             or timeline.any_after((start_of(each.stream) for each in chain(others, retired) if each is not use), start)
         )

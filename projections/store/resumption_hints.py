@@ -6,12 +6,13 @@ from typing import Final
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from runfold.projections.fold.evidence import Evidence
 from runfold.projections.fold.facts import Fact, StreamFacts
 from runfold.projections.store.clock import time_in
 from runfold.projections.store.database import Database, among, storable
 from runfold.projections.store.resumption_tables import resumptions
 from runfold.projections.store.tables import runs
-from runfold.schemas import Kind, ToolStatus
+from runfold.schemas import Access, Kind, RunSnapshot, State, ToolStatus
 
 GRACE_S: Final = 0.25
 """An application that decides and then enters the run itself has this long to be seen there."""
@@ -29,6 +30,14 @@ _SUSPENDING: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, Tool
 def may_hold_cause(streams: Iterable[StreamFacts]) -> bool:
     """Returns whether these new facts of a run may give its handler something to do."""
     return any(_may_be_cause(stream.id, fact) for stream in streams for fact in stream.facts)
+
+
+def may_leave_untold(evidence: Evidence, snapshot: RunSnapshot, before: RunSnapshot | None) -> bool:
+    """Returns whether a run with a write has gone wrong, so that the model may not have answered the result."""
+    has_gone_wrong = snapshot.state == State.FAILED or snapshot.bad_calls > (before.bad_calls if before else 0)
+    return has_gone_wrong and (
+        evidence.history.uses.has_write or any(use.proposal.access == Access.WRITE for use in evidence.uses)
+    )
 
 
 def _may_be_cause(stream_id: str, fact: Fact) -> bool:

@@ -7,7 +7,7 @@ from typing import cast
 from runfold.handlers.handler import Handler
 from runfold.handlers.inspection import Finding
 from runfold.producers.recording.headers import RunHeaders
-from runfold.run import EntryOptions, Resumption, Run, set_entry_options
+from runfold.run import EntryOptions, Resumption, Run, open_entry_of, set_entry_options
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Terms
 from runfold.schemas.causes import Cause
@@ -62,8 +62,15 @@ def call(handler: Handler, run: Run) -> None:
         if inspect.iscoroutine(result := handler.function(run)):
             result.close()
             raise UsageError(f"The handler of {handler.workflow!r} returned a coroutine. Define it with `async def`.")
+        _check_finished(run)
 
 
 async def acall(handler: Handler, run: Run) -> None:
     async with run:
         await cast(Awaitable[object], handler.function(run))
+        _check_finished(run)
+
+
+def _check_finished(run: Run) -> None:
+    if error := open_entry_of(run).unfinished:
+        raise error

@@ -6,15 +6,19 @@ A handler's entry names its causes, so the log itself says which have been dealt
 from collections.abc import Collection, Iterator
 from typing import Final, NamedTuple
 
+from runfold.projections.fold.calls import Call
 from runfold.projections.fold.entries import EntryState
 from runfold.projections.fold.evidence import Evidence
 from runfold.projections.fold.order import Point, end_of, entry_id_of, start_of
+from runfold.projections.fold.state_rules import state_of
 from runfold.projections.fold.status import RunStatus
 from runfold.projections.fold.tools import ToolUse
 from runfold.projections.store.resumption_hints import SHUTDOWN_ERRORS
 from runfold.schemas import Access, Entry, Kind, Reason, State, ToolStatus
 from runfold.schemas.causes import Cause, CauseKind
+from runfold.schemas.vocabulary import BAD_STATES
 from runfold.workflows.late_requests import UNDECIDED_ERRORS
+from runfold.workflows.recorded_run import is_answer
 
 _UNSETTLED: Final = (ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
 _DECIDED: Final = {"denied": CauseKind.APPROVAL_DENIED, "expired": CauseKind.APPROVAL_EXPIRED}
@@ -53,20 +57,40 @@ def is_ended_for_good(status: RunStatus) -> bool:
 def pending_in(evidence: Evidence, dead: Collection[str]) -> list[Pending]:
     """Returns the run's pending causes, the oldest first. `dead` has the ids of the entries whose writers have died."""
     reader = _Reader(evidence, dead)
-    found = [*reader.retries(), *reader.approvals(), *reader.writes(), *reader.jobs(), *reader.deaths()]
+    found = [*reader.retries(), *reader.approvals(), *reader.writes(), *reader.results()]
+    found += [*reader.jobs(), *reader.deaths()]
     return sorted({each.cause: each for each in found}.values(), key=lambda each: each.at)
+
+
+def _going_on(evidence: Evidence) -> set[str]:
+    """Returns the ids of the entries that did the run's own kind of work, and not just something beside it.
+
+    That is a model call, or a write that an earlier entry had met. In a run without calls it is any write, and in one
+    without writes too it is anything.
+    """
+    calls = {entry_id_of(each.stream) for each in evidence.exchanges if not each.request.errand}
+    writes = [use for use in evidence.uses if use.proposal.access == Access.WRITE]
+    if calls:
+        first = {use.proposal.operation_id: entry_id_of(use.stream) for use in reversed(writes)}
+        again = (use for use in writes if first[use.proposal.operation_id] != entry_id_of(use.stream))
+        return calls | {entry_id_of(use.stream) for use in again}
+    return {entry_id_of(each.stream) for each in writes or evidence.uses} | (
+        set() if writes else {entry_id_of(each.stream) for each in evidence.spans}
+    )
+
+
+def _has_waited(use: ToolUse) -> bool:
+    return use.closing is not None and use.closing.how in (ToolStatus.WAITING_FOR_APPROVAL, *_UNSETTLED)
 
 
 class _Reader:
     def __init__(self, evidence: Evidence, dead: Collection[str]) -> None:
         self._evidence, self._dead, self._timeline = evidence, dead, evidence.timeline
         self._states = {each.stream.id: each for each in evidence.entry_states if each.entry}
-        streams = [each.stream for each in evidence.exchanges] + [each.stream for each in evidence.uses]
-        streams += [each.stream for each in evidence.spans]
-        working = set(map(entry_id_of, streams))
+        self._working = working = _going_on(evidence)
         self._named: set[str] = set()
         self._own_starts: list[Point] = []
-        """Of the application's own entries that did some work and left well."""
+        """Of the application's own entries that went on with the run's work and left well."""
         for name, state in self._states.items():
             if state.entry and state.closed and not state.raised and name not in dead:
                 self._named.update(state.entry.causes)
@@ -86,8 +110,8 @@ class _Reader:
         )
 
     def _news(self, cause: Cause, point: Point, entry_id: str, tool: str | None = None) -> Iterator[Pending]:
-        """Yields a cause that is dealt with once an entry has heard of it, whatever that entry then did."""
-        if str(cause) not in self._named and not self._is_taken_up(point):
+        """Yields a cause, unless a handler has returned from it or a verdict has accepted it."""
+        if str(cause) not in self._named and not self._evidence.verdicts.accept(point):
             yield from self._pending(cause, point.at, entry_id, tool)
 
     def retries(self) -> Iterator[Pending]:
@@ -105,10 +129,23 @@ class _Reader:
 
     def _is_unanswered(self, state: EntryState) -> bool:
         calls = (call for call in self._evidence.calls if call.standing and not call.is_job)
-        return any(
+        return self._stopped_halfway(state) or any(
             call.outcome.reason in _UNANSWERED and entry_id_of(call.deciding.stream) == state.stream.id
             for call in calls
         )
+
+    def _stopped_halfway(self, state: EntryState) -> bool:
+        """Returns whether it left the model's turn open, as at the turn limit, with nothing else to wait for."""
+        call = self._evidence.calls[-1] if self._evidence.calls else None
+        if call is None or not call.standing or call.outcome.reason not in (Reason.TOOL_REQUESTED, Reason.PAUSED):
+            return False
+        if entry_id_of(call.deciding.stream) == state.stream.id:
+            uses = (use for use in self._evidence.uses if entry_id_of(use.stream) == state.stream.id)
+            if not any(use.stream.first_at > call.started_at for use in uses):
+                return True
+        elif self._timeline.is_after(call.start, state.left):
+            return False
+        return state_of(self._evidence)[1] == call.outcome.reason
 
     def approvals(self) -> Iterator[Pending]:
         for use in self._evidence.uses:
@@ -170,17 +207,71 @@ class _Reader:
         )
         return None if is_own and attempt.source != "executor" else self._timeline.point(first)
 
+    def results(self) -> Iterator[Pending]:
+        """Yields the writes that the model asked for, and whose turn broke off before it had answered their result."""
+        writes: dict[str, list[ToolUse]] = {}
+        for use in self._evidence.uses:
+            if use.proposal.access == Access.WRITE and use.proposal.operation_id:
+                writes.setdefault(use.proposal.operation_id, []).append(use)
+        for operation_id, uses in writes.items():
+            use, name = uses[-1], entry_id_of(uses[-1].stream)
+            state = self._states.get(name)
+            if not (state and state.entry) or state.entry.causes or self._has_died(state):
+                continue  # `retries` and `deaths` have those.
+            if use.closing is None or _has_waited(use) or use.closing.error_type in UNDECIDED_ERRORS:
+                continue
+            is_news = use.status == ToolStatus.SUCCEEDED or any(map(_has_waited, uses))
+            if is_news and any(each.proposal.request for each in uses) and self._is_untold(use, state):
+                cause = Cause(CauseKind.RESULT_UNTOLD, operation_id)
+                yield from self._news(cause, end_of(use.stream), name, use.proposal.tool)
+
+    def _is_untold(self, use: ToolUse, state: EntryState) -> bool:
+        """Returns whether its entry raised or a call followed, and the model has not answered since."""
+        has_broken_off = state.raised
+        for call in reversed(self._evidence.calls):
+            if self._timeline.is_after(call.start, end_of(use.stream)):
+                if call.outcome.state not in BAD_STATES or is_answer(call.outcome.state, call.outcome.reason):
+                    return False
+                has_broken_off = True
+        return has_broken_off
+
     def jobs(self) -> Iterator[Pending]:
         for call in self._evidence.calls:
             enders = [each for each in call.exchanges if each.job_ended]
-            if call.is_job and call.object_id and enders and all(each.request.errand for each in enders):
+            is_fetched = call.is_job and enders and all(each.request.errand for each in enders)
+            if is_fetched and call.object_id and not self._has_gone_on_from(call, end_of(enders[0].stream)):
                 cause = Cause(CauseKind.JOB_ENDED, call.object_id)
                 yield from self._news(cause, end_of(enders[0].stream), entry_id_of(call.created.stream))
 
+    def _has_gone_on_from(self, job: Call, end: Point) -> bool:
+        """Returns whether a call after the job's end continues its conversation or sends it again."""
+        return any(
+            call.request.continues == job.object_id
+            or call.request.replaces == job.exchanges[0].stream.id
+            or (job.input_digest and job.input_digest in (call.input_digest, *call.request.earlier_inputs))
+            for call in self._evidence.calls
+            if self._timeline.is_after(call.start, end)
+        )
+
+    def _has_died(self, state: EntryState) -> bool:
+        closing = state.closed.detail.closing if state.closed else None
+        was_shut_down = closing is not None and closing.error_type in SHUTDOWN_ERRORS
+        return state.stream.id in self._dead or state.is_dead or (was_shut_down and state in self._evidence.raised)
+
     def deaths(self) -> Iterator[Pending]:
         for name, state in self._states.items():
-            closing = state.closed.detail.closing if state.closed else None
-            was_shut_down = closing is not None and closing.error_type in SHUTDOWN_ERRORS
-            has_died = name in self._dead or (was_shut_down and state in self._evidence.raised)
-            if has_died and state.entry and not state.entry.causes:
+            if self._has_died(state) and state.entry and not state.entry.causes and not self._is_redone(state):
                 yield from self._news(Cause(CauseKind.WRITER_DIED, name), end_of(state.stream), name)
+
+    def _is_redone(self, dead: EntryState) -> bool:
+        """Returns whether the application has gone on with its work, or has taken its place on purpose."""
+        successors = (
+            each
+            for name, each in self._states.items()
+            if each.entry and not each.entry.causes and (each.entry.takes_over or name in self._working)
+        )
+        end = end_of(dead.stream)
+        return self._is_taken_up(end) or (
+            dead.is_dead
+            and any(self._timeline.is_after(start_of(each.stream), end, ignoring_overlap=True) for each in successors)
+        )

@@ -38,6 +38,8 @@ class Lease:
         self.tries: int = row.tries
         self.error: str | None = row.error
         self.has_given_up = row.gave_up_at is not None
+        self.has_lasting_error = False
+        """Whether the last try raised what no further try can get past."""
         self.retry_at: float = taken_at[0] + (row.retry_at - row.now) / 1e6
         """When the back-off ends, by the monotonic clock."""
         self.is_lost = False
@@ -77,6 +79,7 @@ class Lease:
     def start_afresh(self) -> None:
         """Begins the count again, for a new cause. The old ones stay known, or two could take turns for ever."""
         self.tries, self.retry_at, self.error, self.has_given_up = 0, -math.inf, None, False
+        self.has_lasting_error = False
 
     def count_try(self, causes: Collection[str], pause: float) -> None:
         """Counts a try before it is made, so that one which kills the process counts too."""

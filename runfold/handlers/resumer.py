@@ -24,6 +24,7 @@ from runfold.run import Run, open_entry_of
 from runfold.runtime.runtime import LedgerClosedError, Runtime
 from runfold.schemas import RunfoldError
 from runfold.schemas.errors import Suspension, UsageError
+from runfold.workflows.loop.resume import CannotResumeError
 
 logger: Final = logging.getLogger("runfold")
 
@@ -166,7 +167,7 @@ class Resumer:
         causes = set(map(str, calling.causes_to_call_for(finding)))
         if not causes <= lease.causes:
             lease.start_afresh()
-        if lease.tries >= handler.tries or lease.has_given_up:
+        if lease.tries >= handler.tries or lease.has_given_up or lease.has_lasting_error:
             self._give_up(lease, finding)
         elif (wait := lease.retry_at - time.monotonic()) > 0 or self._stopping.is_set():
             lease.release(max(wait, 0))
@@ -206,6 +207,9 @@ class Resumer:
             )
             if may_get_successor and not self._stopped.is_set():
                 self._mark_again(lease.run_id)
+            if isinstance(error, CannotResumeError) and error.lack:
+                lease.has_lasting_error = True
+                return f"{name}: {error.lack}"
             return name
         return None
 
@@ -239,7 +243,8 @@ class Resumer:
     def _give_up(self, lease: Lease, finding: Finding) -> None:
         assert finding.status is not None
         database, tenant = self._runtime.database, finding.status.snapshot().tenant
-        data = {"workflow": lease.workflow, "tenant": tenant, "attempts": lease.tries, "error_type": lease.error}
+        error_type = lease.error and lease.error.partition(":")[0]
+        data = {"workflow": lease.workflow, "tenant": tenant, "attempts": lease.tries, "error_type": error_type}
         with database.transaction(writes=True) as connection:
             at = lease.give_up_in(connection, finding.status.run.revision)
             if is_news := at is not None and not lease.has_given_up:

@@ -30,7 +30,7 @@ class ResumptionView(View):
     """What the tries were for, each as KIND:ID."""
     tries: int
     error: str | None
-    """The class of what the last try raised. Null if it died, or returned with the work not done."""
+    """The class of what the last try raised, with the cause if it cannot pass. Null if it died, or got no further."""
     is_due: bool
     """Whether a resuming process has yet to look at the run."""
     gave_up_at: datetime | None

@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 
 from runfold.log.records import LogError
 from runfold.producers.context.current import current_entry
+from runfold.producers.privacy.secret_patterns import MASK
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exceptions import message_of
 from runfold.producers.recording.withholding import attach_secrets, using_secrets
@@ -206,6 +207,9 @@ class Guard:
             request, refusal = tool_requests.behind(self._entry, contract, arguments)
         elif request is not None and request.redacted:
             tool_requests.check_unchanged(self._tool_context, self._entry, request, arguments)
+        elif request is not None and contract.writes and self._entry.masks_credential and MASK in arguments.json:
+            message = f"{MASK} stands for a credential that was not kept. Ask for it again."
+            return self._refuse(use, request, contract.signature.masked(given), "invalid_arguments", message)
         operation_id = contract.operation_id(self._entry.entry.tenant, key.text)
         proposal = Proposal(contract, arguments, operation_id, amount, passed or {}, request, compensates)
         if self._playback:

@@ -17,7 +17,7 @@ ERROR_CODES: Final = {
     "unknown_tool": "The run has no tool of that name.",
     "invalid_arguments": "The arguments do not fit the contract.",
     "call_unfinished": "The model call that asked for it did not end `waiting_for_tool`.",
-    "blocked": "The run was stopped or cancelled, or an operator blocked its tenant, workflow, tool or bundle.",
+    "blocked": "The run was stopped or cancelled, or its bundle was killed.",
     "read_only": "The run is a shadow or a read-only canary, and this could have an effect or needs an approval.",
     "denied": "The policy said no.",
     "approval_required": "The policy wants a person's approval.",

@@ -269,3 +269,24 @@ def test_these_runs_are_not_resumed(desk, what):
         desk.settle_down()
 
     assert (desk.calls, desk.rows()) == ([], [])
+
+
+def test_a_shared_approval_is_listed_under_the_run_that_is_not_forgotten(desk):
+    for run_id in ("first", "second"):
+        with contextlib.suppress(ApprovalRequiredError), desk.enter(run_id):
+            desk.refund("shared", 9000)
+    assert [each.run_id for each in desk.ledger.approvals.list()] == ["first"]
+
+    desk.ledger.forget("first", actor="ann", reason="Asked.")
+
+    assert [each.run_id for each in desk.ledger.approvals.list()] == ["second"]
+
+
+@pytest.mark.parametrize(("timeout", "refusal"), [(0.001, "Its deadline passed"), (3600, "Set the clock")])
+def test_a_slow_clock_lifts_no_deadline(desk, monkeypatch, timeout, refusal):
+    approval_id, now = desk.ask(approval_timeout=timeout), time.time_ns
+    eventually(lambda: timeout > 1 or desk.ledger.view(desk.run_id).reason == "approval_expired")
+    monkeypatch.setattr(time, "time_ns", lambda: now() - 120 * 10**9)
+
+    with pytest.raises(approvals.WorkflowError, match=refusal):
+        desk.ledger.approvals.grant(approval_id, actor="ann")

@@ -22,7 +22,7 @@ from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.loop.conversation import Conversation
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS, adrive, drive
 from runfold.workflows.loop.reading import OnText
-from runfold.workflows.loop.resume import CannotResumeError, check_answer_is_latest, was_handed_on
+from runfold.workflows.loop.resume import CannotResumeError, check_answer_is_latest, was_read
 from runfold.workflows.loop.sdks import form_of
 from runfold.workflows.loop.steps import LoopRun, Step, Wait
 from runfold.workflows.recorded_run import RecordedRun, was_answered
@@ -144,6 +144,7 @@ class _PortableConversation(Conversation):
             return (yield from self._from(request))  # Which says that its calls have no outputs.
         history = RunHistory(self._tool_context, view)
         last = history.last
+        self._reply_id = recorded.call(last).created.stream.id
         if not request.messages:
             if (yield Wait(lambda: self._goes_on_as_it_was(history))):
                 return (yield from super().steps())  # As it was on the wire, signed reasoning included.
@@ -163,7 +164,7 @@ class _PortableConversation(Conversation):
 
     def _over(self, history: RunHistory, recorded: RecordedRun) -> Generator[Step, Any, workflows.Outcome]:
         last = history.last
-        self._is_repeat = was_handed_on(recorded, last, self._entry.id)
+        self._is_repeat = was_read(recorded, last, self._entry.id)
         output = last.structured_output if last.state == State.COMPLETED else None
         return (yield from self._concluded((last.state, last.reason), history.text, output))
 

@@ -56,7 +56,7 @@ class ApprovalView(View):
     digest: str
     operation_id: str
     run_id: str
-    """The first to ask."""
+    """The first to ask, or if that is forgotten, another that has met it."""
     actor: str | None
     reason: str | None
     opened_at: datetime
@@ -136,6 +136,11 @@ class Approvals:
             if applies := row.state in _APPLIES_TO[act] and not was_never_decided(row):
                 if act == "granted" and any(is_same_person(actor, each) for each in _askers_of(db, row)):
                     raise WorkflowError(f"{actor} asked for {row.id}, so someone else must grant it.")
+                if act == "granted" and row.expires_at is not None and now < row.opened_at:
+                    raise WorkflowError(
+                        f"The clock is earlier than when {row.id} was opened, so it cannot show that the deadline is "
+                        "still to come. Set the clock, and grant it again."
+                    )
                 changes = {"state": "denied", "actor": actor, "reason": reason, "decided_at": now}
                 if act == "granted":
                     changes |= {"state": "granted", "expires_at": now + int(lasts * 1e6)}
@@ -171,6 +176,12 @@ def _askers_of(db: sa.Connection, row: Row) -> list[str]:
     others = [*db.scalars(sa.select(approvals.c.principal).where(theirs, approvals.c.principal.is_not(None)))]
     others += db.scalars(sa.select(askers.c.principal).where(askers.c.approval_id == approvals.c.id, theirs))
     return list(dict.fromkeys(filter(None, [row.principal, *sorted(others)])))
+
+
+def _run_of(db: sa.Connection, row: Row) -> str:
+    met = watchers.c.run_id
+    kept = sa.select(met).where(watchers.c.subject_id == row.id, met.not_in(sa.select(forgotten.c.run_id)))
+    return str(db.scalar(kept.order_by(met != row.run_id, met).limit(1)) or row.run_id)
 
 
 def _is_repeat(row: Row, act: str, actor: str) -> bool:
@@ -219,6 +230,7 @@ def _view(db: sa.Connection, row: Row, now: int) -> ApprovalView:
     derived = {
         "state": "expired" if is_overdue else row.state,
         "redacted": row.arguments is not None and not are_whole(row.arguments, row.digest, row.seal),
+        "run_id": _run_of(db, row),
         "asked_by": _askers_of(db, row),
         "revoked_grant": None if row.granted_at is None else _decision(decisions_in(row)[0]),
         "earlier_denials": [_decision(decisions_in(each)[-1]) for each in earlier],

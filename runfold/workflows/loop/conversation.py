@@ -18,6 +18,7 @@ from runfold.producers.recording.failover import replacing
 from runfold.producers.recording.turns import Turn
 from runfold.projections.views.models import ToolRequestView
 from runfold.schemas import Kind, Reason, State, ToolStatus
+from runfold.schemas.causes import Cause, CauseKind
 from runfold.workflows.context import tool_context_of
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.guard import contracts_of
@@ -27,7 +28,15 @@ from runfold.workflows.loop.lease import ConversationLease
 from runfold.workflows.loop.outcome import Outcome, texts_of
 from runfold.workflows.loop.reading import is_stream
 from runfold.workflows.loop.refusals import without_refused
-from runfold.workflows.loop.resume import CannotResumeError, Restored, check_answer_is_latest, restore, was_handed_on
+from runfold.workflows.loop.resume import (
+    CannotResumeError,
+    Restored,
+    check_answer_is_latest,
+    lost_turn,
+    restore,
+    was_handed_on,
+    was_read,
+)
 from runfold.workflows.loop.steps import Ask, LoopRun, Poll, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop, ToolRuns, answers_to
 from runfold.workflows.recorded_run import WAITING, RecordedRun, is_answer
@@ -39,6 +48,7 @@ UNSEEN: Final = (
     "http_client=ledger.http_client(), ledger.async_http_client() or http_options=ledger.genai_options()."
 )
 _RUNNING: Final = (State.IN_PROGRESS, Reason.BACKGROUND)
+_MESSAGE_LOST: Final = (State.INCOMPLETE, "message_lost")
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,7 @@ class Conversation:
         self._history: list[Any] = []
         self._reply: Any = None
         self._replaces: str | None = None
+        self._reply_id: str | None = None
         self._answers_while_waiting = self._is_repeat = False
         self._is_mid_turn = False
         """It has resumed a paused turn. Late results wait for its end, since nothing may come between its pieces."""
@@ -181,6 +192,8 @@ class Conversation:
             yield Wait(self.lease.acquire)
         recorded: RecordedRun = yield Wait(lambda: RecordedRun(self._tool_context, self._run.run_id))
         self._tools.note_waiting(recorded.view)
+        if self._entry.entry.causes:  # A handler that brings a message has its own record of them.
+            self._entry.unfinished = None if self._added else lost_turn(recorded)
         return recorded
 
     def _check_lease(self) -> None:
@@ -192,6 +205,8 @@ class Conversation:
         dead = [*filter(None, [lapsed]), *(self._entry.order.dead if self._added else ())]
         restored: Restored = yield Wait(lambda: restore(recorded, self._form, dead))
         call, self._links = restored.call, dict(restored.carried)
+        self._reply_id = recorded.call(call).created.stream.id
+        self._entry.masks_credential |= restored.is_masked
         given = self._form.as_items(self._unsent) if self._unsent else []
         self._take_conversation(self._links.pop(self._form.key))
         if self._added and call.reason == Reason.PAUSED and restored.bodies:
@@ -207,12 +222,13 @@ class Conversation:
         if not self._is_mid_turn:
             self._late = yield from self._tools.late(recorded, requests)
         self._answers_while_waiting = self._has_news
-        is_known = was_handed_on(recorded, call, self._entry.id)
-        is_new_job = restored.is_job and not is_known
+        is_new_job = restored.is_job and not was_handed_on(recorded, call, self._entry.id)
         if not (self._has_news or self._tools.results or is_new_job):
             check_answer_is_latest(call, recorded.view)
         kept = self._history
-        if self._has_news:
+        if self._has_news or any(
+            Cause.parse(each).kind == CauseKind.RESULT_UNTOLD for each in self._entry.entry.causes
+        ):
             kept = yield Wait(lambda: without_refused(recorded, self._form, self._history, given))
         if len(kept) < len(self._history):
             self._take_conversation(kept)
@@ -221,7 +237,7 @@ class Conversation:
             reply = yield from self._poll(restored)
         elif restored.bodies:
             reply = LoopReply(call.state, call.reason, restored.bodies, requests)
-            self._is_repeat = is_known
+            self._is_repeat = was_read(recorded, call, self._entry.id)
         elif is_new_job:
             reply = LoopReply(call.state, call.reason, [], [])  # Or a handler would send a failing job for ever.
         else:
@@ -264,6 +280,8 @@ class Conversation:
         if is_stream(self._reply):  # `on_text` may have called a model too.
             turns = [turn for turn in turns if turn.stream_id in self._events.streams]
         turn = _own_turn(turns)
+        if isinstance(step, Ask):
+            self._reply_id = turn.stream_id
         state, reason = turn.state or State.INCOMPLETE, turn.reason
         requests = _in_order(requests_in(turn) + requests_in(turn, Kind.APPROVAL_REQUEST))
         if is_stream(self._reply):
@@ -316,6 +334,8 @@ class Conversation:
             judged = replace(wanted, schema=None).judge(*texts)  # The ledger has checked the schema.
             if judged.payload is not None:
                 output = parse_text(judged.payload)
+        if not reply.has_ended:
+            self._reply_id = None
         return (yield from self._concluded(stop, reply.cut_text or texts[0], output))
 
     def _concluded(self, stop: Stop, text: str, output: Any) -> Generator[Step, Any, Outcome]:
@@ -323,7 +343,7 @@ class Conversation:
         yield Wait(self._check_lease)
         if stop[0] == State.COMPLETED:
             undone, waiting_on = yield Wait(self._tools.undone)
-            stop = undone or stop
+            stop = undone or (_MESSAGE_LOST if self._entry.unfinished else stop)
         return Outcome(
             state=str(stop[0]),
             reason=stop[1] and str(stop[1]),
@@ -331,6 +351,7 @@ class Conversation:
             output=output,
             results=self._tools.results,
             waiting_on=waiting_on,
+            answer_id=self._reply_id if text else None,
             is_repeat=self._is_repeat,
             reply=self._reply,
             conversation=self._history,

@@ -25,8 +25,13 @@ class Outcome:
     """Of the tools that this call of the loop ran, in the order that the model asked for them."""
     waiting_on: ToolResult | None = None
     """The result for which the run waits. It names the approval or the operation."""
+    answer_id: str | None = None
+    """Of the reply that gave `text`, and the same in every entry: a key for the write that delivers it.
+
+    None without text, or if the reply broke off.
+    """
     is_repeat: bool = False
-    """The model was not called, and an earlier entry has had this text. Do not send it to anyone again."""
+    """The model was not called, and an earlier entry has had this text. That one may have failed to deliver it."""
     reply: Any = field(default=None, repr=False)
     """The SDK's last reply, or the JSON body that a stream adds up to. None if the loop got no whole reply itself."""
     conversation: list[Any] = field(default_factory=list, repr=False)
