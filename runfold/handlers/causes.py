@@ -117,9 +117,11 @@ class _Reader:
     def retries(self) -> Iterator[Pending]:
         """Yields the causes of the latest handler again, if it died, raised or got no answer from the model.
 
-        One that lost its lease counts as the latest while its exception stands, though its successor began later.
+        One that lost its lease may have gone on after its successor began. It counts as the latest while its exception
+        stands, or if it has then died, since only an entry that follows all its events takes over from it.
         """
-        latest_first = reversed([*self._states.values(), *self._evidence.raised])
+        dead = (state for name, state in self._states.items() if name in self._dead)
+        latest_first = reversed([*self._states.values(), *self._evidence.raised, *dead])
         last = next((each for each in latest_first if each.entry and each.entry.causes), None)
         if last is None or last.entry is None or self._is_taken_up(last.left):
             return

@@ -85,3 +85,19 @@ def test_a_write_that_was_begun_under_the_lease_is_not_sent_without_it(desk, oth
         view = other.resume(lambda: other.calls)
 
     assert (desk.shop.sends, other.shop.sends, view.state) == (0, 1, "completed")
+
+
+def test_one_that_wrote_again_after_its_successor_began_and_then_died_is_taken_over_again(desk, other, monkeypatch):
+    thawed, ended = threading.Event(), threading.Event()
+    desk.granted()
+    desk.handle(lambda run: [thawed.wait(60), run.label(woke=True), desk.calls.append("woke"), ended.wait(60)])
+    other.handle(
+        lambda run: [thawed.set(), eventually(lambda: "woke" in desk.calls), desk.ledger.flush(), other.pay(run)]
+    )
+    with stalled(desk, lambda: desk.calls):
+        try:
+            view = other.resume(lambda: other.calls)
+        finally:
+            ended.set()
+
+    assert (view.state, other.shop.sends, len(other.calls)) == ("completed", 1, 2)
