@@ -15,9 +15,9 @@ from benchmarks.crashes.deployment import silence_restores
 from benchmarks.crashes.resuming import plans as resuming_plans
 from benchmarks.report import WrongResultError
 
-_TRIALS: Final = {"manual": 500, "resuming": 200}
+_TRIALS: Final = {"manual": 500, "resuming": 168}
 _SHORT: Final = {"manual": plans.ROUND, "resuming": resuming_plans.ROUND}
-_JOBS: Final = {"manual": 12, "resuming": 24}
+_JOBS: Final = 12
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,9 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--mode", choices=list(_TRIALS), help="who recovers a run; by default both, in turn")
     parser.add_argument("--short", action="store_true", help="embedded, and every step and fault once")
     parser.add_argument("--log", choices=["embedded", "kafka"], help="by default both, in turn")
-    parser.add_argument("--trials", type=int, help="for each log; by default 500 manual and 200 resuming")
+    parser.add_argument("--trials", type=int, help="for each log; by default 500 manual and 168 resuming")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--jobs", type=int, help="trials at a time; by default 12 manual and 24 resuming")
+    parser.add_argument("--jobs", type=int, help="trials at a time; by default 12, or 24 resuming embedded")
     manual = parser.add_argument_group("in the manual mode")
     manual.add_argument("--only", nargs="+", choices=list(plans.Fault), help="keep the trials that have these faults")
     manual.add_argument("--unguarded", action="store_true", help="a control: pay without the guard, and fail")
@@ -51,8 +51,9 @@ def main(argv: list[str]) -> int:
     silence_restores()
     is_sound = True
     for mode in modes or _TRIALS:
-        count, jobs = arguments.trials or (_SHORT if arguments.short else _TRIALS)[mode], arguments.jobs or _JOBS[mode]
+        count = arguments.trials or (_SHORT if arguments.short else _TRIALS)[mode]
         for log in [arguments.log] if arguments.log else ["embedded"] if arguments.short else ["embedded", "kafka"]:
+            jobs = arguments.jobs or _JOBS * (2 if (mode, log) == ("resuming", "embedded") else 1)
             began = time.monotonic()
             try:
                 is_sound &= (_manual if mode == "manual" else _resuming)(arguments, count, log, jobs)

@@ -80,7 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(200, {"paid": rows, "held": held})
 
     def do_POST(self) -> None:
-        asked, now = json.loads(self.rfile.read(int(self.headers["content-length"]))), time.time()
+        if not (body := self.rfile.read(int(self.headers["content-length"]))):
+            return  # The client was killed after the headers.
+        asked, now = json.loads(body), time.time()
         with self.server.lock:
             self.server.held[self.path[1:]] += 1
             if self.server.held[self.path[1:]] > 1:
