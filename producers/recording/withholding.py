@@ -6,14 +6,15 @@ An exception outlives the tool or the run in which it arose, and the spans and e
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Final
+from typing import Any, Final
 
 from runfold.producers.privacy.secret_patterns import MASK
 
 _SECRETS: Final = "_runfold_secrets"
 _IS_WITHHELD: Final = "_runfold_is_withheld"
+_MIN_CHARS_INSIDE: Final = 4
 
 _in_use: Final[ContextVar[frozenset[str]]] = ContextVar("runfold_secrets", default=frozenset())
 
@@ -41,6 +42,10 @@ def using_secrets(secrets: Iterable[str]) -> Iterator[None]:
         _in_use.reset(token)
 
 
+def secrets_in_use() -> frozenset[str]:
+    return _in_use.get()
+
+
 def attach_secrets(error: BaseException | None) -> None:
     """Has the secrets that are in use here masked wherever the error is recorded."""
     if secrets := _in_use.get():
@@ -56,8 +61,35 @@ def secrets_of(error: BaseException) -> frozenset[str]:
 def masked(text: str, secrets: Iterable[str]) -> str:
     """Returns the text without the secrets, as they are or as `repr` and JSON write them."""
     forms = {form for each in secrets if each for form in (each, repr(each)[1:-1], json.dumps(each)[1:-1])}
+    forms |= {json.dumps(each, ensure_ascii=False)[1:-1] for each in forms}
     present = sorted((form for form in forms if form in text), key=len, reverse=True)
     return re.sub("|".join(map(re.escape, present)), MASK, text) if present else text
+
+
+def masked_in(value: Any, secrets: Collection[str]) -> Any:
+    """Returns a JSON value without the secrets. One so short that any text may hold it must be all of a string."""
+    if not secrets:
+        return value
+    inside = [each if len(each) >= _MIN_CHARS_INSIDE else json.dumps(each) for each in secrets]
+    if isinstance(value, dict):
+        return {masked(name, inside): masked_in(each, secrets) for name, each in value.items()}
+    if isinstance(value, list):
+        return [masked_in(each, secrets) for each in value]
+    if isinstance(value, str):
+        return MASK if value and value in secrets else masked(value, inside)
+    return MASK if type(value) is int and str(value) in inside else value
+
+
+def masked_result(text: str, secrets: Collection[str]) -> str:
+    """Returns a tool's result or message without the secrets. JSON stays JSON, and is unchanged if it holds none."""
+    if not secrets:
+        return text
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return masked(text, secrets)
+    shown = masked_in(value, secrets)
+    return text if shown == value else json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
 
 
 def withhold(error: BaseException | None) -> None:

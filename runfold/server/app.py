@@ -52,6 +52,7 @@ class Server:
                 raise SettingsError("RUNFOLD_UPSTREAM_MCP_URL: with RUNFOLD_MCP, the name is taken. Choose another.")
             servers = config.load_servers(runtime.settings.mcp)
             self.mcp = gateway.McpGateway(ledger, servers, access, self._admission, self._gateway.connections.bodies)
+            config.check_against_servers(runtime.settings.mcp, servers)
         self._app = FastAPI(
             title="runfold",
             version=version("runfold"),

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar, cast
 from runfold.log.records import RunKey
 from runfold.producers.context.spans import span_detail
 from runfold.producers.recording.entry import OpenEntry, RecorderContext
+from runfold.producers.recording.withholding import masked_result, secrets_in_use
 from runfold.producers.tap.playback import PlaybackTransport
 from runfold.projections.authority.restore import UnfoldedEvents
 from runfold.projections.fold.facts import RunFacts
@@ -164,6 +165,8 @@ class ToolEventWriter:
 
     def write(self, kind: Kind, detail: Detail, text: str | None = None, error: BaseException | None = None) -> None:
         """Writes one event. That of a closing may have the traceback of an `error`."""
+        if kind == Kind.TOOL_RECEIPT and text:
+            text = masked_result(text, secrets_in_use())
         draft = Draft(kind, text or None, detail)
         if kind == Kind.TOOL_PROPOSED:
             detail.span = self._span

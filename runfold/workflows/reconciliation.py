@@ -10,9 +10,9 @@ from msgspec import structs
 
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exceptions import message_of
-from runfold.producers.recording.withholding import is_withheld
+from runfold.producers.recording.withholding import is_withheld, masked_result
 from runfold.projections.store.database import DatabaseError
-from runfold.schemas import Attempt, Detail, Draft, Kind, Receipt
+from runfold.schemas import Attempt, Detail, Draft, Kind, Receipt, ToolStatus
 from runfold.schemas.names import clipped
 from runfold.schemas.text import well_formed
 from runfold.workflows.arguments.signatures import Arguments, Output, SchemaMismatchError
@@ -22,6 +22,7 @@ from runfold.workflows.authority.store import HAS_HAPPENED, Phase, Row
 from runfold.workflows.context import ToolContext, ToolEventWriter
 from runfold.workflows.contracts import Operation, ToolContract
 from runfold.workflows.invocation import Invoker
+from runfold.workflows.results import End
 
 
 def drafts_of(attempt: Attempt, *, is_confirmed: bool) -> list[Draft]:
@@ -105,17 +106,52 @@ class Reconciler:
     def find_unclaimed(self, operation_id: str, attempts: int) -> Attempt | None:
         """Returns, before a send, the receipt of an effect of which the ledger knows nothing.
 
-        Raises `ReconcileError`.
+        Raises `ReconcileError`, or `End` if an attempt with other arguments may have made the effect.
         """
         operation = self.operation(operation_id, attempts, time.time())
         if (found := self._reconcile(operation)) is None:
             return None
+        if attempts and self._may_be_from_other_arguments(operation_id):
+            message = f"The operation {operation_id} has an effect, and was sent before with other arguments."
+            raise End(ToolStatus.REFUSED, "conflict", message)
         unclaimed = Attempt(
             operation_id=operation_id, number=attempts + 1, digest=self.arguments.digest, source="reconcile"
         )
         if (receipt := self.take_result(unclaimed, found)).error and self.obstacle:
             raise ReconcileError(f"Its reconcile gave neither a result nor None. {self.obstacle[1]}")
         return receipt
+
+    def _may_be_from_other_arguments(self, operation_id: str) -> bool:
+        """Returns whether an effect that was just found may be that of an attempt that was taken to have had none.
+
+        If only one set of arguments was sent, and they find it too, their attempt gets the receipt.
+        """
+        _, row = self._read(operation_id)
+        attempts = self.tool_context.authority.attempts_at(operation_id)
+        sent = {each.digest for each in attempts if each.receipt != Receipt.NOT_SENT}
+        if sent <= {self.arguments.digest}:
+            return False
+        if row.state != Phase.ABSENT or sent != {row.digest} or not (theirs := self.contract.stored_arguments(row)):
+            return True
+        other = Reconciler(self.tool_context, self.entry, self.contract, theirs, self.invoker)
+        if (found := other._reconcile(other.operation(row.id, row.attempt, row.deadline / 1e6))) is None:
+            return False
+        other.record(other.take_result(receipt_in(row, "reconcile"), found))
+        other.settle(row.id)
+        return True
+
+    def _misses_an_effect(self, row: Row) -> bool:
+        """Returns whether `reconcile` does not find the tool's latest unconfirmed success either."""
+        known = self.tool_context.authority.latest_unconfirmed(row.tool, row.tenant)
+        if known is None or (theirs := self.contract.stored_arguments(known)) is None:
+            return False
+        other = Reconciler(self.tool_context, self.entry, self.contract, theirs, self.invoker)
+        with contextlib.suppress(ReconcileError):
+            if other._reconcile(other.operation(known.id, known.attempt, known.deadline / 1e6)) is not None:
+                return False
+        cause = f"Its reconcile does not find {known.id} either, which succeeded, so it cannot show an absence."
+        self.obstacle = "unconfirmed", cause
+        return True
 
     def _reconcile(self, operation: Operation) -> object | None:
         """Returns what `reconcile` finds.
@@ -150,7 +186,7 @@ class Reconciler:
             return False
         attempt = structs.replace(receipt_in(row, "reconcile"), receipt=Receipt.ABSENT, settles_at=None, duplicates=[])
         if found is None:
-            if has_settled:
+            if has_settled and (self.contract.idempotent or not self._misses_an_effect(row)):
                 self.record(attempt)
             elif not is_open:
                 self.obstacle = self.obstacle or ("unconfirmed", "Its reconcile does not find the effect.")
@@ -210,7 +246,8 @@ class Reconciler:
         stays in doubt for longer.
         """
         result = self.output.json if self.output and attempt.receipt == Receipt.SUCCEEDED else None
-        is_kept = result is not None and self.tool_context.storable(self.entry, result) == result
+        shown = result and masked_result(result, self.arguments.secrets)
+        is_kept = shown is not None and self.tool_context.storable(self.entry, shown) == result
         try:
             is_taken = self.tool_context.authority.record(
                 attempt, result if is_kept else None, is_final=is_final, is_idempotent=self.contract.idempotent

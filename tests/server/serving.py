@@ -63,6 +63,8 @@ def server_process(upstream_url, *arguments, **variables):
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             process.first_line = process.stderr.readline()
+            while "RUNFOLD_MCP" in variables and process.first_line and "Serving on" not in process.first_line:
+                process.first_line = process.stderr.readline()  # A stdio server has started first, and shares it.
             process.url = (re.findall(r"Serving on (\S+)", process.first_line) or [None])[0]
             yield process
         finally:

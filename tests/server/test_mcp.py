@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import socket
 import threading
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -16,6 +18,8 @@ from runfold.producers.gateway import limits
 from runfold.runtime import run_reader
 from runfold.server.mcp import calls, model_turns, recent_calls
 from runfold.testing import Reply, Stall, ToolCall
+from runfold.util.config_files import FileError
+from runfold.workflows import mcp_tools
 from tests.server.mcp_shop import CONTRACTS, LARGE, POLICY, SECRET, SMALL, Agent, Shop, message
 from tests.server.serving import LOCAL_TOKEN, client_of, server_process, serving
 
@@ -310,6 +314,45 @@ def test_two_first_calls_at_once_share_a_run_across_replicas(ledger, provider, g
 
     assert first["run_id"] == second["run_id"] == Agent(gateway).call("refund", LARGE)["run_id"]
     assert (ledger.wait(first["run_id"]).state, len(ledger.runs()), len(shop.refunds)) == ("completed", 1, 1)
+
+
+def test_a_write_is_repeated_alike_from_python_and_through_the_gateway(ledger, gateway, shop):
+    writes, other = tomllib.loads(CONTRACTS)["servers"]["shop"]["writes"], SMALL | {"order": "7"}
+
+    with mcp_tools(os.environ["SHOP_URL"] + "/mcp", writes=writes) as tools, ledger.run("support"):
+        first = tools["refund"](**SMALL)
+        assert Agent(gateway).call("refund", SMALL)["result"]["structuredContent"] == first
+        second = Agent(gateway).call("refund", other)["result"]["structuredContent"]
+        assert tools["refund"](**other) == second
+
+    assert shop.refunds == [first, second]
+
+
+@pytest.mark.parametrize("word", ['"order"', '"cents"', '"refunds"'])
+def test_a_file_that_does_not_fit_stops_the_start_or_else_asks_for_no_repeat(ledger, provider, shop, tmp_path, word):
+    (tmp_path / "mcp.toml").write_text(CONTRACTS.replace(word, '"typo"'))
+    with pytest.raises(FileError, match=r"servers\.shop: .* typo"), serving(ledger, provider.url):
+        pass
+
+    shop.is_up = False
+    with serving(ledger, provider.url) as url:
+        shop.is_up = True
+        read, refused = Agent(url).call("status", {}), Agent(url).call("refund", SMALL)
+
+    assert (read["status"], refused["error"], refused["repeat"]) == ("succeeded", "unknown_tool", False)
+
+
+def test_a_denied_call_leaves_its_own_run_without_a_worker(provider, shop, kafka, topic_prefix, postgres_url):
+    with (
+        Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger,
+        serving(ledger, provider.url) as url,
+    ):
+        first = Agent(url).call("refund", LARGE)
+        ledger.approvals.deny(first["approval_id"], actor="ann", reason="Not yet.")
+        denied, anew = Agent(url).call("refund", LARGE), Agent(url).call("refund", LARGE)
+
+    assert (denied["error"], anew["error"]) == ("approval_denied", "approval_required")
+    assert first["run_id"] == denied["run_id"] != anew["run_id"]
 
 
 def test_no_error_shows_the_servers_address(gateway, shop):

@@ -48,6 +48,7 @@ def test_a_file_from_windows_is_read_and_a_tool_can_be_renamed(tmp_path):
         (GOOD.partition("reconcile")[0], "servers.shop.writes.refund: A write needs `reconcile` or `postcondition`"),
         (GOOD + "timeout = 0", "servers.shop.writes.refund: Timeout and settle are seconds."),
         (GOOD.replace('["status"]', '["refund"]'), "servers.shop: The tool refund is a write"),
+        (GOOD + 'rejected = ""', "servers.shop.writes.refund.rejected: '' names no error. Give an error's first"),
         (GOOD + ANOTHER, "servers.other: servers.shop has a tool status too"),
     ],
 )

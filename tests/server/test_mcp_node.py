@@ -78,7 +78,8 @@ def test_a_write_is_denied_then_approved_then_repeated_with_one_effect(app, prov
 
             assert said(first) == said(again) == (False, "succeeded", None)
             assert "+paid" in first["structuredContent"]["content"]
-            assert (again["content"], again["structuredContent"]) == (first["content"], first["structuredContent"])
+            assert again["structuredContent"] == json.loads(again["content"][0]["text"]) == first["structuredContent"]
+            assert first["content"][0]["text"] == first["structuredContent"]["content"]
             assert [each["_meta"]["runfold/result"]["duplicate"] for each in (first, again)] == [False, True]
             assert file.read_text() == read["structuredContent"]["content"] == "# Log\npaid\n"
             assert (ledger.wait(kind).state, ledger.wait(f"{kind}-guest").reason) == ("completed", "write_denied")

@@ -30,6 +30,8 @@ from runfold.workflows.errors import WorkflowError
 from runfold.workflows.executor import close
 from runfold.workflows.invocation import Invoker
 from runfold.workflows.mcp import McpError, McpTools
+from runfold.workflows.mcp.results import Json
+from runfold.workflows.mcp.tools import write_replies
 from runfold.workflows.results import ToolError, ToolResult
 
 logger: Final = logging.getLogger("runfold")
@@ -76,6 +78,7 @@ class ToolCall:
     def run(self) -> types.CallToolResult:
         """Raises UsageError if the run is not the caller's to enter."""
         run_id, checked = self._requester.headers.run_id, self._checked()
+        write_replies.set(replies := list[Json]())
         try:
             naming = contextlib.nullcontext(run_id) if run_id else self._own_run(checked)
             with naming as named, self._run(named) as run:
@@ -84,7 +87,7 @@ class ToolCall:
                 run_id = run.run_id
         except _OUTAGES as error:
             result = self._unavailable("", error)
-        return call_result(result, run_id, self._server, is_write=self._is_write)
+        return call_result(result, run_id, self._server, is_write=self._is_write, reply=next(iter(replies), None))
 
     def _checked(self) -> tuple[ToolContract, Arguments] | None:
         """Returns the contract and the arguments, if they fit. If they do not, the guard will say so."""
@@ -99,7 +102,7 @@ class ToolCall:
 
     def _own_run(self, checked: tuple[ToolContract, Arguments] | None) -> contextlib.AbstractContextManager[str]:
         requester = self._requester
-        runs = OwnRuns(self._runtime, requester.principal, requester.tenant, requester.headers)
+        runs = OwnRuns(self._recent, requester.principal, requester.tenant, requester.headers)
         with contextlib.suppress(SchemaMismatchError):
             if checked:
                 contract, arguments = checked
@@ -133,8 +136,9 @@ class ToolCall:
     def _use(self, entry: OpenEntry, checked: tuple[ToolContract, Arguments] | None) -> ToolResult:
         if self._tool is None:
             message = f"There is no tool {self._name!r}. The tools are: {', '.join(self._tools)}."
-            refused = ToolResult(tool=self._name, status=ToolStatus.REFUSED, error="unknown_tool", message=message)
-            return self._record(entry, refused)
+            return self._record(entry, self._unknown(message))
+        if isinstance(self._fault, WorkflowError):  # No repeat mends the file.
+            return self._record(entry, self._unknown(unusable(self._server, self._fault)))
         if self._fault is not None:
             return self._record(entry, self._unavailable(unusable(self._server, self._fault)))
         if self._requester.headers.run_id:
@@ -144,6 +148,9 @@ class ToolCall:
             except _OUTAGES as error:
                 return self._record(entry, self._unavailable(str(error), error))
         return self._tool.use(self._given, self.invoker)
+
+    def _unknown(self, message: str) -> ToolResult:
+        return ToolResult(tool=self._name, status=ToolStatus.REFUSED, error="unknown_tool", message=message)
 
     def _unavailable(self, message: str, error: Exception | None = None) -> ToolResult:
         status = ToolStatus.FAILED

@@ -1,5 +1,6 @@
 """The file in RUNFOLD_MCP: which servers are fronted, and the contracts of their tools."""
 
+import concurrent.futures
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -11,8 +12,10 @@ from pydantic import BeforeValidator, Field
 from runfold.util.config_files import FileError, Mistake, Table, checked, read_toml
 from runfold.workflows.contracts import ToolContract
 from runfold.workflows.errors import WorkflowError
+from runfold.workflows.invocation import in_thread
 from runfold.workflows.mcp import McpTools, Read, Write, mcp_tools
 
+_LISTING_WAIT_S: Final = 10.0
 _NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _VARIABLE: Final = re.compile(r"\$(\$?)\{(\w+)\}", re.ASCII)
 
@@ -56,6 +59,17 @@ def load_servers(path: Path, environment: Mapping[str, str] = os.environ) -> dic
                 problem = f"{other} has a tool {tool.__name__} too, and policies and operations go by a tool's name."
                 raise FileError(path, Mistake(field, problem, "Give one of them another `name`."))
     return servers
+
+
+def check_against_servers(path: Path, servers: Mapping[str, McpTools]) -> None:
+    """Raises FileError if the file does not fit a server's tools. One that is down or slow is checked when used."""
+    listings = {name: in_thread(tools.refresh) for name, tools in servers.items()}
+    concurrent.futures.wait(listings.values(), _LISTING_WAIT_S)
+    errors = {name: each.exception() for name, each in listings.items() if each.done()}
+    if unfit := {name: error for name, error in errors.items() if isinstance(error, WorkflowError)}:
+        for tools in servers.values():
+            tools.close()
+        raise FileError(path, *(Mistake(f"servers.{name}", str(error), "") for name, error in unfit.items()))
 
 
 def _tools_of(server: _Server, folder: Path, environment: Mapping[str, str]) -> McpTools:

@@ -3,7 +3,6 @@
 It reads the log and not the projections, so a worker that lags hides no cut stream.
 """
 
-import contextlib
 import json
 import time
 from collections.abc import Mapping
@@ -13,15 +12,12 @@ from typing import Any, Final, NamedTuple
 from msgspec import structs
 
 from runfold.log.parts import join_parts
-from runfold.log.records import LogError
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.turns import Turn
-from runfold.runtime.live.position import Tally
-from runfold.runtime.live.source import RunSource
 from runfold.runtime.run_reader import RunReader
 from runfold.schemas import Draft, Ending, Event, Kind
 from runfold.schemas.vocabulary import BAD_STATES
-from runfold.server.mcp.recent_calls import RecentCalls, is_call
+from runfold.server.mcp.recent_calls import RecentCalls, events_to_end, is_call
 from runfold.workflows.invocation import Invoker
 
 END_WAIT_S: Final = 10.0
@@ -76,11 +72,6 @@ class _Calls:
 
 
 def _read(recent: RecentCalls, run_id: str) -> _Calls:
-    runtime = recent.runtime
-    timeout = runtime.settings.log_timeout
-    deadline, remaining = time.monotonic() + timeout, runtime.flush(timeout, deferred_of=[run_id])
-    if remaining.buffered or remaining.spooled:
-        raise LogError(f"The run's model calls cannot be read. {remaining}")
     found, unwanted, digests = dict[str, list[Event]](), set[str](), dict[str, str | None]()
 
     def reader() -> RunReader:
@@ -88,17 +79,12 @@ def _read(recent: RecentCalls, run_id: str) -> _Calls:
         folded, unwanted, digests = recent.of(run_id)
         return folded
 
-    source = RunSource(runtime, run_id, Tally(), lambda: None, requests=False)
-    with contextlib.closing(source.pages(reader)) as pages:
-        while not source.is_current:
-            if (page := next(pages, None)) is None or time.monotonic() > deadline:
-                raise LogError("The run's model calls could not be read to the log's end.")
-            for event, _, _ in page:
-                if event.kind == Kind.TOOL_PROPOSED and event.detail:
-                    if (use := event.detail.use) and use.request:
-                        digests[use.request] = use.digest
-                elif event.stream_id not in unwanted:
-                    found.setdefault(event.stream_id, []).append(event)
+    for event in events_to_end(recent.runtime, run_id, reader):
+        if event.kind == Kind.TOOL_PROPOSED and event.detail:
+            if (use := event.detail.use) and use.request:
+                digests[use.request] = use.digest
+        elif event.stream_id not in unwanted:
+            found.setdefault(event.stream_id, []).append(event)
     streams = [join_parts(events) for events in found.values()]
     calls = sorted((each for each in streams if each and is_call(each[0].detail)), key=lambda each: each[0].at)
     return _Calls(calls, digests)

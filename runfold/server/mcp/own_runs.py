@@ -13,15 +13,17 @@ from typing import Final
 
 import sqlalchemy as sa
 
+from runfold.log.records import LogError
 from runfold.producers.recording.headers import RunHeaders
 from runfold.projections.store.authority_tables import approvals, operations, watchers
 from runfold.projections.store.conversation_tables import leases
 from runfold.projections.store.database import DatabaseError
-from runfold.runtime.runtime import Runtime
+from runfold.schemas import Detail
+from runfold.server.mcp.recent_calls import RecentCalls, events_to_end
 from runfold.workflows.authority.store import Phase
 
 _UNSETTLED: Final = (Phase.RUNNING, Phase.IN_DOUBT, Phase.UNCONFIRMED)
-_LAST_WORDS: Final = ("approval_denied", "blocked")
+_LAST_WORDS: Final = ("approval_denied", "approval_expired", "blocked")
 _RESERVED_US: Final = 600_000_000
 """How long the run of a call whose gateway died stays reserved for its repeats."""
 
@@ -29,9 +31,10 @@ _RESERVED_US: Final = 600_000_000
 class OwnRuns:
     """The runs that the gateway makes for one caller. Their ids begin alike."""
 
-    def __init__(self, runtime: Runtime, principal: str | None, tenant: str | None, headers: RunHeaders) -> None:
+    def __init__(self, recent: RecentCalls, principal: str | None, tenant: str | None, headers: RunHeaders) -> None:
         caller = json.dumps([principal, tenant, headers.workflow, headers.session, headers.user])
-        self._runtime, self._prefix = runtime, f"mcp-{hashlib.sha256(caller.encode()).hexdigest()[:8]}-"
+        self._recent, self._runtime = recent, recent.runtime
+        self._prefix = f"mcp-{hashlib.sha256(caller.encode()).hexdigest()[:8]}-"
 
     def new(self) -> str:
         return self._prefix + uuid.uuid4().hex
@@ -72,6 +75,12 @@ class OwnRuns:
         return next((each for each in run_ids if not self._is_over(each)), None)
 
     def _is_over(self, run_id: str) -> bool:
+        """Asks the log before the view, so that it needs no worker and misses nothing that is folded meanwhile."""
+        with contextlib.suppress(LogError):
+            unfolded = events_to_end(self._runtime, run_id, lambda: self._recent.of(run_id).reader)
+            closings = [(event.detail or Detail()).closing for event in unfolded]
+            if any(each and each.error_type in _LAST_WORDS for each in closings):
+                return True
         self._runtime.refresh()
         view = self._runtime.queries.view(run_id)
         return view is not None and any(use.error and use.error.code in _LAST_WORDS for use in view.tools)

@@ -1,14 +1,20 @@
 """Remembers the facts of the runs that tools were last called in, so that a call reads only what its run has gained."""
 
+import contextlib
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
+from runfold.log.records import LogError
 from runfold.projections.fold.facts import RunFacts
 from runfold.projections.store.increments import DAMAGE, add_stored
+from runfold.runtime.live.position import Tally
+from runfold.runtime.live.source import RunSource
 from runfold.runtime.run_reader import DamagedRunError, RunReader, StoredIncrement, increments_of
 from runfold.runtime.runtime import Runtime
-from runfold.schemas import Detail, Kind, Purpose
+from runfold.schemas import Detail, Event, Kind, Purpose
 
 _REQUESTING_CALLS: Final = 8
 _MAX_RUNS: Final = 1024
@@ -28,6 +34,20 @@ class FoldedCalls(NamedTuple):
 def is_call(detail: Detail | None) -> bool:
     request = detail and detail.request
     return bool(request and request.purpose not in (Purpose.OTHER, Purpose.EMBED))
+
+
+def events_to_end(runtime: Runtime, run_id: str, reader: Callable[[], RunReader]) -> Iterator[Event]:
+    """Yields the reader's events, and then those that no worker has folded yet. Raises LogError."""
+    timeout = runtime.settings.log_timeout
+    deadline, remaining = time.monotonic() + timeout, runtime.flush(timeout, deferred_of=[run_id])
+    if remaining.buffered or remaining.spooled:
+        raise LogError(f"The run's model calls cannot be read. {remaining}")
+    source = RunSource(runtime, run_id, Tally(), lambda: None, requests=False)
+    with contextlib.closing(source.pages(reader)) as pages:
+        while not source.is_current:
+            if (page := next(pages, None)) is None or time.monotonic() > deadline:
+                raise LogError("The run's model calls could not be read to the log's end.")
+            yield from (event for event, _, _ in page)
 
 
 class _RememberedRun:

@@ -12,6 +12,7 @@ from runfold.projections.archive.reader import UnreachableBlocksError
 from runfold.projections.store.database import DatabaseError
 from runfold.schemas import ToolStatus
 from runfold.workflows.mcp import McpTool
+from runfold.workflows.mcp.results import Json, as_result
 from runfold.workflows.results import ToolResult
 
 logger: Final = logging.getLogger("runfold")
@@ -43,8 +44,13 @@ def definition_of(tool: McpTool) -> types.Tool:
     )
 
 
-def call_result(result: ToolResult, run_id: str | None, server: str, *, is_write: bool) -> types.CallToolResult:
-    """Returns the server's result, or else the guard's. Both have the guard's fields in `_meta`."""
+def call_result(
+    result: ToolResult, run_id: str | None, server: str, *, is_write: bool, reply: Json | None
+) -> types.CallToolResult:
+    """Returns the server's result, or else the guard's. Both have the guard's fields in `_meta`.
+
+    `reply` is the server's answer to a write that this call sent. Any other write has only its stored value.
+    """
     fields: dict[str, Any] = {
         "status": str(result.status),
         "error": result.error,
@@ -56,7 +62,8 @@ def call_result(result: ToolResult, run_id: str | None, server: str, *, is_write
         "duplicate": result.is_duplicate and not result.is_error,
     }
     if result.output_json is not None:
-        shown = {name: result.output[name] for name in ("content", "structuredContent") if name in result.output}
+        whole = (reply or as_result(result.output)) if is_write else result.output
+        shown = {name: whole[name] for name in ("content", "structuredContent") if name in whole}
     else:
         shown = {"content": [{"type": "text", "text": json.dumps(fields, ensure_ascii=False)}]}
         if is_write:  # A read may have an output schema, to which some clients hold even an error.

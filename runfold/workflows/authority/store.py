@@ -337,6 +337,11 @@ class Authority:
                 self._check_claims()
             return now, db.execute(operations.select().where(operations.c.id == storable(operation_id))).first()
 
+    def latest_unconfirmed(self, tool: str, tenant: str | None) -> Row | None:
+        same = operations.select().filter_by(state=Phase.UNCONFIRMED, tool=tool, tenant=tenant)
+        with self.transaction() as (db, _):
+            return db.execute(same.order_by(operations.c.updated_at.desc()).limit(1)).first()
+
     def attempts_at(self, operation_id: str) -> Sequence[Row]:
         with self.transaction() as (db, _):
             query = attempts.select().where(attempts.c.operation_id == operation_id).order_by(attempts.c.number)

@@ -1,14 +1,15 @@
 """Where an MCP server is, and the credentials that must stay out of what is recorded of it."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from runfold.producers.privacy.secret_patterns import is_secret
-from runfold.producers.recording.withholding import masked
+from runfold.producers.privacy.secret_patterns import is_secret, without_secrets
+from runfold.producers.recording.withholding import masked_in
 from runfold.workflows.errors import WorkflowError
 
 Server = str | Sequence[str | os.PathLike[str]]
@@ -16,6 +17,22 @@ Server = str | Sequence[str | os.PathLike[str]]
 _MIN_SECRET_CHARS: Final = 8
 """To mask a shorter one would garble results."""
 _HEADER: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+\n([!-~]([\t -~]*[!-~])?)?", re.ASCII)
+_SECRET_NAME: Final = re.compile(
+    r"(?i)(?:key|token|secret|pass|pwd|auth|credential|salt|(?<![a-z])pat)s?(?:[_-]?\d+)?$"
+)
+"""Wider than for recorded text, since the application gave these values to the server itself."""
+_RANDOM: Final = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\w[\w+=]{31,}", re.ASCII)
+_LOGIN: Final = re.compile(r"(//[^/\s:@]*:([^/\s]+))@")
+
+
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    is_named = _SECRET_NAME.search(name) and not (os.path.isabs(value) and os.path.exists(value))
+    if is_named or is_secret(name, value) or _RANDOM.fullmatch(value):
+        yield from (value, value.rpartition(" ")[2])
+    without_secrets(value, found := set[str]())
+    yield from found
+    for login, password in _LOGIN.findall(value):
+        yield from (password, unquote(password)) if len(password) >= _MIN_SECRET_CHARS else [login]
 
 
 class Address:
@@ -42,8 +59,10 @@ class Address:
                 raise WorkflowError(f"The value of {name!r:.80} must be text, and in a header one trimmed ASCII line.")
         self._name = url.netloc.rpartition("@")[2] or Path(self.command[0]).name
         named = [*self.headers.items(), *self.env.items(), *parse_qsl(url.query)]
-        secrets = {value for name, value in named if is_secret(name, value)}
-        secrets |= {each.rpartition(" ")[2] for each in secrets} | {url.password or ""}
+        named += [("", self.url or ""), ("", " ".join(self.command))]
+        named += [(name, value) for name, _, value in (each.partition("=") for each in self.command)]
+        named += [each for each in itertools.pairwise(self.command) if each[0].startswith("--")]
+        secrets = {each for name, value in named for each in _secrets_in(name, value)}
         self._secrets = {each for each in secrets if len(each) >= _MIN_SECRET_CHARS}
 
     def __repr__(self) -> str:
@@ -51,10 +70,4 @@ class Address:
 
     def masked(self, value: Any) -> Any:
         """Returns JSON from the server without the credentials that it was given."""
-        if not self._secrets:
-            return value
-        if isinstance(value, dict):
-            return {self.masked(name): self.masked(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self.masked, value))
-        return masked(value, self._secrets) if isinstance(value, str) else value
+        return masked_in(value, self._secrets)

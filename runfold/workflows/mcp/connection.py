@@ -18,7 +18,9 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.types import RequestParamsMeta
 
+from runfold.producers.recording.withholding import masked_in, secrets_in_use
 from runfold.workflows.mcp.address import Address
+from runfold.workflows.mcp.http_client import SingleSendClient
 from runfold.workflows.mcp.results import Json, McpError, NotSentError
 
 _Result = TypeVar("_Result")
@@ -45,6 +47,10 @@ class Connection:
         loop = self._loops.get(os.getpid()) or self._loops.setdefault(os.getpid(), _Loop(self._address))
         return loop.run(work)
 
+    def masked(self, value: Any) -> Any:
+        """Returns JSON from the server without its credentials, or the secret arguments of the tool in use."""
+        return masked_in(self._address.masked(value), secrets_in_use())
+
     def list_tools(self, timeout: float) -> dict[str, Json]:
         """Returns the server's tools as they are now, by name. Raises NotSentError."""
         return self._run(lambda loop: loop.listing(timeout))[1]
@@ -58,7 +64,7 @@ class Connection:
         meta: Json | None = None,
         accept: Callable[[Mapping[str, Json]], object] | None = None,
     ) -> Json:
-        """Sends one call, before a `time.time()` deadline or never. Raises McpError.
+        """Sends one call, before a `time.time()` deadline or never. Its result is not masked. Raises McpError.
 
         `accept` is first given a new listing from the session that will carry the call, and may raise. That also
         finds a server that has gone while the call can still be held back.
@@ -243,7 +249,7 @@ class _Loop:
                     # Not `Client.call_tool`, which sends a call again after some errors and requests for input.
                     client = await session.client()
                     result = await client.session.call_tool(tool, arguments, meta=cast(RequestParamsMeta | None, meta))
-            return cast(Json, self._address.masked(result.model_dump(mode="json", by_alias=True, exclude_none=True)))
+            return result.model_dump(mode="json", by_alias=True, exclude_none=True)
         except Exception as error:
             if isinstance(error, ConnectionClosedError):
                 session.retire()
@@ -270,7 +276,7 @@ async def _transport(address: Address, on_response: Callable[[httpx2.Response], 
         yield stdio_client(server, errlog=sys.__stderr__ or sys.stderr)
         return
     timeout, hooks = httpx2.Timeout(30, read=None), {"response": [on_response]}
-    async with httpx2.AsyncClient(headers=address.headers, timeout=timeout, event_hooks=hooks) as http:
+    async with SingleSendClient(headers=address.headers, timeout=timeout, event_hooks=hooks) as http:
         yield streamable_http_client(
             address.url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
         )

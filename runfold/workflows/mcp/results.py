@@ -57,8 +57,12 @@ def parsed(value: Any) -> Any:
         return value
 
 
-def as_result(record: Json) -> Json:
-    return {"content": [{"type": "text", "text": json.dumps(record)}], "structuredContent": record}
+def as_result(value: Any) -> Json:
+    """Returns a result from which `value_in` gives this value."""
+    if isinstance(value, str):
+        return {"content": [{"type": "text", "text": value}]}
+    structured = value if isinstance(value, dict) else {"result": value}
+    return {"content": [{"type": "text", "text": json.dumps(value)}], "structuredContent": structured}
 
 
 def field_at(value: Any, path: str) -> Any:

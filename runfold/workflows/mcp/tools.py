@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 import pydantic
@@ -17,19 +18,10 @@ from runfold.workflows.contracts import Operation, ToolContract, current_operati
 from runfold.workflows.errors import Rejected, Retryable, WorkflowError
 from runfold.workflows.guard import RemoteTool, playback_here
 from runfold.workflows.mcp.address import Address, Server
-from runfold.workflows.mcp.checks import arguments_named, effect_in, filled
+from runfold.workflows.mcp.checks import arguments_named, effect_in, fault_in, filled
 from runfold.workflows.mcp.declarations import Check, Read, Write
-from runfold.workflows.mcp.results import (
-    Json,
-    McpError,
-    NotSentError,
-    as_result,
-    data_in,
-    field_at,
-    parsed,
-    text_in,
-    value_in,
-)
+from runfold.workflows.mcp.results import Json, McpError, NotSentError, field_at, parsed, text_in, value_in
+from runfold.workflows.mcp.signs import begins_error
 from runfold.workflows.playback import recorded_definition
 
 if TYPE_CHECKING:
@@ -42,6 +34,9 @@ _FIRST_LISTING_S: Final = 65.0
 _MAX_ERROR_CHARS: Final = 2_000
 _GRACE_S: Final = 0.05
 """A call outlasts its attempt by this, so that the executor is the one to say that it timed out."""
+
+write_replies: Final[ContextVar[list[Json] | None]] = ContextVar("runfold_mcp_write_replies", default=None)
+"""Collects the whole reply to a write for the gateway. What is stored of a write is its value, whoever sent it."""
 
 
 def mcp_tools(
@@ -105,12 +100,14 @@ class McpTools:
     def refresh(self) -> None:
         """Reads the server's tools anew. Raises McpError, or WorkflowError if one has never been fit for use."""
         listing = self._connection.list_tools(_FIRST_LISTING_S)
+        faults = []
         for each in self:
             try:
                 each.update(listing)
-            except WorkflowError:
-                if not each.listed:  # Else the others go on, and a use of this one is refused.
-                    raise
+            except WorkflowError as error:
+                faults += [] if each.listed else [error]  # Else the others go on, and a use of this one is refused.
+        if faults:
+            raise faults[0]
 
     def close(self) -> None:
         """Ends the session, and stops a server that it started. Only a new `with` block connects again."""
@@ -165,7 +162,11 @@ class McpTool(RemoteTool):
                 self._played = playback.url, self._contract(description, schema, {})
             return self._played[1]
         if self._known is None:
-            self._owner.refresh()
+            try:
+                self._owner.refresh()
+            except WorkflowError:
+                if not self.listed:  # Else the fault is another tool's.
+                    raise
         assert self._known is not None
         return self._known[1]
 
@@ -238,6 +239,10 @@ class McpTool(RemoteTool):
         )
         if strangers := [name for name in self._named() if name not in contract.signature.names]:
             raise WorkflowError(f"The tool {self.__name__}: it has no parameter {', '.join(strangers)}.")
+        parameters = [*contract.signature.names, *([write.operation_id] if write and write.operation_id else [])]
+        for each in write.checks if write else ():
+            if fault := fault_in(each, parameters):
+                raise WorkflowError(f"The tool {self.__name__}: {fault}")
         return contract
 
     def _send(self, listed: Json, arguments: Json) -> Any:
@@ -245,7 +250,7 @@ class McpTool(RemoteTool):
             if listing.get(self._name, {}).get("inputSchema") != listed["inputSchema"]:
                 raise Rejected("Its schema has just changed, so it was not sent. Call it again.")
 
-        operation, write = current_operation(), self._write
+        operation, write, mask = current_operation(), self._write, self._connection.masked
         if write and write.operation_id:
             arguments[write.operation_id] = operation.id
         try:
@@ -259,18 +264,32 @@ class McpTool(RemoteTool):
         except NotSentError as error:
             raise Retryable(str(error)) from None
         except McpError as error:
-            raise self._classified(error, "") from None
+            raise self._classified(McpError(mask(str(error)), error.code), "", arguments) from None
         if result.get("isError"):
-            text = text_in(result)
-            raise self._classified(McpError(text[:_MAX_ERROR_CHARS] or "It gave an error without a text."), text)
-        return result if self._raw else value_in(result)
+            said = mask(text := text_in(result))[:_MAX_ERROR_CHARS] or "It gave an error without a text."
+            raise self._classified(McpError(said), text, arguments)
+        if write and (replies := write_replies.get()) is not None:
+            replies.append(self._masked_whole(result))
+        return self._masked_whole(result) if self._raw and not write else mask(value_in(result))
 
-    def _classified(self, error: McpError, text: str) -> Exception:
+    def _masked_whole(self, result: Json) -> Json:
+        """Leaves the protocol's own words and binary data, which may hold a secret's letters by chance."""
+
+        def block(fields: Json) -> Json:
+            kept: Json = {name: fields[name] for name in ("type", "mimeType", "data", "blob") if name in fields}
+            kept |= {"resource": block(fields["resource"])} if "resource" in fields else {}
+            return {name: kept[name] if name in kept else mask(each) for name, each in fields.items()}
+
+        mask = self._connection.masked
+        return {name: list(map(block, each)) if name == "content" else mask(each) for name, each in result.items()}
+
+    def _classified(self, error: McpError, text: str, arguments: Json) -> Exception:
         """Returns the error as the executor should take it. Only the application can say that a write had no effect."""
         if self._write is None:
             return Rejected(str(error))
+        given = list(arguments.values())
         for kind, signs in ((Rejected, self._write.rejected), (Retryable, self._write.retryable)):
-            if any(sign in text if isinstance(sign, str) else sign == error.code for sign in signs):
+            if any(begins_error(sign, text, given) if isinstance(sign, str) else sign == error.code for sign in signs):
                 return kind(str(error))
         return error
 
@@ -280,15 +299,16 @@ class McpTool(RemoteTool):
                 raise McpError(f"The MCP server has no tool {check.tool}.")
 
         arguments, deadline = filled(check.arguments, operation), time.time() + self._terms.timeout
-        record = effect_in(self._connection.call(check.tool, arguments, deadline, accept=accept), check, operation)
-        if record is None:
-            return None
-        if len(json.dumps(as_result(record))) > self._terms.max_output:  # Its size must not unsay the effect.
-            record = {"found_by": check.tool}
-        return as_result(record) if self._raw else record
+        try:  # It is judged unmasked: a mask would hide an effect that holds a secret.
+            record = effect_in(self._connection.call(check.tool, arguments, deadline, accept=accept), check, operation)
+        except McpError as error:
+            raise McpError(self._connection.masked(str(error))[:_MAX_ERROR_CHARS], error.code) from None
+        shown: Json | None = self._connection.masked(record)
+        is_too_large = shown and len(json.dumps(shown)) > self._terms.max_output
+        return {"found_by": check.tool} if is_too_large else shown  # Its size must not unsay the effect.
 
     def _external_id(self, output: Any) -> object:
         assert self._write is not None
         with contextlib.suppress(LookupError):
-            return field_at(data_in(output) if self._raw else parsed(output), self._write.external_id)
+            return field_at(parsed(output), self._write.external_id)
         return None

@@ -1,5 +1,6 @@
 """The official server over streamable HTTP, in the protocol of 2026 and with the sessions of 2025."""
 
+import asyncio
 import contextlib
 import logging
 import socket
@@ -17,7 +18,7 @@ TOKEN = "open-sesame-1234"
 
 
 @contextlib.contextmanager
-def serving(paid, port=0, *, has_sessions=False):
+def serving(paid, port=0, *, has_sessions=False, answers=None):
     shop = MCPServer("shop")
 
     @shop.tool()
@@ -37,6 +38,11 @@ def serving(paid, port=0, *, has_sessions=False):
             answer = Response(status_code=401)
         elif has_sessions and headers.get(b"mcp-method") == b"server/discover":
             answer = Response(status_code=400)
+        elif scope.get("path") == "/moved":
+            answer = Response(status_code=307, headers={"location": "/mcp"})
+        elif answers and headers.get(b"mcp-name") == b"refund":
+            await inner(scope, receive, lambda _: asyncio.sleep(0))
+            answer = Response(status_code=answers.pop(), headers={"location": "/mcp", "retry-after": "0"})
         await answer(scope, receive, send)
 
     with socket.create_server(("127.0.0.1", port)) as listener:
@@ -56,9 +62,9 @@ def root_logger_as_it_was(monkeypatch):
     monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
 
 
-def tools_at(port, token=TOKEN):
+def tools_at(port, token=TOKEN, path="/mcp"):
     headers = {"Authorization": f"Bearer {token}"}
-    return contextlib.closing(mcp_tools(f"http://127.0.0.1:{port}/mcp", headers=headers, writes={"refund": REFUND}))
+    return contextlib.closing(mcp_tools(f"http://127.0.0.1:{port}{path}", headers=headers, writes={"refund": REFUND}))
 
 
 @pytest.mark.parametrize("has_sessions", [False, True])
@@ -77,6 +83,16 @@ def test_writes_go_on_through_a_restart(ledger, has_sessions):
 
     assert [each["id"] for each in paid] == ["re_1", "re_2", "re_3"]
     assert TOKEN not in repr(first)
+
+
+def test_no_status_has_a_write_sent_again_and_a_server_that_has_moved_is_reached(ledger):
+    paid, answers, statuses = [], [], [307, 308, 302, 401, 404, 429, 503]
+    with serving(paid, answers=answers) as port, tools_at(port, path="/moved") as tools, ledger.run("support"):
+        for status in statuses:
+            answers.append(status)
+            tools["refund"](order=str(status), cents=900)
+
+    assert ([each["id"] for each in paid], answers) == ([f"re_{each}" for each in statuses], [])
 
 
 def test_a_refused_credential_is_named_by_its_status_and_not_quoted():

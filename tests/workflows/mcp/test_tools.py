@@ -96,9 +96,9 @@ def test_the_check_finds_an_effect_whose_reply_was_lost(ledger, shop, fault):
 @pytest.mark.parametrize(
     ("terms", "fault", "error", "sends"),
     [
-        ({"rejected": "declined"}, "isError", "rejected", 1),
+        ({"rejected": "Card declined"}, "isError", "rejected", 1),
         ({"rejected": -32602}, "protocol error", "rejected", 1),
-        ({"retryable": ["declined"], "attempts": 2}, "isError", "retryable", 2),
+        ({"retryable": ["Card declined"], "attempts": 2}, "isError", "retryable", 2),
         ({"rejected": "closed"}, "death", "exception", 1),
     ],
 )
@@ -225,6 +225,47 @@ def test_a_server_gets_only_its_own_secrets_and_they_are_not_recorded(ledger, sh
     assert {"SHOP_PASSWORD", "OPENAI_API_KEY"} & {*shop.rows("starts")[0]["env"]} == {"SHOP_PASSWORD"}
 
 
+def stored_with(text, ledger):
+    ledger.wait("r")
+    with ledger.subscribe("events", run_id="r", follow=False) as events:
+        return text in repr([*events, ledger.view("r")])
+
+
+@pytest.mark.parametrize(
+    ("env", "secret"),
+    [
+        ({"SHOP_KEY": "zebra12345xyz"}, "zebra12345xyz"),
+        ({"SHOP": "9f86d081" * 5}, "9f86d081" * 5),
+        ({"DATABASE_URL": "postgres://u:pw9pw9%21pw9@db/x"}, "pw9pw9!pw9"),
+    ],
+)
+def test_a_credential_in_env_is_masked_and_a_plain_setting_is_not(ledger, shop, env, secret):
+    shop.set(on={"order": {"reply": text(f"{secret} in production")}})
+
+    result = use(ledger, shop.tools(env=env | {"NODE_ENV": "production"})["order"], {}, "r")
+
+    assert (result.output, stored_with(secret, ledger)) == ("[removed] in production", False)
+
+
+@pytest.mark.parametrize("behavior", [{}, FAULTS["isError"]])
+def test_a_secret_argument_is_masked_in_a_result_and_a_record_and_still_matches(ledger, shop, behavior):
+    shop.set(refund={"word": {"type": "string", "writeOnly": True}}, on={"refund": behavior})
+    refund = shop.tools({"reconcile": CHECK | {"found": {"word": "$word"}}})["refund"]
+
+    results = [use(ledger, refund, SMALL | {"word": "hunter-two"}, "r") for _ in range(2)]
+
+    assert [each.output["word"] for each in results] == ["[removed]"] * 2
+    assert (stored_with("hunter", ledger), len(shop.sent())) == (False, 1)
+
+
+def test_an_argument_that_an_error_repeats_does_not_reject_a_paid_write(ledger, shop):
+    shop.set(on={"refund": FAULTS["isError"]})
+
+    result = use(ledger, shop.tools({"rejected": "Card declined"})["refund"], SMALL | {"note": "Card declined."})
+
+    assert (result.status, len(shop.sent())) == ("succeeded", 1)
+
+
 def test_closing_stops_the_server_and_a_with_block_starts_another(shop):
     tools = shop.tools()
     for _ in range(2):
@@ -283,6 +324,10 @@ def test_a_playback_starts_no_server(ledger, shop, provider, is_offered):
         ({"reconcile": None}, [], "needs `reconcile` or `postcondition`"),
         ({"reconcile": {"tool": "find"}}, [], "reconcile.found: Field required"),
         ({"reconcile": CHECK | {"found": {"a": "$cent"}}}, [], "no parameter cent"),
+        ({"reconcile": CHECK | {"arguments": {"order": "order"}}}, [], "fixed text 'order'"),
+        ({"reconcile": CHECK | {"arguments": {"q": "order:$order"}}}, [], "fixed text"),
+        ({"reconcile": CHECK | {"found": {"reference": "operation_id"}}}, [], "fixed text 'operation_id'"),
+        ({"reconcile": {"tool": "find", "found": {"kind": "$=order"}}}, [], "the same for every write"),
         ({"key": "ordre"}, [], "no parameter ordre"),
         ({"operation_id": "id"}, [], "no parameter id"),
         ({"rejected": [-32603]}, [], "may stand for a lost reply"),
