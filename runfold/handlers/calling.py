@@ -1,5 +1,6 @@
 """Enters a run again as its log describes it, and calls the handler there."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import cast
@@ -59,6 +60,7 @@ def entry_for(
 
 def call(handler: Handler, run: Run) -> None:
     with run:
+        _check_lease(run)
         if inspect.iscoroutine(result := handler.function(run)):
             result.close()
             raise UsageError(f"The handler of {handler.workflow!r} returned a coroutine. Define it with `async def`.")
@@ -67,8 +69,15 @@ def call(handler: Handler, run: Run) -> None:
 
 async def acall(handler: Handler, run: Run) -> None:
     async with run:
+        await asyncio.to_thread(_check_lease, run)
         await cast(Awaitable[object], handler.function(run))
         _check_finished(run)
+
+
+def _check_lease(run: Run) -> None:
+    """Entering waits for the log, and the lease may have lapsed meanwhile."""
+    if check := open_entry_of(run).check_lease:
+        check()
 
 
 def _check_finished(run: Run) -> None:

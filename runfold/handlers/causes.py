@@ -104,10 +104,15 @@ class _Reader:
         if entry and not (is_foreign or entry.proxied or entry.imported or entry.read_only):
             yield Pending(cause, at, entry, tool)
 
-    def _is_taken_up(self, point: Point) -> bool:
-        return self._evidence.verdicts.accept(point) or any(
-            self._timeline.is_after(start, point) for start in self._own_starts
-        )
+    def _is_taken_up(self, state: EntryState, point: Point) -> bool:
+        """Returns whether a verdict or a later entry of the application has dealt with what the entry left there.
+
+        An entry that began while it lived has not taken over from it, so the run would expire.
+        """
+        if self._evidence.verdicts.accept(point):
+            return True
+        is_followed = any(self._timeline.is_after(start, point) for start in self._own_starts)
+        return is_followed and state.stream.id not in self._dead
 
     def _news(self, cause: Cause, point: Point, entry_id: str, tool: str | None = None) -> Iterator[Pending]:
         """Yields a cause, unless a handler has returned from it or a verdict has accepted it."""
@@ -123,7 +128,7 @@ class _Reader:
         dead = (state for name, state in self._states.items() if name in self._dead)
         latest_first = reversed([*self._states.values(), *self._evidence.raised, *dead])
         last = next((each for each in latest_first if each.entry and each.entry.causes), None)
-        if last is None or last.entry is None or self._is_taken_up(last.left):
+        if last is None or last.entry is None or self._is_taken_up(last, last.left):
             return
         if last.raised or last.closed is None or last.stream.id in self._dead or self._is_unanswered(last):
             for text in last.entry.causes:
@@ -273,7 +278,7 @@ class _Reader:
             if each.entry and not each.entry.causes and (each.entry.takes_over or name in self._working)
         )
         end = end_of(dead.stream)
-        return self._is_taken_up(end) or (
+        return self._is_taken_up(dead, end) or (
             dead.is_dead
             and any(self._timeline.is_after(start_of(each.stream), end, ignoring_overlap=True) for each in successors)
         )

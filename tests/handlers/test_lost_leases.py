@@ -6,9 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from runfold import Ledger
+from runfold import Ledger, Run
+from runfold.handlers.causes import pending_in
 from runfold.handlers.resumer import Resumer
+from runfold.projections.fold.status import RunStatus
 from runfold.projections.store.resumption_tables import resumptions
+from runfold.projections.store.writer import Store
+from runfold.run import EntryOptions, Resumption, set_entry_options
+from runfold.schemas.causes import Cause
 from runfold.workflows.authority.store import Authority
 from runfold.workflows.executor import Execution
 from tests.handlers.desk import QUICK, Desk
@@ -101,3 +106,49 @@ def test_one_that_wrote_again_after_its_successor_began_and_then_died_is_taken_o
             ended.set()
 
     assert (view.state, other.shop.sends, len(other.calls)) == ("completed", 1, 2)
+
+
+def test_a_handler_that_lost_its_lease_while_entering_is_not_called(desk, other, monkeypatch):
+    thawed, arrivals, make_ready = threading.Event(), [], Run._make_ready
+    desk.granted()
+    monkeypatch.setattr(
+        Run, "_make_ready", lambda run: [make_ready(run), arrivals.append(run), len(arrivals) == 1 and thawed.wait(60)]
+    )
+    desk.handle()
+    other.handle()
+    with stalled(desk, lambda: arrivals) as is_over:
+        other.resume(lambda: other.calls)
+        thawed.set()
+        eventually(is_over)
+
+    assert (other.resume().state, desk.calls, len(other.calls)) == ("completed", [], 1)
+
+
+@pytest.mark.parametrize("causes", [["approval_granted:ap_1"], []], ids=["handler", "application"])
+def test_a_writer_that_dies_after_a_turn_has_overlapped_it_is_taken_over(desk, causes):
+    entered, ended = threading.Event(), threading.Event()
+
+    def linger():
+        run = desk.enter()
+        if causes:
+            resumption = Resumption(tuple(map(Cause.parse, causes)), (), lambda: None, lambda: False)
+            set_entry_options(run, EntryOptions(resumption=resumption))
+        with run:
+            entered.set()
+            ended.wait(60)
+
+    (thread := threading.Thread(target=linger)).start()
+    try:
+        assert entered.wait(60)
+        with desk.enter():
+            desk.refund(desk.run_id, 900)
+        first = desk.ledger.wait(desk.run_id).entries[0].id
+        status = RunStatus(Store(desk.runtime.database).load([desk.run_id])[desk.run_id])
+    finally:
+        ended.set()
+        thread.join()
+
+    assert pending_in(status.evidence, dead=()) == []
+    assert [str(each.cause) for each in pending_in(status.evidence, dead={first})] == (
+        causes or [f"writer_died:{first}"]
+    )
