@@ -282,7 +282,7 @@ def decide_and_die(task: Task) -> None:
     """Decides or settles, and dies once the database has that and before the log does."""
     application, plan = Application(task), task.plan
     patches.wrap(approvals, "announce_decisions", before=lambda *_: application.strike("decision_saved"))
-    patches.wrap(operations, "announce_settlements", before=lambda *_: application.strike("settlement_saved"))
+    patches.wrap(operations.Operations, "_append", before=lambda *_: application.strike("settlement_saved"))
     with application.ledger, application.acting(plan, Role.DECIDER), contextlib.suppress(WorkflowError):
         decide(application.ledger, plan, task.journal)
         settle(application.ledger, plan, task.payments)
