@@ -76,7 +76,9 @@ def grant(
         granted = reader.approvals(acts=True).grant(approval_id, actor=actor, reason=reason, expires_in=seconds)
     _print(granted, as_json)
     if granted.state == "granted":
-        terminal.note(f"Nothing has run yet. Have the application resume the run {granted.run_id} before this expires.")
+        terminal.note(
+            f"Nothing has run yet. The run {granted.run_id} goes on when its handler or the application resumes it."
+        )
 
 
 @app.command()

@@ -177,7 +177,8 @@ class _PortableConversation(Conversation):
                 if request.instructions and request.instructions != history.request.instructions:
                     return False
                 request = request.but(instructions=history.request.instructions)
-            self._caveats += history.lost_by(request)
+            self._caveats += (lost := history.lost_by(request))
+            self._asks_for_less = bool(lost)
         return True
 
     def _answered(self, request: Request, history: RunHistory) -> Generator[Step, Any, Request | workflows.Outcome]:

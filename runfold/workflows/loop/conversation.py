@@ -110,6 +110,8 @@ class Conversation:
         self._history: list[Any] = []
         self._reply: Any = None
         self._replaces: str | None = None
+        self._asks_for_less = False
+        """Its request is known to lack part of the recorded one, so its answer does not make up for that one's."""
         self._reply_id: str | None = None
         self._answers_while_waiting = self._is_repeat = False
         self._is_mid_turn = False
@@ -243,7 +245,8 @@ class Conversation:
         else:
             reply = None
         if reply is None or not reply.has_ended:
-            self._replaces = call.id  # Its input may differ, by news or by the request's other arguments.
+            # Its input may differ, by news or by the request's other arguments.
+            self._replaces = None if self._asks_for_less else call.id
             self._skip_if_resent()
         return reply
 
