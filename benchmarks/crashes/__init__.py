@@ -15,7 +15,7 @@ from benchmarks.crashes.deployment import silence_restores
 from benchmarks.crashes.resuming import plans as resuming_plans
 from benchmarks.report import WrongResultError
 
-_TRIALS: Final = {"manual": 500, "resuming": 168}
+_TRIALS: Final = {"manual": 500, "resuming": 200}
 _SHORT: Final = {"manual": plans.ROUND, "resuming": resuming_plans.ROUND}
 _JOBS: Final = 12
 
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--mode", choices=list(_TRIALS), help="who recovers a run; by default both, in turn")
     parser.add_argument("--short", action="store_true", help="embedded, and every step and fault once")
     parser.add_argument("--log", choices=["embedded", "kafka"], help="by default both, in turn")
-    parser.add_argument("--trials", type=int, help="for each log; by default 500 manual and 168 resuming")
+    parser.add_argument("--trials", type=int, help="for each log; by default 500 manual and 200 resuming")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, help="trials at a time; by default 12, or 24 resuming embedded")
     manual = parser.add_argument_group("in the manual mode")
