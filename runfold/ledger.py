@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Final, Literal, Self, TypeVar, Unpack, overload
 
-import httpx2
-
 from runfold.handlers.handler import DEFAULT_TRIES, Handler
 from runfold.handlers.turns import wait_for_handler
 from runfold.log.feeds import FeedOptions, Topic
@@ -15,8 +13,9 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.ops.tenancy import no_such_run
 from runfold.producers.privacy.redaction import Redactor
 from runfold.producers.tap.instrumentation import Instrumentation
-from runfold.producers.tap.network import NETWORK_OPTIONS, SDK_CLIENT_OPTIONS, Network
+from runfold.producers.tap.network import NETWORK_OPTIONS, Network
 from runfold.producers.tap.playback import PlaybackTransport, address_in_base_urls
+from runfold.producers.tap.sdk_clients import sdk_client
 from runfold.producers.tap.transport import Tap, Transport
 from runfold.projections.views.filters import RunFilter
 from runfold.projections.views.models import QuarantineView, RunSummary, RunView
@@ -217,13 +216,16 @@ class Ledger:
         """Returns the tap, for sync and async. Without `inner` it connects as the SDKs do, proxy variables included."""
         return Tap(self._runtime.recorder, inner or Network())
 
-    def http_client(self, **options: Any) -> httpx2.Client:
-        """Returns a recording `http_client` for `OpenAI` and `Anthropic`. It takes httpx2.Client's arguments."""
-        return httpx2.Client(**SDK_CLIENT_OPTIONS | self._tapped(options))
+    def http_client(self, **options: Any) -> Any:
+        """Returns a recording `http_client` for `OpenAI` and `Anthropic`. It takes httpx2.Client's arguments.
 
-    def async_http_client(self, **options: Any) -> httpx2.AsyncClient:
+        The client is of httpx2 or of httpx, as the installed SDKs need.
+        """
+        return sdk_client(self._tapped(options), is_async=False)
+
+    def async_http_client(self, **options: Any) -> Any:
         """Returns a recording `http_client` for `AsyncOpenAI` and `AsyncAnthropic`."""
-        return httpx2.AsyncClient(**SDK_CLIENT_OPTIONS | self._tapped(options))
+        return sdk_client(self._tapped(options), is_async=True)
 
     def genai_options(self, **options: Any) -> "HttpOptions":
         """Returns recording `http_options` for `genai.Client`, sync and async. It takes HttpOptions' arguments."""

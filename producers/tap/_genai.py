@@ -15,7 +15,8 @@ def api_client_class() -> type:
 def needs_aiohttp(api_client: Any) -> bool:
     """Returns whether an API client is set up for aiohttp, or has nothing else to send an async call with."""
     options = api_client._http_options
-    is_set_up_for_it = options.aiohttp_client is not None or "ssl" in (options.async_client_args or {})
+    session = getattr(options, "aiohttp_client", None)  # Early releases take none.
+    is_set_up_for_it = session is not None or "ssl" in (options.async_client_args or {})
     return is_set_up_for_it or api_client._async_httpx_client is None
 
 

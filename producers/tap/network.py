@@ -14,7 +14,6 @@ import httpx2
 
 from runfold.producers.tap.http_libraries import library_of, transport_for, with_socket_options
 
-SDK_CLIENT_OPTIONS: Final[dict[str, Any]] = {"timeout": httpx2.Timeout(600, connect=5), "follow_redirects": True}
 _SDK_LIMITS: Final = {"max_connections": 1000, "max_keepalive_connections": 100}
 
 NETWORK_OPTIONS: Final = ("verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", "mounts")

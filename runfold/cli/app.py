@@ -1,7 +1,6 @@
 """Registers the commands, and holds what applies to all of them.
 
-Only this file subclasses typer's and click's command classes. tests/cli/test_app.py covers that, and pyproject.toml
-bounds typer's version.
+Only this file subclasses typer's and click's command classes. tests/cli/test_app.py covers that.
 """
 
 import importlib
