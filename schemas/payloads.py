@@ -93,6 +93,7 @@ class Request(Payload, kw_only=True):
     redirected_from: A[str | None, doc("The exchange whose redirect it follows. The two are one call.")] = None
     hosted_policy: A[str | None, doc("The version of the hosted policy by which its reply is judged.")] = None
     hosted_terms: A[str | None, doc("That policy's rules for evidence, as JSON, for whoever fetches it later.")] = None
+    custom_id: A[str | None, doc("Of an item of a batch: the application's id for it.")] = None
 
 
 class Reply(Payload, kw_only=True):
@@ -315,6 +316,30 @@ class Webhook(Payload, kw_only=True):
     received_at: A[int, doc("By the receiver's clock, in microseconds since 1970.")]
 
 
+class BatchResults(Payload, kw_only=True):
+    """One file of a batch's results, read to its end. Its items are calls in child runs."""
+
+    source: A[str, doc("output or errors.")]
+    items: A[int, doc("How many different items it holds.")] = 0
+    good: A[int, doc("How many of those completed or asked for a tool.")] = 0
+    waiting: A[int, doc("How many of the good ones wait for a tool or an approval.")] = 0
+    surplus: A[int, doc("Lines that repeat an item or name none.")] = 0
+    ids: A[str, doc("The sum of the digests of its items' ids, modulo 2^128, in hexadecimal.")] = "0"
+    good_ids: A[str, doc("Likewise of the good ones.")] = "0"
+
+
+class Batch(Payload, kw_only=True):
+    """What a request or a reply says of a batch of calls."""
+
+    status: A[str | None, doc("The provider's own word.")] = None
+    ending: A[str | None, doc("finished, failed, cancelled or expired. Null while it runs.")] = None
+    total: A[int | None, doc("How many items it has.")] = None
+    ids: A[str | None, doc("Of a request that lists its items: the sum of the digests of their ids.")] = None
+    endpoint: A[str | None, doc("The path that its items are sent to, where the provider serves several.")] = None
+    sources: A[dict[str, str], doc("Once it has ended, the file id of each source. Empty if it is no file.")] = {}
+    results: BatchResults | None = None
+
+
 class Detail(Payload, kw_only=True):
     """The rarer payloads. They sit in one nullable field because decoding costs time by the field."""
 
@@ -344,3 +369,4 @@ class Detail(Payload, kw_only=True):
     order: Order | None = None
     score: Score | None = None
     span: Span | None = None
+    batch: Batch | None = None

@@ -78,6 +78,9 @@ class Reason(StrEnum):
     SPAN_OPEN = "span_open"
     SPAN_FAILED = "span_failed"
 
+    ITEMS_FAILED = "items_failed"
+    ITEMS_MISSING = "items_missing"
+
 
 REASONS: Final[dict[str, str]] = {
     Reason.HTTP_ERROR: "The provider answered with an error status.",
@@ -123,6 +126,8 @@ REASONS: Final[dict[str, str]] = {
     Reason.NOT_RESUMED: "The program left the run to wait for a tool, and has not come back to do the rest.",
     Reason.WRITE_DENIED: "A write, or a tool that is unknown, was refused, and no verdict accepts that.",
     Reason.WRITE_FAILED: "A write did not happen, and no verdict accepts that.",
+    Reason.ITEMS_FAILED: "Some items of a batch did not complete, and no later batch has made up for them.",
+    Reason.ITEMS_MISSING: "A batch's results do not hold each of its items exactly once.",
     Reason.SPAN_OPEN: "A span is still open, though the program has left the run.",
     Reason.SPAN_FAILED: "The run holds only spans, and one did not return. No later span of its name has.",
 }
@@ -143,6 +148,26 @@ class AgentApi(StrEnum):
 
     OPENAI_SESSIONS = "openai.sessions"
     ANTHROPIC_SESSIONS = "anthropic.sessions"
+
+
+class BatchApi(StrEnum):
+    """The protocol of a provider's batches. Their items speak an `Api`."""
+
+    OPENAI = "openai.batches"
+    ANTHROPIC = "anthropic.batches"
+    GEMINI = "gemini.batches"
+
+
+BATCH_APIS: Final[frozenset[str | None]] = frozenset(BatchApi)
+
+
+class BatchEnding(StrEnum):
+    """How a provider ended a batch. One that finished may still have failed items."""
+
+    FINISHED = "finished"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
 
 
 class Role(StrEnum):
