@@ -12,6 +12,7 @@ from runfold.ops.runs import Verdict, cancel, current_view, give_verdict
 from runfold.ops.scores import draft_of, give_score
 from runfold.ops.tenancy import no_such_run
 from runfold.producers.privacy.redaction import Redactor
+from runfold.producers.tap import sockets
 from runfold.producers.tap.instrumentation import Instrumentation
 from runfold.producers.tap.network import NETWORK_OPTIONS, Network
 from runfold.producers.tap.playback import PlaybackTransport, address_in_base_urls
@@ -214,6 +215,7 @@ class Ledger:
 
     def transport(self, inner: Transport | None = None) -> Tap:
         """Returns the tap, for sync and async. Without `inner` it connects as the SDKs do, proxy variables included."""
+        sockets.install()
         return Tap(self._runtime.recorder, inner or Network())
 
     def http_client(self, **options: Any) -> Any:

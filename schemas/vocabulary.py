@@ -63,6 +63,7 @@ class Reason(StrEnum):
     CALL_OPEN = "call_open"
     EVENTS_MISSING = "events_missing"
     NO_EVIDENCE = "no_evidence"
+    UNREAD_TRAFFIC = "unread_traffic"
     HOSTED_POLICY = "hosted_policy"
     WRITER_DIED = "writer_died"
     APPROVAL_OPEN = "approval_open"
@@ -114,6 +115,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.CALL_OPEN: "An HTTP exchange is still open.",
     Reason.EVENTS_MISSING: "Events that the run is known to have have not arrived.",
     Reason.NO_EVIDENCE: "The run holds no call, no embeddings, no write, no verdict and no span of finished work.",
+    Reason.UNREAD_TRAFFIC: "The run had WebSocket traffic that runfold cannot read, and no verdict accepts that.",
     Reason.HOSTED_POLICY: "What a hosted tool did or returned broke the run's policy, so the reply was withheld.",
     Reason.WRITER_DIED: "The call was still open when another entry took the run over.",
     Reason.APPROVAL_OPEN: "A tool waits for a person to grant or deny it.",
@@ -206,7 +208,12 @@ class Purpose(StrEnum):
     RESUME = "resume"
     CANCEL = "cancel"
     EMBED = "embed"
+    UNREAD = "unread"
     OTHER = "other"
+
+
+SOCKET_METHOD: Final = "WEBSOCKET"
+"""The method of a request that stands for traffic on a WebSocket."""
 
 
 class Ending(StrEnum):

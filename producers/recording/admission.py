@@ -7,6 +7,7 @@ from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.offered_tools import offers_in
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
 from runfold.schemas import Detail, Draft, Kind, Purpose, Unknown
+from runfold.schemas.vocabulary import SOCKET_METHOD
 
 
 def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry, Unknown], None]) -> None:
@@ -16,7 +17,7 @@ def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry
         entry.check_lease()
     if entry.is_read_only:
         entry.recorder_context.request_guard.admit_read_only(entry, outgoing)
-    if not entry.entry.consequential or outgoing.method != "POST" or route.target_id:
+    if not entry.entry.consequential or outgoing.method not in ("POST", SOCKET_METHOD) or route.target_id:
         return
     if entry.stopped_by is not None:
         raise stop_error(entry.owner.run_id, entry.stopped_by)
@@ -25,6 +26,8 @@ def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry
         unknown = Unknown(category="endpoint", type=(request.path or "").partition("?")[0][:256])
         if entry.recorder_context.allowed_by(unknown) is None:
             cause = "A POST to an endpoint that is neither a model call nor known to be harmless was not sent."
+            if outgoing.method == SOCKET_METHOD:
+                cause = "WebSocket traffic that runfold cannot read was refused."
             drafts = [Draft(Kind.OTHER_REQUEST, None, Detail(request=request))]
             entry.new_stream().write([*drafts, Draft(Kind.UNKNOWN, cause, Detail(unknown=unknown))])
             stop(entry, unknown)

@@ -12,6 +12,7 @@ from typing import Final
 from msgspec import structs
 
 from runfold.producers.context import current, processes, spans, threads
+from runfold.producers.errors import stop_error
 from runfold.producers.recording import admission
 from runfold.producers.recording.embeddings import EmbeddingsExchange
 from runfold.producers.recording.entry import ExchangeObserver, OpenEntry, RecorderContext
@@ -268,6 +269,14 @@ class Recorder:
             yield answered
         finally:
             stream.write([Draft(Kind.OTHER_REQUEST, None, detail)], at)
+
+    def meet_unknown(self, entry: OpenEntry, unknown: Unknown, cause: str) -> None:
+        """Records an unknown event that is part of no reply. Raises if that stops the run."""
+        unknown = structs.replace(unknown, allowed_by=self.recorder_context.allowed_by(unknown))
+        entry.new_stream().write([Draft(Kind.UNKNOWN, cause, Detail(unknown=unknown))])
+        if entry.entry.consequential and unknown.allowed_by is None:
+            self._stop(entry, unknown)
+            raise stop_error(entry.owner.run_id, unknown)
 
     def abandon_idle(self, run_id: str) -> None:
         for entry in self.entries_of(run_id):

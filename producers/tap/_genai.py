@@ -25,6 +25,11 @@ def http_options_of(client: Any) -> Any:
     return client._api_client._http_options
 
 
+def options_held_by(part: Any) -> Any:
+    """Returns the `HttpOptions` of the client that a part of the SDK belongs to, or None if it holds no client."""
+    return getattr(getattr(part, "_api_client", None), "_http_options", None)
+
+
 def contents_of(conversation: Any) -> list[Any]:
     """Returns a list of `Content`, by the SDK's one reading of the many forms that `contents` may take."""
     from google.genai import _transformers

@@ -12,7 +12,7 @@ from typing import Any, Final, Self
 import httpx2
 
 from runfold.producers.recording.recorder import Recorder
-from runfold.producers.tap import _genai
+from runfold.producers.tap import _genai, sockets
 from runfold.producers.tap.detection import is_for_a_provider
 from runfold.producers.tap.http_libraries import CHOOSES_TRANSPORT, RECORDED
 from runfold.producers.tap.transport import Tap, follows_redirect
@@ -61,6 +61,8 @@ class Instrumentation:
             return _active
 
     def _install(self) -> None:
+        sockets.install()
+        sockets.instrumenting = self._recorder
         # After httpx2.alias_httpx() the two are one.
         libraries = {httpx2, importlib.import_module("httpx") if importlib.util.find_spec("httpx") else httpx2}
         for client in (each for library in libraries for each in (library.Client, library.AsyncClient)):
@@ -95,7 +97,7 @@ class Instrumentation:
         global _active
         with _lock:
             if _active is self:
-                _active = None
+                _active = sockets.instrumenting = None
             for owner, name, original, wrapper in self._replaced:
                 if getattr(owner, name) is wrapper:  # Else another library has wrapped ours, which now does nothing.
                     setattr(owner, name, original)

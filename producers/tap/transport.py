@@ -75,6 +75,10 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         self._recorder = recorder
         self._inner: Any = recorder.playback or inner
 
+    @property
+    def recorder(self) -> Recorder:
+        return self._recorder
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Google's SDK copies its options, and a transport in them.
 

@@ -13,10 +13,11 @@ from runfold.projections.fold.sessions import calls_with_sessions
 from runfold.projections.fold.spans import SpanState
 from runfold.projections.fold.standing import Verdicts, settle_standing
 from runfold.projections.fold.tools import SETTLING_KINDS, ToolUse, duplicated_among, settle_uses
-from runfold.schemas import Ending, Kind, Reason
+from runfold.schemas import Ending, Kind, Purpose, Reason
 from runfold.schemas.kinds import CALL_KINDS, KindRole, kinds_with
 from runfold.schemas.names import clipped
 from runfold.schemas.scores import is_score_stream
+from runfold.schemas.vocabulary import SOCKET_METHOD
 
 _ACT_KINDS: Final = kinds_with(KindRole.ACT)
 _REQUEST_KINDS: Final = kinds_with(KindRole.REQUEST)
@@ -203,6 +204,16 @@ class Evidence:
                 return True
         return False
 
+    def has_unread_traffic(self) -> bool:
+        """Returns whether messages that nobody read went over a WebSocket, and no later verdict accepts that."""
+        return any(
+            (request := timed.fact.detail.request) is not None
+            and request.purpose == Purpose.UNREAD
+            and timed.fact.detail.reply is not None
+            and not self.verdicts.accept(self.timeline.point(timed))
+            for timed in self.facts(Kind.OTHER_REQUEST)
+        )
+
     def _sent(self, path: str, since: Point) -> bool:
         """Returns whether a later POST to that path was answered well."""
         others = ((each.fact.detail, self.timeline.point(each)) for each in self.facts(Kind.OTHER_REQUEST))
@@ -210,7 +221,7 @@ class Evidence:
         exchanges = chain(self.exchanges, (call.deciding for call in self.history.calls.all))
         tries += [(each.request, each.reply, start_of(each.stream)) for each in exchanges]
         return any(
-            request.method == "POST"
+            request.method in ("POST", SOCKET_METHOD)
             and reply.status < 300
             and clipped((request.path or "").partition("?")[0]) == path
             and self.timeline.is_after(point, since)

@@ -164,6 +164,12 @@ _UNLESS_EXPIRED: Final = (
         _waits_for_span,
     ),
     Rule(
+        "It had WebSocket traffic that nobody read, no later verdict accepts that, and no call gives another state",
+        State.INCOMPLETE,
+        Reason.UNREAD_TRAFFIC,
+        lambda evidence: evidence.has_unread_traffic() and _of_calls(evidence)[0] == State.COMPLETED,
+    ),
+    Rule(
         "It has no call, embeddings, write or verdict, and an outermost span failed, with no retry that returned",
         State.INCOMPLETE,
         Reason.SPAN_FAILED,

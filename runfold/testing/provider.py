@@ -27,6 +27,8 @@ class ScriptedProvider:
         self._serial = 0
         self._lock = threading.Lock()
         self._server = Server(port, self._answer)
+        self.sockets = self._server.sockets
+        """The handshake of each WebSocket. Its messages are in `requests`."""
         self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
 
     def script(self, *answers: Answer) -> None:

@@ -20,6 +20,8 @@ class Request:
     query: Mapping[str, str]
     headers: Mapping[str, str]
     body: bytes
+    is_socket_call: bool = False
+    """It is a `response.create` on a WebSocket."""
 
     @cached_property
     def json(self) -> Any:
@@ -37,7 +39,8 @@ class Request:
     @property
     def streamed(self) -> bool:
         return (
-            self._field("stream") is True
+            self.is_socket_call
+            or self._field("stream") is True
             or self.query.get("stream") == "true"
             or self.path.endswith((":streamGenerateContent", ":streamRawPredict", "/invoke-with-response-stream"))
         )

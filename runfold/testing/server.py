@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from runfold.testing.request import Request
 from runfold.testing.script import Raw, Stall
+from runfold.testing.sockets import ScriptedSocket
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -24,6 +25,7 @@ class Server(socketserver.ThreadingTCPServer):
     def __init__(self, port: int, answer: Callable[[Request], Raw]) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
         self.answer = answer
+        self.sockets: list[Request] = []
         self.stopped = threading.Event()
         self._lock = threading.Lock()
         self._connections: set[socket.socket] = set()
@@ -75,7 +77,19 @@ class _Handler(BaseHTTPRequestHandler):
         target = urlsplit(self.path)
         query = dict(parse_qsl(target.query, keep_blank_values=True))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self._write(self.server.answer(Request(self.command, target.path, query, headers, self._read_body())))
+        request = Request(self.command, target.path, query, headers, self._read_body())
+        if headers.get("upgrade", "").lower() == "websocket":
+            self.server.sockets.append(request)
+            self.close_connection = True
+            ScriptedSocket(self.connection, request, self.server.answer, self._wait).serve(self.rfile)
+        else:
+            self._write(self.server.answer(request))
+
+    def _wait(self, pause: Stall | float) -> None:
+        if isinstance(pause, Stall):
+            self.server.hold(pause)
+        else:
+            self.server.stopped.wait(pause)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _exchange
 
@@ -94,10 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         unsent_head = self._head(raw, next((chunk for chunk in chunks if isinstance(chunk, bytes)), b""))
         packer = zlib.compressobj(wbits=31) if raw.gzip else None
         for chunk in chunks:
-            if isinstance(chunk, Stall):
-                self.server.hold(chunk)
-            elif not isinstance(chunk, bytes):
-                self.server.stopped.wait(chunk)
+            if not isinstance(chunk, bytes):
+                self._wait(chunk)
             else:
                 data = packer.compress(chunk) + packer.flush(zlib.Z_SYNC_FLUSH) if packer else chunk
                 self.wfile.write(unsent_head + _http_chunk(data))

@@ -68,7 +68,11 @@ def print_run(
         field("raised", _error(entry.error))
         quotation("traceback", entry.error.traceback if entry.error else None)
     for other in run.other_requests:
-        field("request", f"{other.method} {other.host or ''}{other.path or ''}, {_http(other.http_status)}")
+        what = f"{other.method} {other.host or ''}{other.path or ''}"
+        if other.purpose == "unread":
+            field("unread", what if other.http_status else f"{what}, refused")
+        else:
+            field("request", f"{what}, {_http(other.http_status)}")
         if other.usage and other.usage.input_tokens is not None:
             field("embedded", listed(other.model, f"{other.usage.input_tokens:,} tokens"))
     for delivery in run.webhooks:

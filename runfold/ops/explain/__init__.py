@@ -123,6 +123,7 @@ EXPLAINERS: Final[dict[str, Callable[[ExplanationContext], None]]] = {
     Reason.CALL_OPEN: runs.still_open,
     Reason.EVENTS_MISSING: runs.events_missing,
     Reason.NO_EVIDENCE: runs.no_evidence,
+    Reason.UNREAD_TRAFFIC: runs.unread_traffic,
     Reason.SPAN_OPEN: spans.span_open,
     Reason.SPAN_FAILED: spans.span_failed,
     Reason.APPROVAL_OPEN: tools.approval_open,

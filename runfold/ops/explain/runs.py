@@ -15,7 +15,7 @@ from runfold.ops.explain.context import (
     when,
 )
 from runfold.ops.explain.spans import describe_open_spans
-from runfold.schemas import Access, Reason, SpanStatus, State
+from runfold.schemas import Access, Purpose, Reason, SpanStatus, State
 from runfold.schemas.vocabulary import BAD_STATES
 
 _REPLIED: Final = frozenset({State.COMPLETED, State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL})
@@ -167,4 +167,12 @@ def no_evidence(context: ExplanationContext) -> None:
     context.add_step(
         "Check that its client has ledger.http_client(), and that queued work is wrapped in runfold.carry."
     )
+    context.suggest_accepting()
+
+
+def unread_traffic(context: ExplanationContext) -> None:
+    unread = [each for each in context.run.other_requests if each.purpose == Purpose.UNREAD and each.http_status]
+    for each in context.first_few(unread):
+        context.add_detail(f"From {when(each.at)} it used the WebSocket {each.host or ''}{each.path or ''}.")
+    context.add_detail("Its output, tools, usage and ending there are not recorded.")
     context.suggest_accepting()
