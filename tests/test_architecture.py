@@ -65,6 +65,7 @@ PRIVATE_PARTS = [
         PrivateParts(name, "runfold/rollout/targets.py", {f"{name}._base_client": "_custom_headers"})
         for name in ("openai", "anthropic")
     ),
+    PrivateParts("openai", "producers/tap/_socket_owners.py", {"openai.lib._websocket": "_open_sync"}),
     PrivateParts("anyio", "producers/context/threads.py", {"anyio._backends._asyncio": "run_sync_in_worker_thread"}),
     PrivateParts("aiohttp", "producers/gateway/upstream.py", {"aiohttp.streams": "_read_nowait"}),
 ]

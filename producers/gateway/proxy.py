@@ -38,6 +38,24 @@ Enter = Callable[[RunHeaders], Awaitable[OpenEntry]]
 _UPSTREAM_FAULTS: Final = (aiohttp.ClientError, TimeoutError, httpx2.DecodingError)
 _NEVER_LEFT: Final = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
+REFUSALS: Final = (InvalidNameError, UnknownEventError, HostedToolError, LogError, GatewayError)
+
+
+def refusal_of(error: Exception) -> GatewayError:
+    """Returns what the client is told of an error, which is usually one of `REFUSALS`."""
+    match error:
+        case GatewayError():
+            return error
+        case InvalidNameError():
+            return GatewayError(400, "invalid_header", str(error))
+        case UnknownEventError():
+            return GatewayError(422, "unknown_event", str(error))
+        case HostedToolError():
+            return GatewayError(422, "hosted_tool", str(error))
+        case LogError():
+            return GatewayError(503, "log_unavailable", "A consequential run needs the log, which is down.")
+    return GatewayError(500, "internal_error", f"The reply could not be judged ({type(error).__name__}).")
+
 
 def text_of(headers: Headers) -> dict[str, str]:
     joined: dict[str, str] = {}
@@ -112,20 +130,12 @@ class ProxiedRequest:
             else:
                 with connections.bodies.reservation() as reservation:
                     await self._pass_call(recorder, connections, enter, run_headers, header_error, reservation)
-        except InvalidNameError as error:
-            await self.refuse(GatewayError(400, "invalid_header", str(error)))
-        except UnknownEventError as error:
-            await self.refuse(GatewayError(422, "unknown_event", str(error)))
-        except HostedToolError as error:
-            await self.refuse(GatewayError(422, "hosted_tool", str(error)))
-        except LogError:
-            await self.refuse(GatewayError(503, "log_unavailable", "A consequential run needs the log, which is down."))
+        except REFUSALS as error:
+            await self.refuse(refusal_of(error))
         except _UPSTREAM_FAULTS as error:
             if not self._has_started:  # Else the connection is broken off, as the upstream's was.
                 cause = f"The upstream {self._upstream} gave no usable reply ({type(error).__name__})."
                 await self.refuse(self._timed_out or GatewayError(502, "upstream_unreachable", cause))
-        except GatewayError as refusal:
-            await self.refuse(refusal)
         except _ClientLeft:
             pass
 

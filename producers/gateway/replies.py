@@ -31,6 +31,13 @@ class ReplyTooLargeError(GatewayError):
         super().__init__(422, "reply_too_large", cause)
 
 
+def reply_over_limit(frames: int, size: int) -> ReplyTooLargeError | None:
+    if size <= limits.MAX_REPLY_BYTES and frames <= limits.MAX_REPLY_FRAMES:
+        return None
+    most = f"{limits.MAX_REPLY_BYTES:,} bytes, decompressed, and {limits.MAX_REPLY_FRAMES:,} frames"
+    return ReplyTooLargeError(f"The gateway reads a reply of up to {most}.")
+
+
 class _Meter:
     """Measures a decompressed reply ahead of its reader. One that is no event stream counts as one frame."""
 
@@ -52,9 +59,8 @@ class _Meter:
             self._extend_frame(ended[0])
             self.frames, self.frame_bytes, self.frame_values = self.frames + len(ended), 0, 0
         self._extend_frame(rest)
-        if self.bytes > limits.MAX_REPLY_BYTES or self.frames > limits.MAX_REPLY_FRAMES:
-            most = f"{limits.MAX_REPLY_BYTES:,} bytes, decompressed, and {limits.MAX_REPLY_FRAMES:,} frames"
-            raise ReplyTooLargeError(f"The gateway reads a reply of up to {most}.")
+        if error := reply_over_limit(self.frames, self.bytes):
+            raise error
 
     def _extend_frame(self, part: bytes) -> None:
         self.frame_bytes += len(part)

@@ -114,7 +114,7 @@ class SocketRecorder:
         self._recorder, self._check_reply = recorder, check_reply
         path, _, query = target.partition("?")
         self.handshake = OutgoingRequest(Route(purpose=Purpose.UNREAD), SOCKET_METHOD, host, path, query, headers)
-        self._route = found = route("POST", path, query)
+        self.route = found = route("POST", path, query)
         self.is_read = found.api == Api.OPENAI_RESPONSES and found.purpose is Purpose.CREATE and not found.compaction
         self.reply_headers: Mapping[str, str] = {}
         self._noted: weakref.WeakKeyDictionary[OpenEntry, set[str | None]] = weakref.WeakKeyDictionary()
@@ -138,7 +138,7 @@ class SocketRecorder:
             steers = label(dig(event, "previous_response_id"))
             return ClientMessage(self._unread(kind or "unreadable"), lane, steers)
         body = {name: value for name, value in event.items() if name not in ("type", "stream_id")} | {"stream": True}
-        outgoing = dataclasses.replace(self.handshake, route=self._route, method="POST", body=dump(body).encode())
+        outgoing = dataclasses.replace(self.handshake, route=self.route, method="POST", body=dump(body).encode())
         return ClientMessage(outgoing, lane)
 
     def _unread(self, kind: str) -> OutgoingRequest:

@@ -81,6 +81,9 @@ class Server:
         return Response("ok\n" if is_well else "The local log cannot be written.\n", 200 if is_well else 503)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket" and (target := self._gateway.upstream_of(scope)):
+            await self._gateway.serve_socket(target, self._admission, scope, receive, send)
+            return
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return

@@ -14,6 +14,7 @@ from runfold.ops.tenancy import tenant_to_append_as
 from runfold.producers.adapters import Route
 from runfold.producers.gateway.errors import GatewayError
 from runfold.producers.gateway.proxy import ProxiedRequest
+from runfold.producers.gateway.sockets import ProxiedSocket, refuse_upgrade
 from runfold.producers.gateway.upstream import Connections
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.headers import RunHeaders
@@ -23,6 +24,7 @@ from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.errors import UsageError
 from runfold.server.access import Access, Caller
+from runfold.server.admission import Admission
 from runfold.server.errors import http_error
 from runfold.upstreams import Upstream, Upstreams
 
@@ -45,6 +47,11 @@ async def tenant_of(runtime: Runtime, access: Access, caller: Caller, headers: R
         raise http_error(error) from error
 
 
+def _target(upstream: Upstream, scope: Scope) -> str:
+    path, query = scope["raw_path"][1 + len(upstream.name) :] or b"/", scope["query_string"]
+    return bytes(path + b"?" + query if query else path).decode("latin-1")
+
+
 class Gateway:
     """With `shares_calls`, the log has the start of a named run's call before its client has the reply.
 
@@ -58,13 +65,11 @@ class Gateway:
         self.connections = Connections({name: upstream.url for name, upstream in upstreams.items()})
 
     def upstream_of(self, scope: Scope) -> Upstream | None:
-        name = scope["raw_path"].split(b"/", 2)[1:2] if scope["type"] == "http" else []
+        name = scope["raw_path"].split(b"/", 2)[1:2] if scope["type"] != "lifespan" else []
         return self._upstreams.get(name[0].decode("latin-1")) if name else None
 
     async def serve(self, upstream: Upstream, scope: Scope, receive: Receive, send: Send) -> None:
-        path, query = scope["raw_path"][1 + len(upstream.name) :] or b"/", scope["query_string"]
-        target = (path + b"?" + query if query else path).decode("latin-1")
-        proxied = ProxiedRequest(upstream.name, upstream.url, target, scope, receive, send)
+        proxied = ProxiedRequest(upstream.name, upstream.url, _target(upstream, scope), scope, receive, send)
         try:
             caller = self._access.caller(proxied.headers)
             caller.require("write")
@@ -76,6 +81,23 @@ class Gateway:
         await proxied.run(
             self._runtime.recorder, self.connections, functools.partial(self._enter, caller, proxied.route)
         )
+
+    async def serve_socket(
+        self, upstream: Upstream, admission: Admission, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """The socket counts as one of its caller's requests, and each call on it as another."""
+        admit = functools.partial(admission.to_gateway, scope)
+        with contextlib.ExitStack() as stack:
+            try:
+                admission.check_head(scope)
+                caller = stack.enter_context(admit())
+                caller.require("write")
+            except GatewayError as refusal:
+                await refuse_upgrade(scope, send, refusal)
+                return
+            enter = functools.partial(self._enter, caller, Route())
+            proxied = ProxiedSocket(self._runtime.recorder, self.connections, enter, admit, scope, send)
+            await proxied.run(upstream.name, upstream.url, _target(upstream, scope), receive)
 
     async def _share(self) -> None:
         flush = functools.partial(self._runtime.flush, _SHARE_S, deferred_of=())

@@ -16,6 +16,7 @@ import uvicorn
 from runfold import webhooks
 from runfold.consumers.jobs import following
 from runfold.ledger import Ledger
+from runfold.producers.gateway import limits
 from runfold.runtime.access import runtime_of
 from runfold.server.access import Access, is_loopback, operator_token
 from runfold.server.app import Server
@@ -54,7 +55,9 @@ def serve(
             server_header=False,
             date_header=False,
             proxy_headers=False,
-            ws="none",
+            ws_max_size=limits.MAX_BODY_BYTES,
+            ws_per_message_deflate=False,
+            ws_ping_timeout=None,  # A client that is slow to read its replies is slow to answer a ping too.
             backlog=_BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=round(grace),

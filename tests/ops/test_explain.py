@@ -8,7 +8,7 @@ from typer.main import get_command
 
 from runfold.cli import app
 from runfold.ops.explain import EXPLAINERS, explain
-from runfold.schemas import Act, Approval, Attempt, Closing, Fault, Kind, Order, Reason
+from runfold.schemas import Act, Approval, Attempt, Closing, Fault, Kind, Order, Reason, Reply, Request
 from runfold.schemas.vocabulary import REASONS
 from runfold.testing import Reply
 from tests.cli.conftest import Cli
@@ -64,6 +64,11 @@ def pays_twice(entry):
     entry.story.alone().add(Kind.TOOL_RECEIPT, attempt=twice)
 
 
+def talks_unread(entry):
+    request = Request(purpose="unread", method="WEBSOCKET", path="/v1/realtime")
+    entry.add(Kind.OTHER_REQUEST, request=request, reply=Reply(status=101))
+
+
 def skips(entry):
     entry.exchange()
 
@@ -98,6 +103,7 @@ CASES = {
     "call_open": (lambda entry: entry.call(model="m-7"), "m-7"),
     "events_missing": (skips, "hold 2 events"),
     "no_evidence": (lambda entry: None, "0 tool uses"),
+    "unread_traffic": (talks_unread, "the WebSocket /v1/realtime"),
     "span_open": (lambda entry: entry.span(None), "The span retrieve began"),
     "span_failed": (lambda entry: entry.span("cancelled"), "was cancelled"),
     "approval_open": (asks_approval("open"), "the approval ap_7"),

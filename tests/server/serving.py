@@ -36,7 +36,6 @@ def hosting(app):
         log_level="critical",
         server_header=False,
         date_header=False,
-        ws="none",
         timeout_graceful_shutdown=1,
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:

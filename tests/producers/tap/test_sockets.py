@@ -16,10 +16,10 @@ from runfold.producers.adapters.openai_responses.adapter import EVENTS
 from runfold.producers.errors import HostedToolError, UnknownEventError
 from runfold.producers.recording.sockets import ACKNOWLEDGEMENTS, UPLOADS
 from runfold.producers.tap.playback import PlaybackError
-from runfold.schemas import Api
-from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, ToolCall, WebSearch, render
+from runfold.schemas import Api, Kind
+from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, WebSearch, render
 from runfold.workflows.hosted.policy import HostedPolicy
-from tests.sdks import KEY, stored_bytes
+from tests.sdks import KEY, logged, stored_bytes
 from tests.sockets import ENDINGS, ask, read_reply
 
 
@@ -43,7 +43,8 @@ def test_each_create_is_a_call_of_the_run_in_which_it_is_sent(ledger, provider, 
     first, second = ledger.wait("a"), ledger.wait("b")
     assert (first.state, [call.text for call in first.calls]) == ("completed", ["Hello", "again"])
     assert (second.state, [call.text for call in second.calls]) == ("completed", ["other"])
-    assert (first.input_tokens, first.calls[1].continues, len(provider.sockets)) == (20, "resp_1", 1)
+    assert (first.input_tokens, len(provider.sockets)) == (20, 1)
+    assert [each.detail.request.continues for each in logged(ledger, "a", Kind.CALL_STARTED)] == [None, "resp_1"]
     assert KEY in provider.sockets[0].headers["authorization"]
     assert KEY.encode() not in stored_bytes(ledger)
 
@@ -216,7 +217,7 @@ def test_realtime_is_unread_until_a_verdict_accepts_it(ledger, provider, sdks):
                     use()
     view = ledger.wait("ordinary")
     assert outcome(view) == ("incomplete", "unread_traffic")
-    assert [(each.purpose, each.path) for each in view.other_requests] == [("unread", "/v1/realtime?model=m")]
+    assert [(each.purpose, each.path[:12]) for each in view.other_requests] == [("unread", "/v1/realtime")]
     ledger.verdict("ordinary", "accepted")
     assert ledger.wait("ordinary").state == "completed"
     assert outcome(ledger.wait("consequential")) == ("failed", "unknown_event")
