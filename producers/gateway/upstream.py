@@ -140,7 +140,8 @@ class Connections:
             trace.on_request_redirect.append(_check_upgrade)
             trace.on_request_end.append(_check_upgrade)
             self._socket_session = _new_session([trace])
-        _accepted_with.set(given := [])
+        given: Headers = []
+        _accepted_with.set(given)
         async with asyncio.timeout(limits.HEAD_S):
             socket = await self._socket_session.ws_connect(
                 yarl.URL(origin + target, encoded=True),

@@ -211,7 +211,7 @@ class SocketRecorder:
 
     def _route_event(self, event: _Envelope, message: bytes, reader: Callable[[], OpenEntry | None]) -> bool:
         lane, kind = self._lanes.get(event.stream_id) or _Lane(), event.type
-        is_rejection = kind == "error" and event.sequence_number is None
+        is_rejection = kind == "error" and (event.sequence_number is None or event.status is not None)
         if is_rejection and (waiting := next((each for each in lane.calls if not each.frames), None)):
             return self._feed(lane, waiting, event, message)
         if kind == "response.created" or (kind == "response.queued" and not lane.calls):

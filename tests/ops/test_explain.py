@@ -8,7 +8,7 @@ from typer.main import get_command
 
 from runfold.cli import app
 from runfold.ops.explain import EXPLAINERS, explain
-from runfold.schemas import Act, Approval, Attempt, Closing, Fault, Kind, Order, Reason, Reply, Request
+from runfold.schemas import Act, Approval, Attempt, Closing, Fault, Kind, Order, Reason, Request, payloads
 from runfold.schemas.vocabulary import REASONS
 from runfold.testing import Reply
 from tests.cli.conftest import Cli
@@ -66,7 +66,7 @@ def pays_twice(entry):
 
 def talks_unread(entry):
     request = Request(purpose="unread", method="WEBSOCKET", path="/v1/realtime")
-    entry.add(Kind.OTHER_REQUEST, request=request, reply=Reply(status=101))
+    entry.add(Kind.OTHER_REQUEST, request=request, reply=payloads.Reply(status=101))
 
 
 def skips(entry):

@@ -112,3 +112,16 @@ def test_calls_on_a_socket_count_against_the_limits(ledger, provider, gateway, m
             ask(socket, metadata={str(each): "x" for each in range(2000)})
     view = ledger.wait("r")
     assert (view.state, len(view.calls), len(provider.requests)) == ("failed", 3, 2)
+
+
+def test_a_client_that_does_not_read_holds_the_upstream_back(ledger, provider, gateway):
+    flooded, count = Stall(), 1000
+    provider.script(Raw([*[b"x" * 65_536] * count, flooded]))
+    with connect(gateway.replace("http", "ws") + "/openai/v1/realtime", max_queue=1) as socket:
+        socket.send("go")
+        socket.recv()
+        with pytest.raises(TimeoutError):
+            flooded.wait(1)
+        for _ in range(count - 1):
+            socket.recv()
+        flooded.wait()

@@ -16,11 +16,12 @@ from runfold.producers.adapters.openai_responses.adapter import EVENTS
 from runfold.producers.errors import HostedToolError, UnknownEventError
 from runfold.producers.recording.sockets import ACKNOWLEDGEMENTS, UPLOADS
 from runfold.producers.tap.playback import PlaybackError
-from runfold.schemas import Api, Kind
-from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, WebSearch, render
+from runfold.schemas import Api, Kind, RunfoldError
+from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, ToolCall, WebSearch, render
 from runfold.workflows.hosted.policy import HostedPolicy
 from tests.sdks import KEY, logged, stored_bytes
 from tests.sockets import ENDINGS, ask, read_reply
+from tests.workflows.shop import POLICY, Shop
 
 
 def outcome(thing):
@@ -44,7 +45,7 @@ def test_each_create_is_a_call_of_the_run_in_which_it_is_sent(ledger, provider, 
     assert (first.state, [call.text for call in first.calls]) == ("completed", ["Hello", "again"])
     assert (second.state, [call.text for call in second.calls]) == ("completed", ["other"])
     assert (first.input_tokens, len(provider.sockets)) == (20, 1)
-    assert [each.detail.request.continues for each in logged(ledger, "a", Kind.CALL_STARTED)] == [None, "resp_1"]
+    assert [each.detail.request.continues for each in logged(ledger, Kind.CALL_STARTED)] == [None, "resp_1", None]
     assert KEY in provider.sockets[0].headers["authorization"]
     assert KEY.encode() not in stored_bytes(ledger)
 
@@ -168,6 +169,23 @@ def test_an_unknown_event_between_replies_stops_a_consequential_run(ledger, prov
         with pytest.raises(UnknownEventError, match=r"session\.moved"):
             socket.recv()
     assert outcome(ledger.wait("r")) == ("failed", "unknown_event")
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_guarded_tool_runs_only_for_a_request_whose_reply_ended(provider, tmp_path, is_cut):
+    provider.script(Reply(tool_calls=[ToolCall("refund", {"order": "1", "cents": 5}, "c1")], cut=is_cut), Reply("done"))
+    (policy := tmp_path / "policy.cedar").write_text(POLICY)
+    shop = Shop()
+    with Ledger(policy=policy) as ledger:
+        client = openai.OpenAI(api_key=KEY, base_url=provider.url + "/v1", http_client=ledger.http_client())
+        with client.responses.connect() as socket, ledger.run("w", run_id="r", principal="agent", consequential=True):
+            ask(socket)
+            with pytest.raises(RunfoldError) if is_cut else contextlib.nullcontext():
+                shop.refund_tool()("1", 5)
+                ask(socket, [{"type": "function_call_output", "call_id": "c1", "output": "ok"}])
+        view = ledger.wait("r")
+    assert (view.state, shop.sends) == (("incomplete", 0) if is_cut else ("completed", 1))
+    assert is_cut or view.tools[0].call_id == "c1"
 
 
 def test_a_hosted_policy_judges_requests_and_replies_and_refuses_what_is_unread(ledger, provider, sdks):
