@@ -113,6 +113,7 @@ class Ledger:
         job_timeout: float | None = None,
         may_cancel: Iterable[str] = (),
         approval_timeout: float | None = None,
+        spend_cap: float | None = None,
     ) -> Run:
         """Returns an entry into a run, for `with` or `async with`. The calls made inside it belong to the run.
 
@@ -132,6 +133,9 @@ class Ledger:
         If `may_cancel` names actors, no other may cancel those jobs.
 
         An approval that it opens expires if nobody has decided on it within `approval_timeout` seconds.
+
+        Once the run and its children have spent `spend_cap` US dollars, their model calls are refused. A later entry
+        can only lower it.
         """
         return Run(
             self._runtime,
@@ -153,6 +157,7 @@ class Ledger:
             job_timeout=job_timeout,
             may_cancel=may_cancel,
             approval_timeout=approval_timeout,
+            spend_cap=spend_cap,
             wait_for_handler=wait_for_handler if isinstance(workflow, str) and workflow in self._handlers else None,
         )
 

@@ -1,5 +1,6 @@
 """An entry into a run, as the application holds it."""
 
+import contextlib
 import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -14,10 +15,11 @@ from runfold.log.local import liveness
 from runfold.log.records import RunKey
 from runfold.ops.runs import Verdict, cancel_in_entry, give_verdict_in_entry
 from runfold.ops.scores import draft_of, give_score_in_entry
-from runfold.producers.context.current import current_entry
+from runfold.producers.context.current import current_entry, restricting
 from runfold.producers.ingest.replies import ingest
 from runfold.producers.recording.entry import OpenEntry, Restriction
 from runfold.producers.recording.headers import Origin, RunHeaders
+from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import ToolRequestView
 from runfold.runtime.known_runs import KnownRun
 from runfold.runtime.order import known_before, log_name, origin_of, place_inside
@@ -27,7 +29,7 @@ from runfold.schemas.causes import Cause
 from runfold.schemas.errors import Suspension, UsageError
 from runfold.schemas.names import checked_labels, checked_name
 from runfold.schemas.scores import Value
-from runfold.schemas.terms import allows_content, strictest, terms_of
+from runfold.schemas.terms import allows_content, checked_cap, lowest, strictest, terms_of
 from runfold.settings import Capture
 
 if TYPE_CHECKING:
@@ -105,6 +107,7 @@ class Run:
         job_timeout: float | None = None,
         may_cancel: Iterable[str] = (),
         approval_timeout: float | None = None,
+        spend_cap: float | None = None,
         wait_for_handler: Callable[[Runtime, str], None] | None = None,
     ) -> None:
         if capture not in (None, *get_args(Capture)):
@@ -127,6 +130,7 @@ class Run:
         if approval_timeout is not None and not 0.001 <= approval_timeout <= 366 * 86400:
             raise UsageError(f"approval_timeout is in seconds, above 0 and up to a year, not {approval_timeout!r:.50}.")
         self._approval_timeout_ms = round(approval_timeout * 1000) if approval_timeout else None
+        self._spend_cap = None if spend_cap is None else checked_cap("spend_cap", spend_cap)
         self._wait_for_handler = wait_for_handler
         """Set if a handler may be in the run, and this entry is no part of its work."""
         if credential is not None and not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,30}", credential):
@@ -135,6 +139,7 @@ class Run:
         actors = [may_cancel] if isinstance(may_cancel, str) else may_cancel
         self._may_cancel = [checked_name("actor", actor) for actor in actors]
         self._entry: OpenEntry | None = None
+        self._outer: OpenEntry | None = None
         self._options = EntryOptions()
         self._adds_terms = False
         """Whether it states a tenant or terms that other processes have yet to learn."""
@@ -170,7 +175,7 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._leave(error)
-        self._runtime.commit()
+        self._commit()
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -178,20 +183,31 @@ class Run:
         self._leave(error)
         if not isinstance(error, GeneratorExit):  # A coroutine that is being closed may not wait.
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(self._runtime.commit)
+                await anyio.to_thread.run_sync(self._commit)
+
+    def _commit(self) -> None:
+        self._runtime.commit()
+        if self._runtime.spend.has_unstored:  # The run's next entry may be in another process.
+            with contextlib.suppress(DatabaseError):
+                self._runtime.look_up(self._runtime.spend.store)
 
     def _leave(self, error: BaseException | None) -> None:
         entry = self._entered
         entry.is_suspended = _only_suspends(error, self.run_id)
+        if error is not None and entry.was_capped and self._outer is not None:
+            self._outer.was_capped = True
         if error is not None and (resumption := self._options.resumption) and resumption.is_replaced():
             error, entry.is_suspended = None, False  # Or it would fail the run that its successor has finished.
         self._runtime.recorder.leave(entry, None if entry.is_suspended else error)
 
     def _needs_readying(self, entry: OpenEntry) -> bool:
         is_guarded = entry.entry.consequential or entry.restrictions or self._options.resumption
-        return bool(is_guarded or self._adds_terms or self._wait_for_handler)
+        return bool(is_guarded or self._adds_terms or self._wait_for_handler or entry.spend_cap is not None)
 
     def _make_ready(self) -> None:
+        if self._entered.spend_cap is not None:
+            with contextlib.suppress(DatabaseError):  # Its first call tries again, or is refused.
+                self._runtime.look_up(lambda: self._runtime.spend.store_cap(self._entered))
         if self._wait_for_handler is not None:
             self._wait_for_handler(self._runtime, self.run_id)
         if self._entered.entry.consequential:
@@ -227,13 +243,19 @@ class Run:
         order.process = liveness.announce(runtime.settings.dir)
         return known, order
 
-    def _terms(self, earlier: KnownRun, enclosing: Entry, hosted: "HostedPolicy | None") -> Terms:
+    def _terms(
+        self, earlier: KnownRun, enclosing: Entry, hosted: "HostedPolicy | None", around: list[OpenEntry]
+    ) -> Terms:
         inherited, recorder_context = terms_of(enclosing), self._runtime.recorder.recorder_context
         own = Terms(
             metadata_only=self._capture == "metadata" if self._capture else inherited.metadata_only,
             redacted=inherited.redacted or recorder_context.redactor is not None,
             hosted=inherited.hosted if self._hosted is None else {},
         )
+        stated = [self._spend_cap, earlier.spend_cap, *(each.spend_cap for each in around)]
+        own.spend_cap = lowest(*stated)
+        if own.spend_cap is None and not (self._options.resumption and self._options.headers.terms.spend_cap):
+            own.spend_cap = self._runtime.settings.run_cap
         if hosted is not None and not own.hosted:
             from runfold.workflows.hosted.terms import rules_of
 
@@ -246,14 +268,16 @@ class Run:
         if self._entry is not None:
             raise UsageError("Each use of a run needs its own ledger.run(...). Give it the same run_id to enter again.")
         recorder = self._runtime.recorder
-        outer = recorder.outer()
+        outer = self._outer = recorder.outer()
         enclosing = outer.entry if outer else recorder.defaults()
         tenant = self._tenant or enclosing.tenant
         if tenant and known.tenant and tenant != known.tenant:
             raise UsageError(f"The run {self.run_id!r} belongs to another tenant than {tenant!r}.")
         parent = outer if outer and outer.owner.run_id != self.run_id else None
         hosted = self._hosted or cast("HostedPolicy | None", outer.hosted if outer else None)
-        terms = self._terms(earlier, enclosing, hosted)
+        # Neither another ledger, nor a thread that outlives its run, is a way out of a cap.
+        around = list(filter(None, [outer, current_entry(), restricting(recorder.recorder_context)]))
+        terms = self._terms(earlier, enclosing, hosted, around)
         if terms.hosted:
             hosted = self._runtime.tool_context.job_policies.of_run(self.run_id, terms.hosted, hosted)
         kin = enclosing if enclosing.tenant in (None, tenant) else recorder.template  # Ids are their tenant's own.
@@ -307,6 +331,7 @@ class Run:
         if outer:
             self._entry.enclosing_run_ids = outer.enclosing_run_ids + ((outer.owner.run_id,) if parent else ())
         self._entry.restrictions = restrictions
+        self._entry.capped_by = (*self._entry.enclosing_run_ids, *(each.owner.run_id for each in around))
         recorder.make_current(self._entry)
         return self._entry
 
@@ -444,6 +469,11 @@ def entry_options_of(run: Run) -> EntryOptions:
 def open_entry_of(run: Run) -> OpenEntry:
     """Returns the entry that records the run's calls. Raises UsageError if the run has not been entered."""
     return run._entered
+
+
+def was_capped(run: Run) -> bool:
+    """Returns whether a spend cap has refused a request of this entry, or of a run inside it."""
+    return run._entry is not None and run._entry.was_capped
 
 
 def may_have_earlier_entries(run: Run) -> bool:

@@ -16,6 +16,7 @@ from pydantic_settings import NoDecode
 
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.schemas import RunfoldError
+from runfold.schemas.terms import MAX_SPEND_CAP
 from runfold.util.durations import seconds_in
 
 PREFIX: Final = "RUNFOLD_"
@@ -90,6 +91,14 @@ class Settings(KafkaSettings):
     """A TOML file of the MCP servers that `runfold serve` fronts, and the contracts of their tools."""
     prices: Path | None = None
     """A TOML file of prices that outrank the bundled ones, for the process that folds."""
+    run_cap: float | None = Field(None, ge=0, le=MAX_SPEND_CAP)
+    """The spend cap, in US dollars, of a run that is given none. A header can only lower it. By default, none."""
+    tenant_daily_cap: float | None = Field(None, ge=0, le=MAX_SPEND_CAP)
+    """The spend cap, in US dollars, of each tenant's day, unless `runfold caps` has set one. By default, none."""
+    unpriced_call_usd: float = Field(0.1, ge=0, le=MAX_SPEND_CAP)
+    """What a paid request whose usage is not read, such as for an image, counts for against a spend cap."""
+    unpriced_batch_usd: float = Field(10, ge=0, le=MAX_SPEND_CAP)
+    """What a batch counts for against a spend cap."""
     retention_days: float | None = Field(None, gt=0, le=36500)
     """Days after its last event that an ended run leaves the database, archive and embedded log. By default, never."""
     archive_url: str | None = None

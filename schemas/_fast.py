@@ -98,6 +98,7 @@ def _detail_encoder() -> _Encoder:
         "bytes": _bytes,
         "long": lambda number: _LONGS[number] if 0 <= number < _TABLE_SIZE else _long(number),
         "boolean": {False: b"\0", True: b"\1"}.__getitem__,
+        "double": struct.Struct("<d").pack,
     }
     return _encoder(json.loads(avro.checked_in(Event)[-1])["fields"][len(_FIELDS)]["type"], primitives)
 

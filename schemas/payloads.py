@@ -23,6 +23,7 @@ class Terms(Payload, kw_only=True):
     metadata_only: A[bool, doc("No content is stored.")] = False
     redacted: A[bool, doc("A writer without a redaction hook stores no content.")] = False
     hosted: A[dict[str, str], doc("By version, the rules of each hosted policy as JSON. Empty if not known.")] = {}
+    spend_cap: A[float | None, doc("The dollars after which it, with its children, makes no further call.")] = None
 
 
 class Entry(Payload, kw_only=True):

@@ -32,6 +32,7 @@ class Reason(StrEnum):
     """Why a call or a run is in its state. The provider's own word is kept beside it, as `provider_status`."""
 
     HTTP_ERROR = "http_error"
+    SPEND_CAP = "spend_cap"
     PROVIDER_ERROR = "provider_error"
     CONNECTION_FAILED = "connection_failed"
     PROVIDER_CANCELLED = "provider_cancelled"
@@ -85,6 +86,7 @@ class Reason(StrEnum):
 
 REASONS: Final[dict[str, str]] = {
     Reason.HTTP_ERROR: "The provider answered with an error status.",
+    Reason.SPEND_CAP: "A request was not sent, because its run or its tenant had reached a spend cap.",
     Reason.PROVIDER_ERROR: "The provider reported a failure inside a reply with a good status.",
     Reason.CONNECTION_FAILED: "No reply arrived. The provider may still have run the request.",
     Reason.PROVIDER_CANCELLED: "The provider reports the call as cancelled.",

@@ -71,6 +71,7 @@ async def send(
     entry = SystemEntry(context, job.run_id, _entry(runtime, job))
     observer = context.request_guard.observe_job(entry, sanitized, created) if created.hosted_policy else None
     exchange = ExchangeRecorder(entry, sanitized, lambda _: None, observer)
+    exchange.hold = spend.follow(sanitized) if (spend := context.spend_guard) else None
     wait = 0.0
     try:
         async with asyncio.timeout(job.call.expires_at / 1e6 - time.time() if cursor else _LONGEST_FETCH_S):

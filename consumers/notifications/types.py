@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from runfold.projections.store.notifications import APPROVAL_OPENED, UNKNOWN_TYPE
+from runfold.projections.store.spend import CAP_REACHED
 
 WRITE_DUPLICATED: Final = "write.duplicated"
 WRITE_IN_DOUBT: Final = "write.in_doubt"
@@ -32,6 +33,12 @@ TYPES: Final[Mapping[str, NotificationType]] = {
     ),
     "handler.gave_up": NotificationType(
         "A handler gave up on a run", "runs were given up by their handlers", "handlers?run={run_id}", "handlers"
+    ),
+    CAP_REACHED: NotificationType(
+        "A tenant has reached its daily spend cap",
+        "tenants have reached their daily spend caps",
+        "runs?tenant={tenant}",
+        "runs",
     ),
     UNKNOWN_TYPE: NotificationType(
         "A new unknown type is in quarantine",

@@ -27,8 +27,8 @@ from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
-from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
-from runfold.producers.tap.transport import begin_async
+from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.tap.transport import begin_async, hold_other_async
 from runfold.schemas import Ending
 from runfold.schemas.names import InvalidNameError
 
@@ -86,6 +86,8 @@ class ProxiedRequest:
         )
         if operation := self.headers.get("runfold-operation"):  # It is not forwarded, but tells equal requests apart.
             self._outgoing.headers = {**self._outgoing.headers, "runfold-operation": operation}
+        if hold_id := self.headers.get(HOLD_HEADER):
+            self._outgoing.headers = {**self._outgoing.headers, HOLD_HEADER: hold_id}
         self._ours: Headers = []
         self._has_started = self._is_sse = self._is_binary = self._client_left = False
         self._body_read = asyncio.Event()
@@ -181,9 +183,13 @@ class ProxiedRequest:
             self._body_read.set()
         async with contextlib.AsyncExitStack() as stack:
             answered = None
-            if run_headers.run_id is not None or run_headers.consequential:
+            may_count = run_headers.terms.spend_cap is not None or recorder.counts_other(
+                self._outgoing, None, for_anyone=True
+            )
+            if run_headers.run_id is not None or run_headers.consequential or may_count:
                 entry = await stack.enter_async_context(self._entered(recorder, enter, run_headers))
-                answered = stack.enter_context(recorder.other(self._outgoing, entry))
+                hold = await hold_other_async(recorder, self._outgoing, entry)
+                answered = stack.enter_context(recorder.other(self._outgoing, entry, hold))
             response = await self._request(connections, self._chunks(limits.FILE_UPLOAD_S) if has_body else None)
             if answered is not None:
                 answered(response.status, text_of(end_to_end(response.raw_headers)))
@@ -274,11 +280,13 @@ class ProxiedRequest:
             if chunk and not exchange.guards:
                 async for _ in feed.read(chunk):
                     pass
+                await feed.count(is_last=response.content.at_eof())
                 await self._write(chunk)
                 continue
             async for judged in feed.read(chunk):
                 if not self._has_started:  # Until now, a refusal could still have its own status.
                     await self._start(response.status, headers)
+                await feed.count()
                 await self._write(judged)
             if exchange.error is not None:
                 raise exchange.error

@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Final
 
+import anyio
 import httpx2
 
 from runfold.producers.adapters.wire import eventstream
@@ -18,6 +19,7 @@ from runfold.producers.tap.body import BodyDecoder
 from runfold.producers.tap.http_libraries import content_decoder
 from runfold.schemas import Ending, Purpose
 
+_STORE_S: Final = 2.0
 _SLICE_BYTES: Final = 64 << 10
 _INLINE_BYTES: Final = 64 << 10
 _INLINE_FRAMES: Final = 300
@@ -107,6 +109,20 @@ class ReplyFeed:
             if exchange.guards:
                 raise
             await self.end(Ending.BROKEN, error)
+
+    async def count(self, *, is_last: bool = False) -> None:
+        """Stores the call's cost if what was read shows it, since the client's next call may reach another gateway."""
+        exchange = self._exchange
+        if exchange.hold is None or (spend := exchange.entry.recorder_context.spend_guard) is None:
+            return
+        if is_last:
+            async for _ in self.read(b""):
+                pass
+        elif not exchange.guards:
+            exchange.catch_up()
+        if spend.has_unstored:
+            with anyio.move_on_after(_STORE_S):
+                await anyio.to_thread.run_sync(spend.store, abandon_on_cancel=True)
 
     async def end(self, how: Ending, error: BaseException | None = None) -> None:
         if self._is_little(is_end=True):

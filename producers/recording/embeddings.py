@@ -17,6 +17,7 @@ from runfold.producers.recording.compression import EncodingError, decompressed
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.spend import is_refusal
 from runfold.schemas import Detail, Draft, Ending, Kind, Outcome, Purpose, Reason, Reply, State
 
 _NO_REPLY: Final = stops.Stop(State.FAILED, Reason.CONNECTION_FAILED)
@@ -31,6 +32,7 @@ def sanitized_of(outgoing: OutgoingRequest) -> SanitizedRequest:
     body = outgoing.body
     with contextlib.suppress(EncodingError):
         body = decompressed(body, outgoing.content_encoding)
+    sanitized.body_bytes = len(body)
     request.model = request.model or requested_model(body)
     digest = hashlib.sha256(repr((request.purpose, request.model)).encode())
     digest.update(body)
@@ -57,6 +59,8 @@ class EmbeddingsExchange(ExchangeRecorder):
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
         self.status, self.idle_since, self._reply = status, time.monotonic(), reply_of(status, headers)
+        self._is_capped = is_refusal(status, headers)
+        self.entry.was_capped |= self._is_capped
 
     def feed(self, chunk: bytes) -> bytes:
         self._was_read = True
@@ -80,14 +84,18 @@ class EmbeddingsExchange(ExchangeRecorder):
             self.ended = True
         found, stop = self._found, self._stop(how)
         is_error = stop is stops.HTTP_ERROR
+        reason = Reason.SPEND_CAP if self._is_capped else stop.reason
         detail = Detail(
             request=structs.replace(self.sanitized.request, headers={}),
             reply=self._reply,
-            outcome=Outcome(state=stop.state, reason=stop.reason, model=None if is_error else found.model),
+            outcome=Outcome(state=stop.state, reason=reason, model=None if is_error else found.model),
             usage=None if is_error else found.usage(final=stop is stops.DONE),
             span=(self.sanitized.draft.detail or Detail()).span,
         )
         self._stream.write([Draft(Kind.OTHER_REQUEST, None, detail)], self._began_at)
+        if self.hold is not None:
+            self.hold.see(Kind.OTHER_REQUEST, detail)
+            self.hold.end(self.status, type(error).__name__)
         self.entry.live.discard(self)
         self._on_end(self)
         return b""

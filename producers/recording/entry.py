@@ -14,6 +14,7 @@ from runfold.producers.privacy.scrubber import scrub
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.exceptions import message_of, traceback_of
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.spend import Hold
 from runfold.producers.recording.turns import Turn
 from runfold.producers.recording.withholding import is_withheld, withhold
 from runfold.producers.recording.writer import StreamWriter
@@ -57,6 +58,32 @@ class RequestGuard(Protocol):
         """Raises unless a read-only run may send the request."""
 
 
+class SpendGuard(Protocol):
+    """Counts requests against caps. `payer` is the entry whose run and tenant they count for."""
+
+    def counts_call(self, payer: "OpenEntry | None", sanitized: SanitizedRequest) -> bool:
+        """Returns whether `admit_call` would ask the database."""
+
+    def admit_call(self, payer: "OpenEntry", sanitized: SanitizedRequest) -> Hold | None:
+        """Returns the hold of a call that counts, or raises `SpendRefusal`."""
+
+    def counts_other(self, payer: "OpenEntry | None", outgoing: OutgoingRequest, *, for_anyone: bool = False) -> bool:
+        """Returns whether a request that is no model call counts, or with `for_anyone` whether it may."""
+
+    def admit_other(self, payer: "OpenEntry | None", outgoing: OutgoingRequest) -> Hold:
+        """Returns the hold of such a request, or raises `SpendRefusal`."""
+
+    def follow(self, sanitized: SanitizedRequest) -> Hold:
+        """Returns what counts a job's cost in place of its estimate, should this fetch show it."""
+
+    @property
+    def has_unstored(self) -> bool:
+        """Whether a cost is known here, and not yet to other processes."""
+
+    def store(self) -> None:
+        """Waits until the database has those costs, unless it fails."""
+
+
 class HostedRules(Protocol):
     """A `HostedPolicy`, as far as producers know it: they hand it on, and a `RequestGuard` applies it.
 
@@ -71,6 +98,10 @@ class RecorderContext(Protocol):
     """What entries need of their ledger. `Runtime` implements it, and its identity tells one ledger from another."""
 
     redactor: Redactor | None
+
+    @property
+    def spend_guard(self) -> SpendGuard | None:
+        return None
 
     @property
     def request_guard(self) -> RequestGuard: ...
@@ -143,6 +174,10 @@ class OpenEntry:
         self.hosted: HostedRules | None = None
         self.enclosing_run_ids: tuple[str, ...] = ()
         """The other runs that it was entered inside, the outermost first."""
+        self.spend_cap = entry.terms.spend_cap if entry.terms else None
+        self.capped_by: tuple[str, ...] = ()
+        """The runs whose caps, if they have any, its calls count against too."""
+        self.is_cap_stored = self.was_capped = False
         self.restrictions: tuple[Restriction, ...] = ()
         """The restrictions of the runs around it, and then its own."""
         self.check_lease: Callable[[], None] | None = None

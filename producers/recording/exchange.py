@@ -25,6 +25,7 @@ from runfold.producers.recording.entry import ExchangeObserver, OpenEntry
 from runfold.producers.recording.exceptions import message_of
 from runfold.producers.recording.joining import may_join
 from runfold.producers.recording.request import SanitizedRequest
+from runfold.producers.recording.spend import Hold, is_refusal
 from runfold.producers.recording.turns import Turn, listener
 from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reason, Reply, Unknown
 from runfold.schemas.kinds import KindRole, kinds_with
@@ -83,6 +84,10 @@ class ExchangeRecorder:
     comes costs four times as much, because the SDK's work between two chunks empties the processor's caches.
     One that guards reads each at once, and only the writing of its deltas waits. Either way they are joined.
     """
+
+    hold: Hold | None = None
+    """Set if it counts against a spend cap."""
+    _is_capped = False
 
     def __init__(
         self,
@@ -143,6 +148,8 @@ class ExchangeRecorder:
         with self._lock:
             if not self.ended:
                 self.status, self.idle_since = status, time.monotonic()
+                self._is_capped = is_refusal(status, headers)
+                self.entry.was_capped |= self._is_capped
                 self._reader = ReplyReader(
                     self.sanitized.route, self.sanitized.json, status, headers.get("content-type")
                 )
@@ -236,6 +243,8 @@ class ExchangeRecorder:
                 how = Ending.STOPPED if self.stopped_by else Ending.WITHHELD
             if self._held or not (self._reads_closed and how in (Ending.CLOSED, Ending.ABANDONED)):
                 self._write_closing(how, error)
+            if self.hold is not None:
+                self.hold.end(self.status, type(error).__name__)
         self.entry.live.discard(self)
         self._on_end(self)
         return passed
@@ -294,6 +303,10 @@ class ExchangeRecorder:
                     is_named = is_whole if self.sanitized.route.streamed else bool(is_whole or outcome.object_id)
                     self._reported_end = is_named and outcome.reason != Reason.HTTP_ERROR
                 self.object_id = (detail.outcome and detail.outcome.object_id) or self.object_id
+                if self._is_capped and detail.outcome is not None:
+                    detail.outcome = structs.replace(detail.outcome, reason=Reason.SPEND_CAP)
+                if self.hold is not None:
+                    self.hold.see(draft.kind, detail)
                 tokens = self.turn.tokens
                 self.turn.update(draft, detail)
                 if self.turn.tokens != tokens:

@@ -10,7 +10,9 @@ from urllib.parse import quote, unquote_to_bytes
 
 from runfold.producers.adapters import JsonError, parse_json
 from runfold.schemas import Terms
+from runfold.schemas.errors import UsageError
 from runfold.schemas.names import InvalidNameError, checked_labels, checked_name
+from runfold.schemas.terms import checked_cap
 
 _PLAIN: Final = "!#$&'()*+/:;<>?@[]^`|"
 _SWITCH: Final = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "": False}
@@ -71,7 +73,12 @@ class RunHeaders:
             labels,
             switch("Runfold-Consequential"),
             _origin(headers.get("runfold-order", "").strip()),
-            Terms(metadata_only=capture == "metadata", redacted=switch("Runfold-Redacted"), hosted=hosted),
+            Terms(
+                metadata_only=capture == "metadata",
+                redacted=switch("Runfold-Redacted"),
+                hosted=hosted,
+                spend_cap=_cap(headers.get("runfold-spend-cap", "").strip()),
+            ),
             switch("Runfold-Read-Only"),
             name("Runfold-Session"),
             name("Runfold-User"),
@@ -89,6 +96,8 @@ class RunHeaders:
             headers["Runfold-Capture"] = "metadata"
         if self.terms.hosted:
             headers["Runfold-Hosted"] = _policies_header(self.terms.hosted)
+        if self.terms.spend_cap is not None:
+            headers["Runfold-Spend-Cap"] = repr(self.terms.spend_cap)
         switches = {"Consequential": self.consequential, "Redacted": self.terms.redacted, "Read-Only": self.read_only}
         return headers | {f"Runfold-{name}": "true" for name, is_on in switches.items() if is_on}
 
@@ -102,6 +111,13 @@ def _decoded(header: str, value: str) -> str:
         return unquote_to_bytes(value.strip().encode("latin-1")).decode()
     except UnicodeError:
         raise InvalidNameError(f"The header {header} is not UTF-8. Percent-encode it.") from None
+
+
+def _cap(value: str) -> float | None:
+    try:
+        return checked_cap("The header Runfold-Spend-Cap", value) if value else None
+    except UsageError as error:
+        raise InvalidNameError(str(error)) from None
 
 
 def _origin(value: str) -> Origin | None:

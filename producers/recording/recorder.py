@@ -20,8 +20,9 @@ from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
 from runfold.producers.recording.failover import failover_in
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.spans import Content, OpenSpan
+from runfold.producers.recording.spend import Hold, SpendRefusal, is_refusal
 from runfold.producers.tap.playback import PlaybackTransport
-from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Purpose, RunfoldError, Unknown
+from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Outcome, Purpose, Reason, RunfoldError, State, Unknown
 from runfold.schemas.terms import terms_of
 
 logger: Final = logging.getLogger("runfold")
@@ -29,10 +30,14 @@ logger: Final = logging.getLogger("runfold")
 ABANDON_AFTER_S: Final = 5.0
 """A reply that nobody has read for this long, in a run that the program has left, counts as abandoned."""
 
+_NEVER_SENT: Final = "ConnectError"
 _WARN_EVERY_S: Final = 60.0
 _RETRY_WITHIN_S: Final = 180.0
 _REMEMBERED_FAILURES: Final = 1000
 _REMEMBERED_JOBS: Final = 10_000
+
+
+Answered = Callable[[int, Mapping[str, str]], None]
 
 
 class ContextLostError(RunfoldError):
@@ -157,8 +162,10 @@ class Recorder:
     def begin(self, sanitized: SanitizedRequest, entry: OpenEntry | None) -> ExchangeRecorder:
         """Begins to record a model call, or embeddings, that is about to be sent.
 
-        Without an entry, it gets a run of its own.
+        Without an entry, it gets a run of its own. If a spend cap stops it, that is recorded as its reply, and
+        `SpendRefusal` is raised.
         """
+        payer = self._payer(entry)
         if entry is None:
             self._note_escape()
         else:
@@ -178,10 +185,17 @@ class Recorder:
             sanitized.draft.detail.span = span
         observer: ExchangeObserver | None = None
         is_judged = admission.needs_guard(sanitized, entry)
+        hold, refusal = None, None
         try:
+            if spend := self.recorder_context.spend_guard:
+                hold = spend.admit_call(payer or entry, sanitized)
             if is_judged or sanitized.mcp_servers:
                 observer = self.recorder_context.request_guard.observe(entry, sanitized)
+        except SpendRefusal as error:
+            refusal = error
         except BaseException as error:
+            if hold is not None:
+                hold.end(None, _NEVER_SENT)
             if own_run:
                 entry.close(error)
                 self._unwatch_if_done(entry)
@@ -201,7 +215,40 @@ class Recorder:
         if own_run:
             entry.close(None)
         self._watch(entry)
+        exchange.hold = hold
+        if refusal is not None:
+            headers, body = refusal.reply(sanitized)
+            exchange.answered(refusal.status, headers)
+            exchange.feed(body)
+            exchange.end(Ending.EOF)
+            raise refusal
         return exchange
+
+    def may_wait(self, sanitized: SanitizedRequest, entry: OpenEntry | None) -> bool:
+        """Returns whether `begin` may wait for the database or the log."""
+        spend = self.recorder_context.spend_guard
+        is_counted = spend is not None and spend.counts_call(self._payer(entry), sanitized)
+        return is_counted or admission.needs_guard(sanitized, entry)
+
+    def _payer(self, entry: OpenEntry | None) -> OpenEntry | None:
+        """Returns the entry whose caps hold. A thread that has outlived a run still has that run's."""
+        return entry or current.restricting(self.recorder_context)
+
+    def counts_other(self, outgoing: OutgoingRequest, entry: OpenEntry | None, *, for_anyone: bool = False) -> bool:
+        """Returns whether a request that is no model call counts against a spend cap, and so needs `hold_other`."""
+        spend = self.recorder_context.spend_guard
+        return spend is not None and spend.counts_other(self._payer(entry), outgoing, for_anyone=for_anyone)
+
+    def hold_other(self, outgoing: OutgoingRequest, entry: OpenEntry | None) -> Hold:
+        """Counts such a request, or records its refusal and raises `SpendRefusal`. It waits for the database."""
+        spend = self.recorder_context.spend_guard
+        assert spend is not None
+        try:
+            return spend.admit_other(self._payer(entry), outgoing)
+        except SpendRefusal as refusal:
+            with self.other(outgoing, entry) as answered:
+                answered(refusal.status, refusal.headers)
+            raise
 
     def _open_own_run(self) -> OpenEntry:
         """Opens a run for a call outside any run.
@@ -257,13 +304,39 @@ class Recorder:
             self.recorder_context.request_guard.admit_read_only(ended, outgoing)
 
     @contextlib.contextmanager
-    def other(self, outgoing: OutgoingRequest, entry: OpenEntry) -> Iterator[Callable[[int, Mapping[str, str]], None]]:
-        """Records a request that is no model call. Give the reply's status and headers to what it yields."""
+    def other(self, outgoing: OutgoingRequest, entry: OpenEntry | None, hold: Hold | None = None) -> Iterator[Answered]:
+        """Records a request that is no model call. Give the reply's status and headers to what it yields.
+
+        Outside any run it is only counted.
+        """
+        statuses: list[int] = []
+        error_type = None
+        with self._recording_other(outgoing, entry) if entry else contextlib.nullcontext() as record:
+
+            def answered(status: int, headers: Mapping[str, str]) -> None:
+                statuses.append(status)
+                if record is not None:
+                    record(status, headers)
+
+            try:
+                yield answered
+            except BaseException as error:
+                error_type = type(error).__name__
+                raise
+            finally:
+                if hold is not None:
+                    hold.end(next(iter(statuses), None), error_type)
+
+    @contextlib.contextmanager
+    def _recording_other(self, outgoing: OutgoingRequest, entry: OpenEntry) -> Iterator[Answered]:
         detail, at = Detail(request=structs.replace(SanitizedRequest(outgoing).request, headers={})), entry.clock.now()
         detail.span, stream = spans.span_detail(entry), entry.new_stream()
 
         def answered(status: int, headers: Mapping[str, str]) -> None:
             detail.reply = reply_of(status, headers)
+            if is_refusal(status, headers):
+                entry.was_capped = True
+                detail.outcome = Outcome(state=State.FAILED, reason=Reason.SPEND_CAP)
 
         try:
             yield answered

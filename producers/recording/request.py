@@ -20,6 +20,8 @@ from runfold.producers.recording.offered_tools import OfferedTool, mcp_servers_i
 from runfold.schemas import Detail, Draft, Kind, Purpose, Request, RunfoldError
 
 OPERATION_HEADER: Final = "Runfold-Operation"
+HOLD_HEADER: Final = "runfold-hold"
+"""A tap that has counted a request against a spend cap says so, lest a gateway count it again."""
 
 _TRACEPARENT: Final = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-")
 _MAX_PATH_CHARS: Final = 2048
@@ -57,6 +59,7 @@ class SanitizedRequest:
         """Set if the request lets a third party write."""
         self.operation = outgoing.headers.get(OPERATION_HEADER.lower(), "").strip() or None
         """The application's name for the work, which tells such a request from an equal one."""
+        self.hold_id = outgoing.headers.get(HOLD_HEADER)
         self.json, raw, redacted, plain = None, None, False, b""
         self.former_fingerprint: str | None = None
         """Of the body with the credentials that `json` still holds. runfold 0.1 identified operations by it."""
@@ -66,6 +69,7 @@ class SanitizedRequest:
                 self.json, raw, redacted = _cleaned(plain, credentials)
         except (EncodingError, JsonError) as error:
             self.fault, redacted = error.with_traceback(None), True  # What cannot be read may hold credentials.
+        self.body_bytes = len(plain or outgoing.body)
         needs_body = self.route.purpose is Purpose.CREATE and self.route.session is None and outgoing.path is not None
         if self.json is None and self.fault is None and (outgoing.body or needs_body):
             self.fault = JsonError("The body is not a JSON object.")

@@ -13,13 +13,13 @@ import httpx2
 
 from runfold.producers.adapters import route
 from runfold.producers.context import current
-from runfold.producers.recording.admission import needs_guard
 from runfold.producers.recording.embeddings import sanitized_of
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
-from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.spend import Hold, SpendRefusal
 from runfold.producers.tap.body import BodyDecoder, ReadAhead
 from runfold.producers.tap.detection import closes_at_stop_reason
 from runfold.producers.tap.http_libraries import RECORDED, library_of, stream_type
@@ -86,23 +86,37 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if not hasattr(self._inner, "handle_request"):
             raise TypeError(f"A sync client cannot use the async transport {type(self._inner).__name__}.")
         with _outermost(request) as is_outermost:
-            return self._record(request) if is_outermost else self._inner.handle_request(request)
+            if not is_outermost:
+                return self._inner.handle_request(request)
+            pending = self._pending(request)
+            try:
+                return self._record(request, pending)
+            except SpendRefusal as refusal:
+                return _refused(request, pending.outgoing, refusal)
 
     async def handle_async_request(self, request: Any) -> Any:
         if not hasattr(self._inner, "handle_async_request"):
             raise TypeError(f"An async client cannot use the sync transport {type(self._inner).__name__}.")
         with _outermost(request) as is_outermost:
-            return await (self._record_async if is_outermost else self._inner.handle_async_request)(request)
+            if not is_outermost:
+                return await self._inner.handle_async_request(request)
+            pending = self._pending(request)
+            try:
+                return await self._record_async(request, pending)
+            except SpendRefusal as refusal:
+                return _refused(request, pending.outgoing, refusal)
 
-    def _record(self, request: httpx2.Request) -> Any:
-        outgoing, entry, _ = pending = self._pending(request)
+    def _record(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
+        outgoing, entry, _ = pending
         if outgoing.route.is_read or self._batch_entry(outgoing, entry):
             outgoing.body = request.read()
         self._admit(outgoing, entry)
         if not outgoing.route.is_read:
-            with self._other(request, pending) as answered:
+            hold = self._recorder.hold_other(outgoing, entry) if self._recorder.counts_other(outgoing, entry) else None
+            with self._other(request, pending, hold) as answered:
                 return answered(self._inner.handle_request(request))
         exchange = self._recorder.begin(pending.sanitized(), entry)
+        _name_hold(request, exchange.hold)
         try:
             response = self._inner.handle_request(request)
             if self._is_misdirected(OUTCOME_HEADER in response.headers, entry):
@@ -113,15 +127,17 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             raise
         return self._tapped(request, response, outgoing, exchange)
 
-    async def _record_async(self, request: httpx2.Request) -> Any:
-        outgoing, entry, _ = pending = self._pending(request)
+    async def _record_async(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
+        outgoing, entry, _ = pending
         if outgoing.route.is_read or self._batch_entry(outgoing, entry):
             outgoing.body = await request.aread()
         self._admit(outgoing, entry)
         if not outgoing.route.is_read:
-            with self._other(request, pending) as answered:
+            hold = await hold_other_async(self._recorder, outgoing, entry)
+            with self._other(request, pending, hold) as answered:
                 return answered(await self._inner.handle_async_request(request))
         exchange = await begin_async(self._recorder, pending.sanitized(), entry)
+        _name_hold(request, exchange.hold)
         try:
             response = await self._inner.handle_async_request(request)
             if self._is_misdirected(OUTCOME_HEADER in response.headers, entry):
@@ -166,14 +182,16 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             restricting.recorder_context.request_guard.admit_batch(restricting, SanitizedRequest(outgoing))
 
     @contextlib.contextmanager
-    def _other(self, request: httpx2.Request, pending: _PendingRequest) -> Iterator[Callable[[httpx2.Response], Any]]:
+    def _other(
+        self, request: httpx2.Request, pending: _PendingRequest, hold: Hold | None
+    ) -> Iterator[Callable[[httpx2.Response], Any]]:
         """Records a request that is no model call. What it yields takes the response, and returns it."""
         outgoing, entry = dataclasses.replace(pending.outgoing, body=b""), pending.entry
-        with self._recorder.other(outgoing, entry) if entry else contextlib.nullcontext() as record:
+        _name_hold(request, hold)
+        with self._recorder.other(outgoing, entry, hold) as record:
 
             def answered(response: httpx2.Response) -> httpx2.Response:
-                if record is not None:
-                    record(response.status_code, response.headers)
+                record(response.status_code, response.headers)
                 if response.status_code in REDIRECTS:
                     self._note(request, Redirect(outgoing))
                 return response
@@ -250,7 +268,7 @@ async def begin_async(
 
     The thread that claims a request cannot be cancelled, so what it begins must still be ended.
     """
-    if not needs_guard(sanitized, entry):
+    if not recorder.may_wait(sanitized, entry):
         return recorder.begin(sanitized, entry)
     if running_loop() is None:  # Trio waits for a thread before it cancels.
         return await anyio.to_thread.run_sync(recorder.begin, sanitized, entry)
@@ -261,6 +279,22 @@ async def begin_async(
         with anyio.CancelScope(shield=True), contextlib.suppress(RunfoldError):
             (await begun).end(given_up(), httpx2.ConnectError("The request was given up before it was sent."))
         raise
+
+
+async def hold_other_async(recorder: Recorder, outgoing: OutgoingRequest, entry: OpenEntry | None) -> Hold | None:
+    if not recorder.counts_other(outgoing, entry):
+        return None
+    return await anyio.to_thread.run_sync(recorder.hold_other, outgoing, entry)
+
+
+def _name_hold(request: httpx2.Request, hold: Hold | None) -> None:
+    if hold is not None and hold.id is not None:
+        request.headers[HOLD_HEADER] = hold.id
+
+
+def _refused(request: httpx2.Request, outgoing: OutgoingRequest, refusal: SpendRefusal) -> Any:
+    library, (headers, body) = library_of(request), refusal.reply(outgoing)
+    return library.Response(refusal.status, headers=headers, stream=library.ByteStream(body))
 
 
 def _ending(error: BaseException) -> Ending:

@@ -1,6 +1,8 @@
 """Works out what each call or other paid request is billed for."""
 
 from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
 from typing import Final, NamedTuple
 
 from msgspec import structs
@@ -15,7 +17,7 @@ from runfold.projections.fold.evidence import Evidence
 from runfold.projections.fold.facts import TimedFact
 from runfold.projections.fold.sessions import Session
 from runfold.projections.times import to_datetime
-from runfold.schemas import Kind, Purpose, Reply, Request, Role, Usage
+from runfold.schemas import HostedTool, Kind, Purpose, Reply, Request, Role, Usage
 
 _MAY_HAVE_RUN: Final = frozenset({408, 499, 502, 504, 524})
 """Something on the way gave up waiting, which does not stop the model."""
@@ -81,6 +83,21 @@ def bill_of_request(timed: TimedFact, prices: Prices) -> Bill:
     api = request.api or ("openai" if "/embeddings" in (request.path or "") else "gemini")
     context = _pricing_context(request, api, detail.outcome.model, timed.at)._replace(is_embedding=True)
     return _bill(context, prices.parts(detail.usage or Usage(), context), [], no_spend_reason)
+
+
+def parts_of_reply(
+    request: Request, model: str | None, usage: Usage, hosted: Iterable[HostedTool], at: datetime, prices: Prices
+) -> list[PricedUsage]:
+    """Prices a reply that has not been folded."""
+    api = request.api or ("openai" if "/embeddings" in (request.path or "") else "gemini")
+    context = _pricing_context(request, api, model, 0)._replace(at=at, is_embedding=request.api is None)
+    counted, _ = _hosted_units([HostedUse(tool, 0, False) for tool in hosted], units_in(usage.units))
+    return prices.parts(structs.replace(usage, units=counted | usage.units), context)
+
+
+def cost_nothing(status: int | None, error_type: str | None) -> bool:
+    """Returns whether a request that reported no usage was turned away, or never sent."""
+    return error_type in _NEVER_SENT if status is None else _rejects(Reply(status=status))
 
 
 def _pricing_context(request: Request, api: str | None, model: str | None, at: int) -> PricingContext:

@@ -81,6 +81,12 @@ def _embeddings_not_made_good(evidence: Evidence) -> list[Outcome]:
     return [outcome for fingerprint, outcome in ends if fingerprint not in answered]
 
 
+def _was_capped(evidence: Evidence) -> bool:
+    """Returns whether a spend cap stopped a request that is no model call. A call says so itself."""
+    is_capped = any(outcome.reason == Reason.SPEND_CAP for outcome in _embeddings_not_made_good(evidence))
+    return is_capped and evidence.verdict != "accepted"
+
+
 def _rests_on_embeddings(evidence: Evidence) -> bool:
     has_write = evidence.history.uses.has_write or any(use.proposal.access != Access.READ for use in evidence.uses)
     return not (evidence.calls or has_write or evidence.verdict)
@@ -132,6 +138,13 @@ _UNLESS_EXPIRED: Final = (
         State.IN_PROGRESS,
         Reason.CALL_OPEN,
         lambda evidence: any(exchange.is_open for exchange in evidence.exchanges),
+    ),
+    Rule(
+        "A spend cap stopped embeddings that were not sent since, or another request that is no model call, and no "
+        "verdict accepts the run",
+        State.FAILED,
+        Reason.SPEND_CAP,
+        _was_capped,
     ),
     Rule(
         "A write was refused, and no verdict accepts that",

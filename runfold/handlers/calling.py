@@ -1,19 +1,21 @@
 """Enters a run again as its log describes it, and calls the handler there."""
 
 import asyncio
+import contextlib
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
 from runfold.handlers.handler import Handler
 from runfold.handlers.inspection import Finding
 from runfold.producers.recording.headers import RunHeaders
-from runfold.run import EntryOptions, Resumption, Run, open_entry_of, set_entry_options
+from runfold.run import EntryOptions, Resumption, Run, open_entry_of, set_entry_options, was_capped
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Terms
 from runfold.schemas.causes import Cause
-from runfold.schemas.errors import UsageError
+from runfold.schemas.errors import Suspension, UsageError
 from runfold.schemas.terms import strictest, terms_of
+from runfold.workflows import CannotResumeError
 
 
 def causes_to_call_for(finding: Finding) -> list[Cause]:
@@ -59,7 +61,7 @@ def entry_for(
 
 
 def call(handler: Handler, run: Run) -> None:
-    with run:
+    with _giving_up_at_a_cap(run), run:
         _check_lease(run)
         if inspect.iscoroutine(result := handler.function(run)):
             result.close()
@@ -68,10 +70,26 @@ def call(handler: Handler, run: Run) -> None:
 
 
 async def acall(handler: Handler, run: Run) -> None:
-    async with run:
-        await asyncio.to_thread(_check_lease, run)
-        await cast(Awaitable[object], handler.function(run))
-        _check_finished(run)
+    with _giving_up_at_a_cap(run):
+        async with run:
+            await asyncio.to_thread(_check_lease, run)
+            await cast(Awaitable[object], handler.function(run))
+            _check_finished(run)
+
+
+@contextlib.contextmanager
+def _giving_up_at_a_cap(run: Run) -> Iterator[None]:
+    """Makes a failure last if a spend cap has refused one of the handler's requests, as it would on every try."""
+    try:
+        yield
+    except Suspension:
+        raise
+    except Exception as error:
+        if was_capped(run):
+            raise CannotResumeError(
+                "A spend cap has refused the handler's request.", "a spend cap is reached"
+            ) from error
+        raise
 
 
 def _check_lease(run: Run) -> None:

@@ -15,7 +15,7 @@ from runfold.projections.store.terms import StoredTerms, TermsReader
 from runfold.projections.views.queries import Queries
 from runfold.runtime.lookups import Lookups
 from runfold.schemas import Entry, Terms
-from runfold.schemas.terms import allows_content, strictest, terms_of
+from runfold.schemas.terms import allows_content, lowest, strictest, terms_of
 from runfold.settings import Settings
 
 
@@ -29,6 +29,7 @@ class KnownRun(NamedTuple):
     """See `Queries.latest`."""
     session: str | None = None
     user: str | None = None
+    spend_cap: float | None = None
 
 
 class KnownRuns:
@@ -57,11 +58,13 @@ class KnownRuns:
                 named.insert(0, indexed := remembered(self._log.file, run_id))
                 stated += filter(None, [indexed.terms])
         seen: dict[str, int] = {}
+        cap = None
         if self._is_shared or ((known or waits) and not stated):
             query = functools.partial(self._folded, run_id, with_order=with_order and self._is_shared)
             with contextlib.suppress(DatabaseError):
                 folded, seen = self.lookups.ask(query, waits=waits or any(each.consequential for each in known))
                 if folded:
+                    cap = folded.spend_cap
                     named.insert(0, folded)
                     known.insert(0, RunKey(run_id, folded.workflow, folded.tenant, folded.consequential))
                     stated += [folded.terms] if folded.workflow or folded.terms.metadata_only else []
@@ -73,7 +76,8 @@ class KnownRuns:
         )
         session = next((each.session for each in named if each.session), None)
         user = next((each.user for each in named if each.user), None)
-        return KnownRun(owner, strictest(stated) if stated else None, seen, session, user)
+        cap = lowest(cap, *(each.spend_cap for each in stated))
+        return KnownRun(owner, strictest(stated) if stated else None, seen, session, user, cap)
 
     def _folded(self, run_id: str, *, with_order: bool) -> tuple[StoredTerms | None, dict[str, int]]:
         try:

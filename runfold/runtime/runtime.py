@@ -32,6 +32,7 @@ from runfold.runtime.live.tails import Tails
 from runfold.runtime.live.tokens import ReplyTokens
 from runfold.runtime.lookups import Lookups
 from runfold.runtime.run_reader import RunReader
+from runfold.runtime.spend.meter import SpendMeter
 from runfold.schemas import Draft, Entry, Event, Reason, RunfoldError, Terms, Unknown
 from runfold.schemas.decoding import Decoder
 from runfold.schemas.names import clipped
@@ -121,8 +122,11 @@ class Runtime(RecorderContext):
             approval_timeout_ms=round(settings.approval_timeout * 1000) if settings.approval_timeout else None,
             service=settings.service,
             release=settings.release,
-            terms=Terms(metadata_only=settings.capture != "full", redacted=redactor is not None),
+            terms=Terms(
+                metadata_only=settings.capture != "full", redacted=redactor is not None, spend_cap=settings.run_cap
+            ),
         )
+        self.spend = SpendMeter(settings, self.database, self.controls, is_playback=playback is not None)
         self.recorder = Recorder(self, template, self.commit, playback, str(settings.dir.resolve()))
         self._remaining: Remaining | None = None
         self._is_closing = self._warned_of_late_events = False
@@ -175,6 +179,10 @@ class Runtime(RecorderContext):
             catch_up=None if self.recorder.playback else self.backend.catch_up,
             playback=self.recorder.playback,
         )
+
+    @property
+    def spend_guard(self) -> SpendMeter:
+        return self.spend
 
     @property
     def request_guard(self) -> RequestGuard:
@@ -389,6 +397,7 @@ class Runtime(RecorderContext):
         if remaining:
             logger.warning("The ledger is closed. %s", remaining)
         if not from_signal:
+            self.spend.close()
             self.writer.stop()
             self.controls.close()
             for subscription in self.subscriptions.copy():
@@ -418,6 +427,7 @@ class Runtime(RecorderContext):
                 self.subscriptions.pop().disown()
             self.tails = self.tails.successor_in_child()
             self.recorder.start_afresh()
+            self.spend.start_afresh()
             if self._notifier is not None:
                 self._notifier.start_afresh()
 

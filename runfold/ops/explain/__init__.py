@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from runfold.ops.explain import runs, spans, tools
-from runfold.ops.explain.calls import call_explainer
+from runfold.ops.explain.calls import call_explainer, spend_cap
 from runfold.ops.explain.context import ExplanationContext, NextStep, count
 from runfold.ops.explain.exceptions import RaisedException, exceptions_of
 from runfold.ops.explain.handlers import describe_handler
@@ -81,6 +81,7 @@ EXPLAINERS: Final[dict[str, Callable[[ExplanationContext], None]]] = {
     Reason.HTTP_ERROR: call_explainer(
         "Read the provider's answer. A 429 or a 5xx may pass; others need a change.", "show"
     ),
+    Reason.SPEND_CAP: spend_cap,
     Reason.PROVIDER_ERROR: call_explainer(
         "Read the provider's error, and quote the request id to the provider.", "show"
     ),

@@ -1,8 +1,10 @@
 """Explains the states that a run has from its calls."""
 
+import shlex
 from collections.abc import Callable
 
 from runfold.ops.explain.context import NAMED_AT_MOST, ExplanationContext, command_line, count, error_of, excerpt, when
+from runfold.producers.recording.spend import REFUSAL_STATUS
 from runfold.projections.views.models import CallView
 from runfold.schemas import Reason
 from runfold.schemas.vocabulary import BAD_STATES
@@ -50,3 +52,21 @@ def call_explainer(advice: str, words: str = "replay") -> Callable[[ExplanationC
             context.suggest_accepting()
 
     return explainer
+
+
+def spend_cap(context: ExplanationContext) -> None:
+    run = context.run
+    for call in context.first_few([call for call in run.calls if call.standing and call.reason == Reason.SPEND_CAP]):
+        refusal = call.error.message if call.error else None
+        context.add_detail(
+            f"Call {run.calls.index(call) + 1} of {len(run.calls)} was refused at {when(call.started_at)}.", refusal
+        )
+    for each in context.first_few([each for each in run.other_requests if each.http_status == REFUSAL_STATUS]):
+        context.add_detail(f"Its request to {each.path} was refused at {when(each.at)}.")
+    context.add_detail("A run's own cap cannot be raised, so what is left of its work then needs a new run.")
+    context.add_step(
+        "If it was its tenant's cap, raise that, or wait for the next day in UTC.",
+        command_line("caps list", options=f"--tenant={shlex.quote(run.tenant)}" if run.tenant else ""),
+    )
+    context.suggest_resuming()
+    context.suggest_accepting()

@@ -112,7 +112,7 @@ class Failover:
 
         A refusal, a bad output and a wrong request are answers. Asking elsewhere would be shopping around.
         """
-        if not self._context.sent:
+        if not self._context.sent or self._context.sent[-1][1].reason == Reason.SPEND_CAP:
             return None
         if result.error is not None:
             return None if result.error.kind in _OF_THE_REQUEST else str(result.error.kind)

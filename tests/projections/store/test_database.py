@@ -21,6 +21,7 @@ from runfold.projections.store import (
     notification_tables,
     removal_tables,
     resumption_tables,
+    spend_tables,
     tables,
     webhooks,
 )
@@ -52,6 +53,7 @@ def test_the_migrations_build_the_tables(database_url):
         both = [tables.metadata, authority_tables.metadata, job_tables.metadata, webhooks.metadata]
         both += [removal_tables.metadata, archive_tables.metadata, key_tables.metadata]
         both += [notification_tables.metadata, resumption_tables.metadata, conversation_tables.metadata]
+        both += [spend_tables.metadata]
         assert {each.metadata for each in (authority_tables, authority_tables, authority_tables)} == {both[1]}
         assert compare_metadata(MigrationContext.configure(connection, opts=options), both) == []
         # Alembic compares neither, and bulk inserts go by the order.
