@@ -4,6 +4,7 @@ import sys
 from typing import Final, TypeVar, cast
 
 from runfold.schemas import RunfoldError, Unknown
+from runfold.util.versions import is_older
 
 
 class UnknownEventError(RunfoldError):
@@ -35,18 +36,22 @@ class LeaseLostError(RunfoldError):
 
 
 _Error = TypeVar("_Error", bound=RunfoldError)
-_TWINS: Final[dict[type, type]] = {}
+_TWINS: Final[dict[tuple[type, ...], type]] = {}
 
 
 def unretried(error: type[_Error]) -> type[_Error]:
     """Returns the error's class in a form that no SDK retries.
 
-    Anthropic's SDK wraps and retries whatever a transport raises, unless it is one of that SDK's own errors.
+    Anthropic's SDK wraps and retries whatever a transport raises, unless it is one of that SDK's own errors. So do
+    older releases of OpenAI's.
     """
-    sdk_error = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
-    if sdk_error is not None and error not in _TWINS:
-        _TWINS[error] = type(error.__name__, (error, sdk_error), {"__module__": __name__})
-    return cast(type[_Error], _TWINS.get(error, error))
+    sdk_errors = [getattr(sys.modules.get("anthropic"), "AnthropicError", None)]
+    if is_older("openai", "3.76"):
+        sdk_errors.append(getattr(sys.modules.get("openai"), "OpenAIError", None))
+    bases = (error, *filter(None, sdk_errors))
+    if len(bases) > 1 and bases not in _TWINS:
+        _TWINS[bases] = type(error.__name__, bases, {"__module__": __name__})
+    return cast(type[_Error], _TWINS.get(bases, error))
 
 
 def stop_error(run_id: str, unknown: Unknown) -> UnknownEventError:

@@ -25,6 +25,7 @@ from runfold.producers.tap.detection import closes_at_stop_reason
 from runfold.producers.tap.http_libraries import RECORDED, library_of, stream_type
 from runfold.producers.tap.network import running_loop
 from runfold.producers.tap.playback import OUTCOME_HEADER, PREFIX, misdirected
+from runfold.producers.tap.retrying_sdks import raising, response_type, retries_our_errors
 from runfold.schemas import Ending, RunfoldError
 
 _REDIRECTED: Final = "runfold_redirect"
@@ -88,11 +89,15 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         with _outermost(request) as is_outermost:
             if not is_outermost:
                 return self._inner.handle_request(request)
-            pending = self._pending(request)
             try:
+                pending = self._pending(request)
                 return self._record(request, pending)
             except SpendRefusal as refusal:
                 return _refused(request, pending.outgoing, refusal)
+            except RunfoldError as error:
+                if retries_our_errors(request):
+                    return raising(request, error)
+                raise
 
     async def handle_async_request(self, request: Any) -> Any:
         if not hasattr(self._inner, "handle_async_request"):
@@ -100,11 +105,15 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         with _outermost(request) as is_outermost:
             if not is_outermost:
                 return await self._inner.handle_async_request(request)
-            pending = self._pending(request)
             try:
+                pending = self._pending(request)
                 return await self._record_async(request, pending)
             except SpendRefusal as refusal:
                 return _refused(request, pending.outgoing, refusal)
+            except RunfoldError as error:
+                if retries_our_errors(request):
+                    return raising(request, error)
+                raise
 
     def _record(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
         outgoing, entry, _ = pending
@@ -221,7 +230,9 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             headers = library.Headers(
                 [each for each in headers.raw if each[0].lower() not in (b"content-encoding", b"content-length")]
             )
-        return library.Response(response.status_code, headers=headers, stream=body, extensions=response.extensions)
+        return response_type(request)(
+            response.status_code, headers=headers, stream=body, extensions=response.extensions
+        )
 
     def _is_misdirected(self, is_playback: bool, entry: OpenEntry | None) -> bool:
         """Returns whether a real ledger has met a playback.

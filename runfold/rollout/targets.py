@@ -16,6 +16,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Api, RunfoldError
 from runfold.upstreams import Upstream, Upstreams
 from runfold.util.config_files import Table, choices, digest
+from runfold.workflows.loop.sdks import require_sdk_for
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
@@ -106,6 +107,7 @@ class Clients:
 
     def method(self, target: Target, *, is_async: bool = False, stream: bool = False) -> Callable[..., Any]:
         """Returns the SDK's method that calls the model. With `stream`, it returns a stream."""
+        require_sdk_for(target.api)
         client = self.client(target, is_async=is_async)
         if is_async and target.provider == "gemini":
             client = client.aio

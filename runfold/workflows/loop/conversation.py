@@ -37,6 +37,7 @@ from runfold.workflows.loop.resume import (
     was_handed_on,
     was_read,
 )
+from runfold.workflows.loop.sdks import require_sdk_to_continue
 from runfold.workflows.loop.steps import Ask, LoopRun, Poll, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop, ToolRuns, answers_to
 from runfold.workflows.recorded_run import WAITING, RecordedRun, is_answer
@@ -318,6 +319,8 @@ class Conversation:
             goes_on = bool(reply.requests) and all(not answerable or each.type in answerable for each in reply.requests)
         else:
             goes_on = reply.reason == Reason.PAUSED and self._form.pause_continued_by == "loop"
+            if reply.reason == Reason.PAUSED and self._form.pause_continued_by == "sdk":
+                require_sdk_to_continue()
         if not goes_on:
             return reply.state, reply.reason
         return (reply.state, "turn_limit") if turns >= self._max_turns else None

@@ -9,6 +9,7 @@ from runfold.producers.adapters.registry import APIS, conversation_form, model_a
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.producers.tap._genai import contents_of
 from runfold.schemas import Api
+from runfold.util.versions import require
 from runfold.workflows.errors import WorkflowError
 
 
@@ -58,7 +59,20 @@ def form_of(create: Callable[..., Any], api: str | None) -> ConversationForm:
         api = _api_of(create)
     elif api not in model_apis():
         raise WorkflowError(f"There is no API {api!r:.50}. Choose one of {', '.join(Api)}.")
+    if _owner_of(create).__module__.startswith("google.genai."):
+        require_sdk_for(api)
     return _WITH_SDK_TYPES.get(api) or conversation_form(api)
+
+
+def require_sdk_for(api: str) -> None:
+    """Raises UsageError if the installed SDK speaks an earlier form of the API than its adapter reads."""
+    if api == Api.GEMINI_INTERACTIONS:
+        require("google-genai", "2.0", "Gemini's Interactions API")
+
+
+def require_sdk_to_continue() -> None:
+    """Raises UsageError if a reply that Gemini paused stayed so because the SDK cannot continue it."""
+    require("google-genai", "3.0", "Continuing a reply that Gemini paused")
 
 
 def for_streaming(form: ConversationForm, create: Callable[..., Any], request: Json) -> tuple[Callable[..., Any], Json]:
@@ -78,11 +92,16 @@ def _beside(create: Callable[..., Any], name: str) -> Callable[..., Any] | None:
     return getattr(getattr(create, "__self__", None), name, None)
 
 
+def _owner_of(create: Callable[..., Any]) -> type:
+    return type(getattr(create, "__self__", None))
+
+
 def _api_of(create: Callable[..., Any]) -> str:
-    owner, name = type(getattr(create, "__self__", None)), getattr(create, "__name__", None)
+    owner, name = _owner_of(create), getattr(create, "__name__", None)
     for form in filter(None, (spec.conversation for spec in APIS.values())):
         method = form.sdk_method
-        is_owner = owner.__module__.startswith(method.module) and owner.__name__.endswith(method.owner)
+        owner_name = owner.__name__.removesuffix("Resource")  # As google-genai before 2.9 names it.
+        is_owner = owner.__module__.startswith(method.module) and owner_name.endswith(method.owner)
         if is_owner and name is not None and name in (method.path.rpartition(".")[2], method.streaming):
             return form.api
     raise WorkflowError(
