@@ -13,6 +13,7 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.ops.tenancy import no_such_run
 from runfold.producers.privacy.redaction import Redactor
 from runfold.producers.tap import sockets
+from runfold.producers.tap.boto import tap_client
 from runfold.producers.tap.instrumentation import Instrumentation
 from runfold.producers.tap.network import NETWORK_OPTIONS, Network
 from runfold.producers.tap.playback import PlaybackTransport, address_in_base_urls
@@ -49,6 +50,8 @@ _HandlerFunction = TypeVar("_HandlerFunction", bound=Callable[[Run], object])
 
 _with_handlers: Final[dict["Ledger", None]] = {}
 """The open ledgers that have a handler, for `runfold resume`."""
+
+_Client = TypeVar("_Client")
 
 
 class Ledger:
@@ -243,8 +246,14 @@ class Ledger:
         tapped = {name: self._tapped(options.get(name) or {}) for name in ("client_args", "async_client_args")}
         return HttpOptions.model_validate(options | tapped)
 
+    def boto_client(self, client: _Client) -> _Client:
+        """Makes one `bedrock-runtime` client of boto3 or aiobotocore record its calls, and returns it."""
+        if not tap_client(client, self._runtime.recorder):
+            raise UsageError(f"boto_client takes a bedrock-runtime client, not a {type(client).__name__}.")
+        return client
+
     def instrument(self) -> Instrumentation:
-        """Taps every client of the three SDKs in this process, until `.undo()` on the result or `close`."""
+        """Taps every client of the three SDKs and of boto in this process, until `.undo()` on the result or `close`."""
         self._runtime.check_open()
         self._instrumentation = Instrumentation.of(self._runtime.recorder)
         return self._instrumentation

@@ -145,6 +145,7 @@ class Api(StrEnum):
     ANTHROPIC_MESSAGES = "anthropic.messages"
     GEMINI_INTERACTIONS = "gemini.interactions"
     GEMINI_GENERATE_CONTENT = "gemini.generate_content"
+    BEDROCK_CONVERSE = "bedrock.converse"
 
 
 class AgentApi(StrEnum):

@@ -26,12 +26,14 @@ class Guardrail:
     def read(self, frame: Json, *, is_body: bool) -> None:
         for holder in (frame, frame.get("message"), frame.get("delta"), frame.get("response")):
             if isinstance(holder, dict) and (ACTION in holder or TRACE in holder):
-                actions = list(_actions(holder.get(TRACE)))
-                intervened = holder.get(ACTION) in _INTERVENED
-                self._intervened |= intervened
-                self._blocked |= "BLOCKED" in actions
-                self._masked |= "ANONYMIZED" in actions
-                self._is_body = is_body
+                self.report(holder.get(TRACE), intervened=holder.get(ACTION) in _INTERVENED, is_body=is_body)
+
+    def report(self, trace: Any, *, intervened: bool, is_body: bool) -> None:
+        actions = list(_actions(trace))
+        self._intervened |= intervened
+        self._blocked |= "BLOCKED" in actions
+        self._masked |= "ANONYMIZED" in actions
+        self._is_body = is_body
 
     def blocks(self, said: list[str]) -> bool:
         if self._blocked or not self._intervened or self._masked:

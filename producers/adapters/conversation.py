@@ -19,7 +19,7 @@ class SdkMethod(NamedTuple):
 
     path: str
     """From the client, such as `responses.create`."""
-    module: str
+    module: str | tuple[str, ...]
     """How the module of the method's class begins."""
     owner: str
     """How the name of that class ends."""
@@ -98,6 +98,14 @@ class ConversationForm(ABC):
         """Returns an object of the SDK as JSON."""
         body: Json = reply.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
         return body
+
+    def sdk_arguments(self, request: Json) -> Json:
+        """Returns a request's JSON as the SDK's method takes it."""
+        return request
+
+    def stream_of(self, reply: Any) -> Any:
+        """Returns the stream in what the SDK's method returned, or that itself if it holds none."""
+        return reply
 
     def as_items(self, conversation: Any) -> list[Any]:
         """Returns a conversation as a list, in whichever form the SDK was given it."""

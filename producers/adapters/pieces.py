@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import msgspec
 
+from runfold.producers.adapters.bedrock_blocks import typed_parts
 from runfold.producers.adapters.request_body import either
 from runfold.producers.adapters.wire.json_text import JsonError, dump, parse_text
 from runfold.producers.adapters.wire.shapes import dig, label
@@ -81,7 +82,9 @@ def _of_object(role: str, part: dict[str, Any]) -> Iterator[Piece]:
     kind = label(part.get("type"))
     if kind in REASONING_TYPES or part.get("thought") is True:
         return
-    if kind in _CALLS:
+    if (typed := typed_parts(part)) is not None:
+        yield from pieces_in(role, typed)
+    elif kind in _CALLS:
         yield _call(part, part)
     elif kind in _RESULTS:
         yield _result(part.get(_RESULTS[kind]), part)

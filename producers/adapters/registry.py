@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Final
 
 from runfold.producers.adapters import (
     anthropic_messages,
+    bedrock_converse,
     gemini_generate_content,
     gemini_interactions,
     openai_chat,
@@ -25,6 +26,7 @@ APIS: Final[dict[str, ApiSpec]] = {
         openai_chat.SPEC,
         anthropic_messages.SPEC,
         gemini_generate_content.SPEC,
+        bedrock_converse.SPEC,
         openai_sessions.SPEC,
         anthropic_sessions.SPEC,
     )

@@ -126,6 +126,8 @@ class ApiSpec:
     """Returns a string if the request continues a reply that it does not hold."""
 
     # Tools that the provider runs.
+    tool_fields: Callable[[Body], Body] = lambda body: body
+    """Returns `tools`, `tool_choice` and the like as Messages spells them, for an API that keeps them elsewhere."""
     offered_tools: Callable[[Mapping[str, Any]], Iterable[tuple[Any, Any]]] = tool_by_type
     """Returns the name and the options of each tool in one item of a request's `tools`."""
     always_searches: Callable[[Body], bool] = _never

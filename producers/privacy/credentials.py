@@ -118,7 +118,7 @@ class Credentials:
         self._arguments = ""
         """The end of the tool arguments that have been streamed."""
         self.keeps_encoded_frames = True
-        """Bedrock's frames hold base64, in which a redaction hook would find nothing."""
+        """Bedrock's frames have checksums and may hold base64, so a redaction hook cannot mend them."""
         for name, value in headers:
             if _names_credential(name):
                 signed = _SIGV4.match(value)  # The rest of it is the names of headers.
@@ -320,10 +320,12 @@ class Credentials:
     def _must_drop(self, frame: bytes) -> bool:
         """Returns whether an encoded frame must be left out.
 
-        Nothing can be masked inside base64, so such a frame is kept whole or not at all.
+        Nothing can be masked inside base64 or under a checksum, so such a frame is kept whole or not at all.
         """
         self._is_encoded = True
         if not self.keeps_encoded_frames:
+            return True
+        if any(value in frame for value in self._values):
             return True
         # Three bytes make four characters, so a value has three spellings, by where it starts.
         starts = (value[skipped:] for value in self._values for skipped in range(3))

@@ -21,6 +21,8 @@ _SAME_TOOL: Final = {
     "google_search": "web_search",
     "google_search_retrieval": "web_search",
     "enterprise_web_search": "web_search",
+    "nova_grounding": "web_search",
+    "nova_code_interpreter": "code_execution",
     "url_context": "web_fetch",
     "code_interpreter": "code_execution",
     "bash_code_execution": "code_execution",
@@ -58,7 +60,8 @@ def common_name(name: str) -> str:
 
 
 def offers_in(api: str | None, body: Mapping[str, Any] | None) -> list[OfferedTool]:
-    spec, tools = spec_of(api), _one_or_more(dig(body, "tools"))
+    body = spec.tool_fields(body) if (spec := spec_of(api)) else body
+    tools = _one_or_more(dig(body, "tools"))
     for item in objects(dig(body, "input")) + objects(dig(body, "messages")):  # A turn can add tools.
         if "tools" in item and item.get("type") != "mcp_list_tools":
             tools += objects(item["tools"])

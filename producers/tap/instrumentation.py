@@ -1,4 +1,4 @@
-"""Taps the model traffic of every httpx2 and httpx client in the process, those that exist already included.
+"""Taps the model traffic of every httpx2, httpx and boto client in the process, those that exist already included.
 
 The tap goes around whichever transport a client picks for a request, so its own transport, proxy and TLS settings hold.
 """
@@ -12,7 +12,7 @@ from typing import Any, Final, Self
 import httpx2
 
 from runfold.producers.recording.recorder import Recorder
-from runfold.producers.tap import _genai, sockets
+from runfold.producers.tap import _botocore, _genai, boto, sockets
 from runfold.producers.tap.detection import is_for_a_provider
 from runfold.producers.tap.http_libraries import CHOOSES_TRANSPORT, RECORDED
 from runfold.producers.tap.transport import Tap, follows_redirect
@@ -32,7 +32,7 @@ class _SelectiveTap:
 
     def _for(self, request: httpx2.Request) -> Any:
         is_ours = RECORDED not in request.extensions and (follows_redirect(request) or is_for_a_provider(request))
-        return self._tap if is_ours else self._inner
+        return self._tap if is_ours and not boto.is_sending.get() else self._inner
 
     def handle_request(self, request: httpx2.Request) -> Any:
         return self._for(request).handle_request(request)
@@ -69,6 +69,11 @@ class Instrumentation:
             self._wrap(client, CHOOSES_TRANSPORT, self._tapped)
         if importlib.util.find_spec("aiohttp"):  # Where it is installed, Google's SDK prefers it for async calls.
             self._wrap(_genai.api_client_class(), _genai.CHOOSES_AIOHTTP, self._needs_aiohttp)
+        for endpoint in _botocore.endpoint_classes():
+            send = getattr(endpoint, _botocore.SENDS)
+            tapped = boto.tapped_send(send, lambda: self._recorder if _active is self else None)
+            self._replaced.append((endpoint, _botocore.SENDS, send, tapped))
+            setattr(endpoint, _botocore.SENDS, tapped)
 
     def _wrap(self, owner: type, name: str, change: Callable[[Any, Any], Any]) -> None:
         original = getattr(owner, name)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 STANDARD: Final = "standard"
 
-_MAKERS: Final = {"openai": "openai", "anthropic": "anthropic", "gemini": "google"}
+_MAKERS: Final = {"openai": "openai", "anthropic": "anthropic", "gemini": "google", "bedrock": "aws"}
 """The provider that made an API, by the first word of the API's name."""
 _TIER_NAMES: Final = dict.fromkeys(("", "auto", "default", "on_demand", "traffic_type_unspecified"), STANDARD)
 

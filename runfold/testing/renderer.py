@@ -35,7 +35,7 @@ def to_raw(answer: Answer, request: Request, serial: int) -> Raw:
                 headers["retry-after"] = f"{answer.retry_after:g}"
                 headers["retry-after-ms"] = str(max(1, round(answer.retry_after * 1000)))
             body = encode(dialect.error_body(answer.status, answer.message))
-            return Raw(body, answer.status, {**headers, **answer.headers})
+            return Raw(body, answer.status, {**headers, **dialect.error_headers(answer.status), **answer.headers})
         case Embeddings():
             return Raw(encode(embeddings_body(answer, request)), 200, headers, gzip=answer.gzip)
         case Reply():

@@ -43,6 +43,7 @@ class Request:
             or self._field("stream") is True
             or self.query.get("stream") == "true"
             or self.path.endswith((":streamGenerateContent", ":streamRawPredict", "/invoke-with-response-stream"))
+            or self.path.endswith("/converse-stream")
         )
 
     @property

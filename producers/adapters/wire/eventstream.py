@@ -1,4 +1,4 @@
-"""Amazon's binary event stream, in which Bedrock wraps each event of a model as base64.
+"""Amazon's binary event stream, in which Bedrock sends Converse's events as JSON, and InvokeModel's as base64.
 
 A message is its length, the length of its headers, a CRC-32 of those two, the headers, a payload, and a CRC-32 of all.
 """
@@ -15,6 +15,8 @@ from runfold.producers.adapters.wire.shapes import dig
 from runfold.schemas import RunfoldError
 
 CONTENT_TYPE: Final = "application/vnd.amazon.eventstream"
+TYPE_PREFIX: Final = "bedrock."
+"""It begins the `type` of an event that is named by its header. The event itself is under `payload`."""
 PRELUDE_BYTES: Final = 12
 HIGHEST_FIRST_BYTE: Final = MAX_FRAME_BYTES >> 24
 """A message starts with its length, and so with a byte that starts no text."""
@@ -59,7 +61,8 @@ def unwrap(message: bytes) -> tuple[str, bytes]:
         return "error", json.dumps({"type": "error", "error": error}).encode()
     name = headers.get(":event-type", "") if kind == "event" else kind
     if (kind, name) != ("event", "chunk"):
-        return "", json.dumps({"type": f"bedrock.{name}"}).encode()  # No adapter knows it.
+        event = payload if kind == "event" and value is not None else b"null"
+        return "", b'{"type":%s,"payload":%s}' % (json.dumps(TYPE_PREFIX + name).encode(), event)
     try:
         data = base64.b64decode(dig(value, "bytes"), validate=True)
     except (TypeError, ValueError):

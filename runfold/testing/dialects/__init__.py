@@ -4,6 +4,7 @@ from typing import Final
 
 from runfold.testing.dialects.anthropic_messages import AnthropicMessages
 from runfold.testing.dialects.base import Dialect
+from runfold.testing.dialects.bedrock_converse import BedrockConverse
 from runfold.testing.dialects.gemini_generate_content import GeminiGenerateContent
 from runfold.testing.dialects.gemini_interactions import GeminiInteractions
 from runfold.testing.dialects.openai_chat import OpenAIChat
@@ -11,5 +12,12 @@ from runfold.testing.dialects.openai_responses import OpenAIResponses
 
 DIALECTS: Final[dict[str, type[Dialect]]] = {
     dialect.api: dialect
-    for dialect in (OpenAIResponses, OpenAIChat, AnthropicMessages, GeminiInteractions, GeminiGenerateContent)
+    for dialect in (
+        OpenAIResponses,
+        OpenAIChat,
+        AnthropicMessages,
+        GeminiInteractions,
+        GeminiGenerateContent,
+        BedrockConverse,
+    )
 }

@@ -85,6 +85,10 @@ class Dialect(ABC):
     @abstractmethod
     def error_body(status: int, message: str) -> Json: ...
 
+    @staticmethod
+    def error_headers(status: int) -> dict[str, str]:
+        return {}
+
     def failed_body(self, message: str) -> Json:
         """Returns a failure that is not streamed, and yet has status 200."""
         return self.error_body(500, message)
