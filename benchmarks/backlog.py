@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from benchmarks.replies import reply_of
+from benchmarks.replies import MEASURED_APIS, reply_of
 from benchmarks.report import WrongResultError
 from runfold import Ledger, Run, RunView
 from runfold.log.records import Record
@@ -33,7 +33,7 @@ class Backlog(NamedTuple):
 def recorded(folder: Path, runs: int = RUNS) -> Backlog:
     """Records the runs with an embedded ledger in that folder. Each run has one call, and the five APIs take turns."""
     with Ledger(dir=folder) as ledger:
-        for number, api in zip(range(runs), itertools.cycle(Api)):
+        for number, api in zip(range(runs), itertools.cycle(MEASURED_APIS)):
             with ledger.run("support", run_id=f"run-{number}", tenant=f"t{number % 7}", labels={"n": number}) as run:
                 _record_call(run, api, render(reply_of(DELTAS, seed=number), api))
         views = {f"run-{number}": ledger.wait(f"run-{number}") for number in range(runs)}

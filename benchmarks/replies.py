@@ -11,6 +11,9 @@ from typing import Final
 from runfold.schemas import Api
 from runfold.testing import Raw, Reply, ScriptedProvider, Usage, render
 
+MEASURED_APIS = tuple(api for api in Api if api is not Api.BEDROCK_CONVERSE)
+"""The mix of traffic on which the published figures rest."""
+
 _PROSE: Final = (
     "Your refund for the order was approved on Tuesday and should reach the card that you paid with within five "
     "business days. If it has not arrived by then, please reply to this message so we can trace it with our bank."

@@ -14,7 +14,7 @@ from msgspec import structs
 
 import infra
 from benchmarks.allowing import AllowsAll
-from benchmarks.replies import reply_of
+from benchmarks.replies import MEASURED_APIS, reply_of
 from benchmarks.report import Comparison, WrongResultError
 from runfold import Ledger, Settings
 from runfold.log.local.log import LocalLog
@@ -28,7 +28,7 @@ from runfold.projections.views.search import find
 from runfold.replay.steps import Replay
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import Runtime
-from runfold.schemas import Api, Event, Kind
+from runfold.schemas import Event, Kind
 from runfold.schemas.codec import encode
 from runfold.testing import render
 from runfold.workflows import tool
@@ -57,7 +57,7 @@ def look_up(order: str, currency: str) -> str:
 
 def _recorded() -> list[list[Event]]:
     """Returns a run that was cut, then one that completed for each API, as the adapters record them."""
-    replies = [(api, render(reply_of(5, seed=1), api)) for api in Api]
+    replies = [(api, render(reply_of(5, seed=1), api)) for api in MEASURED_APIS]
     replies.insert(0, (replies[0][0], replies[0][1][:-1]))
     with TemporaryDirectory() as folder, Ledger(dir=folder, policy=AllowsAll()) as ledger:
         for number, (api, frames) in enumerate(replies):

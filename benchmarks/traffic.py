@@ -12,7 +12,7 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.record.default_records import DefaultRecordBatch
 
-from benchmarks.replies import reply_of
+from benchmarks.replies import MEASURED_APIS, reply_of
 from runfold import Ledger, Settings
 from runfold.log.kafka.sender import partition_of
 from runfold.log.records import headers_of
@@ -93,7 +93,7 @@ def _recorded(shape: Shape, api: Api) -> list[list[Encoded]]:
 
 def commits_of(shape: Shape, number: int) -> list[list[Encoded]]:
     """Returns the events of the run with that number, commit by commit. Runs take the APIs in turn."""
-    return _recorded(shape, tuple(Api)[number % len(Api)])
+    return _recorded(shape, MEASURED_APIS[number % len(MEASURED_APIS)])
 
 
 def _chunks(shape: Shape, numbers: Iterable[int]) -> Iterator[RunChunk]:

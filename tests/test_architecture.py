@@ -66,6 +66,10 @@ PRIVATE_PARTS = [
         for name in ("openai", "anthropic")
     ),
     PrivateParts("openai", "producers/tap/_socket_owners.py", {"openai.lib._websocket": "_open_sync"}),
+    *(
+        PrivateParts(name, "producers/tap/_botocore.py", {"botocore.endpoint": "_endpoint_prefix"})
+        for name in ("botocore", "aiobotocore")
+    ),
     PrivateParts("anyio", "producers/context/threads.py", {"anyio._backends._asyncio": "run_sync_in_worker_thread"}),
     PrivateParts("aiohttp", "producers/gateway/upstream.py", {"aiohttp.streams": "_read_nowait"}),
 ]

@@ -94,6 +94,10 @@ class ConversationForm(ABC):
         """Returns enough of the request's body to tell what output it asks for."""
         return {**settings, **(settings.get("extra_body") or {})}
 
+    def is_reply(self, reply: Any) -> bool:
+        """Returns whether `dump` takes what the SDK's method returned."""
+        return hasattr(reply, "model_dump")
+
     def dump(self, reply: Any) -> Json:
         """Returns an object of the SDK as JSON."""
         body: Json = reply.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)

@@ -27,10 +27,13 @@ def describe_input(request: Request, body: Body, raw: bytes) -> None:
     spec = spec_of(request.api)
     pieces = list(pieces_of(body, spec.input_fields)) if body and spec and not spec.session and is_create else []
     if not pieces:
+        raw += (request.model or "").encode() if ":prompt/" in (request.model or "") else b""
         request.input_digest = hashlib.sha256(raw if is_create else repr(request.target_id).encode()).hexdigest()[:32]
         return
     is_compaction = (request.path or "").partition("?")[0].endswith("/compact")
     setting = [request.continues, is_compaction, *filter(None, (dig(body, name) for name in _SETTING))]
+    if ":prompt/" in (request.model or ""):  # Bedrock names a stored prompt in place of the model.
+        setting += [request.model, dig(body, "promptVariables")]
     digest = hashlib.sha256(as_bytes(setting))
     points: list[str] = []
     for place, (role, kind, value, _) in enumerate(pieces, 1):
@@ -47,7 +50,8 @@ def describe_input(request: Request, body: Body, raw: bytes) -> None:
 
 def _task(api: str | None, body: Body) -> list[Any]:
     """Returns what tells two tasks on one conversation apart: the fields or tool asked for, and the files to use."""
-    choice, tools = dig(body, "tool_choice"), objects(dig(body, "tools"))
+    offer = spec.tool_fields(body) if (spec := spec_of(api)) else body
+    choice, tools = dig(offer, "tool_choice"), objects(dig(offer, "tools"))
     forced = dig(choice, "name") or dig(choice, "function", "name")
     wanted = requested_output(api, body)
     schemas = [wanted.schema] if wanted else []

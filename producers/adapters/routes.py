@@ -55,6 +55,9 @@ _HARMLESS: Final = re.compile(
       | :(?:countTokens|computeTokens|asyncBatchEmbedContent)
       | :(?:uploadToFileSearchStore|fetchPredictOperation)
       | /model/.+/count-tokens
+      | /model/(?:[\w-]+\.)?(?:amazon\.titan-embed|cohere\.embed)[^/]*/invoke
+      | /guardrail/.+/version/[^/]+/apply
+      | /guardrail-checks/invoke
       | /models/count-tokens:rawPredict
     )$""",
     re.VERBOSE,

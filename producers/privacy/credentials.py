@@ -110,15 +110,13 @@ class Credentials:
     It learns them as it removes them, and so can also remove an echo from the reply.
     """
 
-    __slots__ = ("_arguments", "_drops_frames", "_is_encoded", "_values", "keeps_encoded_frames")
+    __slots__ = ("_arguments", "_drops_frames", "_is_encoded", "_values")
 
     def __init__(self, headers: Iterable[tuple[str, str]]) -> None:
         self._values: dict[bytes, str] = {}
         self._is_encoded = self._drops_frames = False
         self._arguments = ""
         """The end of the tool arguments that have been streamed."""
-        self.keeps_encoded_frames = True
-        """Bedrock's frames have checksums and may hold base64, so a redaction hook cannot mend them."""
         for name, value in headers:
             if _names_credential(name):
                 signed = _SIGV4.match(value)  # The rest of it is the names of headers.
@@ -256,6 +254,12 @@ class Credentials:
                     cleaned = without_keys(frame.raw.decode("latin-1")).encode("latin-1")
                     amend(frame, frame.text, None if self._is_encoded and draft.text != text else cleaned)
 
+    def drop_encoded_frames(self, drafts: list[Draft]) -> None:
+        """Leaves out Bedrock's frames, after `scrub`. A redaction hook cannot edit them under their checksums."""
+        for draft in drafts if self._is_encoded else ():
+            if draft.raw:
+                amend(draft, draft.text, None)
+
     def _scrub_tools(self, drafts: list[Draft]) -> None:
         """Removes credentials from tool arguments and results.
 
@@ -323,8 +327,6 @@ class Credentials:
         Nothing can be masked inside base64 or under a checksum, so such a frame is kept whole or not at all.
         """
         self._is_encoded = True
-        if not self.keeps_encoded_frames:
-            return True
         if any(value in frame for value in self._values):
             return True
         # Three bytes make four characters, so a value has three spellings, by where it starts.

@@ -352,6 +352,7 @@ class ExchangeRecorder:
         if self._pid != os.getpid():  # The stream, with any deltas that wait, is the parent's to write.
             return
         if self._redactor is not None:
+            self.sanitized.credentials.drop_encoded_frames(drafts)
             scrub(drafts, self._stream.secrets)
             self._held += _timed(drafts, at)
         elif self.guards and all(map(may_join, drafts)):

@@ -200,7 +200,6 @@ class Recorder:
                 entry.close(error)
                 self._unwatch_if_done(entry)
             raise
-        sanitized.credentials.keeps_encoded_frames = self.recorder_context.redactor is None
         if sanitized.route.purpose is Purpose.EMBED:
             exchange: ExchangeRecorder = EmbeddingsExchange(entry, sanitized, self._ended)
         else:

@@ -23,7 +23,12 @@ PREFIX: Final = "/runfold-playback"
 """A playback's path is this and a random key. A ledger tells it from a provider's by the first, and the key keeps out
 other users of the machine."""
 
-BASE_URL_VARIABLES: Final = {"OPENAI_BASE_URL": "/v1", "ANTHROPIC_BASE_URL": "", "GOOGLE_GEMINI_BASE_URL": ""}
+BASE_URL_VARIABLES: Final = {
+    "OPENAI_BASE_URL": "/v1",
+    "ANTHROPIC_BASE_URL": "",
+    "GOOGLE_GEMINI_BASE_URL": "",
+    "AWS_ENDPOINT_URL_BEDROCK_RUNTIME": "",
+}
 
 SESSION_PATH: Final = "/runfold/session"
 TOOL_PATH: Final = "/runfold/tool"

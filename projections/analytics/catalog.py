@@ -17,6 +17,7 @@ STANDARD: Final = "standard"
 
 _MAKERS: Final = {"openai": "openai", "anthropic": "anthropic", "gemini": "google", "bedrock": "aws"}
 """The provider that made an API, by the first word of the API's name."""
+_AWS_ARN: Final = re.compile(r"^arn:[^/]+:(?:foundation-model|inference-profile)/")
 _TIER_NAMES: Final = dict.fromkeys(("", "auto", "default", "on_demand", "traffic_type_unspecified"), STANDARD)
 
 TOKEN_PRICES: Final = {
@@ -118,5 +119,6 @@ def provider_at(host: str | None, path: str | None, api: str | None) -> str | No
 def listing(provider_id: str | None, model: str) -> Listing | None:
     if (provider := _providers().get(provider_id or "")) is None:
         return None
+    model = _AWS_ARN.sub("", model)
     found = provider.find_model(model.lower().removeprefix("models/"), all_providers=list(_providers().values()))
     return Listing(found, any(found is each for each in provider.models)) if found else None

@@ -128,9 +128,8 @@ class Prices:
     def _rates(self, context: PricingContext, tier: str, input_tokens: int) -> tuple[dict[str, float], list[str]]:
         """Returns the dollars for one of each unit, and the reason if no token has a price."""
         # Bedrock prices by the region in the requested id, which its replies leave out.
-        name = (
-            (context.requested_model if context.provider == "aws" else None) or context.model or context.requested_model
-        )
+        by_request = context.provider == "aws" and "prompt-router/" not in (context.requested_model or "")
+        name = (context.requested_model if by_request else None) or context.model or context.requested_model
         listed = catalog.listing(context.provider, name) if name else None
         rates = (listed.rates(context.at, tier, input_tokens) if listed else None) or {}
         for override in self.overrides:

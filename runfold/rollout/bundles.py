@@ -27,7 +27,8 @@ MAX_BUNDLE_CHARS: Final = 80_000
 """The limit of its JSON. A bundle must fit in one record of the control log, from which a rollback restores it."""
 
 _SLOT: Final = "{instructions}"
-_RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in Api}), *(api.value for api in Api))
+_PORTABLE: Final = tuple(api for api in Api if APIS[api].portable)
+_RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in _PORTABLE}), *(api.value for api in _PORTABLE))
 
 
 class BundleError(RunfoldError, ValueError):
@@ -127,7 +128,7 @@ class Bundle(_Contents):
             "workflow": manifest.workflow,
             "target_name": file.target,
             "target": manifest.targets[file.target],
-            "adapters": {api.value: APIS[api].revision for api in Api},
+            "adapters": {api.value: APIS[api].revision for api in _PORTABLE},
             "fixtures": file.fixtures or _corpus_version(manifest.folder),
         }
         bundle = cls.model_validate(dict(file) | found)

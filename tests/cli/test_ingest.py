@@ -5,6 +5,7 @@ import pytest
 
 from runfold.schemas import Api
 from runfold.testing import Reply, render
+from tests.apis import SDK_APIS
 
 
 def body(reply=None, api=Api.ANTHROPIC_MESSAGES, streamed=True):
@@ -21,7 +22,7 @@ def save(tmp_path):
 
 
 @pytest.mark.parametrize("streamed", [True, False], ids=["sse", "json"])
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_each_api_is_told_from_its_body_however_the_lines_were_saved(cli, save, api, streamed):
     clean = body(api=api, streamed=streamed).replace(b"\r\n", b"\n")
     forms = [clean, clean.replace(b"\n", b"\r\n"), codecs.BOM_UTF8 + clean, clean.rstrip(), clean.rstrip() + b"\n"]

@@ -15,6 +15,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Api
 from runfold.testing import Reply, Stall, ToolCall, WebSearch
 from runfold.workflows import converse, current_operation, tool
+from tests.apis import SDK_APIS
 from tests.conversation.conftest import chat, outline, poster, read
 from tests.log.local.test_damage import spoil
 from tests.sdks import Sdks
@@ -58,7 +59,7 @@ def loop_of(sdks, api):
     }[api]
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_tool_loop_reads_the_same_in_every_api(ledger, sdks, provider, api):
     calls = [ToolCall("look", {"order": "1"}), ToolCall("look", {"order": "2"})]
     provider.script(Reply("a1", reasoning="Hm.", tool_calls=calls), Reply("a2"))

@@ -10,6 +10,7 @@ import pytest
 
 from runfold.schemas import Api, Kind
 from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, ScriptedProvider, Stall, ToolCall, render
+from tests.apis import SDK_APIS
 from tests.sdks import KEY, logged, stored_bytes
 from tests.server.serving import client_of, serving, through
 
@@ -19,13 +20,13 @@ RESPONSES, STREAM = "/openai/v1/responses", {"model": "m", "stream": True}
 def test_the_python_sdks_work_through_it(ledger, provider, gateway):
     provider.responder = lambda request: Reply(["Hel", "lo"])
     sdks = through(gateway, run="r 1/%C3%A9", workflow="chat", tenant="acme", labels="order=1042, note=a%2Cb")
-    for api in Api:
+    for api in SDK_APIS:
         for streamed in (True, False):
             assert "Hel" in repr(sdks.call(api, streamed))
     view = ledger.wait("r 1/é")
     assert (view.state, view.workflow, view.tenant, len(view.entries)) == ("completed", "chat", "acme", 10)
     assert view.labels == {"order": "1042", "note": "a,b"}
-    assert [(call.api, call.text) for call in view.calls] == [(api, "Hello") for api in Api for _ in "ab"]
+    assert [(call.api, call.text) for call in view.calls] == [(api, "Hello") for api in SDK_APIS for _ in "ab"]
     assert all(KEY in "".join(request.headers.values()) for request in provider.requests)
     assert not any(name.startswith("runfold-") for request in provider.requests for name in request.headers)
     assert KEY.encode() not in stored_bytes(ledger)
@@ -109,7 +110,7 @@ def test_an_upstream_that_is_down_is_a_502(ledger):
     assert ledger.wait("r").reason == "connection_failed"
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_consequential_run_fails_closed_in_the_providers_format(ledger, provider, gateway, api):
     odd = Reply(["a", "b"], tool_calls=[ToolCall("refund")], unknown="event", after=1, gzip=True)
     provider.responder = lambda request: odd

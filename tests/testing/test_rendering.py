@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from runfold.schemas import Api
 from runfold.testing import UNKNOWN_TYPE, Reply, Stop, ToolCall, Usage, WebSearch, render
+from tests.apis import SDK_APIS
 
 BODY_AND_EVENT_TYPES = {
     Api.OPENAI_RESPONSES: (openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
@@ -28,7 +29,7 @@ TERMINALS = {
     Api.GEMINI_INTERACTIONS: b"interaction.completed",
     Api.GEMINI_GENERATE_CONTENT: b"finishReason",
 }
-every_api = pytest.mark.parametrize("api", list(Api))
+every_api = pytest.mark.parametrize("api", SDK_APIS)
 
 
 def payloads(frames):

@@ -15,6 +15,7 @@ from runfold import Ledger
 from runfold.schemas import Api
 from runfold.workflows import CedarPolicy, Question, Resource, WorkflowError, tool
 from runfold.workflows.policy import Spent
+from tests.apis import SDK_APIS
 
 
 class Address(pydantic.BaseModel):
@@ -41,7 +42,7 @@ SDK_TYPES = {
 }
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_contract_renders_to_each_sdks_own_type(api):
     adapter, rendered = pydantic.TypeAdapter(SDK_TYPES[api]), quote.contract.render(api)
     assert adapter.dump_python(adapter.validate_python(rendered), exclude_none=True) == rendered

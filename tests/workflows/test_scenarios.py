@@ -8,6 +8,7 @@ from runfold import Ledger, UnknownEventError
 from runfold.schemas import Api
 from runfold.testing import HttpError, Reply, ToolCall
 from runfold.workflows import Answer, Rejected, Retryable, ToolRefusedError
+from tests.apis import SDK_APIS
 from tests.sdks import Sdks
 from tests.workflows.shop import DONE, POLICY, Refund, asks, converse, trail
 
@@ -20,7 +21,7 @@ def reads(view):
     return view.state, view.reason
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_refund_is_authorized_sent_and_confirmed(ledger, provider, shop, api):
     view, (result,) = converse(ledger, provider, [shop.refund_tool()], [asks(), DONE], api=api)
     (use,) = view.tools

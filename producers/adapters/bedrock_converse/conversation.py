@@ -34,6 +34,9 @@ class ConverseConversation(ConversationForm):
             return [{"role": "user", "content": [{"text": conversation}]}]
         return list(_for_wire(list(conversation)))
 
+    def is_reply(self, reply: Any) -> bool:
+        return isinstance(reply, Mapping)
+
     def dump(self, reply: Any) -> Json:
         return {name: _for_wire(value) for name, value in reply.items() if name != "ResponseMetadata"}
 

@@ -1,5 +1,6 @@
 """Names the events of ConverseStream, and puts a stream of them back together as the reply."""
 
+import base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,10 +40,19 @@ def _apply(block: Json, delta: Json) -> None:
     if "toolResult" in block:
         block["toolResult"].setdefault("content", []).extend(objects(delta.get("toolResult")))
     if "image" in delta:
-        block.setdefault("image", {}).update(stated(delta["image"]))
+        _extend_blob(block.setdefault("image", {}).setdefault("source", {}), "bytes", dig(delta, "image", "source"))
     for name, value in stated(delta.get("reasoningContent")).items():
         reasoning = block.setdefault("reasoningContent", {})
-        extend(reasoning if name == "redactedContent" else reasoning.setdefault("reasoningText", {}), name, value)
+        if name == "redactedContent":
+            _extend_blob(reasoning, name, delta["reasoningContent"])
+        else:
+            extend(reasoning.setdefault("reasoningText", {}), name, value)
+
+
+def _extend_blob(target: Json, name: str, delta: Any) -> None:
+    """Each piece is base64 on its own, so their texts cannot be joined."""
+    if isinstance(piece := dig(delta, name), str):
+        target.setdefault(name, bytearray()).extend(base64.b64decode(piece))
 
 
 def _whole(block: Json) -> Json:
@@ -50,6 +60,9 @@ def _whole(block: Json) -> Json:
     whole: Json = finished(block)
     if pieces is not None:
         whole["toolUse"]["input"] = parsed_or(pieces, {})
+    for holder, name in ((whole.get("reasoningContent"), "redactedContent"), (dig(whole, "image", "source"), "bytes")):
+        if holder and name in holder:
+            holder[name] = base64.b64encode(holder[name]).decode()
     if (thought := dig(whole, "reasoningContent", "reasoningText")) is not None:
         thought.setdefault("text", "")
     text = whole.pop("text", "")

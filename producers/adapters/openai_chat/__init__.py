@@ -93,6 +93,10 @@ SPEC: Final = ApiSpec(
     create_paths=(
         re.compile(r"/chat/completions$"),
         re.compile(r"/mistralai/models/(?P<model>[^/]+):(?:rawPredict|(?P<streamed>streamRawPredict))$"),
+        re.compile(
+            r"/model/(?P<model>(?:arn:[^/]+/)?(?:[\w-]+\.)?openai\.[^/]+)"
+            r"/invoke(?P<streamed>-with-response-stream)?$"
+        ),
     ),
     reply_signs=ReplySigns(_is_reply),
     describe=_describe,

@@ -12,6 +12,7 @@ from runfold.log.parts import join_parts
 from runfold.log.records import LogError
 from runfold.producers.adapters import JsonError, Route, parse_json, route
 from runfold.producers.adapters.wire import eventstream
+from runfold.producers.adapters.wire.shapes import dig
 from runfold.producers.tap.playback import PlaybackError
 from runfold.runtime.runtime import Runtime, UnknownRunError
 from runfold.schemas import Access, Closing, Detail, Draft, Ending, Event, Kind, Reply, Request, ToolStatus, Use
@@ -283,12 +284,13 @@ def offered_in(recording: Recording) -> dict[str, dict[str, Any]]:
     """Returns each function as the recorded requests first offered it, so that a playback needs no MCP server."""
     offered: dict[str, dict[str, Any]] = {}
     bodies = (item.asked.json for item in recording.items if isinstance(item, RecordedCall))
-    waiting = [body.get("tools") for body in bodies if isinstance(body, dict)]
+    waiting = [body.get("tools") or body.get("toolConfig") for body in bodies if isinstance(body, dict)]
     while waiting:
         each = waiting.pop(0)
         if isinstance(each, dict) and isinstance(each.get("name"), str):
             for key in each.keys() & _SCHEMA_KEYS:
-                offered.setdefault(each["name"], {"description": each.get("description", ""), "schema": each[key]})
+                schema = dig(each[key], "json") if key == "inputSchema" else each[key]
+                offered.setdefault(each["name"], {"description": each.get("description", ""), "schema": schema})
         elif isinstance(each, dict | list):
             waiting[:0] = each.values() if isinstance(each, dict) else each
     return offered

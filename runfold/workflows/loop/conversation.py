@@ -269,7 +269,12 @@ class Conversation:
             self._history, self._unsent = map(self._with_news, (self._history, self._unsent))
             self._added, self._late = [], []
         yield Wait(self._check_lease)
-        return (yield from self._exchange(Ask({**self._settings, **self._links, self._form.key: self._unsent})))
+        request = self._form.sdk_arguments({**self._settings, **self._links, self._form.key: self._unsent})
+        return (yield from self._exchange(Ask(request)))
+
+    def stream_of(self, reply: Any) -> Any:
+        """Returns the stream in what the SDK's method returned, or that itself if it holds none."""
+        return self._form.stream_of(reply)
 
     def _with_news(self, conversation: Any) -> list[Any]:
         items = self._form.as_items(conversation) if isinstance(conversation, str) else conversation
@@ -296,7 +301,7 @@ class Conversation:
             streams = (self._events.streams[each.stream_id] for each in turns if each.state != State.FAILED)
             bodies = [self._form.assemble(frames) for each in streams if (frames := frames_in(reply_bytes(each)))]
             self._reply = bodies[-1]
-        elif hasattr(self._reply, "model_dump"):
+        elif self._form.is_reply(self._reply):
             bodies = [self._form.dump(self._reply)]
         else:
             raise WorkflowError(f"The loop needs the SDK's parsed reply, and got a {type(self._reply).__name__}.")

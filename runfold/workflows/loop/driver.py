@@ -105,6 +105,7 @@ def _call(step: Ask | Poll, conversation: Conversation, create: Callable[..., An
         if inspect.iscoroutine(reply := create(**step.request) if isinstance(step, Ask) else step.fetch()):
             reply.close()
             raise WorkflowError("The client is async. Use `await aconverse(...)`.")
+        reply = conversation.stream_of(reply)
         read(reply, events, on_text if isinstance(step, Ask) else None)
     return reply
 
@@ -115,7 +116,7 @@ async def _acall(
     with conversation.asking() as events:
         if not inspect.isawaitable(reply := create(**step.request) if isinstance(step, Ask) else step.fetch()):
             raise WorkflowError("The client is sync. Use `converse(...)`, or an async client.")
-        reply = await reply
+        reply = conversation.stream_of(await reply)
         await aread(reply, events, on_text if isinstance(step, Ask) else None)
     return reply
 

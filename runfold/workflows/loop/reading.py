@@ -29,7 +29,8 @@ async def aread(reply: Any, events: CallEvents, on_text: OnText | None) -> None:
             async for _ in reply:
                 await aemit(events, on_text)
         finally:
-            await (getattr(reply, "aclose", None) or reply.close)()
+            if inspect.isawaitable(closing := (getattr(reply, "aclose", None) or reply.close)()):
+                await closing
     await aemit(events, on_text)
 
 

@@ -10,9 +10,10 @@ from runfold.consumers.rebuild.runner import rebuild
 from runfold.log.records import LogError
 from runfold.projections.store import tables
 from runfold.quarantine import NoSuchRecordError, Quarantine, QuarantineError
-from runfold.schemas import Api, Kind
+from runfold.schemas import Kind
 from runfold.testing import Raw, Reply
 from runfold.webhooks import join_now, receiver
+from tests.apis import SDK_APIS
 from tests.log.kafka.support import eventually
 from tests.ops.quarantine.scene import EMBEDDED, FLAGS, ON_KAFKA, SIGNED, reply_with
 from tests.producers.webhooks import sending
@@ -43,14 +44,14 @@ def test_a_released_run_completes_only_once_its_work_is_done(scene, cli):
 
 @EMBEDDED
 def test_a_reply_that_was_withheld_never_completes_its_run(scene):
-    for api, streamed in itertools.product(Api, (True, False)):
+    for api, streamed in itertools.product(SDK_APIS, (True, False)):
         scene.provider.script(Reply("Hi", stop="a_new_reason"))
         with scene.enter(f"{api}-{streamed}"), pytest.raises(UnknownEventError):
             scene.sdks.call(api, streamed)
 
     done = scene.release(type="a_new_reason")
 
-    assert [(run.state, run.still_blocked) for run in done.runs] == [("incomplete", None)] * 2 * len(Api)
+    assert [(run.state, run.still_blocked) for run in done.runs] == [("incomplete", None)] * 2 * len(SDK_APIS)
 
 
 @EMBEDDED

@@ -6,7 +6,8 @@ import pytest
 
 from runfold.producers.adapters.bedrock_guardrails import ACTION, TRACE
 from runfold.producers.adapters.draft_writer import MAX_VOIDED
-from runfold.schemas import Api, Kind
+from runfold.schemas import Kind
+from tests.apis import SDK_APIS
 from tests.producers.adapters.wire import (
     CHAT,
     GENERATE,
@@ -27,7 +28,7 @@ from tests.producers.adapters.wire import (
     text_stream,
 )
 
-every_api = pytest.mark.parametrize("api", Api)
+every_api = pytest.mark.parametrize("api", SDK_APIS)
 COMPLETED, WAITING, FAILED = ("completed", None), ("waiting_for_tool", "tool_requested"), ("failed", "provider_error")
 CUT, LIMIT, FILTERED, UNNAMED = (
     ("incomplete", reason) for reason in ("stream_cut", "token_limit", "content_filter", "unknown_stop")

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 from runfold.producers.adapters import registry
-from runfold.schemas import Api, Detail, Kind
+from runfold.schemas import Detail, Kind
+from tests.apis import SDK_APIS
 from tests.producers.adapters.wire import (
     CHAT,
     GENERATE,
@@ -23,7 +24,7 @@ from tests.producers.adapters.wire import (
     text_stream,
 )
 
-pytestmark = pytest.mark.parametrize("api", Api)
+pytestmark = pytest.mark.parametrize("api", SDK_APIS)
 
 ODD_VALUES = [None, True, -1, 2**70, 1.5, "", "\ud800" * 999, "text", "error", [], [None], [{}], {}, {"type": []}]
 ASKS_FOR_JSON = {

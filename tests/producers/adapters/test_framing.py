@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from runfold.producers.adapters import MAX_FRAME_BYTES, MAX_NESTING, JsonError, detect_api, parse_json
 from runfold.producers.adapters.wire import framing
-from runfold.schemas import Api, Kind
+from runfold.schemas import Kind
+from tests.apis import SDK_APIS
 from tests.producers.adapters.wire import (
     CHAT,
     GENERATE,
@@ -40,7 +41,7 @@ def meaning(call):
     return [replace(draft, raw=None) for draft in call.drafts if draft.kind != Kind.MARKER]
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_means_the_same_under_any_chunking(api, layout):
     data = LAYOUTS[layout](busy_stream(api))
@@ -72,7 +73,7 @@ def test_a_last_frame_without_its_blank_line_needs_a_clean_eof():
     assert read(MESSAGES, sse(text_stream(MESSAGES, "a")).rstrip(), clean=False).outcome is None
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_whole_body_counts_even_without_eof_and_a_cut_one_does_not(api):
     data = codecs.BOM_UTF8 + b"\n " + json.dumps(text_body(api, "Hi")).encode()
 
@@ -81,7 +82,7 @@ def test_a_whole_body_counts_even_without_eof_and_a_cut_one_does_not(api):
     assert [draft.kind for draft in read(api, data[:-1]).drafts] == [Kind.MARKER]
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 @pytest.mark.parametrize("body", [b"<html>\n\n<p>Sign in</p>\n\n</html>", b'{"hello": 1}', b"{nope}", b"7"])
 def test_a_body_that_is_no_reply_is_one_unknown(api, body):
     call = read(api, body)

@@ -8,12 +8,12 @@ import pytest
 from runfold.producers.adapters import reader as reader_module
 from runfold.producers.adapters import registry
 from runfold.producers.adapters.wire.framing import Framer
-from runfold.schemas import Api
+from tests.apis import SDK_APIS
 from tests.producers.adapters import wire
 from tests.producers.adapters.test_every_api import ODD_VALUES, mutants, slots
 from tests.producers.adapters.wire import CHAT, INTERACTIONS, MESSAGES, RESPONSES, read, sse
 
-pytestmark = pytest.mark.parametrize("api", list(Api))
+pytestmark = pytest.mark.parametrize("api", SDK_APIS)
 
 ODD_LINES = [b"event: error", b"event:  error ", b"event: ", b": data: {}", b"id: 1", b"data: ", b"data: [DONE]", b""]
 

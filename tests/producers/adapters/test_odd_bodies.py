@@ -5,7 +5,7 @@ import json
 import pytest
 
 from runfold.producers.adapters import ReplyReader, route
-from runfold.schemas import Api
+from tests.apis import SDK_APIS
 from tests.producers.adapters.wire import (
     CHAT,
     GENERATE,
@@ -19,7 +19,7 @@ from tests.producers.adapters.wire import (
     text_stream,
 )
 
-every_api = pytest.mark.parametrize("api", Api)
+every_api = pytest.mark.parametrize("api", SDK_APIS)
 GAP = ("incomplete", "gap")
 
 

@@ -3,10 +3,11 @@
 import json
 
 from runfold.producers.adapters import ReplyReader, route
-from runfold.schemas import Api, Kind
+from runfold.schemas import Kind
 from runfold.schemas.vocabulary import SEVERITY
+from tests.apis import SDK_APIS
 
-RESPONSES, CHAT, MESSAGES, INTERACTIONS, GENERATE = Api
+RESPONSES, CHAT, MESSAGES, INTERACTIONS, GENERATE = SDK_APIS
 PATHS = {
     RESPONSES: "/v1/responses",
     CHAT: "/v1/chat/completions",

@@ -5,11 +5,11 @@ import pickle
 import pytest
 
 from runfold import Ledger, UnknownEventError
-from runfold.schemas import Api
 from runfold.testing import UNKNOWN_TYPE, Raw, Reply, ToolCall
+from tests.apis import SDK_APIS
 from tests.sdks import Sdks
 
-every_api = pytest.mark.parametrize("api", list(Api))
+every_api = pytest.mark.parametrize("api", SDK_APIS)
 both_modes = pytest.mark.parametrize("streamed", [True, False], ids=["stream", "body"])
 ODD = Reply(["a", "b"], unknown="event", after=1)
 
@@ -59,7 +59,7 @@ def test_the_application_gets_what_came_before_and_nothing_after(ledger, provide
 def test_a_stopped_run_sends_nothing_more_nor_does_its_child(ledger, provider, sdks):
     provider.responder = lambda request: ODD
     with ledger.run("w", consequential=True):
-        for api in Api:
+        for api in SDK_APIS:
             with pytest.raises(UnknownEventError):
                 sdks.call(api)
         with ledger.run("child"), pytest.raises(UnknownEventError) as stop:

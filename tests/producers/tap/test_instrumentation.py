@@ -13,6 +13,7 @@ from google import genai
 from runfold import Ledger, RunfoldError, carry
 from runfold.schemas import Api
 from runfold.testing import Raw, Reply, ScriptedProvider
+from tests.apis import SDK_APIS
 from tests.sdks import Sdks
 
 
@@ -37,18 +38,18 @@ def test_clients_that_exist_already_are_tapped_until_it_is_undone(ledger, provid
     sdks, original = untapped(provider.url), httpx2.Client._transport_for_url
 
     async def call_all():
-        for api in Api:
+        for api in SDK_APIS:
             await sdks.acall(api)
 
     with ledger.run("w", run_id="r"):
         with ledger.instrument():
             assert ledger.instrument() is ledger.instrument()
-            for api in Api:
+            for api in SDK_APIS:
                 sdks.call(api)
             asyncio.run(call_all())
         sdks.call()
     view = ledger.wait("r")
-    assert [(call.api, call.state) for call in view.calls] == [(api, "completed") for api in Api] * 2
+    assert [(call.api, call.state) for call in view.calls] == [(api, "completed") for api in SDK_APIS] * 2
     assert httpx2.Client._transport_for_url is original
 
 

@@ -6,11 +6,12 @@ import time
 
 import pytest
 
-from runfold.schemas import Api, Kind
+from runfold.schemas import Kind
 from runfold.testing import Reply, Stall
+from tests.apis import SDK_APIS
 from tests.sdks import logged
 
-every_api = pytest.mark.parametrize("api", list(Api))
+every_api = pytest.mark.parametrize("api", SDK_APIS)
 
 
 def stalled():

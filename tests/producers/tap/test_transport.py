@@ -11,9 +11,10 @@ import pytest
 from runfold import Ledger
 from runfold.schemas import Api, Kind
 from runfold.testing import HttpError, Raw, Reply, ScriptedProvider, Stop, ToolCall, Usage, WebSearch, render
+from tests.apis import SDK_APIS
 from tests.sdks import Sdks, logged, reply_bytes
 
-every_api = pytest.mark.parametrize("api", list(Api))
+every_api = pytest.mark.parametrize("api", SDK_APIS)
 both_modes = pytest.mark.parametrize("streamed", [True, False], ids=["stream", "body"])
 
 FULL = Reply(["Hel", "lo"], usage=Usage(input=12, output=7, cached=4, reasoning=3), model="served")

@@ -15,6 +15,7 @@ from runfold.replay.playback.player import divergence
 from runfold.runtime.runtime import UnknownRunError
 from runfold.schemas import Api
 from runfold.testing import UNKNOWN_TYPE, Embeddings, HttpError, Raw, Reply, Stall
+from tests.apis import SDK_APIS
 from tests.producers.adapters.sessions.wire import GPT, body, gpt_session, gpt_turn, stream
 from tests.producers.tap.clouds import clients
 from tests.sdks import KEY, Sdks
@@ -37,7 +38,7 @@ def said(reply):
 
 
 def test_every_api_gives_its_sdk_the_same_replies_sync_and_async(ledger, provider, again):
-    calls = [(api, streamed) for api in Api for streamed in (True, False)]
+    calls = [(api, streamed) for api in SDK_APIS for streamed in (True, False)]
 
     async def awaited(sdks):
         return [said(await sdks.acall(*call)) for call in calls]

@@ -12,6 +12,7 @@ from runfold.replay.playback import Playback, PlaybackError
 from runfold.schemas import Api
 from runfold.testing import Reply
 from runfold.workflows import ApprovalRequiredError, Compensation, InDoubtError, Rejected, converse, tool
+from tests.apis import SDK_APIS
 from tests.sdks import KEY, Sdks, logged
 from tests.workflows.shop import DONE, Refund, asks
 
@@ -202,7 +203,7 @@ def test_the_example_waits_and_resumes_with_no_effect(
     assert (logged(ledger), ledger.operations.list(only_unsettled=False), len(provider.requests)) == before
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_the_ready_loop_runs_again_in_every_api(ledger, provider, again, shop, api):
     def application(ledger):
         sdks, messages = Sdks(ledger, provider.url), [{"role": "user", "content": "Refund 1042."}]

@@ -5,6 +5,7 @@ import json
 import re
 
 from runfold.schemas import Api
+from tests.apis import SDK_APIS
 
 PLACEHOLDER = b"skip_thought_signature_validator"
 
@@ -18,7 +19,7 @@ def refusals(request):
     """Why the provider would answer this HTTP request with 400."""
     body, api = request.json, request.api
     found = [
-        f"a signature of {other}" for other in Api if other != api and signature_of(other) in request.body.decode()
+        f"a signature of {other}" for other in SDK_APIS if other != api and signature_of(other) in request.body.decode()
     ]
     steps = list(_STEPS[api](body))
     calls = [each for kind, each in steps if kind == "call"]

@@ -1,8 +1,8 @@
 from runfold.rollout.portable import Audio, Document, Image, Message, Request, ToolCall, ToolOutput, ToolSpec
 from runfold.rollout.targets import Target
-from runfold.schemas import Api
+from tests.apis import SDK_APIS
 
-RESPONSES, CHAT, MESSAGES, INTERACTIONS, GENERATE = Api
+RESPONSES, CHAT, MESSAGES, INTERACTIONS, GENERATE = SDK_APIS
 
 IMAGE = Image(data=b"\x89PNG\xff\xfe\xfd", media_type="image/png")
 AUDIO = Audio(data=b"RIFF\xff\xfe\xfd", media_type="audio/wav")

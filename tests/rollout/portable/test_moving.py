@@ -8,9 +8,9 @@ import pytest
 
 from runfold.producers.adapters.portable.transcript import CITATIONS, HOSTED, REASONING
 from runfold.rollout.portable import Request, ToolOutput, UnsupportedError, aconverse, converse, recorded, send
-from runfold.schemas import Api
 from runfold.testing import HttpError, Reply, Stop, ToolCall, WebSearch
 from runfold.workflows import CannotResumeError
+from tests.apis import SDK_APIS
 from tests.rollout.portable.rules import refusals, signature_of
 from tests.rollout.portable.samples import (
     AUDIO,
@@ -62,7 +62,7 @@ def gist(request):
     return [(each.role, [part.model_dump(exclude=hidden) for part in each.parts]) for each in request.messages]
 
 
-@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(Api, 2)))
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(SDK_APIS, 2)))
 def test_a_tool_conversation_continues_on_another_api(ledger, provider, clients, shop, source, target):
     provider.script(*until_approval(source))
     with entered(ledger, shop) as run:
@@ -91,7 +91,7 @@ def test_a_tool_conversation_continues_on_another_api(ledger, provider, clients,
     assert [each.text for each in after.messages if each.text] == ["Refund 1042", "Looking.", "Done."]
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_the_providers_rules_can_fail(ledger, provider, clients, api, monkeypatch):
     provider.script(Reply("Hi"))
     monkeypatch.setattr("runfold.rollout.portable.turns._with_fit_id", lambda call, taken: call)
@@ -103,7 +103,7 @@ def test_the_providers_rules_can_fail(ledger, provider, clients, api, monkeypatc
     assert refusals(provider.requests[0])
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_what_was_rendered_is_recorded_as_it_was(ledger, provider, clients, api):
     provider.script(Reply('{"ok": true}'))
     request = FULL if api in (RESPONSES, MESSAGES) else FULL.then(user(AUDIO))
@@ -281,7 +281,7 @@ def test_an_earlier_answer_is_not_returned_for_a_turn_that_failed_before_its_cal
     assert ledger.wait("r").state == "failed"
 
 
-@pytest.mark.parametrize("target", list(Api))
+@pytest.mark.parametrize("target", SDK_APIS)
 def test_a_write_that_the_conversation_went_on_without_moves_with_it(ledger, provider, clients, shop, target):
     heard = []
     provider.script(until_approval(CHAT)[1], Reply("It waits."), Reply(["Do", "ne."]))

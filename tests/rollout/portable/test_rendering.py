@@ -23,7 +23,7 @@ from runfold.rollout.portable import (
     supported,
     unsupported,
 )
-from runfold.schemas import Api
+from tests.apis import SDK_APIS
 from tests.rollout.portable.samples import (
     AUDIO,
     CHAT,
@@ -53,7 +53,7 @@ def without_placeholder(api, found):
     return [each for each in found if not (api == INTERACTIONS and each == ".input[2].signature is unknown")]
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_all_that_an_api_supports_fits_its_sdks_types(api):
     modalities, capabilities = supported(api)
     by_url = [Image(url="https://example.com/a.png", media_type="image/png")]
@@ -82,7 +82,7 @@ def tables(value, path=()):
                 yield from tables(each, (*path, key))
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_the_check_fails_for_an_unknown_key_or_a_wrong_shape_at_any_depth(api):
     good = render(FULL, at(api))
     places = list(tables(good))
@@ -112,7 +112,7 @@ def test_the_check_fails_for_a_missing_key(api, path):
     assert any(path[-1] in each for each in misfits(api, bad))
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 @pytest.mark.parametrize("capability", Capability)
 def test_a_capability_is_rendered_or_refused(api, capability):
     base = Request(messages=[user(PDF)], capabilities=["hosted_search"] * (capability == "citations"))
@@ -268,7 +268,7 @@ def test_options_add_to_the_request():
     [
         *(
             at(api).model_copy(update={"options": {name: "x"}})
-            for api in Api
+            for api in SDK_APIS
             for name in ("model", portable_form(api).key)
         ),
         at(RESPONSES, instructions="x"),

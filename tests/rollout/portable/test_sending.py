@@ -9,10 +9,10 @@ from google import genai
 from runfold.producers.errors import UnknownEventError
 from runfold.rollout.portable import Request, ToolCall, UnsupportedError, asend, converse, is_scripted, recorded, send
 from runfold.rollout.targets import Clients, Target, TargetError
-from runfold.schemas import Api
 from runfold.testing import HttpError, Raw, Reply, Stop, Usage, WebSearch, render
 from runfold.testing import ToolCall as Asks
 from runfold.workflows import CannotResumeError, WorkflowError
+from tests.apis import SDK_APIS
 from tests.paths import ROOT
 from tests.rollout.portable.samples import CHAT, FULL, GENERATE, INTERACTIONS, MESSAGES, RESPONSES, SCHEMA, at
 
@@ -36,7 +36,7 @@ def sent(ledger, provider, clients):
     return sent
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 @pytest.mark.parametrize(("stream", "sync"), [(False, True), (True, True), (True, False)])
 def test_a_reply_is_the_ledgers_view_of_the_call(ledger, sent, api, stream, sync):
     answer, told = Reply(['{"ok": ', "true}"], usage=Usage(20, 9, cached=4, reasoning=2)), []
@@ -50,7 +50,7 @@ def test_a_reply_is_the_ledgers_view_of_the_call(ledger, sent, api, stream, sync
     assert told == (['{"ok": ', "true}"] if stream else [reply.text])
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_each_ending_reads_the_same_on_every_api(sent, api):
     asks = [Asks("lookup", {"a": 1}, id="c1")]
     waiting = sent(api, Reply("\ud83d", tool_calls=asks))
@@ -70,7 +70,7 @@ def test_each_ending_reads_the_same_on_every_api(sent, api):
     assert (mismatch.reason, mismatch.output, mismatch.error) == ("invalid_output", None, None)
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_errors_have_one_vocabulary(provider, sent, api):
     cases = {
         "authentication": HttpError(401),
@@ -152,7 +152,7 @@ def test_what_is_not_the_providers_error_is_raised(ledger, provider, sent):
         send(run, untapped, at(CHAT), HI)
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_an_unknown_event_still_stops_a_consequential_run(sent, api):
     with pytest.raises(UnknownEventError):
         sent(api, Reply("Hi", unknown="item"), consequential=True)

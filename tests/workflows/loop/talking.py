@@ -4,9 +4,10 @@ import asyncio
 
 from runfold.schemas import Api
 from runfold.workflows import aconverse, converse
+from tests.apis import SDK_APIS
 from tests.sdks import Sdks
 
-KEYS = dict.fromkeys(Api, "input") | {
+KEYS = dict.fromkeys(SDK_APIS, "input") | {
     Api.OPENAI_CHAT: "messages",
     Api.ANTHROPIC_MESSAGES: "messages",
     Api.GEMINI_GENERATE_CONTENT: "contents",

@@ -18,6 +18,7 @@ from runfold.schemas import Api, Kind
 from runfold.testing import HttpError, Raw, Reply, Stall, Stop, ToolCall
 from runfold.workflows import CannotResumeError, WorkflowError, aconverse
 from runfold.workflows.loop import lease
+from tests.apis import SDK_APIS
 from tests.log.kafka.support import Worker, eventually, settings_for
 from tests.paths import ROOT
 from tests.sdks import Sdks
@@ -47,7 +48,7 @@ def times_told(request, words):
     return sum(words in result for result in said(request, "result"))
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_the_customer_talks_on_and_the_refund_is_paid_and_told_once(ledger, provider, shop, say, api):
     provider.script(LARGE, WAITS, DONE, Reply("Bye."))
     approval_id = say("Refund 1", api).waiting_on.approval_id
@@ -72,7 +73,7 @@ def test_the_customer_talks_on_and_the_refund_is_paid_and_told_once(ledger, prov
     assert [text for _, text in turns] == ["Refund 1", "Any news?", "It still waits.", "It is done.", "Thanks", "Bye."]
 
 
-@pytest.mark.parametrize(("first", "then"), list(zip(Api, [*list(Api)[1:], next(iter(Api))], strict=True)))
+@pytest.mark.parametrize(("first", "then"), list(zip(SDK_APIS, [*SDK_APIS[1:], next(iter(SDK_APIS))], strict=True)))
 def test_a_write_that_the_history_dropped_on_another_api(ledger, provider, shop, say, first, then):
     provider.script(LARGE, WAITS, DONE)
     waiting = say(api=first, prompt="Refund 1")
@@ -330,7 +331,7 @@ def test_a_message_whose_call_failed_is_kept_once(ledger, provider, say, fault, 
     )
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_reply_with_a_cut_call_is_left_out_of_the_next_request(provider, shop, say, api):
     provider.script(Reply(tool_calls=[ToolCall("refund", {"order": "1"})], stop=Stop.TOKEN_LIMIT), DONE)
     assert say("One", api).state == "incomplete"
@@ -459,7 +460,7 @@ FILTERED = Raw(
 
 @pytest.mark.parametrize(
     ("api", "refusal"),
-    [*((api, HttpError(400)) for api in Api), (CHAT, FILTERED), (Api.ANTHROPIC_MESSAGES, Reply(refusal="No."))],
+    [*((api, HttpError(400)) for api in SDK_APIS), (CHAT, FILTERED), (Api.ANTHROPIC_MESSAGES, Reply(refusal="No."))],
 )
 def test_a_chat_goes_on_without_a_refused_message(ledger, provider, say, api, refusal):
     provider.script(refusal, DONE, refusal, DONE)

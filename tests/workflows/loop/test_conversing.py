@@ -13,6 +13,7 @@ from runfold.schemas import Api
 from runfold.testing import HttpError, Raw, Reply, Stop, ToolCall, WebSearch
 from runfold.workflows import WorkflowError, converse, tool
 from runfold.workflows.hosted.policy import HostedPolicy
+from tests.apis import SDK_APIS
 from tests.sdks import Sdks
 from tests.workflows.loop.talking import ENTRY, KEYS, reads, talk
 from tests.workflows.shop import DONE, POLICY, asks
@@ -43,7 +44,7 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize("sync", [True, False])
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_refund(ledger, provider, shop, api, sync):
     provider.script(Reply("One moment.", reasoning="Hm.", tool_calls=[REFUND]), DONE)
     outcome = talk(ledger, provider.url, [shop.refund_tool()], api, sync=sync)
@@ -75,7 +76,7 @@ def test_reads_run_together_and_writes_alone_in_order(ledger, provider, shop):
     assert sorted(seen[:4]) == [("a", 0), ("b", 0), ("c", 2), ("d", 2)]
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_calls_without_ids(ledger, provider, shop, api):
     calls = [ToolCall("refund", {"order": str(cents), "cents": cents}, id=None) for cents in (11, 22)]
     provider.script(Reply(tool_calls=calls), DONE)
@@ -89,7 +90,7 @@ def test_calls_without_ids(ledger, provider, shop, api):
 @pytest.mark.parametrize(
     ("api", "reply", "reason"),
     [
-        *((api, Reply(tool_calls=[REFUND], stop=Stop.TOKEN_LIMIT), "token_limit") for api in Api),
+        *((api, Reply(tool_calls=[REFUND], stop=Stop.TOKEN_LIMIT), "token_limit") for api in SDK_APIS),
         (Api.OPENAI_CHAT, Reply(tool_calls=[REFUND, ToolCall("refund", '{"order": "7"')]), "invalid_arguments"),
         (Api.OPENAI_RESPONSES, Reply(refusal="No.", tool_calls=[REFUND]), "refusal"),
         (Api.ANTHROPIC_MESSAGES, Reply(refusal="No."), "refusal"),
@@ -157,7 +158,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_structured_output(ledger, provider, api):
     provider.script(Reply('{"n": 1}'), Reply('{"n": "one"}'))
     assert talk(ledger, provider.url, [], api, **FORMATS[api]).output == {"n": 1}

@@ -13,6 +13,7 @@ from runfold import Ledger
 from runfold.schemas import Api
 from runfold.testing import HttpError, Reply, Stall, ToolCall
 from runfold.workflows import CannotResumeError, tool
+from tests.apis import SDK_APIS
 from tests.log.kafka.support import Worker, settings_for
 from tests.paths import ROOT
 from tests.sdks import Sdks
@@ -35,7 +36,7 @@ def test_the_manuals_example_runs(provider, tmp_path):
     assert provider.requests[1].json["input"][-1]["output"] == "shipped"
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_after_an_approval_the_provider_gets_what_it_would_have_got(ledger, policy_file, provider, shop, api):
     tools = [shop.refund_tool()]
     provider.script(LARGE, DONE)
@@ -57,7 +58,7 @@ def test_after_an_approval_the_provider_gets_what_it_would_have_got(ledger, poli
         assert json.dumps(SIGNATURE).encode() in provider.requests[1].body
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 @pytest.mark.parametrize("script", [(None, asks(), DONE), (asks(), None, DONE)], ids=["first", "second"])
 def test_a_call_that_failed_is_sent_again_byte_for_byte(ledger, provider, shop, api, script):
     provider.script(*(each or HttpError(400) for each in script))

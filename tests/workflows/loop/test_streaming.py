@@ -12,6 +12,7 @@ from runfold.producers.adapters.wire.streamed import frames_in
 from runfold.schemas import Api
 from runfold.testing import Raw, Reply, Stall, ToolCall, WebSearch, render
 from runfold.workflows import CannotResumeError, converse
+from tests.apis import SDK_APIS
 from tests.consumers.jobs import jobs
 from tests.consumers.jobs.test_poller import RESUMES
 from tests.log.kafka.support import settings_for
@@ -31,7 +32,7 @@ JOB_APIS = [Api.OPENAI_RESPONSES, Api.GEMINI_INTERACTIONS]
 RUNNING = ("in_progress", "background")
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_a_streamed_reply_goes_back_as_its_unstreamed_form_would(ledger, provider, shop, api):
     tools, sent = [shop.refund_tool()], []
     for run_id, stream in (("whole", False), ("streamed", True)):
@@ -50,7 +51,7 @@ def test_a_streamed_reply_goes_back_as_its_unstreamed_form_would(ledger, provide
 
 
 @pytest.mark.parametrize("sync", [True, False])
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_text_is_handed_on_as_it_comes(ledger, provider, shop, api, sync):
     stall, heard = Stall(), []
 
@@ -77,7 +78,7 @@ def test_googles_streaming_method_is_taken_too(ledger, provider, sdks):
         assert converse(run, sdks.gemini.models.generate_content_stream, model="m", contents="hi").text == "It is done."
 
 
-@pytest.mark.parametrize("api", list(Api))
+@pytest.mark.parametrize("api", SDK_APIS)
 def test_no_tool_runs_from_a_cut_stream_and_a_resume_sends_it_again(ledger, provider, shop, api):
     tools = [shop.refund_tool()]
     provider.script(Reply("Paying.", tool_calls=asks().tool_calls, cut=True), asks(), DONE)

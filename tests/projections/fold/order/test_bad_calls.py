@@ -10,6 +10,7 @@ from runfold.ops.explain import explain
 from runfold.producers.adapters.input_digest import describe_input
 from runfold.schemas import Api, Request
 from runfold.testing import HttpError, Raw, Reply, Stall, Stop
+from tests.apis import SDK_APIS
 from tests.events import Story
 
 CUT, GOOD = Reply(["half", " of"], cut=True), Reply("Whole.")
@@ -38,7 +39,7 @@ def state_after(ledger, provider):
 
 
 @either_kind
-@pytest.mark.parametrize(("first", "second"), list(itertools.pairwise([*Api, Api.OPENAI_RESPONSES])))
+@pytest.mark.parametrize(("first", "second"), list(itertools.pairwise([*SDK_APIS, Api.OPENAI_RESPONSES])))
 def test_a_fallback_to_another_api_does_and_an_unrelated_call_does_not(
     ledger, provider, sdks, first, second, consequential
 ):
