@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Final
 
+from runfold.producers.adapters.wire import eventstream
 from runfold.producers.adapters.wire.json_text import JsonError, parse_json
 from runfold.producers.ingest.replies import IngestError, replies_of
 from runfold.producers.ingest.saved_json import SavedReply
@@ -26,7 +27,9 @@ _HTTP_HEAD: Final = re.compile(r"\s*+HTTP/[\d.]+ ([1-5]\d\d)\b.*+\n(?:.*\S.*+\n)
 
 def read_replies(name: str, api: Api | None) -> list[SavedReply]:
     """Returns the replies in a file, or on stdin."""
-    text, status, at = _text_of(_bytes_of(name)), None, 0
+    if eventstream.length_of(data := _bytes_of(name)):
+        return list(replies_of(data, api))
+    text, status, at = _text_of(data), None, 0
     while head := _HTTP_HEAD.match(text, at):
         status, at = max(int(head[1]), 200), head.end()
     if not (start := text[at:].lstrip()[:_QUOTED_CHARS]):

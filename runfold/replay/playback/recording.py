@@ -26,7 +26,7 @@ _REDIRECTS: Final = (301, 302, 303, 307, 308)
 _NOT_CAPTURED: Final = "it was captured as metadata, so its content was never kept"
 _LEFT_THE_LOG: Final = "part of it has left the log, or never reached it"
 
-_SCHEMA_KEYS: Final = {"parameters", "input_schema", "parametersJsonSchema", "parameters_json_schema"}
+_SCHEMA_KEYS: Final = {"parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema"}
 
 
 @dataclass(frozen=True)
