@@ -33,6 +33,8 @@ class GatewayError(RunfoldError):
 
     def _error(self, provider: str | None) -> dict[str, Any]:
         """Returns the error in that provider's format, or in OpenAI's for any other upstream."""
+        if provider == "bedrock":
+            return {"__type": self.code, "message": f"runfold: {self}"}
         return PROVIDERS.get(provider or "", OPENAI).error_body(self.status, self.code, f"runfold: {self}")
 
     def body(self, provider: str | None) -> bytes:

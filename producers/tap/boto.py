@@ -15,6 +15,7 @@ from typing import Any, Final
 import httpx2
 
 from runfold.producers.recording.recorder import Recorder
+from runfold.producers.recording.request import HOLD_HEADER
 from runfold.producers.tap import _botocore
 from runfold.producers.tap.boto_bodies import AsyncRawBody, Chunks, RawBody
 from runfold.producers.tap.http_libraries import library_of, stream_type
@@ -94,15 +95,15 @@ class _Attempt:
                 response.raw = AsyncRawBody(tapped.stream, raw, self._request.url)
             return response
 
-    def handle_request(self, _: httpx2.Request) -> httpx2.Response:
-        with _sending():
+    def handle_request(self, copy: httpx2.Request) -> httpx2.Response:
+        with self._sending(copy):
             response = self._send(self._request)
         if not self._request.stream_output:
             return self._shown(response, httpx2.ByteStream(response.content))
         return self._shown(response, stream_type(Chunks, httpx2)(response.raw.stream, response.raw.close))
 
-    async def handle_async_request(self, _: httpx2.Request) -> httpx2.Response:
-        with _sending():
+    async def handle_async_request(self, copy: httpx2.Request) -> httpx2.Response:
+        with self._sending(copy):
             response = await self._send(self._request)
         if not self._request.stream_output:
             return self._shown(response, httpx2.ByteStream(await response.content))
@@ -110,6 +111,16 @@ class _Attempt:
         chunks: Callable[[], Any] = raw.stream.__aiter__ if _is_httpx(raw) else raw.content.iter_any
         close: Callable[[], Awaitable[None] | None] = raw.stream.aclose if _is_httpx(raw) else raw.close
         return self._shown(response, stream_type(Chunks, httpx2)(chunks, close))
+
+    @contextlib.contextmanager
+    def _sending(self, copy: httpx2.Request) -> Iterator[None]:
+        if HOLD_HEADER in copy.headers:  # A signature covers only the headers that it lists.
+            self._request.headers[HOLD_HEADER] = copy.headers[HOLD_HEADER].encode()
+        token = is_sending.set(True)
+        try:
+            yield
+        finally:
+            is_sending.reset(token)
 
     def _copy(self) -> httpx2.Request:
         request, body = self._request, self._request.body
@@ -142,12 +153,3 @@ class _Attempt:
 def _is_httpx(raw: Any) -> bool:
     """Returns whether aiobotocore's session is its one for httpx, as against aiohttp."""
     return hasattr(raw, "aiter_raw")
-
-
-@contextlib.contextmanager
-def _sending() -> Iterator[None]:
-    token = is_sending.set(True)
-    try:
-        yield
-    finally:
-        is_sending.reset(token)

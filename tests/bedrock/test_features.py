@@ -5,6 +5,7 @@ import json
 from datetime import UTC, datetime
 
 import pytest
+from botocore.exceptions import ClientError
 from langchain_aws import ChatBedrockConverse
 
 from runfold import Ledger
@@ -13,6 +14,7 @@ from runfold.producers.errors import HostedToolError
 from runfold.projections.analytics.pricing import price
 from runfold.schemas import Usage
 from runfold.testing import Raw, Reply, ToolCall, WebSearch, render
+from runfold.testing import Usage as Tokens
 from runfold.workflows import HostedPolicy, aconverse, converse, tool
 from tests.bedrock.clients import MODEL, ask, async_client, client
 from tests.conversation.test_content import read
@@ -129,6 +131,17 @@ def test_a_saved_reply_is_told_from_its_bytes(tmp_path, streamed):
     (tmp_path / "reply").write_bytes(data := b"".join(render(Reply("é"), "bedrock.converse", streamed)))
     (saved,) = read_replies(str(tmp_path / "reply"), None)
     assert (saved.api, saved.body) == ("bedrock.converse", data)
+
+
+@both_ways
+def test_a_spend_cap_stops_the_next_call_with_an_error_of_botos(ledger, provider, streamed):
+    provider.script(Reply("a", usage=Tokens(2_000_000, 5)))
+    bedrock = ledger.boto_client(client(provider.url, attempts=3))
+    with ledger.run("w", spend_cap=1):
+        ask(bedrock, streamed)
+        with pytest.raises(ClientError, match=r"spend_cap_reached.*runfold: "):
+            ask(bedrock, streamed)
+    assert len(provider.requests) == 1
 
 
 def test_langchain_is_recorded_once(ledger, provider):
