@@ -12,10 +12,12 @@ class Chunks:
         self._chunks, self._close = chunks, close
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self._chunks())
+        chunks: Iterator[bytes] = iter(self._chunks())
+        return chunks
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        return aiter(self._chunks())
+        chunks: AsyncIterator[bytes] = aiter(self._chunks())
+        return chunks
 
     def close(self) -> None:
         self._close()
