@@ -20,6 +20,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Api
 from runfold.schemas.errors import UsageError
 from runfold.testing import Embeddings, HttpError, Raw, Reply, Stall, Usage
+from tests.apis import SDK_APIS
 from tests.sdks import KEY, Sdks
 from tests.server.serving import serving
 
@@ -58,7 +59,7 @@ def through(gateway, **headers):
 
 def test_each_sdk_raises_its_own_error_once_and_nothing_is_sent(ledger, provider, sdks):
     errors = {"openai": openai.APIStatusError, "anthropic": anthropic.APIStatusError, "gemini": Exception}
-    for api in Api:
+    for api in SDK_APIS:
         if api.partition(".")[0] not in errors:
             continue
         for streamed in (False, True):
