@@ -10,6 +10,7 @@ from typing import Final
 
 import infra
 from benchmarks import (
+    batches,
     following,
     gateway,
     growth,
@@ -45,6 +46,7 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison | str]], int
     "bytes-embedded": (storage.embedded, 1),
     "bytes-history": (history.measure, 1),
     "long-run": (long_run.measure, 5),
+    "batches": (batches.measure, 1),
     "more-runs": (growth.more_runs, 3),
     "pages": (pages.measure, 7),
     "following": (following.measure, 5),

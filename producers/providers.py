@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from runfold.schemas import AgentApi, Api
+from runfold.schemas.vocabulary import BatchApi
 
 
 class JobRoutes(NamedTuple):
@@ -131,6 +132,7 @@ OPENAI: Final = Provider(
         Api.OPENAI_RESPONSES: Storage("response", days=30, note="OpenAI keeps it for at least 30 days."),
         Api.OPENAI_CHAT: Storage("chat_completion"),
         AgentApi.OPENAI_SESSIONS: Storage("session"),
+        BatchApi.OPENAI: Storage("batch", can_delete=False, note=f"{NO_DELETE_ROUTE} Delete its files yourself."),
     },
 )
 ANTHROPIC: Final = Provider(
@@ -143,6 +145,7 @@ ANTHROPIC: Final = Provider(
     storage={
         Api.ANTHROPIC_MESSAGES: Storage("message", can_delete=False, note=NO_DELETE_ROUTE),
         AgentApi.ANTHROPIC_SESSIONS: Storage("session"),
+        BatchApi.ANTHROPIC: Storage("batch", can_delete=False, note="Delete it yourself, once it has ended."),
     },
 )
 GEMINI: Final = Provider(
@@ -156,6 +159,7 @@ GEMINI: Final = Provider(
         Api.GEMINI_INTERACTIONS: Storage(
             "interaction", days=55, note="55 days on the paid tier, 1 on the free.", makes_environments=True
         ),
+        BatchApi.GEMINI: Storage("batch", can_delete=False, note="Delete it and its files yourself."),
         Api.GEMINI_GENERATE_CONTENT: Storage(
             "logged_call", can_delete=False, note=f"Google logged it. {NO_DELETE_ROUTE}", is_log=True
         ),

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import httpx2
 
+from runfold.consumers.jobs.batches import send_about_batch
 from runfold.consumers.jobs.client import UnreachableError, new_client, send
 from runfold.consumers.jobs.job import Job, JobRuntime, missing_key_message, running_jobs
 from runfold.consumers.jobs.leases import hint
+from runfold.projections.fold.batches import is_batch
 from runfold.projections.fold.status import RunStatus
 from runfold.schemas import Purpose
 from runfold.upstreams import Upstreams
@@ -47,12 +49,13 @@ async def _cancel(
     if (upstream := job.upstream(upstreams)) is None:
         request = job.call.request
         return JobReport(job.provider, job.object_id, None, missing_key_message(request.credential, request.host))
+    fetch = send_about_batch if is_batch(job.call) else send
     try:
-        reply = await send(runtime, client, job, upstream, Purpose.CANCEL, actor=actor)
+        reply = await fetch(runtime, client, job, upstream, Purpose.CANCEL, actor=actor)
     except UnreachableError as error:
         return JobReport(job.provider, job.object_id, None, str(error))
     state = reply.state
     if state is None and not reply.retry_after:  # A job that has ended refuses a cancel, without saying how it ended.
-        state = (await send(runtime, client, job, upstream, Purpose.POLL, actor=actor)).state
+        state = (await fetch(runtime, client, job, upstream, Purpose.POLL, actor=actor)).state
     problem = "did not answer" if reply.status is None else f"answered {reply.status}, and does not say that it ended"
     return JobReport(job.provider, job.object_id, state, None if state else f"The provider {problem}.")

@@ -27,9 +27,12 @@ from runfold.upstreams import Upstream
 _TIMEOUT: Final = httpx2.Timeout(30, connect=5)
 _LONGEST_FETCH_S: Final = 120.0
 _PEEKED_BYTES: Final = 1 << 20
-_PLAIN_PATH: Final = re.compile(r"(?:/(?!\.+(?:/|$))[\w.~%:@=-]+)+", re.ASCII)
+PLAIN_PATH: Final = re.compile(r"(?:/(?!\.+(?:/|$))[\w.~%:@=-]+)+", re.ASCII)
 _FIRST_EVENT: Final = re.compile(rb"data:[^\r\n]*[\r\n]")
-_REPEATED_HEADERS: Final = ("openai-beta", "api-revision")
+_REPEATED_HEADERS: Final = (
+    *("openai-beta", "api-revision", "anthropic-version", "anthropic-beta"),
+    *("anthropic-workspace-id", "openai-organization", "openai-project"),  # Where the job lives.
+)
 
 
 class UnreachableError(RunfoldError):
@@ -125,7 +128,7 @@ def _entry(runtime: JobRuntime, job: Job) -> Entry:
 
 def _outgoing(job: Job, upstream: Upstream, purpose: Purpose, cursor: Cursor | None) -> OutgoingRequest:
     """Builds the request. The path comes from the log, since APIs are mounted in many places. The host never does."""
-    created, key = job.call.request, upstream.key or ""
+    created = job.call.request
     collection, _, query = (created.path or "").partition("?")
     path = f"{collection.rstrip('/')}/{quote(job.object_id, safe='')}"
     options = {name: value for name, value in parse_qsl(query) if name == "api-version"}
@@ -135,13 +138,19 @@ def _outgoing(job: Job, upstream: Upstream, purpose: Purpose, cursor: Cursor | N
     elif cursor is not None:
         options |= {"stream": "true", JOB_ROUTES[job.provider].cursor_parameter: cursor.value}
     found = route(method, path, query := urlencode(options))
-    if not _PLAIN_PATH.fullmatch(path) or (found.api, found.target_id) != (created.api, job.object_id):
+    if not PLAIN_PATH.fullmatch(path) or (found.api, found.target_id) != (created.api, job.object_id):
         raise UnreachableError(f"The call's path and the id {job.object_id!r} do not name a job at the provider.")
+    headers = headers_for(job, upstream, is_azure="api-version" in options)
+    headers["accept"] = "text/event-stream" if cursor else "application/json"
+    return OutgoingRequest(found, method, upstream.host, path, query, headers)
+
+
+def headers_for(job: Job, upstream: Upstream, *, is_azure: bool) -> dict[str, str]:
+    """Returns the headers that present the upstream's key, and that choose the version in which the job began."""
+    created, key, provider = job.call.request, upstream.key or "", PROVIDERS[job.provider]
     if not (key.isascii() and key.isprintable()):
         raise UnreachableError(f"The key of the upstream {upstream.name} holds characters that no header can carry.")
 
     repeated = {name: created.headers.get(name, "") for name in _REPEATED_HEADERS}
     headers = {name: value for name, value in repeated.items() if value and value.isascii() and value.isprintable()}
-    headers["accept"] = "text/event-stream" if cursor else "application/json"
-    headers |= PROVIDERS[job.provider].auth_headers(key, is_azure="api-version" in options)
-    return OutgoingRequest(found, method, upstream.host, path, query, headers)
+    return {**provider.required_headers, **headers, **provider.auth_headers(key, is_azure=is_azure)}

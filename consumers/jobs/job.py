@@ -5,19 +5,24 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final, Protocol
 
-from runfold.producers.providers import PROVIDERS
+from runfold.producers.providers import PROVIDERS, provider_name
 from runfold.producers.recording.recorder import Recorder
+from runfold.projections.fold.batches import is_batch
 from runfold.projections.fold.calls import Call
 from runfold.projections.fold.status import RunStatus
 from runfold.projections.store.database import Database
 from runfold.projections.store.provider_objects import calls_by_object
 from runfold.projections.store.writer import Store
 from runfold.schemas import Entry, Event, Purpose
+from runfold.schemas.vocabulary import BatchApi
 from runfold.settings import SettingsError
 from runfold.upstreams import Upstream, Upstreams
 
 JOB_ROUTES: Final = {name: provider.jobs for name, provider in PROVIDERS.items() if provider.jobs}
 """By the name of each provider whose jobs can be followed."""
+
+PROVIDERS_WITH_JOBS: Final = tuple(provider_name(api) for api in BatchApi)
+"""Each has batches, and some have background calls too."""
 
 _GRACE: Final = 10_000_000
 _SLOWEST_POLLING: Final = 300_000_000
@@ -41,15 +46,15 @@ def keyed_upstreams() -> Upstreams:
     upstreams = Upstreams.from_environment()
     if not can_follow(upstreams):
         raise SettingsError(
-            "Following background jobs needs a key: set RUNFOLD_OPENAI_API_KEY, RUNFOLD_GEMINI_API_KEY "
-            "or RUNFOLD_UPSTREAM_NAME_API_KEY."
+            "Following background jobs needs a key: set RUNFOLD_OPENAI_API_KEY, RUNFOLD_GEMINI_API_KEY, "
+            "RUNFOLD_ANTHROPIC_API_KEY or RUNFOLD_UPSTREAM_NAME_API_KEY."
         )
     return upstreams
 
 
 def can_follow(upstreams: Upstreams) -> bool:
     """Returns whether any upstream has a key for a provider with background jobs."""
-    return any(serves(upstream, provider) for upstream in upstreams.values() for provider in JOB_ROUTES)
+    return any(serves(upstream, provider) for upstream in upstreams.values() for provider in PROVIDERS_WITH_JOBS)
 
 
 def serves(upstream: Upstream, provider: str) -> bool:
@@ -110,5 +115,6 @@ def running_jobs(status: RunStatus) -> list[Job]:
     return [
         Job(provider, object_id, call, status)
         for (provider, object_id), call in calls_by_object(status.evidence.calls).items()
-        if provider in JOB_ROUTES and call.may_be_running and call.request.purpose == Purpose.CREATE
+        if provider in JOB_ROUTES or is_batch(call)
+        if call.may_be_running and call.request.purpose == Purpose.CREATE
     ]

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from runfold.consumers.jobs.job import JOB_ROUTES, serves
+from runfold.consumers.jobs.job import PROVIDERS_WITH_JOBS, serves
 from runfold.projections.store.clock import time_in
 from runfold.projections.store.database import Database
 from runfold.projections.store.job_tables import leases
@@ -56,7 +56,7 @@ class Leases:
                 (objects.c.provider == provider)
                 & ((objects.c.credential == upstream.name) | (unnamed & (objects.c.host == upstream.host)))
                 for upstream in upstreams.values()
-                for provider in JOB_ROUTES
+                for provider in PROVIDERS_WITH_JOBS
                 if serves(upstream, provider)
             ),
         )

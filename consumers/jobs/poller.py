@@ -12,10 +12,12 @@ from typing import Final
 
 import httpx2
 
+from runfold.consumers.jobs.batches import send_about_batch
 from runfold.consumers.jobs.client import UnreachableError, new_client, send
 from runfold.consumers.jobs.cursors import Cursor, cursor_of
 from runfold.consumers.jobs.job import Job, JobRuntime, can_follow, running_jobs, status_of
 from runfold.consumers.jobs.leases import JobKey, Lease, Leases
+from runfold.projections.fold.batches import is_batch
 from runfold.schemas import Purpose, Reason, RunfoldError
 from runfold.upstreams import Upstreams
 
@@ -124,7 +126,8 @@ class _Follower:
             await asyncio.to_thread(self._leases.release, lease, wait)
             return
         cursor = None
-        if lease.resumes and not lease.hints and self._streams < _STREAMS_AT_ONCE:
+        fetch = send_about_batch if is_batch(job.call) else send
+        if fetch is send and lease.resumes and not lease.hints and self._streams < _STREAMS_AT_ONCE:
             self._streams += 1
             try:
                 if cursor := await asyncio.to_thread(self._cursor, lease, job):
@@ -132,7 +135,7 @@ class _Follower:
             finally:
                 self._streams -= 1
         if cursor is None:
-            reply = await send(self._runtime, self._client, job, upstream, Purpose.POLL)
+            reply = await fetch(self._runtime, self._client, job, upstream, Purpose.POLL)
         if reply.status in (401, 403, 404) and cursor is None and lease.fetches < 2:
             message = "The upstream %s answers %d for the job %r of run %r. Is its key of the project that made it?"
             logger.warning(message, upstream.name, reply.status, job.object_id, job.run_id)

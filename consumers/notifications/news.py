@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from runfold.consumers.notifications.types import RUN_FAILED, WRITE_DUPLICATED, WRITE_IN_DOUBT
 from runfold.projections.authority.logged_writes import TRIAL_PREFIX
+from runfold.projections.fold.batches import ITEM_RUN_PREFIX
 from runfold.projections.fold.facts import Increment
 from runfold.projections.store.authority_tables import attempts, is_in_doubt, operations
 from runfold.projections.store.folded_news import FoldedNews
@@ -21,7 +22,8 @@ _VERIFYING: Final = "runfold.verify"
 
 def news_in(part: PartitionBatch) -> Iterator[FoldedNews]:
     """Yields the failures and the unknown types of a batch. The store decides which of them are new."""
-    if failed := [run for run, _, _ in part.snapshots if run.state == State.FAILED and not _is_an_experiment(run)]:
+    runs = (run for run, _, _ in part.snapshots if not run.run_id.startswith(ITEM_RUN_PREFIX))  # Their batch sums up.
+    if failed := [run for run in runs if run.state == State.FAILED and not _is_an_experiment(run)]:
         increments = {each.run_id: each for each in part.increments}
         yield from (_failure(part.partition, run, increments[run.run_id]) for run in failed)
     for copy in part.quarantined:

@@ -21,6 +21,8 @@ from runfold.producers.gateway.errors import GatewayError
 from runfold.producers.gateway.redirects import Redirects, changes_origin, without_ticket
 from runfold.producers.gateway.replies import ReplyFeed
 from runfold.producers.gateway.upstream import Connections, Headers, end_to_end, next_chunk
+from runfold.producers.recording.batches.exchanges import BatchCreation, BatchExchange
+from runfold.producers.recording.batches.wire import created_by
 from runfold.producers.recording.embeddings import sanitized_of
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
@@ -28,6 +30,7 @@ from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
 from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.tap.batches import BatchFeed
 from runfold.producers.tap.transport import begin_async, hold_other_async
 from runfold.schemas import Ending
 from runfold.schemas.names import InvalidNameError
@@ -181,6 +184,9 @@ class ProxiedRequest:
         has_body = self.headers.get("content-length", "0") != "0" or "transfer-encoding" in self.headers
         if not has_body:
             self._body_read.set()
+        if created_by(self._outgoing.method, self._outgoing.path or "", self._outgoing.headers):
+            await self._pass_batch(recorder, connections, enter, run_headers)
+            return
         async with contextlib.AsyncExitStack() as stack:
             answered = None
             may_count = run_headers.terms.spend_cap is not None or recorder.counts_other(
@@ -194,10 +200,47 @@ class ProxiedRequest:
             if answered is not None:
                 answered(response.status, text_of(end_to_end(response.raw_headers)))
         async with response:
+            if fetch := recorder.fetch_of_batch(self._outgoing):
+                await self._relay_batch(response, fetch)
+                return
             await self._start(response.status, end_to_end(response.raw_headers))
             while chunk := await next_chunk(response):
                 await self._write(chunk)
             await self._write(b"", is_last=True)
+
+    async def _pass_batch(
+        self, recorder: Recorder, connections: Connections, enter: Enter, run_headers: RunHeaders
+    ) -> None:
+        """Passes on a request that creates a batch. Its body is streamed, as it may be larger than any call's."""
+
+        async def body(creation: BatchCreation) -> AsyncIterator[bytes]:
+            async for chunk in self._chunks(limits.FILE_UPLOAD_S):
+                creation.sent(chunk)
+                yield chunk
+
+        async with self._entered(recorder, enter, run_headers) as entry:
+            hold = await hold_other_async(recorder, self._outgoing, entry)
+            if (creation := recorder.begin_batch(self._outgoing, entry, hold)) is None:
+                raise GatewayError(503, "shutting_down", "The gateway is shutting down.")
+            creation.request.credential = self._upstream
+            try:
+                async with await self._request(connections, body(creation)) as response:
+                    await self._relay_batch(response, creation)
+            except BaseException as error:
+                creation.end(Ending.BROKEN if isinstance(error, Exception) else self._why_given_up(), error)
+                raise
+
+    async def _relay_batch(self, response: aiohttp.ClientResponse, exchange: BatchExchange) -> None:
+        """Passes on a reply about a batch. Its last chunk waits until it is recorded, for the next request's sake."""
+        headers = end_to_end(response.raw_headers)
+        feed, held = BatchFeed(exchange, response.status, text_of(headers)), b""
+        await self._start(response.status, headers)
+        while chunk := await next_chunk(response):
+            await asyncio.to_thread(feed.read, chunk)
+            await self._write(held)
+            held = chunk
+        await asyncio.to_thread(feed.read, None)
+        await self._write(held, is_last=True)
 
     async def _pass_call(
         self,

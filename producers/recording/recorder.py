@@ -14,6 +14,9 @@ from msgspec import structs
 from runfold.producers.context import current, processes, spans, threads
 from runfold.producers.errors import stop_error
 from runfold.producers.recording import admission
+from runfold.producers.recording.batches import wire
+from runfold.producers.recording.batches.exchanges import BatchCreation, BatchFetch
+from runfold.producers.recording.batches.known import BatchRuntime, KnownBatches
 from runfold.producers.recording.embeddings import EmbeddingsExchange
 from runfold.producers.recording.entry import ExchangeObserver, OpenEntry, RecorderContext
 from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
@@ -52,13 +55,14 @@ class Recorder:
 
     def __init__(
         self,
-        recorder_context: RecorderContext,
+        recorder_context: BatchRuntime,
         template: Entry,
         commit: Callable[[], None],
         playback: PlaybackTransport | None = None,
         directory: str = "",
     ) -> None:
-        self.recorder_context, self.template, self.commit = recorder_context, template, commit
+        self.recorder_context: RecorderContext = recorder_context
+        self._batch_runtime, self.template, self.commit = recorder_context, template, commit
         self.directory = directory
         """The local log's folder. By it a pool's process finds the ledger that a task's run belongs to."""
         self._metadata_template = structs.replace(
@@ -79,6 +83,7 @@ class Recorder:
         self._failures: OrderedDict[tuple[str | None, str | None], tuple[OpenEntry, int, float]] = OrderedDict()
         self._jobs: OrderedDict[tuple[str | None, str | None], OpenEntry] = OrderedDict()
         """By API and id, the jobs begun outside any run, so that their polls join them."""
+        self.batches = KnownBatches(self._batch_runtime)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -248,6 +253,34 @@ class Recorder:
             with self.other(outgoing, entry) as answered:
                 answered(refusal.status, refusal.headers)
             raise
+
+    def begin_batch(
+        self, outgoing: OutgoingRequest, entry: OpenEntry | None, hold: Hold | None
+    ) -> BatchCreation | None:
+        """Begins to record a request that creates a batch, or returns None if it is no such request.
+
+        Without an entry, it gets a run of its own.
+        """
+        api = wire.created_by(outgoing.method, outgoing.path or "", outgoing.headers)
+        if api is None or self.playback or self._closed.is_set():
+            return None
+        if entry is not None:
+            current.note_call(entry)
+            return BatchCreation(self.batches, outgoing, api, entry, spans.span_detail(entry), hold, lambda: None)
+        self._note_escape()
+        own = self._open_own_run()
+
+        def leave() -> None:
+            own.close(None)
+            self._unwatch_if_done(own)
+
+        return BatchCreation(self.batches, outgoing, api, own, None, hold, leave)
+
+    def fetch_of_batch(self, outgoing: OutgoingRequest) -> BatchFetch | None:
+        """Returns what records the reply, if the request may poll, cancel or download a batch."""
+        if self.playback or self._closed.is_set() or wire.object_in(outgoing.path or "") is None:
+            return None
+        return BatchFetch(self.batches, outgoing)
 
     def _open_own_run(self) -> OpenEntry:
         """Opens a run for a call outside any run.

@@ -20,6 +20,7 @@ from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
 from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.spend import Hold, SpendRefusal
+from runfold.producers.tap import batches
 from runfold.producers.tap.body import BodyDecoder, ReadAhead
 from runfold.producers.tap.detection import closes_at_stop_reason
 from runfold.producers.tap.http_libraries import RECORDED, library_of, stream_type
@@ -117,11 +118,14 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 
     def _record(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
         outgoing, entry, _ = pending
-        if outgoing.route.is_read or self._batch_entry(outgoing, entry):
+        if outgoing.route.is_read or outgoing.route.batch:
             outgoing.body = request.read()
         self._admit(outgoing, entry)
         if not outgoing.route.is_read:
             hold = self._recorder.hold_other(outgoing, entry) if self._recorder.counts_other(outgoing, entry) else None
+            _name_hold(request, hold)
+            if creation := self._recorder.begin_batch(outgoing, entry, hold):
+                return batches.create(self._inner, request, creation)
             with self._other(request, pending, hold) as answered:
                 return answered(self._inner.handle_request(request))
         exchange = self._recorder.begin(pending.sanitized(), entry)
@@ -138,11 +142,14 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 
     async def _record_async(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
         outgoing, entry, _ = pending
-        if outgoing.route.is_read or self._batch_entry(outgoing, entry):
+        if outgoing.route.is_read or outgoing.route.batch:
             outgoing.body = await request.aread()
         self._admit(outgoing, entry)
         if not outgoing.route.is_read:
             hold = await hold_other_async(self._recorder, outgoing, entry)
+            _name_hold(request, hold)
+            if creation := self._recorder.begin_batch(outgoing, entry, hold):
+                return await batches.create_async(self._inner, request, creation)
             with self._other(request, pending, hold) as answered:
                 return answered(await self._inner.handle_async_request(request))
         exchange = await begin_async(self._recorder, pending.sanitized(), entry)
@@ -196,13 +203,14 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     ) -> Iterator[Callable[[httpx2.Response], Any]]:
         """Records a request that is no model call. What it yields takes the response, and returns it."""
         outgoing, entry = dataclasses.replace(pending.outgoing, body=b""), pending.entry
-        _name_hold(request, hold)
         with self._recorder.other(outgoing, entry, hold) as record:
 
-            def answered(response: httpx2.Response) -> httpx2.Response:
+            def answered(response: httpx2.Response) -> Any:
                 record(response.status_code, response.headers)
                 if response.status_code in REDIRECTS:
                     self._note(request, Redirect(outgoing))
+                elif fetch := self._recorder.fetch_of_batch(outgoing):
+                    return batches.tapped(request, response, fetch)
                 return response
 
             yield answered

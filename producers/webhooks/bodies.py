@@ -84,7 +84,10 @@ def subject_of(provider: str, body: bytes) -> tuple[str | None, str | None]:
     if provider == "anthropic" and envelope.get("type") == "event":
         type_name = _name(data.get("type"))
         return type_name, _name(data.get(f"{(type_name or '').partition('.')[0]}_id")) or _name(data.get("id"))
-    return _name(envelope.get("type")), _name(data.get("id"))
+    object_id = _name(data.get("id"))
+    if provider == "gemini" and object_id:  # A batch may go by its resource name.
+        object_id = _name(object_id.removeprefix("batches/"))
+    return _name(envelope.get("type")), object_id
 
 
 def _members(value: Any) -> dict[str, Any]:

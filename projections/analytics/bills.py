@@ -12,15 +12,18 @@ from runfold.projections.analytics.costs import PRICED, Charge, Cost, cost_of, s
 from runfold.projections.analytics.endpoints import is_paid
 from runfold.projections.analytics.hosted_uses import HostedUse, hosted_uses
 from runfold.projections.analytics.pricing import BILLED, PricedUsage, Prices, PricingContext, units_in
+from runfold.projections.fold.batches import is_batch
 from runfold.projections.fold.calls import Call, ExchangeState
 from runfold.projections.fold.evidence import Evidence
 from runfold.projections.fold.facts import TimedFact
 from runfold.projections.fold.sessions import Session
 from runfold.projections.times import to_datetime
-from runfold.schemas import HostedTool, Kind, Purpose, Reply, Request, Role, Usage
+from runfold.schemas import HostedTool, Kind, Purpose, Reason, Reply, Request, Role, Usage
 
 _MAY_HAVE_RUN: Final = frozenset({408, 499, 502, 504, 524})
 """Something on the way gave up waiting, which does not stop the model."""
+_ITEM_NOT_RUN: Final = frozenset({Reason.PROVIDER_ERROR, Reason.PROVIDER_CANCELLED, Reason.PROVIDER_LIMIT})
+"""An item of a batch that ends so, without usage, is not billed."""
 _NEVER_SENT: Final = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout"})
 _UNITS_BY_AUTHORITY: Final = {
     "public_web": "web_searches",
@@ -77,7 +80,7 @@ def bill_of_request(timed: TimedFact, prices: Prices) -> Bill:
     detail = timed.fact.detail
     request = detail.request or Request()
     no_spend_reason = "rejected" if detail.usage is None and _rejects(detail.reply) else None
-    if detail.outcome is None:
+    if detail.outcome is None or request.purpose == Purpose.OTHER:
         unread = PricedUsage("other", request.model, Usage(), cost_of((), ["unread_endpoint"], prices.version))
         return _bill(_pricing_context(request, None, None, timed.at), [unread], [], no_spend_reason)
     api = request.api or ("openai" if "/embeddings" in (request.path or "") else "gemini")
@@ -120,11 +123,15 @@ def _why_no_spend(call: Call) -> str | None:
     """Returns why a call cost nothing, or None if it may have cost something."""
     if call.is_fetched:
         return "fetched"
+    if call.request.custom_id and call.usage is None and call.outcome.reason in _ITEM_NOT_RUN:
+        return "rejected"
     sends = [each for each in call.exchanges if each.request.purpose == Purpose.CREATE]
     if (usage := call.usage) and (usage.input_tokens or usage.output_tokens):
         return None
     if all(_rejects(each.reply) for each in sends):
         return "rejected"
+    if is_batch(call) and call.object_id:
+        return "in_items"
     return "not_sent" if all(map(_was_never_sent, sends)) else None
 
 

@@ -130,6 +130,7 @@ def _call_rows(
         "error_type": text(fault.type) if fault else None,
         "request_id": text(reply.request_id) if reply else None,
         "provider_object_id": text(outcome.object_id),
+        "custom_id": text(request.custom_id),
         "trace_id": text(request.trace_id),
         "span_id": text(span_id),
         "service": text(request.service),

@@ -147,6 +147,10 @@ class ExchangeState:
         if is_unjudged and self.outcome.state not in BAD_STATES and self.rank != _PENDING:
             self.rank, self.job_ended = _FAILED_ERRAND, False
 
+    def end_job(self, outcome: Outcome) -> None:
+        """Makes it the provider's word on how its job ended, which it shows together with other exchanges."""
+        self.rank, self.outcome, self.job_ended = _PROVIDER, outcome, True
+
     @property
     def has_terminal(self) -> bool:
         return self.rank == _PROVIDER

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import chain, filterfalse
 from typing import Final
 
+from runfold.projections.fold.batches import decide_batch, is_batch, settle_retries
 from runfold.projections.fold.calls import DIED, Call, ExchangeState
 from runfold.projections.fold.entries import EntryState, is_entered_after, mark_dead
 from runfold.projections.fold.facts import Fact, RunFacts, StreamFacts, TimedFact
@@ -89,7 +90,10 @@ class Evidence:
         ]
         """The entries that left in order to wait. Their remaining work is not done, however the tool was settled."""
         self.calls = calls_with_sessions(self.exchanges, timeline)
+        for batch in (batches := list(filter(is_batch, self.calls))):
+            decide_batch(batch)
         settle_standing(self.calls, history.calls, verdicts, timeline, consequential=self.consequential)
+        settle_retries(batches, timeline)
         self.uses = [
             ToolUse(run.streams[timed.stream_id], use, is_dead=timed.stream_id in dead)
             for timed in self.facts(Kind.TOOL_PROPOSED)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Final, NamedTuple
 
+from runfold.projections.fold.batches import BatchProgress, is_batch
 from runfold.projections.fold.calls import Call, beginning
 from runfold.projections.store.database import storable
 from runfold.schemas import Purpose
@@ -44,16 +45,23 @@ def objects_of(run_id: str, calls: Iterable[Call]) -> list[StoredObject]:
     return [
         StoredObject(
             provider,
-            object_id,
+            each,
             run_id,
             storable(call.exchanges[0].stream.id),
             call.request.purpose == Purpose.CREATE,
-            call.may_be_running,
+            call.may_be_running and each == object_id,
             storable(call.request.credential),
             storable(call.request.host),
         )
         for (provider, object_id), call in calls_by_object(calls).items()
+        for each in dict.fromkeys([object_id, *_files_of(call)])
     ]
+
+
+def _files_of(call: Call) -> list[str]:
+    """Returns the ids of a batch's files of results, by which a download finds its batch."""
+    files = BatchProgress.of(call).latest.sources.values() if is_batch(call) else ()
+    return [each for each in files if each and "\0" not in each]
 
 
 class RunObjects:

@@ -112,6 +112,7 @@ calls: Final = sa.Table(
     sa.Column("cost_note", sa.Text),
     sa.Column("price_version", sa.Text, nullable=False),
     sa.Column("span_id", sa.Text),
+    sa.Column("custom_id", sa.Text),
     sa.Index("runfold_calls_by_start", "started_at"),
     _lookup("calls", "request_id"),
     _lookup("calls", "provider_object_id"),

@@ -473,6 +473,7 @@ def _call(call: Call, status: RunStatus, texts: _Texts, charge: Charge) -> model
         requested_model=request.model,
         model=call.model,
         provider_object_id=call.object_id,
+        custom_id=request.custom_id,
         request_id=reply.request_id if reply else None,
         trace_id=request.trace_id,
         http_status=reply.status if reply else None,

@@ -130,6 +130,8 @@ class CallView(View):
     error: ErrorView | None
     span_id: str | None = None
     """The span that it began in."""
+    custom_id: str | None = None
+    """Of an item of a batch: the application's id for it."""
 
 
 class DecisionView(View):

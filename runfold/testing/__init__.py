@@ -6,6 +6,7 @@ from runfold.testing.request import Request
 from runfold.testing.script import (
     UNKNOWN_TYPE,
     Answer,
+    Batch,
     Embeddings,
     HttpError,
     Raw,
@@ -20,6 +21,7 @@ from runfold.testing.script import (
 __all__ = [
     "UNKNOWN_TYPE",
     "Answer",
+    "Batch",
     "Embeddings",
     "HttpError",
     "Raw",

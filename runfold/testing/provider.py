@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
+from urllib.parse import unquote
 
 from runfold.schemas.vocabulary import SCRIPTED_HEADER
+from runfold.testing.batches import Routes, start, upload
 from runfold.testing.renderer import to_raw
 from runfold.testing.request import Request
-from runfold.testing.script import Answer, HttpError, Raw
+from runfold.testing.script import Answer, Batch, HttpError, Raw
 from runfold.testing.server import Server
 
 
@@ -24,6 +26,7 @@ class ScriptedProvider:
         self.responder = responder
         self.requests: list[Request] = []
         self._script: deque[Answer] = deque()
+        self._batch_routes: Routes = {}
         self._serial = 0
         self._lock = threading.Lock()
         self._server = Server(port, self._answer)
@@ -53,10 +56,19 @@ class ScriptedProvider:
         with self._lock:
             self.requests.append(request)
             self._serial += 1
-            serial, answer = self._serial, self._script.popleft() if self._script else None
+            serial, served = self._serial, self._batch_routes.get((request.method, unquote(request.path)))
+            if self._script and isinstance(self._script[0], Batch) and (raw := upload(request, serial, self.url)):
+                return raw
+            answer = self._script.popleft() if self._script and not served else None
         try:
+            if served:
+                return served()
             if answer is None and self.responder:
                 answer = _checked(self.responder(request))
+            if isinstance(answer, Batch):
+                raw, routes = start(answer, request, serial, self.url)
+                self._batch_routes.update(routes)
+                return raw
             if answer is not None:
                 return to_raw(answer, request, serial)
             cause = "nothing is scripted. Call script(), or set a responder."
@@ -68,5 +80,5 @@ class ScriptedProvider:
 
 def _checked(answer: object) -> Answer:
     if not isinstance(answer, Answer):
-        raise TypeError(f"An answer is a Reply, Embeddings, an HttpError or a Raw, not {answer!r}.")
+        raise TypeError(f"An answer is a Reply, Embeddings, a Batch, an HttpError or a Raw, not {answer!r}.")
     return answer

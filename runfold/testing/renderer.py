@@ -11,7 +11,7 @@ from runfold.testing.dialects.embeddings import embeddings_body
 from runfold.testing.dialects.gemini_generate_content import GeminiGenerateContent
 from runfold.testing.dialects.openai_responses import OpenAIResponses
 from runfold.testing.request import Request
-from runfold.testing.script import Answer, Embeddings, HttpError, Raw, Reply, Stall
+from runfold.testing.script import Embeddings, HttpError, Raw, Reply, Stall
 
 _Chunks = list[bytes | Stall | float]
 
@@ -22,7 +22,7 @@ def render(reply: Reply, api: Api | str, streamed: bool = True) -> list[bytes]:
     return [chunk for chunk in chunks if isinstance(chunk, bytes)]
 
 
-def to_raw(answer: Answer, request: Request, serial: int) -> Raw:
+def to_raw(answer: Reply | Embeddings | HttpError | Raw, request: Request, serial: int) -> Raw:
     """Returns the answer in the API of `request`. `serial` keeps made-up ids apart."""
     dialect = _dialect(request)
     headers = {dialect.request_id_header: f"req_{serial}"} if dialect.request_id_header else {}

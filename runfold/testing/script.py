@@ -1,7 +1,7 @@
 """What a test asks the provider to answer, in terms that belong to no one API."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from typing import Any, Final, Literal, TypeAlias
@@ -155,4 +155,22 @@ class Embeddings:
     gzip: bool = False
 
 
-Answer: TypeAlias = Reply | Embeddings | HttpError | Raw
+BatchItem: TypeAlias = Reply | Embeddings | HttpError | Literal["expired", "cancelled", "missing"]
+
+
+@dataclass
+class Batch:
+    """Answers a request that creates a batch. The provider then serves its polls, its cancel and its results."""
+
+    items: Mapping[str, BatchItem] | Sequence[tuple[str, BatchItem]]
+    """By custom id. Pairs may repeat an id."""
+    _: KW_ONLY
+    ending: Literal["failed", "expired", "cancelled"] | None = None
+    """How OpenAI or Gemini ends it. By default it ends well, whatever its items did."""
+    held: bool = False
+    """It runs until the test sets this to False. By default the first poll finds it ended."""
+    download: Callable[[bytes], Raw] | None = None
+    """Given a file of results, returns what is sent instead, such as half of it."""
+
+
+Answer: TypeAlias = Reply | Embeddings | HttpError | Raw | Batch

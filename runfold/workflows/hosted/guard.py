@@ -6,7 +6,7 @@ from typing import cast
 from runfold.producers.adapters.registry import spec_of
 from runfold.producers.errors import HostedToolError, unretried
 from runfold.producers.recording.admission import is_guarded, is_judged
-from runfold.producers.recording.batches import offers_in_batch
+from runfold.producers.recording.batches.offers import offers_in_batch
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exceptions import message_of
 from runfold.producers.recording.exchange import ExchangeRecorder

@@ -1,0 +1,1 @@
+"""Records batches of model calls. docs/guides/batches.md describes them."""
