@@ -110,7 +110,11 @@ class Settings(KafkaSettings):
     notify_secret: SecretStr | None = None
     """Signs them as Standard Webhooks: whsec_ and base64, or several with spaces between. Unset, they are chat text."""
     console_url: str = "http://127.0.0.1:8400"
-    """The address at which people reach `runfold serve`, for the links in notifications."""
+    """The address at which people reach `runfold serve`, for signing in and the links in notifications."""
+    oidc: Path | None = None
+    """A TOML file of the OpenID Connect provider that people sign in with, and the roles of its groups."""
+    oidc_client_secret: SecretStr | None = None
+    """The secret of runfold's client at that provider. Unset, it is a public client."""
     replay: str | None = None
     """The address of `runfold replay --serve`. Calls are then answered from a recorded run, and no tool runs."""
     service: str | None = Field(None, max_length=256)
@@ -118,7 +122,7 @@ class Settings(KafkaSettings):
     release: str | None = Field(None, max_length=256)
     """The application's version, likewise."""
 
-    @field_validator("dir", "policy", "policy_entities", "mcp", "prices")
+    @field_validator("dir", "policy", "policy_entities", "mcp", "oidc", "prices")
     @classmethod
     def _anchored(cls, path: Path | None) -> Path | None:
         """Makes the path absolute, since the application may change its working directory."""
@@ -148,7 +152,7 @@ class Settings(KafkaSettings):
             )
         return f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
 
-    @field_validator("notify_url", "notify_secret", mode="before")
+    @field_validator("notify_url", "notify_secret", "oidc_client_secret", mode="before")
     @classmethod
     def _stripped(cls, value: object) -> object:
         return value.strip() or None if isinstance(value, str) else value

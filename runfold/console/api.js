@@ -1,16 +1,22 @@
 // Talks to the JSON API. The token lives in this tab alone and travels in a header, so no other site can use it.
+// A session's cookie counts only beside the header Runfold-Console, which no other site can send.
 
 import { query } from "./address.js";
 
 const TOKEN = "runfold-token";
+const TENANT = "runfold-tenant";
 const PATIENCE_MS = 20_000;
 
-/** Who is signed in: name, role, tenant, may_operate. */
+/** Who is signed in: name, role, tenant, may_operate, tenants. */
 export const session = {};
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
 export const dropToken = () => sessionStorage.removeItem(TOKEN);
+
+/** For a person with roles in several tenants: the one that this tab acts for. */
+export const keptTenant = () => sessionStorage.getItem(TENANT);
+export const keepTenant = (tenant) => sessionStorage.setItem(TENANT, tenant ?? "");
 
 export class ApiError extends Error {
   constructor(status, message) {
@@ -33,10 +39,14 @@ function parsed(text) {
   }
 }
 
-const withToken = (headers) => ({ ...headers, ...(hasToken() && { "Runfold-Token": sessionStorage.getItem(TOKEN) }) });
+const withCredentials = (headers) => ({
+  ...headers,
+  ...(hasToken() ? { "Runfold-Token": sessionStorage.getItem(TOKEN) } : { "Runfold-Console": "1" }),
+  ...(session.tenants?.length > 0 && session.tenant && { "Runfold-Tenant": encodeURIComponent(session.tenant) }),
+});
 
 async function request(path, { signal, patienceMs = PATIENCE_MS, ...options }) {
-  const headers = withToken(options.headers);
+  const headers = withCredentials(options.headers);
   const deadline = AbortSignal.timeout(patienceMs);
   let response, text;
   try {
@@ -47,7 +57,7 @@ async function request(path, { signal, patienceMs = PATIENCE_MS, ...options }) {
   }
   const body = parsed(text);
   if (response.ok && (body !== null || response.status === 204)) return body;
-  if (response.status === 401 && session.name) location.reload(); // The token was withdrawn.
+  if (response.status === 401 && session.name) location.reload(); // The token was withdrawn, or the session has ended.
   throw new ApiError(response.status, body?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
@@ -56,7 +66,7 @@ export const get = (path, values = {}, options = {}) => request(path + query(val
 
 /** Returns the response to a GET whose body is not JSON. Only `signal` limits its time. */
 export async function openResponse(path, values, { signal, headers }) {
-  const response = await fetch(`../api/${path}${query(values)}`, { signal, headers: withToken(headers) });
+  const response = await fetch(`../api/${path}${query(values)}`, { signal, headers: withCredentials(headers) });
   if (!response.ok) throw new ApiError(response.status, `The server answered with status ${response.status}.`);
   return response;
 }

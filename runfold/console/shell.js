@@ -1,12 +1,12 @@
 // What surrounds every page: the menu with its queues, search, the consumer's lag, and who is signed in.
 
 import { useVisit } from "./address.js";
-import { dropToken, hasToken, session } from "./api.js";
+import { dropToken, hasToken, keepTenant, post, session } from "./api.js";
 import { useCarried } from "./filters.js";
 import { listed, number } from "./format.js";
 import { html } from "./html.js";
 import { refresh, troubles } from "./live.js";
-import { OpenDialog, Toast } from "./parts/actions.js";
+import { OpenDialog, Toast, announce } from "./parts/actions.js";
 import { Icon } from "./parts/icons.js";
 import { Lag, useStatus } from "./parts/lag.js";
 import { SearchBox } from "./parts/search-box.js";
@@ -34,9 +34,25 @@ function switchTheme() {
   restoreTheme();
 }
 
-function signOut() {
-  dropToken();
-  location.reload();
+async function signOut() {
+  try {
+    if (hasToken()) dropToken();
+    else await post("../auth/sign-out", {});
+    location.reload();
+  } catch (error) {
+    announce(`You are still signed in. ${error.message}`);
+  }
+}
+
+/** The page's address is left behind, since its ids and filters are the former tenant's. */
+function TenantChoice() {
+  const { page } = useVisit();
+  function choose(event) {
+    keepTenant(event.target.value);
+    location.assign(MENU.some(([name]) => name === page) ? page : "runs");
+  }
+  const option = (tenant) => html`<option value=${tenant ?? ""} selected=${tenant === session.tenant}>${tenant ?? "All tenants"}</option>`;
+  return html`<select class="acting" aria-label="Act for" onChange=${choose}>${session.tenants.map(option)}</select>`;
 }
 
 function Menu({ queues }) {
@@ -51,10 +67,11 @@ function Menu({ queues }) {
 
 function Who() {
   const tool = (label, icon, onClick) => html`<button class="quiet" aria-label=${label} title=${label} onClick=${onClick}><${Icon} name=${icon} /></button>`;
-  return html`<div class="who">
-    <p>${session.name}<small>${listed(session.role, session.tenant)}</small></p>
+  return html`<div class=${session.tenants.length > 0 ? "who verified" : "who"}>
+    ${session.tenants.length > 1 && html`<${TenantChoice} />`}
+    <p title=${session.name}>${session.name.replace(/ \(oidc:.*/, "")}<small>${listed(session.role, session.tenant)}</small></p>
     ${tool("Switch between light and dark", "theme", switchTheme)}
-    ${hasToken() && tool("Sign out", "leave", signOut)}
+    ${tool("Sign out", "leave", signOut)}
   </div>`;
 }
 

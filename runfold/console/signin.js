@@ -1,10 +1,14 @@
-// Finds out who is at the console, by the token in the link, the one that this tab keeps, or one that it asks for.
+// Finds out who is at the console, by a token in the link or in this tab, or by a session. Else it asks.
 
-import { dropToken, get, hasToken, keepToken, session } from "./api.js";
+import { pageName, query, queryValues } from "./address.js";
+import { dropToken, get, hasToken, keepTenant, keepToken, keptTenant, session } from "./api.js";
 import { html, useLayoutEffect, useRef, useState } from "./html.js";
 import { useLive } from "./live.js";
 import { Loaded } from "./parts/loaded.js";
 import { Logo } from "./shell.js";
+
+/** Empty unless the server has an OpenID Connect provider. */
+const SIGN_IN_URL = document.querySelector('meta[name="sign-in"]').content;
 
 /** A browser sends no fragment to any server. It leaves the address at once, so that the address can be shared. */
 function takeTokenFromLink() {
@@ -18,14 +22,22 @@ function takeTokenFromLink() {
 takeTokenFromLink();
 addEventListener("hashchange", () => takeTokenFromLink() && location.reload()); // Pasted into an open tab.
 
+/** A link opens in the tenant of what it names. */
+function wantedTenant() {
+  const values = queryValues();
+  const fitting = (name) => (name?.length <= 256 && !name.includes("\0") ? name : null);
+  return { prefer: fitting(values.tenant) ?? keptTenant(), run: fitting(pageName() === "run" ? values.id : values.run) };
+}
+
 async function isKnown(signal) {
   try {
-    if (hasToken()) Object.assign(session, await get("session", {}, { signal }));
+    if (hasToken() || SIGN_IN_URL) Object.assign(session, await get("session", SIGN_IN_URL ? wantedTenant() : {}, { signal }));
+    if (session.tenants?.length > 1) keepTenant(session.tenant);
   } catch (error) {
     if (![401, 403].includes(error.status)) throw error;
     dropToken();
   }
-  return hasToken();
+  return Boolean(session.name);
 }
 
 /** Shows its children once `session` is filled in. */
@@ -36,10 +48,11 @@ export function SignedIn({ children }) {
 }
 
 function TokenForm({ onDone }) {
-  const [input, [problem, setProblem]] = [useRef(), useState("")];
+  const [input, provider, [problem, setProblem]] = [useRef(), useRef(), useState("")];
+  const goToProvider = () => location.assign(SIGN_IN_URL + query({ next: pageName() + location.search }));
   useLayoutEffect(() => {
     document.title = "Sign in · runfold";
-    input.current.focus();
+    (provider.current ?? input.current).focus();
   }, []);
 
   async function send(event) {
@@ -57,11 +70,12 @@ function TokenForm({ onDone }) {
   return html`<main class="card door">
     <${Logo} />
     <h1>Sign in</h1>
-    <p class="soft">Open the link that runfold serve printed, or give a token. This tab alone keeps it.</p>
+    ${SIGN_IN_URL && html`<button ref=${provider} class="primary" onClick=${goToProvider}>Sign in with your company account</button>`}
+    <p class="soft">${SIGN_IN_URL ? "Or" : "Open the link that runfold serve printed, or"} give a token. This tab alone keeps it.</p>
     <form onSubmit=${send}>
       <label>Token<input ref=${input} type="password" required autocomplete="current-password" /></label>
       <p class="notice bad" role="alert">${problem}</p>
-      <button class="primary">Sign in</button>
+      <button class=${SIGN_IN_URL ? null : "primary"}>Sign in</button>
     </form>
   </main>`;
 }

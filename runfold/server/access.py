@@ -5,15 +5,16 @@ import ipaddress
 import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final, Literal, Protocol
 from urllib.parse import urlsplit
 
 from runfold.producers.gateway.errors import GatewayError
 from runfold.schemas.names import checked_name
 from runfold.settings import SettingsError
 from runfold.util.private_files import make_private_file, private_opener
+from runfold.workflows.authority.principals import looks_verified
 
 Right = Literal["write", "read", "operate"]
 
@@ -35,13 +36,29 @@ class Caller:
     name: str
     """The actor that is recorded for what it does."""
     role: str
+    """One of ROLES. A person in two groups may be reader+writer."""
     tenant: str | None = None
     """If set, it sees and touches no other tenant's runs, nor those without a tenant."""
+    is_verified: bool = False
+    """Whether the identity provider vouches for the name."""
+    aliases: tuple[str, ...] = field(default=(), compare=False)
+    """Other names by which an application may know the person."""
+    choices: tuple["Caller", ...] = field(default=(), compare=False)
+    """The same person for each tenant in which they have a role of its own."""
+    must_choose: bool = field(default=False, compare=False)
+    """Whether the person has roles in several tenants, and the request names none."""
+
+    def may(self, right: Right) -> bool:
+        return any(right in ROLES[role] for role in self.role.split("+"))
 
     def require(self, right: Right) -> None:
         """Raises a 403 unless the caller's role has the right."""
-        if right not in ROLES[self.role]:
-            raise GatewayError(403, "forbidden", f"A token with the role {self.role} may not {right}.")
+        if self.must_choose:
+            tenants = ", ".join(str(each.tenant) for each in self.choices)
+            raise GatewayError(400, "invalid_header", f"Name one of your tenants in Runfold-Tenant: {tenants}.")
+        if not self.may(right):
+            who = self.name if self.is_verified else "A token"
+            raise GatewayError(403, "forbidden", f"{who} with the role {self.role} may not {right}.")
 
     def sees(self, tenant: str | None) -> bool:
         return self.tenant is None or self.tenant == tenant
@@ -51,6 +68,14 @@ class Caller:
         if asked is not None and not self.sees(asked):
             raise GatewayError(403, "forbidden", "The token is for another tenant.")
         return self.tenant or asked
+
+
+class Issuer(Protocol):
+    """An identity provider, whose tokens stand beside the static ones."""
+
+    has_tenants: bool
+
+    def holder(self, token: str, headers: Mapping[str, str]) -> Caller: ...
 
 
 def is_loopback(host: str | None) -> bool:
@@ -70,6 +95,7 @@ class Access:
 
     def __init__(self, tokens: str | None, operator_token: str | None = None) -> None:
         self._callers: dict[bytes, Caller] = {}
+        self._issuer: Issuer | None = None
         for number, item in enumerate(filter(None, map(str.strip, re.split(r"[,\n]", tokens or ""))), 1):
             token, role, tenant, name, *rest = (*(part.strip() for part in item.split(":")), "", "", "")
             where, digest = f"RUNFOLD_TOKENS, item {number}:", _digest(token)
@@ -80,15 +106,25 @@ class Access:
             if digest in self._callers:
                 raise SettingsError(f"{where} this token is given twice.")
             name = checked_name("token's name", name or f"token-{digest.hex()[:8]}")
+            if looks_verified(name):
+                raise SettingsError(f"{where} its name would pass for that of a person who signed in. Choose another.")
             self._callers[digest] = Caller(name, role, checked_name("tenant", tenant) if tenant else None)
         self.has_tokens = bool(self._callers)
-        """Whether RUNFOLD_TOKENS names any."""
+        """Whether every caller needs one: RUNFOLD_TOKENS names any, or an issuer is trusted."""
         if operator_token and not self.has_tokens:
             self._callers[_digest(operator_token)] = Caller("local", "operator")
 
+    def trust(self, issuer: Issuer) -> None:
+        """Takes the issuer's tokens too. Nobody is then let in, or made an operator, for being on this machine."""
+        if not self.has_tokens:
+            self._callers.clear()
+        self._issuer, self.has_tokens = issuer, True
+
     @property
     def has_tenants(self) -> bool:
-        return any(caller.tenant for caller in self._callers.values())
+        return any(caller.tenant for caller in self._callers.values()) or bool(
+            self._issuer and self._issuer.has_tenants
+        )
 
     def principal_of(self, caller: Caller) -> str | None:
         """Returns the principal of a caller's tools: its token's name. A local caller without a token has none."""
@@ -96,8 +132,13 @@ class Access:
 
     def token_holder(self, headers: Mapping[str, str]) -> Caller:
         """Returns the token's holder. Tokens are looked up by hash, so timing says nothing about them."""
-        if (caller := self._callers.get(_digest(headers.get("runfold-token", "").strip()))) is None:
+        token = headers.get("runfold-token", "").strip()
+        if (caller := self._callers.get(_digest(token))) is None:
+            if self._issuer and token.count(".") == 2:
+                return self._issuer.holder(token, headers)
             hint = "" if self.has_tokens else f" The operator's is in the file {_TOKEN_FILE} in RUNFOLD_DIR."
+            if self._issuer:
+                hint = " A bearer token must have the issuer and the audience of RUNFOLD_OIDC."
             raise GatewayError(401, "unauthorized", f"Send a valid token in the header Runfold-Token.{hint}")
         return caller
 

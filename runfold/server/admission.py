@@ -54,8 +54,8 @@ class Admission:
     def to_gateway(self, scope: Scope) -> contextlib.AbstractContextManager[Caller]:
         return self._serving(lambda: self._access.caller(text_of(scope["headers"]), scope["http_version"]))
 
-    def to_api(self, scope: Scope) -> contextlib.AbstractContextManager[Caller]:
-        return self._serving(lambda: self._access.token_holder(text_of(scope["headers"])))
+    def to_api(self, scope: Scope, signed_in: Caller | None) -> contextlib.AbstractContextManager[Caller]:
+        return self._serving(lambda: signed_in or self._access.token_holder(text_of(scope["headers"])))
 
     @contextlib.contextmanager
     def _serving(self, identify: Callable[[], Caller]) -> Iterator[Caller]:
@@ -67,12 +67,13 @@ class Admission:
             raise GatewayError(
                 429, "rate_limit_exceeded", "Too many requests have come without a valid token."
             ) from None
-        self._check_load(caller)
-        self._open[caller] += 1
+        holder = Caller(caller.name, "") if caller.is_verified else caller  # One person, whatever tenant they name.
+        self._check_load(holder)
+        self._open[holder] += 1
         try:
             yield caller
         finally:
-            self._open[caller] -= 1
+            self._open[holder] -= 1
 
     def _check_load(self, caller: Caller) -> None:
         rate = self._rates.setdefault(caller, Rate(limits.REQUESTS_PER_S, limits.REQUEST_BURST))

@@ -1,6 +1,7 @@
 """One ASGI application for all that the server does."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Final
@@ -16,9 +17,10 @@ from runfold.ops.lag import LagGauge
 from runfold.producers.gateway.errors import GatewayError, provider_at
 from runfold.producers.gateway.proxy import text_of
 from runfold.runtime.access import runtime_of
+from runfold.runtime.runtime import Runtime
 from runfold.schemas import RunfoldError
 from runfold.server import api, pages
-from runfold.server.access import Access
+from runfold.server.access import Access, Caller
 from runfold.server.admission import Admission
 from runfold.server.bodies import receiving, whole_body
 from runfold.server.errors import error_response, handle_error
@@ -28,6 +30,7 @@ from runfold.upstreams import Upstreams
 
 if TYPE_CHECKING:
     from runfold.server.mcp.gateway import McpGateway
+    from runfold.server.oidc.sign_in import SignIn
 
 MAX_API_BODY_BYTES: Final = 65_536
 
@@ -40,6 +43,9 @@ class Server:
 
     def __init__(self, ledger: Ledger, upstreams: Upstreams, access: Access) -> None:
         runtime = runtime_of(ledger)
+        self._access, self._sign_in = access, _sign_in_of(runtime)
+        if self._sign_in:
+            access.trust(self._sign_in.provider)
         if access.has_tenants and runtime.settings.kafka and runtime.database.is_sqlite:
             raise SettingsError("Tokens with a tenant need the shared database on Kafka. Set RUNFOLD_DATABASE_URL.")
         self._runtime, self._admission = runtime, Admission(access)
@@ -66,7 +72,8 @@ class Server:
         self._app.state.lag_gauge = LagGauge(runtime)
         self._app.add_api_route("/healthz", self._health, include_in_schema=False)
         self._app.include_router(api.router)
-        self._app.router.routes.extend(pages.routes())
+        self._app.router.routes.extend(pages.routes(self._sign_in.url if self._sign_in else None))
+        self._app.router.routes.extend(self._sign_in.routes() if self._sign_in else ())
         self._app.mount("/webhooks", webhooks.receiver(runtime))  # Signatures stand in for tokens there.
 
     @contextlib.asynccontextmanager
@@ -80,7 +87,17 @@ class Server:
         is_well = self._runtime.writer.error is None
         return Response("ok\n" if is_well else "The local log cannot be written.\n", 200 if is_well else 503)
 
+    async def _session_holder(self, scope: Scope) -> Caller | None:
+        return await self._sign_in.session_holder(scope) if self._sign_in else None
+
+    async def _check_again(self, scope: Scope) -> None:
+        """Raises a `GatewayError` if the credentials of a request that is still open have lapsed."""
+        if await self._session_holder(scope) is None:
+            self._access.token_holder(text_of(scope["headers"]))
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._sign_in and scope["type"] != "lifespan":
+            scope = await self._sign_in.screened(scope)
         if scope["type"] == "websocket" and (target := self._gateway.upstream_of(scope)):
             await self._gateway.serve_socket(target, self._admission, scope, receive, send)
             return
@@ -99,8 +116,9 @@ class Server:
                 if upstream:
                     stack.enter_context(self._admission.to_gateway(scope))
                 elif scope["path"].startswith("/api/") and scope["path"] != "/api/docs":
-                    caller = stack.enter_context(self._admission.to_api(scope))
-                    scope["state"] = {**scope.get("state", {}), "caller": caller}
+                    caller = stack.enter_context(self._admission.to_api(scope, await self._session_holder(scope)))
+                    check_again = functools.partial(self._check_again, scope)
+                    scope["state"] = {**scope.get("state", {}), "caller": caller, "check_again": check_again}
                     receive = await _with_whole_body(scope, receive)
             except GatewayError as refusal:
                 body = refusal.body(provider_at(scope["raw_path"]))
@@ -113,6 +131,14 @@ class Server:
                 await sse.serve_reply(self._runtime, scope, receive, send)
             else:
                 await self._app(scope, receive, send)
+
+
+def _sign_in_of(runtime: Runtime) -> "SignIn | None":
+    if runtime.settings.oidc is None:  # A server without it does not pay for importing Authlib.
+        return None
+    from runfold.server.oidc import config, sign_in
+
+    return sign_in.SignIn(runtime, config.load_config(runtime.settings.oidc))
 
 
 async def _with_whole_body(scope: Scope, receive: Receive) -> Receive:

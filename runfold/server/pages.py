@@ -1,15 +1,16 @@
 """Serves the console's files. They hold no data, so they need no token."""
 
+import html
 from pathlib import Path
 from typing import Final
 
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Route
 
 FOLDER: Final = Path(__file__).parent.parent / "console"
 
-_PAGES: Final = ("", "runs", "run", "session", "charts", "quarantine", "approvals", "operations", "handlers", "api")
+PAGES: Final = ("", "runs", "run", "session", "charts", "quarantine", "approvals", "operations", "handlers", "api")
 _REDIRECTS: Final = {"/": "console/", "/console": "console/", "/api/docs": "../console/api"}
 _TYPES: Final = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml", ".html": "text/html"}
 
@@ -28,7 +29,7 @@ SECURITY_HEADERS: Final = {
 """The console's files and every answer of the API carry these."""
 
 
-def routes() -> list[BaseRoute]:
+def routes(sign_in_url: str | None = None) -> list[BaseRoute]:
     """Returns a route for each file, so no request names a path on disk. Addresses are relative, for proxies."""
 
     def response_of(file: Path) -> Response:
@@ -36,9 +37,16 @@ def routes() -> list[BaseRoute]:
 
     files = [file for file in FOLDER.rglob("*") if file.suffix in _TYPES.keys() - {".html"}]
     answers = {f"/console/static/{file.relative_to(FOLDER).as_posix()}": response_of(file) for file in files}
-    answers |= dict.fromkeys((f"/console/{page}" for page in _PAGES), response_of(FOLDER / "index.html"))
+    index = (FOLDER / "index.html").read_text("utf-8").format(sign_in_url=html.escape(sign_in_url or ""))
+    answers |= dict.fromkeys((f"/console/{page}" for page in PAGES), HTMLResponse(index))
     answers |= {path: RedirectResponse(target) for path, target in _REDIRECTS.items()}
     return [_route(path, answer) for path, answer in answers.items()]
+
+
+def not_signed_in(status: int, cause: str, retry_url: str) -> Response:
+    """Returns the page that says why a sign-in failed."""
+    page = (FOLDER / "not-signed-in.html").read_text("utf-8")
+    return HTMLResponse(page.format(cause=html.escape(cause), retry_url=html.escape(retry_url)), status)
 
 
 def _route(path: str, answer: Response) -> Route:

@@ -21,7 +21,7 @@ from runfold.runtime.access import runtime_of
 from runfold.server.access import Access, is_loopback, operator_token
 from runfold.server.app import Server
 from runfold.server.protocol import KEEP_ALIVE_S, LimitedProtocol
-from runfold.settings import SettingsError
+from runfold.settings import Settings, SettingsError
 from runfold.upstreams import Upstreams
 
 _BACKLOG: Final = 4096
@@ -34,18 +34,21 @@ def serve(
 ) -> None:
     """Serves until SIGTERM. Open streams then get `grace` seconds, are closed on record, and the log is flushed.
 
-    `announce` gets the address, the operator's token unless RUNFOLD_TOKENS is set, the upstreams and the names of the
+    `announce` gets the address, the operator's token unless callers need others, the upstreams and the names of the
     MCP servers.
     """
     access, upstreams = Access(os.environ.get("RUNFOLD_TOKENS")), Upstreams.from_environment()
-    if not (is_loopback(host) or access.has_tokens):
-        raise SettingsError(f"{host or 'That'} is no loopback address, so callers need tokens. Set RUNFOLD_TOKENS.")
+    needs_tokens = access.has_tokens or Settings.load().oidc is not None
+    if not (is_loopback(host) or needs_tokens):
+        raise SettingsError(
+            f"{host or 'That'} is no loopback address, so callers need tokens. Set RUNFOLD_TOKENS or RUNFOLD_OIDC."
+        )
     _allow_many_sockets()
     logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
     with Ledger() as ledger, contextlib.ExitStack() as stack:
         if ledger.settings.replay:
             raise SettingsError("A server would keep nothing during a playback. Unset the variables that it printed.")
-        token = None if access.has_tokens else operator_token(ledger.settings.dir)
+        token = None if needs_tokens else operator_token(ledger.settings.dir)
         app = Server(ledger, upstreams, Access(None, token) if token else access)
         config = uvicorn.Config(
             app,

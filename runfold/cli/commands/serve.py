@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="Any address but loopback needs RUNFOLD_TOKENS.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Any address but loopback needs RUNFOLD_TOKENS or RUNFOLD_OIDC.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8400,
     grace: Annotated[int, typer.Option(min=0, help="Seconds that open streams get after SIGTERM.")] = 20,
 ) -> None:

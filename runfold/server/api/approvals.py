@@ -52,7 +52,9 @@ def grant(given: Grant, caller: Operator, runtime: TheRuntime) -> Response:
     """Allows one effect, and runs nothing. Whoever asked cannot grant. 409 if another has decided, or it expired."""
     APPROVALS.check_visible(runtime, caller.tenant, given.id)
     approvals = Approvals(runtime.tool_context)
-    granted = approvals.grant(given.id, actor=caller.name, reason=given.reason, expires_in=given.expires_in)
+    granted = approvals.grant(
+        given.id, actor=caller.name, reason=given.reason, expires_in=given.expires_in, aliases=caller.aliases
+    )
     return json_of(granted)
 
 

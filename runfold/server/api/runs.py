@@ -38,7 +38,7 @@ def give_verdict(run_id: str, given: Verdict, caller: Writer, runtime: TheRuntim
     A writer's token may not overturn an operator's verdict. With `revision`, 409 if a verdict or a failure has come
     since.
     """
-    is_writer = caller.role == "writer"
+    is_writer = not caller.may("operate")
     runs.give_checked_verdict(
         runtime,
         run_id,

@@ -6,9 +6,11 @@ from fastapi import APIRouter
 from pydantic import Field, StrictBool, StrictFloat, StrictStr
 
 from runfold.ops.scores import draft_of, give_checked_score
+from runfold.producers.gateway.errors import GatewayError
 from runfold.schemas.scores import MAX_COMMENT_CHARS, ScoreSource
 from runfold.server.api import runs  # noqa: F401  It registers the path convertor.
 from runfold.server.api.dependencies import Name, RequestBody, TheRuntime, Writer
+from runfold.workflows.authority.principals import looks_verified
 
 router: Final = APIRouter(tags=["Runs"])
 
@@ -19,7 +21,7 @@ class GivenScore(RequestBody):
     """A boolean, a finite number or a category."""
     comment: str | None = Field(None, max_length=MAX_COMMENT_CHARS)
     actor: Name | None = None
-    """On whose behalf it is given, such as an end user. By default the token's name."""
+    """On whose behalf it is given, such as an end user. By default the token's name. A verified person has no other."""
 
 
 @router.post("/runs/{run_id:runfold_id}/scores", status_code=204)
@@ -30,6 +32,10 @@ def give_score(run_id: str, given: GivenScore, caller: Writer, runtime: TheRunti
     token in its own name.
     """
     actor = given.actor or caller.name
+    if actor != caller.name and (caller.is_verified or looks_verified(actor)):
+        raise GatewayError(
+            403, "forbidden", "Verified people score only in their own names, and nobody else in theirs."
+        )
     is_operators = caller.role == "operator" and actor == caller.name
     source = ScoreSource.OPERATOR if is_operators else ScoreSource.APPLICATION
     score = draft_of(given.name, given.value, given.comment, actor, source)

@@ -1,15 +1,18 @@
 """Routes that say who is calling, how far the consumer lags, and what waits for a person."""
 
-from typing import Final
+import contextlib
+from typing import Annotated, Final
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 
 from runfold.ops.lag import Lag
 from runfold.ops.queues import APPROVALS, GIVEN_UP, OPERATIONS
+from runfold.ops.runs import read_run
 from runfold.projections.views.models import View
 from runfold.quarantine import Quarantine
-from runfold.server.access import ROLES
-from runfold.server.api.dependencies import Reader, RefreshedRuntime
+from runfold.runtime.runtime import UnknownRunError
+from runfold.server.access import Caller
+from runfold.server.api.dependencies import Name, Reader, RefreshedRuntime, TheRuntime
 
 router: Final = APIRouter(tags=["Status"])
 
@@ -20,6 +23,8 @@ class Session(View):
     role: str
     tenant: str | None
     may_operate: bool
+    tenants: list[str | None] = []
+    """Those that a verified person may name in Runfold-Tenant to read. Null is all of them, without the header."""
 
 
 class LagView(View):
@@ -47,10 +52,28 @@ class Status(View):
 
 
 @router.get("/session")
-def read_session(caller: Reader) -> Session:
-    """Returns whose the token is."""
+def read_session(
+    request: Request,
+    runtime: TheRuntime,
+    prefer: Annotated[Name | None, Query(description="A tenant, for a person who has roles in several.")] = None,
+    run: Annotated[Name | None, Query(description="A run, whose tenant is preferred to that.")] = None,
+) -> Session:
+    """Returns who is calling, and with what role."""
+    caller: Caller = request.state.caller
+    choices = {each.tenant: each for each in caller.choices if each.may("read")}
+    if choices and "runfold-tenant" not in request.headers:
+        caller = choices.get(prefer) or next(iter(choices.values()))
+        if run is not None and len(choices) > 1:
+            with contextlib.suppress(UnknownRunError):
+                tenant = read_run(runtime, run, visible_to=None, wait=2).tenant
+                caller = choices.get(tenant) or choices.get(None) or caller
+    caller.require("read")
     return Session(
-        name=caller.name, role=caller.role, tenant=caller.tenant, may_operate="operate" in ROLES[caller.role]
+        name=caller.name,
+        role=caller.role,
+        tenant=caller.tenant,
+        may_operate=caller.may("operate"),
+        tenants=list(choices),
     )
 
 

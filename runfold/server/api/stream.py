@@ -2,15 +2,19 @@
 
 from typing import Annotated, Final
 
+import anyio
 from fastapi import APIRouter, Header, Query, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from runfold import sse
 from runfold.ops import runs
+from runfold.producers.gateway.errors import GatewayError
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.names import checked_name
 from runfold.server.access import Caller
 from runfold.server.api.dependencies import Reader, TheRuntime, json_of
+
+RECHECK_S: Final = 5
 
 router: Final = APIRouter(tags=["Runs"])
 
@@ -22,9 +26,26 @@ class _RunStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller, from_start = self._caller, self._from_start
+        if caller.is_verified:
+            receive = _while_admitted(scope, receive)
         await sse.serve_events(
             self._runtime, self._run_id, caller.tenant, caller, scope, receive, send, from_start=from_start
         )
+
+
+def _while_admitted(scope: Scope, receive: Receive) -> Receive:
+    """Has the client count as gone once its session has ended or its token has expired."""
+
+    async def receive_or_end() -> Message:
+        while True:
+            with anyio.move_on_after(RECHECK_S):
+                return await receive()
+            try:
+                await scope["state"]["check_again"]()
+            except GatewayError:
+                return {"type": "http.disconnect"}
+
+    return receive_or_end
 
 
 @router.get(

@@ -1,5 +1,6 @@
 """How people grant, deny and revoke approvals."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Final
 
@@ -107,12 +108,21 @@ class Approvals:
             return _view(db, _row(db, approval_id), now)
 
     def grant(
-        self, approval_id: str, *, actor: str, reason: str | None = None, expires_in: float = DEFAULT_GRANT_S
+        self,
+        approval_id: str,
+        *,
+        actor: str,
+        reason: str | None = None,
+        expires_in: float = DEFAULT_GRANT_S,
+        aliases: Sequence[str] = (),
     ) -> ApprovalView:
-        """Allows an open approval's one effect, for `expires_in` seconds. It runs nothing itself: a handler does."""
+        """Allows an open approval's one effect, for `expires_in` seconds. It runs nothing itself: a handler does.
+
+        It is refused if the actor asked for it, under that name or one of `aliases`.
+        """
         if not 0 < expires_in <= MAX_GRANT_S:
             raise WorkflowError(f"A grant lasts more than 0 seconds and at most a year, not {expires_in:g} seconds.")
-        return self._decide(approval_id, "granted", actor, reason, expires_in)
+        return self._decide(approval_id, "granted", actor, reason, expires_in, aliases)
 
     def deny(self, approval_id: str, *, actor: str, reason: str | None = None) -> ApprovalView:
         """Refuses an open approval. The model is told the reason, and not the actor."""
@@ -122,7 +132,9 @@ class Approvals:
         """Takes back a grant that has not been spent, or closes one that has expired. The approval is then denied."""
         return self._decide(approval_id, "revoked", actor, reason)
 
-    def _decide(self, approval_id: str, act: str, actor: str, reason: str | None, lasts: float = 0) -> ApprovalView:
+    def _decide(
+        self, approval_id: str, act: str, actor: str, reason: str | None, lasts: float = 0, aliases: Sequence[str] = ()
+    ) -> ApprovalView:
         if not canonical_name(checked_name("actor", actor)):
             raise WorkflowError(f"The actor {actor!r} has no visible character. Give the name of whoever decides.")
         if reason is not None and len(reason := str(reason)) > MAX_REASON_CHARS:
@@ -134,7 +146,8 @@ class Approvals:
             row = _row(db, approval_id, locked=True)
             row = expire(db, row.id, now) or row
             if applies := row.state in _APPLIES_TO[act] and not was_never_decided(row):
-                if act == "granted" and any(is_same_person(actor, each) for each in _askers_of(db, row)):
+                asked_by = _askers_of(db, row) if act == "granted" else []
+                if any(is_same_person(name, each) for each in asked_by for name in (actor, *aliases)):
                     raise WorkflowError(f"{actor} asked for {row.id}, so someone else must grant it.")
                 if act == "granted" and row.expires_at is not None and now < row.opened_at:
                     raise WorkflowError(

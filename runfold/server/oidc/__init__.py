@@ -1,0 +1,1 @@
+"""Signing in with an OpenID Connect provider, and taking its access tokens."""
