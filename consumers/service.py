@@ -28,6 +28,9 @@ async def until_signal(work: Coroutine[Any, Any, None]) -> None:
             working.cancel()
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop)
+        try:
+            loop.add_signal_handler(number, stop)
+        except NotImplementedError:  # On Windows.
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
     with contextlib.suppress(asyncio.CancelledError):
         await working

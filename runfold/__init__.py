@@ -1,8 +1,16 @@
 """A run ledger for LLM workflows: a run reads completed only when the log proves it."""
 
+import os
 from typing import TYPE_CHECKING
 
 from runfold.util import lazy
+
+if os.path.isfile(os.path.join(os.path.dirname(__file__), "schemas")):
+    raise ImportError(
+        "This clone of runfold has plain files in place of its symbolic links, such as runfold/schemas. "
+        "On Windows, turn on Developer Mode. Then run in the clone: git config core.symlinks true, and: "
+        "git checkout -- runfold/consumers runfold/examples runfold/producers runfold/projections runfold/schemas"
+    )
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger

@@ -171,8 +171,12 @@ class _Folder:
         return (self._root / name).read_bytes()
 
     def read(self, name: str, ranges: list[range]) -> list[bytes]:
-        with open(self._root / name, "rb", buffering=0) as file:
-            return [os.pread(file.fileno(), len(each), each.start) for each in ranges]
+        parts = []
+        with open(self._root / name, "rb") as file:
+            for each in ranges:
+                file.seek(each.start)
+                parts.append(file.read(len(each)))
+        return parts
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Also deletes what writers that died have left half written."""
@@ -201,7 +205,9 @@ class _Folder:
 
 
 def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+    if not hasattr(os, "O_DIRECTORY"):  # Windows cannot open a folder.
+        return
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
     finally:

@@ -2,17 +2,25 @@
 
 Each holds a lock on one byte of an empty file, which the system frees when the process ends, however it ends. A process
 id would not do: ids are reused, and containers that share the folder do not see each other's.
+
+Without POSIX locks, as on Windows, another process's state is unknown, as if it were on another machine.
 """
 
 import contextlib
 import os
 import secrets
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
 from runfold.util.private_files import make_private_folder
+
+try:
+    import fcntl
+except ImportError:
+    _HAS_LOCKS = False
+else:
+    _HAS_LOCKS = True
 
 _FILE_NAME: Final = "processes.lock"
 _MAX_OPEN_FILES: Final = 32
@@ -81,6 +89,8 @@ def _own_byte() -> int:
 
 
 def _file_in(folder: Path) -> tuple[str, int]:
+    if not _HAS_LOCKS:
+        raise OSError("This system has no POSIX locks.")
     path = f"{folder}{os.sep}{_FILE_NAME}"  # Every entry comes here, and a Path would double the cost.
     with contextlib.suppress(FileNotFoundError, KeyError):
         identity = _identity(os.stat(path))
@@ -103,9 +113,5 @@ def _identity(status: os.stat_result) -> str:
 
 
 def _lock(descriptor: int, byte: int, mode: str) -> None:
-    if sys.platform == "win32":
-        raise OSError("Windows has no POSIX locks.")
-    import fcntl
-
     how = {"exclusive": fcntl.LOCK_EX, "shared": fcntl.LOCK_SH, "none": fcntl.LOCK_UN}[mode]
     fcntl.lockf(descriptor, how | fcntl.LOCK_NB * (mode != "none"), 1, byte)

@@ -1,7 +1,6 @@
 """Runs an evaluation's trials, each once, however often it is stopped and started."""
 
 import contextlib
-import fcntl
 import math
 import random
 import secrets
@@ -42,7 +41,7 @@ from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import UnknownRunError
 from runfold.schemas import State
 from runfold.util.config_files import digest
-from runfold.util.private_files import make_private_file
+from runfold.util.file_lock import try_lock
 
 MOST_UNANSWERED: Final = 3
 """So many unanswered in a row on one bundle stop the evaluation. So many of one trial make it a failed task."""
@@ -293,14 +292,9 @@ def _exclusive(ledger: Ledger, settings: EvaluationSettings) -> Iterator[None]:
 
     A second process would take the first one's open trial for an interrupted one. A kill frees the lock.
     """
-    make_private_file(path := ledger.settings.dir / f"evaluation-{digest(_subject(settings))}.lock")
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise EvaluationError(
-                f"{settings.candidate.name} is being evaluated already. Wait for that to end."
-            ) from None
+    with try_lock(ledger.settings.dir / f"evaluation-{digest(_subject(settings))}.lock") as is_ours:
+        if not is_ours:
+            raise EvaluationError(f"{settings.candidate.name} is being evaluated already. Wait for that to end.")
         yield
 
 
