@@ -36,7 +36,7 @@ class LocalPostgres(LocalServer):
 
     def __init__(self, port: int | None = None, *, settings: Mapping[str, str] | None = None) -> None:
         self.programs = _find_programs()
-        self._account = _unprivileged_account()
+        self._account = unprivileged_account()
         super().__init__(port, **self._account)
         self._password = secrets.token_hex(12)
         self.url = f"postgresql://runfold:{self._password}@127.0.0.1:{self.port}/postgres"
@@ -73,7 +73,7 @@ def _find_programs() -> Path:
     raise ServerUnavailable(f"PostgreSQL's initdb and postgres are not on PATH or in {', '.join(_USUAL_FOLDERS)}.")
 
 
-def _unprivileged_account() -> dict[str, Any]:
+def unprivileged_account() -> dict[str, Any]:
     """Returns the arguments that run a process as another user if need be, as PostgreSQL refuses to run as root."""
     if os.geteuid() != 0:
         return {}

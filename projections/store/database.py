@@ -15,6 +15,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from runfold.schemas import RunfoldError
 from runfold.schemas.text import well_formed
+from runfold.util.file_lock import try_lock
 from runfold.util.inodes import Inodes, checkpoint
 from runfold.util.private_files import make_private_file
 
@@ -45,6 +46,8 @@ def parse_url(text: str) -> sa.URL:
             "The database URL is not of the form postgresql://USER@HOST/NAME or sqlite:///PATH."
         ) from None
     if url.get_backend_name() in ("postgres", "postgresql"):
+        if "prepare_threshold" in url.query:  # psycopg would get it as text, and fail on a later statement.
+            raise DatabaseError("Remove prepare_threshold from the database URL. Behind a pooler nothing is prepared.")
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
         raise DatabaseError(f"Projections live in PostgreSQL or SQLite, and the URL names {url.drivername}.")
@@ -115,6 +118,7 @@ class Database:
         except ImportError as error:
             raise DatabaseError("PostgreSQL needs psycopg: install runfold[server].") from error
         _test_after_a_pause(engine)
+        sa.event.listen(engine, "connect", _prepare_only_if_direct, insert=True)
         return engine
 
     @contextlib.contextmanager
@@ -181,15 +185,7 @@ class Database:
         with contextlib.ExitStack() as stack:
             with self._explained():
                 if self.is_sqlite:
-                    make_private_file(lock := Path(f"{Path(self.url.database or '').resolve()}-lock"))
-                    file = sqlite3.connect(lock, 0, isolation_level=None)
-                    stack.callback(file.close)
-                    try:
-                        is_ours = bool(file.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE"))
-                    except sqlite3.OperationalError as error:
-                        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                            raise
-                        is_ours = False
+                    is_ours = stack.enter_context(try_lock(Path(f"{Path(self.url.database or '').resolve()}-lock")))
                 else:
                     session = stack.enter_context(self._engine.connect())
                     # A transaction's lock, because a session's would not hold behind a pooler.
@@ -287,6 +283,25 @@ def among_ids(column: sa.ColumnElement[str], *, is_sqlite: bool) -> sa.ColumnEle
     if is_sqlite:
         return column.in_(sa.bindparam("ids", expanding=True))
     return column == sa.any_(sa.bindparam("ids", type_=postgresql.ARRAY(sa.Text)))
+
+
+def connect_unmigrated(url: sa.URL) -> sa.Connection:
+    """Opens a connection of its own for a look at the database, which `Database` would create and migrate."""
+    options: dict[str, Any] = {}
+    if url.get_backend_name() != "sqlite":
+        options = {"prepare_threshold": None} | ({} if "connect_timeout" in url.query else {"connect_timeout": 5})
+    return sa.create_engine(url, connect_args=options, poolclass=sa.NullPool).connect()
+
+
+def _prepare_only_if_direct(connection: Any, record: Any) -> None:
+    """Turns prepared statements off behind a pooler, where the next transaction may get another server session.
+
+    A pooler must route cancellations itself, so the process id that it gives at login is not the server's.
+    """
+    [process_id] = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
+    connection.rollback()
+    if process_id != connection.info.backend_pid:
+        connection.prepare_threshold = None
 
 
 def _test_after_a_pause(engine: sa.Engine) -> None:

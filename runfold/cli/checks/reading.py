@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from runfold.projections.store.database import Database, DatabaseError
+from runfold.projections.store.database import Database, DatabaseError, connect_unmigrated
 from runfold.settings import Settings
 
 _Answer = TypeVar("_Answer")
@@ -19,8 +19,7 @@ def read_database(settings: Settings, query: Callable[[sa.Connection], _Answer])
         database.close()
         if database.is_sqlite and not Path(database.url.database or "").exists():
             return None
-        options = {} if database.is_sqlite or "connect_timeout" in database.url.query else {"connect_timeout": 5}
-        with sa.create_engine(database.url, connect_args=options, poolclass=sa.NullPool).connect() as connection:
+        with connect_unmigrated(database.url) as connection:
             return query(connection)
     except (DatabaseError, sa.exc.DBAPIError):
         return None

@@ -17,12 +17,15 @@ from runfold.log import webhooks
 from runfold.log.local.restoring import damaged_rows
 from runfold.log.local.spool import Spool
 from runfold.log.records import LogError
-from runfold.projections.store.database import HEAD, VERSION_TABLE, Database, DatabaseError
+from runfold.projections.store.database import HEAD, VERSION_TABLE, Database, DatabaseError, connect_unmigrated
 from runfold.settings import Settings
 
 _LITTLE_ROOM_MB: Final = 100
 _NAMED_RUNS: Final = 10
 _CHECK_URL: Final = "Check RUNFOLD_DATABASE_URL, and that the database is up and lets this user in."
+_NO_OPTIONS: Final = (
+    "A pooler passes on no `options` of the URL or PGOPTIONS. Set them with ALTER ROLE USER SET instead."
+)
 
 
 def check_database(settings: Settings, *, writes: bool) -> Iterator[CheckResult]:
@@ -44,9 +47,8 @@ def check_database(settings: Settings, *, writes: bool) -> Iterator[CheckResult]
         if not path.exists():
             yield CheckResult("ok", "database", f"{name} will be created on first use.")
             return
-    options = {} if is_sqlite or "connect_timeout" in url.query else {"connect_timeout": 5}
     try:
-        with sa.create_engine(url, connect_args=options, poolclass=sa.NullPool).connect() as connection:
+        with connect_unmigrated(url) as connection:
             has_tables = sa.inspect(connection).has_table(VERSION_TABLE)
             version = str(connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))) if has_tables else "0"
             may_write = may_create = os.access(path, os.W_OK) if is_sqlite else False
@@ -56,7 +58,9 @@ def check_database(settings: Settings, *, writes: bool) -> Iterator[CheckResult]
     except sa.exc.DBAPIError as error:
         remedy = "Move a damaged file away: runs are folded again, but approvals and operations need a backup."
         detail = f"{name} cannot be used: {' '.join(str(error.orig).split()).rstrip('.')}."
-        yield CheckResult("fault", "database", detail, remedy if is_sqlite else _CHECK_URL)
+        if not is_sqlite:
+            remedy = _NO_OPTIONS if "unsupported startup parameter" in detail else _CHECK_URL
+        yield CheckResult("fault", "database", detail, remedy)
         return
     if not version.isdecimal() or int(version) > int(HEAD):
         detail = f"{name} is at version {version}, and this runfold knows up to {HEAD}."
