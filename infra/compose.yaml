@@ -85,6 +85,14 @@ services:
       postgres: { condition: service_healthy }
     restart: unless-stopped
 
+  # Started by --profile monitoring. Its alerts are at http://127.0.0.1:9090/alerts.
+  prometheus:
+    image: prom/prometheus:v2.53.0
+    profiles: [monitoring]
+    command: ["--config.file=/etc/runfold/prometheus-compose.yaml"]
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./monitoring:/etc/runfold:ro"]
+
 volumes:
   kafka:
   postgres:

@@ -11,8 +11,8 @@ spec:
     matchLabels: { app: refunds }
   template:
     metadata:
-      labels: { app: refunds }
-      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
+      # infra/monitoring/prometheus-kubernetes.yaml finds pods by their `metrics` label.
+      labels: { app: refunds, metrics: runfold-relay }
     spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60

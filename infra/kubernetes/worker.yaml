@@ -9,8 +9,8 @@ spec:
     matchLabels: { app: runfold-worker }
   template:
     metadata:
-      labels: { app: runfold-worker }
-      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
+      # infra/monitoring/prometheus-kubernetes.yaml finds pods by their `metrics` label.
+      labels: { app: runfold-worker, metrics: runfold-worker }
     spec:
       # A Service named runfold-kafka would otherwise set variables that start with RUNFOLD_.
       enableServiceLinks: false

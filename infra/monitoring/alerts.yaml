@@ -1,4 +1,5 @@
-# Prometheus rules. They expect workers and relays to be scraped by jobs whose names start with "runfold".
+# Prometheus rules. They expect workers and relays to be scraped by jobs whose names start with "runfold",
+# as in the two configurations beside this file.
 groups:
   - name: runfold
     rules:
