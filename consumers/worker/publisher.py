@@ -21,10 +21,10 @@ import time
 from collections.abc import Collection
 from typing import Final
 
-from aiokafka import AIOKafkaProducer
 from aiokafka.structs import RecordMetadata
 
-from runfold.log.kafka.clients import TIMEOUT_S, broker_call, discard, new_producer
+from runfold.log.kafka.clients import TIMEOUT_S, Producer, broker_call, discard
+from runfold.log.kafka.compression import with_fallback
 from runfold.log.kafka.errors import BrokerError
 from runfold.log.kafka.reader import TopicReader, reading
 from runfold.log.kafka.retry import Outage
@@ -109,7 +109,7 @@ class PartitionProducer:
     def __init__(self, settings: KafkaSettings, store: Store, partition: int) -> None:
         self._settings, self._store, self._partition = settings, store, partition
         self._source = settings.topic("events")
-        self._producer: AIOKafkaProducer | None = None
+        self._producer: Producer | None = None
         self._encoders = {role: WireEncoder(settings, role) for role in ROLES}
         self._readers: dict[Role, TopicReader] = {}
         self._closing = contextlib.AsyncExitStack()
@@ -118,15 +118,18 @@ class PartitionProducer:
 
     async def publish(self) -> bool:
         """Sends one transaction. Returns whether there was anything to send."""
+        return await with_fallback(self._publish)
+
+    async def _publish(self) -> bool:
         self.is_behind = False
         try:
-            if self._producer is None:
+            if (producer := self._producer) is None:
                 if not await asyncio.to_thread(self._store.unpublished, self._source, self._partition, 1):
                     return False
-                await self._fence()
+                producer = await self._fence()
             if not (rows := await asyncio.to_thread(self._store.unpublished, self._source, self._partition, _ROWS)):
                 return False
-            await self._send(self._producer, rows[1])
+            await self._send(producer, rows[1])
             await asyncio.to_thread(self._store.published, self._source, self._partition, rows[0])
             self.is_behind = len(rows[1]) >= _ROWS
             return True
@@ -134,8 +137,8 @@ class PartitionProducer:
             await self.close()
             raise
 
-    async def _fence(self) -> None:
-        self._producer = new_producer(
+    async def _fence(self) -> Producer:
+        self._producer = Producer(
             self._settings,
             "publisher",
             transactional_id=f"{self._settings.worker_group}.{self._source}.{self._partition}",
@@ -143,11 +146,12 @@ class PartitionProducer:
         )
         async with broker_call(self._settings):
             await self._producer.start()
+        return self._producer
 
-    async def _send(self, producer: AIOKafkaProducer, messages: list[OutboxMessage]) -> None:
+    async def _send(self, producer: Producer, messages: list[OutboxMessage]) -> None:
         for role in {each.topic for each in messages}:
             await self._encoders[role].prepare(each.value for each in messages if each.topic == role and each.value)
-        async with broker_call(self._settings, 3 * TIMEOUT_S):
+        async with producer.sending(3 * TIMEOUT_S):
             await producer.begin_transaction()
             sent = [
                 await producer.send(

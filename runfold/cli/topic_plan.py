@@ -1,4 +1,4 @@
-"""The topics and ACLs that a cluster needs: as tables, as JSON, as a script, or carried out."""
+"""The topics and ACLs that a cluster needs: as tables, as JSON, as a script, as IAM policies, or carried out."""
 
 import asyncio
 import shlex
@@ -7,10 +7,11 @@ from typing import Any, Final, NamedTuple
 
 from runfold.cli.output import terminal
 from runfold.cli.output.layout import Column, table
+from runfold.log.kafka import iam
 from runfold.log.kafka.acls import ACTORS, Actor, Operation, Resource, Right, grant, rights
 from runfold.log.kafka.clients import administering
 from runfold.log.kafka.settings import ROLES, Role
-from runfold.log.kafka.topics import create_topics, missing_topics, planned
+from runfold.log.kafka.topics import create_topics, missing_topics, omission_notes, planned
 from runfold.settings import Settings, SettingsError
 
 _ASSUMED_BROKERS: Final = 3
@@ -96,31 +97,42 @@ class TopicPlan:
         for line in lines:
             terminal.say(line)
 
+    def print_policies(self, cluster_arn: str, groups: list[str]) -> None:
+        """Prints an IAM policy for each role. `groups` are the subscribers'."""
+        groups = groups or [RoleGrant("subscriber").group]
+        policies = {str(actor): iam.policy(cluster_arn, rights(self._settings, actor, groups)) for actor in ACTORS}
+        terminal.print_json(policies | {"administrator": iam.creation_policy(cluster_arn, self._settings)})
+
     def apply(self, *, as_json: bool) -> None:
         if not self._settings.kafka:
             raise SettingsError("Set RUNFOLD_KAFKA to the cluster in which to create the topics.")
-        created = asyncio.run(self._carry_out())
+        created, omitted = asyncio.run(self._carry_out())
         made = [self._settings.topic(role) for role in created]
         kept = [self._settings.topic(role) for role in ROLES if role not in created]
         if as_json:
-            terminal.print_json({"created": made, "existing": kept, "acls": self._acls(self._grants)})
+            lacks = {self._settings.topic(role): names for role, names in omitted.items()}
+            terminal.print_json({"created": made, "existing": kept, "omitted": lacks, "acls": self._acls(self._grants)})
             return
         if made:
             terminal.paragraph(f"Created {', '.join(made)}.")
+        for note in omission_notes(self._settings, omitted):
+            terminal.paragraph(note)
         if kept:
             terminal.paragraph(f"Left as they are: {', '.join(kept)}. `runfold doctor` checks their settings.")
         for each in self._grants:
             terminal.paragraph(f"Granted {each.principal} the {len(self._rights(each))} ACLs of the {each.actor} role.")
 
-    async def _carry_out(self) -> list[Role]:
+    async def _carry_out(self) -> tuple[list[Role], dict[Role, list[str]]]:
+        """Returns the topics that it created, and the settings that they lack."""
         async with administering(self._settings) as admin:
             missing = await missing_topics(self._settings, admin)
-            if failures := await create_topics(self._settings, admin, missing):
+            failures, omitted = await create_topics(self._settings, admin, missing)
+            if failures:
                 raise next(iter(failures.values()))
         for each in self._grants:
             async with administering(self._settings) as admin:
                 await grant(self._settings, admin, str(each.principal), self._rights(each))
-        return missing
+        return missing, omitted
 
 
 def _pairs(configs: dict[str, str]) -> list[str]:

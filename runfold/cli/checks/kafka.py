@@ -10,10 +10,11 @@ from runfold.log.kafka.clients import MAX_RECORD_BYTES
 from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.inspection import ClusterState, Topic, inspect_cluster
 from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
-from runfold.log.kafka.topics import planned
+from runfold.log.kafka.topics import COSTS, describe_lack, omission_notes, planned
 
 _DAY_MS: Final = 86_400_000
 _CREATE: Final = "Run `runfold topics --apply` as an administrator, or give one the output of `runfold topics --shell`."
+_ASK_PROVIDER: Final = "Look up the service's own value, and set it there if it can be changed."
 
 
 def check_kafka(settings: KafkaSettings, actor: Actor | None, groups: list[str]) -> Iterator[CheckResult]:
@@ -36,6 +37,8 @@ def check_kafka(settings: KafkaSettings, actor: Actor | None, groups: list[str])
         yield CheckResult(
             "warning", "topics", f"Missing, and to be created on first use: {', '.join(to_create)}.", _CREATE
         )
+    for note in omission_notes(settings, seen.omitted):
+        yield CheckResult("warning", "topics", note, _ASK_PROVIDER)
     for role in ROLES:
         name = settings.topic(role)
         if role in seen.topics:
@@ -99,7 +102,15 @@ def _problems(settings: KafkaSettings, role: Role, topic: Topic, brokers: int) -
         detail = "It exists. Its settings were not checked, since this user lacks DescribeConfigs."
         yield CheckResult("warning", name, detail, "Run the doctor as an operator too.")
         return
-    configs = plan.topic_configs | topic.configs  # A hosted service may withhold some.
+    withheld = [key for key in COSTS if key in plan.topic_configs and key not in topic.configs]
+    if costs := describe_lack(role, withheld):
+        yield CheckResult(
+            "warning", name, f"The broker does not report every setting. {' '.join(costs)}", _ASK_PROVIDER
+        )
+    configs = plan.topic_configs | topic.configs
+    if (lag := "max.compaction.lag.ms") in plan.topic_configs and int(configs[lag]) > int(plan.topic_configs[lag]):
+        detail = f"{lag} is unset or above {int(plan.topic_configs[lag]) // _DAY_MS} days, so {COSTS[lag]}."
+        yield CheckResult("warning", name, detail, alter(lag))
     least, safe = int(configs["min.insync.replicas"]), 2 if topic.replicas >= 3 else 1
     if least > topic.replicas:
         detail = f"min.insync.replicas is {least}, above its replication of {topic.replicas}: writes can be refused."

@@ -20,6 +20,15 @@ from msgspec import Struct
 _TEXT: Final = String("utf-8")
 
 
+class UnsupportedCompressionError(errors.UnknownError):  # type: ignore[misc]
+    """An error of the protocol that aiokafka would report as unknown."""
+
+    errno, message = 76, "UNSUPPORTED_COMPRESSION_TYPE"
+
+
+errors.kafka_errors.setdefault(UnsupportedCompressionError.errno, UnsupportedCompressionError)
+
+
 class Fetches(OrderedDict[TopicPartition, Any]):
     """Replaces aiokafka's table of unread fetches, so that a fetch is freed as soon as it is dropped.
 

@@ -24,17 +24,18 @@ _LITERAL, _PREFIXED, _ALLOW = 3, 4, 3
 
 _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
     "application": {"Read": ("control", "schemas"), "Write": ("events", "schemas")},
-    # A tool loop resumes from its run's events.
+    # A tool loop or a handler resumes from its run's events.
     "resuming-application": {"Read": ("events", "control", "schemas"), "Write": ("events", "schemas")},
     # A worker writes to the events topic when it expires a run or links a webhook, and reads back what it publishes.
     "worker": {
         "Read": ("events", "webhooks", "quarantine", "runs", "control", "schemas"),
         "Write": ("events", "quarantine", "runs", "schemas"),
     },
-    # It receives webhooks, joins them to runs, and quarantines those of unknown types.
+    # It receives webhooks, joins them to runs, and quarantines those of unknown types. Its API allows types and
+    # releases records, which are controls.
     "server": {
         "Read": ("events", "webhooks", "control", "schemas"),
-        "Write": ("events", "webhooks", "quarantine", "schemas"),
+        "Write": ("events", "webhooks", "quarantine", "control", "schemas"),
     },
     "subscriber": {"Read": ("events", "runs", "control", "schemas")},
     "operator": {

@@ -14,7 +14,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from runfold.log.kafka import _aiokafka, access_errors
-from runfold.log.kafka.errors import AccessError, BrokerError, RefusedError
+from runfold.log.kafka.compression import compression_for, note_refusal
+from runfold.log.kafka.errors import AccessError, BrokerError, CompressionError, RefusedError
 from runfold.log.kafka.security import security_options
 from runfold.log.kafka.settings import KafkaSettings
 
@@ -34,6 +35,9 @@ FETCH_WAIT_MS: Final = 250
 _CLOSE_S: Final = 1.0
 _REFUSALS: Final = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 """The errors that are one record's fault. Any other would meet the next record too, and so counts as an outage."""
+
+_COMPRESSION_REFUSALS: Final = (_aiokafka.UnsupportedCompressionError, errors.UnsupportedForMessageFormatError)
+"""Kafka's own answer, and that of Azure Event Hubs."""
 
 
 class _LoggedWarning(NamedTuple):
@@ -135,16 +139,32 @@ async def administering(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminC
         await discard(admin)
 
 
-def new_producer(settings: KafkaSettings, purpose: str, **options: Any) -> AIOKafkaProducer:
-    return AIOKafkaProducer(
-        **_options(settings, purpose),
-        enable_idempotence=True,
-        acks="all",
-        compression_type="zstd",
-        max_batch_size=_BATCH_BYTES,
-        max_request_size=MAX_RECORD_BYTES,
-        **options,
-    )
+class Producer(AIOKafkaProducer):  # type: ignore[misc]
+    """An idempotent producer, with the best compression that the cluster has not refused."""
+
+    def __init__(self, settings: KafkaSettings, purpose: str, **options: Any) -> None:
+        self.settings, self.compression = settings, compression_for(settings)
+        super().__init__(
+            **_options(settings, purpose),
+            enable_idempotence=True,
+            acks="all",
+            compression_type=None if self.compression == "none" else self.compression,
+            max_batch_size=_BATCH_BYTES,
+            max_request_size=MAX_RECORD_BYTES,
+            **options,
+        )
+
+    @contextlib.asynccontextmanager
+    async def sending(self, timeout: float | None = None) -> AsyncIterator[None]:
+        """Is the `broker_call` for a block that sends. It raises CompressionError if a new producer may do better."""
+        async with broker_call(self.settings, timeout):
+            try:
+                yield
+            except _COMPRESSION_REFUSALS as error:
+                if self.compression == "none":
+                    raise
+                note_refusal(self.settings, self.compression)
+                raise CompressionError(f"Kafka at {self.settings.kafka} refuses {self.compression}.") from error
 
 
 def new_consumer(

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Final
 
 from runfold.log.control import ALLOWANCE, Changes, Controls, decoded, key_of
-from runfold.log.kafka.clients import TIMEOUT_S, broker_call, discard, new_producer
+from runfold.log.kafka.clients import TIMEOUT_S, discard
+from runfold.log.kafka.compression import with_fallback
 from runfold.log.kafka.reader import TopicReader, reading
-from runfold.log.kafka.schemas import SchemaTopic, publish_schemas
+from runfold.log.kafka.schemas import SchemaTopic, start_producer
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.log.kafka.topics import ensure_topics
 from runfold.schemas import Control
@@ -52,11 +53,12 @@ class ControlTopic:
 
     async def append(self, control: Control) -> None:
         await ensure_topics(self._settings, ["control", "schemas"])
-        producer = new_producer(self._settings, "control")
+        await with_fallback(lambda: self._append(control))
+
+    async def _append(self, control: Control) -> None:
+        producer = await start_producer(self._settings, "control", own_schemas())
         try:
-            async with broker_call(self._settings):
-                await producer.start()
-                await publish_schemas(self._settings, producer, own_schemas())
+            async with producer.sending():
                 await producer.send_and_wait(self._settings.topic("control"), encode(control), key_of(control))
         finally:
             await discard(producer)

@@ -11,5 +11,9 @@ class RefusedError(BrokerError):
     """The broker works, and will not take these records."""
 
 
+class CompressionError(BrokerError):
+    """The broker refused a batch for its compression. A new producer will use another."""
+
+
 class AccessError(BrokerError):
     """Credentials, certificates or ACLs are wrong, so waiting is unlikely to help. The message has the remedy."""

@@ -1,7 +1,7 @@
 """What a cluster has and allows, as one user sees it. Nothing of ours is created or changed."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 from aiokafka import errors
@@ -40,6 +40,8 @@ class ClusterState:
     """Each with the reason why this user could not create it, if there is one. The other topics are hidden."""
     denied: list[Right]
     """Those of the rights that were asked about which this user lacks."""
+    omitted: dict[Role, list[str]] = field(default_factory=dict)
+    """The settings that the broker would refuse for the absent topics."""
 
 
 async def inspect_cluster(settings: KafkaSettings, wanted: list[Right]) -> ClusterState:
@@ -62,7 +64,7 @@ async def inspect_cluster(settings: KafkaSettings, wanted: list[Right]) -> Clust
         absent = [
             roles[each["name"]] for each in described if each["error"] == errors.UnknownTopicOrPartitionError.errno
         ]
-        failures = await create_topics(settings, admin, absent, pretend=True) if settings.create_topics else {}
+        failures, omitted = await create_topics(settings, admin, absent if settings.create_topics else [], pretend=True)
         denied = []
         for right in wanted:
             if right.resource != "topic":
@@ -73,7 +75,8 @@ async def inspect_cluster(settings: KafkaSettings, wanted: list[Right]) -> Clust
                 is_allowed = roles[right.name] in absent
             if not is_allowed:
                 denied.append(right)
-    return ClusterState(sorted(brokers.values()), [], topics, {role: failures.get(role) for role in absent}, denied)
+    reasons = {role: failures.get(role) for role in absent}
+    return ClusterState(sorted(brokers.values()), [], topics, reasons, denied, omitted)
 
 
 async def _answers(admin: AIOKafkaAdminClient, node: int) -> bool:

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import Final
 
-from aiokafka import AIOKafkaProducer
-
+from runfold.log.kafka.clients import Producer, broker_call, discard
+from runfold.log.kafka.compression import with_fallback
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.kafka.reader import scan
 from runfold.log.kafka.registry import registry_of
@@ -24,14 +24,32 @@ def key_of(header: bytes) -> bytes:
     return (header[len(MARKER) :].hex() if schema_id is None else f"id-{schema_id}").encode()
 
 
-async def publish_schemas(settings: KafkaSettings, producer: AIOKafkaProducer, schemas: Mapping[bytes, str]) -> None:
+async def publish_schemas(producer: Producer, schemas: Mapping[bytes, str]) -> None:
     """Publishes schemas without looking first, so that a writer needs no right to read.
 
     Compaction removes the repeats.
     """
-    topic = settings.topic("schemas")
-    sent = [await producer.send(topic, text.encode(), key_of(header)) for header, text in schemas.items()]
-    await asyncio.gather(*sent)
+    topic = producer.settings.topic("schemas")
+    async with producer.sending():
+        sent = [await producer.send(topic, text.encode(), key_of(header)) for header, text in schemas.items()]
+        await asyncio.gather(*sent)
+
+
+async def start_producer(settings: KafkaSettings, purpose: str, schemas: Mapping[bytes, str]) -> Producer:
+    """Returns a producer that has published the schemas, and so has found a compression that the cluster takes."""
+
+    async def attempt() -> Producer:
+        producer = Producer(settings, purpose)
+        try:
+            async with broker_call(settings):
+                await producer.start()
+            await publish_schemas(producer, schemas)
+        except BaseException:
+            await discard(producer)
+            raise
+        return producer
+
+    return await with_fallback(attempt)
 
 
 class SchemaTopic:

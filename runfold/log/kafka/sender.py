@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Final
 
-from aiokafka import AIOKafkaProducer
 from aiokafka.partitioner import DefaultPartitioner
 
 from runfold.log.kafka import _aiokafka
-from runfold.log.kafka.clients import broker_call, discard, new_producer
-from runfold.log.kafka.schemas import publish_schemas
+from runfold.log.kafka.clients import Producer, broker_call, discard
+from runfold.log.kafka.compression import with_fallback
+from runfold.log.kafka.schemas import publish_schemas, start_producer
 from runfold.log.kafka.settings import KafkaSettings
 from runfold.log.kafka.topics import ensure_topics
 from runfold.log.kafka.wire_format import WireEncoder
@@ -38,7 +38,7 @@ class Sender:
     def __init__(self, settings: KafkaSettings, purpose: str, lookup: SchemaLookup | None = None) -> None:
         """`lookup` has the schemas of records that another version of runfold wrote."""
         self._settings, self._purpose, self._topic = settings, purpose, settings.topic("events")
-        self._producer: AIOKafkaProducer | None = None
+        self._producer: Producer | None = None
         self._encoder = WireEncoder(settings, "events", lookup)
         self._lookup = lookup
         self._published: set[bytes] = set()
@@ -47,19 +47,15 @@ class Sender:
     def is_connected(self) -> bool:
         return self._producer is not None
 
-    async def connect(self, records: Sequence[Record] = ()) -> AIOKafkaProducer:
+    async def connect(self, records: Sequence[Record] = ()) -> Producer:
         """Returns a producer, once the topics exist and our schemas and those of the records are published."""
         try:
             if self._producer is None:
                 await ensure_topics(self._settings, ["events", "schemas"])
-                self._producer = new_producer(self._settings, self._purpose)
-                async with broker_call(self._settings):
-                    await self._producer.start()
-                    await publish_schemas(self._settings, self._producer, own_schemas())
+                self._producer = await start_producer(self._settings, self._purpose, own_schemas())
                 self._published = set(own_schemas())
             if schemas := self._unpublished(records):
-                async with broker_call(self._settings):
-                    await publish_schemas(self._settings, self._producer, schemas)
+                await publish_schemas(self._producer, schemas)
                 self._published.update(schemas)
         except BaseException:
             await self.close()
@@ -72,6 +68,9 @@ class Sender:
 
     async def send(self, records: Sequence[Record]) -> Acknowledgement:
         """Returns once every in-sync replica has them all. If it raises, any of them may have been written."""
+        return await with_fallback(lambda: self._send(records))
+
+    async def _send(self, records: Sequence[Record]) -> Acknowledgement:
         producer = await self.connect()
         await self._encoder.prepare(record.value for record in records)
         sending: dict[int, asyncio.Task[int]] = {}
@@ -93,7 +92,7 @@ class Sender:
             await self.close()
             raise
 
-    async def _send_share(self, producer: AIOKafkaProducer, partition: int, records: Sequence[Record]) -> int:
+    async def _send_share(self, producer: Producer, partition: int, records: Sequence[Record]) -> int:
         """Sends one partition's records, and returns the offset after them.
 
         It sends whole batches, because a future for each record would cost more than all the rest.
@@ -107,9 +106,9 @@ class Sender:
                 batch = producer.create_batch()
         return await self._send_batch(producer, partition, batch)
 
-    async def _send_batch(self, producer: AIOKafkaProducer, partition: int, batch: _aiokafka.BatchBuilder) -> int:
+    async def _send_batch(self, producer: Producer, partition: int, batch: _aiokafka.BatchBuilder) -> int:
         batch.close()
-        async with broker_call(self._settings):
+        async with producer.sending():
             written = await (await producer.send_batch(batch, self._topic, partition=partition))
         return int(written.offset + batch.record_count())
 

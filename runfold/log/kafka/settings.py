@@ -12,6 +12,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 Role = Literal["events", "webhooks", "quarantine", "runs", "control", "schemas"]
 """What a topic is for."""
 
+Compression = Literal["zstd", "gzip", "none"]
+
 ROLES: Final[tuple[Role, ...]] = get_args(Role)
 
 _NAME: Final = r"^[A-Za-z0-9._-]{1,200}$"
@@ -56,6 +58,8 @@ class KafkaSettings(BaseSettings):
     """For OAUTHBEARER: a function that returns a token, or its name as MODULE:FUNCTION."""
     kafka_linger: float = Field(0, ge=0, le=10)
     """Seconds that events may wait in the spool, to reach Kafka in batches that compress better."""
+    kafka_compression: Compression = "zstd"
+    """The first to try of zstd, gzip and none. If the broker refuses it, the next is used."""
     create_topics: bool = True
     """Whether applications and workers try to create missing topics."""
     topic_prefix: str = Field("runfold", pattern=_NAME)

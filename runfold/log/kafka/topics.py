@@ -1,7 +1,9 @@
 """Defines the topics, and creates those that are missing."""
 
-from collections.abc import Collection
-from typing import Final
+import itertools
+import logging
+from collections.abc import Collection, Mapping
+from typing import Final, NamedTuple
 
 from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -10,11 +12,42 @@ from runfold.log.kafka.clients import MAX_RECORD_BYTES, administering
 from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 
+logger: Final = logging.getLogger("runfold")
+
 _COMPACTED: Final = frozenset({"runs", "control", "schemas"})
 _PARTITIONED: Final = frozenset({"events", "webhooks", "runs"})
 _DAY_MS: Final = 86_400_000
 _LONGEST_UNCOMPACTED_MS: Final = 7 * _DAY_MS
 _PRINTED: Final = "`runfold topics` prints the topics and ACLs to ask for."
+_SETTINGS_REFUSED: Final = (
+    errors.InvalidConfigurationError.errno,
+    errors.PolicyViolationError.errno,
+    errors.InvalidRequestError.errno,
+)
+
+COSTS: Final[Mapping[str, str]] = {
+    "max.compaction.lag.ms": "a forgotten or pruned run's snapshots may stay in the topic for any length of time",
+    "retention.bytes": "records may be deleted early, when a partition reaches the broker's limit on its size",
+    "max.message.bytes": "the broker may refuse large events, whose runs then show a gap",
+    "min.insync.replicas": "the broker's default decides whether an acknowledged record is on more than one broker",
+    "retention.ms": "the broker's default decides how long workers may be down before records are lost",
+}
+"""The settings that a topic can do without, the least needed first, and what the lack of each costs.
+
+`cleanup.policy` is not one: the wrong policy deletes events or controls.
+"""
+
+
+class Creation(NamedTuple):
+    failures: dict[Role, BrokerError]
+    omitted: dict[Role, list[str]]
+    """The settings that the broker refused, for the topics that it took without them."""
+
+
+def describe_lack(role: Role, names: Collection[str]) -> list[str]:
+    """Returns a sentence for each of these settings that matters to the topic. A compacted one has no retention."""
+    relevant = (name for name in names if not (role in _COMPACTED and name.startswith("retention.")))
+    return [f"Without {name}, {COSTS[name]}." for name in relevant]
 
 
 def planned(settings: KafkaSettings, role: Role, brokers: int) -> NewTopic:
@@ -48,7 +81,9 @@ async def ensure_topics(settings: KafkaSettings, needed: Collection[Role]) -> No
                 f"Kafka at {settings.kafka} has no topic {settings.topic(lacking[0])} that this user may see, "
                 f"and RUNFOLD_CREATE_TOPICS is off. {_PRINTED}"
             )
-        failures = await create_topics(settings, admin, missing)
+        failures, omitted = await create_topics(settings, admin, missing)
+    for note in omission_notes(settings, omitted):
+        logger.warning("%s", note)
     for role in lacking:
         if role in failures:
             raise failures[role]
@@ -62,22 +97,54 @@ async def missing_topics(settings: KafkaSettings, admin: AIOKafkaAdminClient) ->
 
 async def create_topics(
     settings: KafkaSettings, admin: AIOKafkaAdminClient, roles: Collection[Role], *, pretend: bool = False
-) -> dict[Role, BrokerError]:
-    """Returns the failures. With `pretend` the broker only says what it would do."""
+) -> Creation:
+    """Creates each topic with as many of its settings as the broker takes. With `pretend` it creates none.
+
+    A refusal need not name the setting, so they are left out in turn: one at a time, then two, and so on.
+    """
+    result = Creation({}, {})
     if not roles:
-        return {}
+        return result
     brokers = len((await admin.describe_cluster())["brokers"])
-    response = await admin.create_topics([planned(settings, role, brokers) for role in roles], validate_only=pretend)
-    by_name = {settings.topic(role): role for role in roles}
-    failures: dict[Role, BrokerError] = {}
-    for name, code, *message in response.topic_errors:
-        lead = f"Kafka at {settings.kafka} has no topic {name}"
-        if code == errors.TopicAuthorizationFailedError.errno:
-            failures[by_name[name]] = AccessError(f"{lead} that this user may see or create. {_PRINTED}")
-        elif code not in (0, errors.TopicAlreadyExistsError.errno):
-            cause = str(next(iter(message), None) or errors.for_code(code).__name__).rstrip(".")
-            failures[by_name[name]] = BrokerError(
-                f"{lead}, and will not create it: {cause}. "
-                "Create it, or check RUNFOLD_PARTITIONS and RUNFOLD_REPLICATION."
-            )
-    return failures
+    pending = {settings.topic(role): role for role in roles}
+    for left_out in (each for count in range(len(COSTS) + 1) for each in itertools.combinations(COSTS, count)):
+        plans = [planned(settings, role, brokers) for role in pending.values()]
+        if not (plans := [plan for plan in plans if plan.topic_configs.keys() >= set(left_out)]):
+            continue
+        for plan, setting in itertools.product(plans, left_out):
+            del plan.topic_configs[setting]
+        for name, code, *message in (await admin.create_topics(plans, validate_only=pretend)).topic_errors:
+            role = pending[name]
+            if code in _SETTINGS_REFUSED:
+                result.failures.setdefault(role, _refusal(settings, name, code, *message))
+                continue
+            del pending[name]
+            result.failures.pop(role, None)
+            if code not in (0, errors.TopicAlreadyExistsError.errno):
+                result.failures[role] = _refusal(settings, name, code, *message)
+            elif left_out and not code:
+                result.omitted[role] = list(left_out)
+        if not pending:
+            break
+    return result
+
+
+def omission_notes(settings: KafkaSettings, omitted: Mapping[Role, list[str]]) -> list[str]:
+    """Returns a note for each refused setting that costs something, with the topics that lack it."""
+    notes = []
+    for name in COSTS:
+        roles = [role for role in ROLES if name in omitted.get(role, ()) and describe_lack(role, [name])]
+        if roles:
+            topics = ", ".join(map(settings.topic, roles))
+            notes.append(f"Kafka refuses {name} for {topics}. Without it, {COSTS[name]}.")
+    return notes
+
+
+def _refusal(settings: KafkaSettings, topic: str, code: int, message: str | None = None) -> BrokerError:
+    lead = f"Kafka at {settings.kafka} has no topic {topic}"
+    if code == errors.TopicAuthorizationFailedError.errno:
+        return AccessError(f"{lead} that this user may see or create. {_PRINTED}")
+    cause = (message or errors.for_code(code).__name__).rstrip(".")
+    return BrokerError(
+        f"{lead}, and will not create it: {cause}. Create it, or check RUNFOLD_PARTITIONS and RUNFOLD_REPLICATION."
+    )

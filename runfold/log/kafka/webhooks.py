@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from aiokafka import AIOKafkaProducer
-
-from runfold.log.kafka.clients import broker_call, discard, new_producer
+from runfold.log.kafka.clients import Producer, discard
+from runfold.log.kafka.compression import with_fallback
 from runfold.log.kafka.reader import TopicReader, reading
-from runfold.log.kafka.schemas import publish_schemas
+from runfold.log.kafka.schemas import start_producer
 from runfold.log.kafka.settings import KafkaSettings, Role
 from runfold.log.kafka.topics import ensure_topics
 from runfold.log.kafka.wire_format import WireEncoder
@@ -26,16 +25,19 @@ class Appender:
 
     def __init__(self, settings: KafkaSettings, role: Role) -> None:
         self._settings, self._role, self._encoder = settings, role, WireEncoder(settings, role)
-        self._producer: AIOKafkaProducer | None = None
+        self._producer: Producer | None = None
         self._connecting = asyncio.Lock()
 
     async def append(self, key: bytes, value: bytes, headers: list[tuple[str, bytes]]) -> None:
         """Returns once every in-sync replica has it."""
+        await with_fallback(lambda: self._append(key, value, headers))
+
+    async def _append(self, key: bytes, value: bytes, headers: list[tuple[str, bytes]]) -> None:
         async with self._connecting:
             producer = self._producer = self._producer or await self._connect()
             await self._encoder.prepare([value])
         try:
-            async with broker_call(self._settings):
+            async with producer.sending():
                 topic = self._settings.topic(self._role)
                 await producer.send_and_wait(topic, self._encoder.framed(value), key, headers=headers)
         except BaseException:
@@ -43,17 +45,9 @@ class Appender:
                 await self.close()
             raise
 
-    async def _connect(self) -> AIOKafkaProducer:
+    async def _connect(self) -> Producer:
         await ensure_topics(self._settings, [self._role, "schemas"])
-        producer = new_producer(self._settings, "webhooks")
-        try:
-            async with broker_call(self._settings):
-                await producer.start()
-                await publish_schemas(self._settings, producer, own_schemas())
-        except BaseException:
-            await discard(producer)
-            raise
-        return producer
+        return await start_producer(self._settings, "webhooks", own_schemas())
 
     async def close(self) -> None:
         producer, self._producer = self._producer, None

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Iterable
 
-from runfold.log.kafka.clients import broker_call, discard, new_producer
+from runfold.log.kafka.clients import discard
 from runfold.log.kafka.registry import registry_of, subject_of
-from runfold.log.kafka.schemas import key_of
+from runfold.log.kafka.schemas import start_producer
 from runfold.log.kafka.settings import KafkaSettings, Role
 from runfold.schemas.codec import HEADER_BYTES, own_schemas, registry_header
 from runfold.schemas.decoding import SchemaLookup
@@ -41,10 +41,4 @@ class WireEncoder:
 
         By a producer of its own: an open transaction on the schemas topic would hide later schemas from readers.
         """
-        producer = new_producer(self._settings, "schemas")
-        try:
-            async with broker_call(self._settings):
-                await producer.start()
-                await producer.send_and_wait(self._settings.topic("schemas"), schema.encode(), key_of(header))
-        finally:
-            await discard(producer)
+        await discard(await start_producer(self._settings, "schemas", {header: schema}))

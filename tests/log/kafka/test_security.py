@@ -23,16 +23,23 @@ from runfold.projections.store import authority_tables as tables
 from runfold.schemas import RunSnapshot
 from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
+from runfold.testing import Reply
+from runfold.webhooks import joining, receiver
 from runfold.workflows import ToolError
 from tests import events
 from tests.conftest import skipped_without_server
-from tests.log.kafka.support import Worker, accept, changed, consume, environment, eventually, produce, reaches
+from tests.handlers.desk import Desk
+from tests.log.kafka.support import Worker, accept, admin, changed, consume, environment, eventually, produce, reaches
+from tests.producers.webhooks.sending import SECRET, deliver
+from tests.server import mcp_shop
+from tests.server.serving import client_of, serving, through
 from tests.workflows.authority.test_restore import blind_refund, pay
 from tests.workflows.shop import POLICY, Shop
 
 pytestmark = pytest.mark.xdist_group("secured")
 
-PASSWORDS = {name: f"hush-{name}-4711" for name in ("admin", "app", "worker", "reader", "operator", "nobody")}
+USERS = ("admin", "app", "resumer", "worker", "server", "reader", "operator", "nobody")
+PASSWORDS = {name: f"hush-{name}-4711" for name in USERS}
 
 
 def runfold(settings, *arguments):
@@ -71,6 +78,7 @@ def cluster(tmp_path_factory):
         cluster = Cluster(broker, tmp_path_factory.mktemp("secured"))
         roles = "--application User:app --application User:CN=app --worker User:worker --operator User:operator"
         roles += " --subscriber User:reader --subscriber-group billing"
+        roles += " --server User:server --resuming-application User:resumer"
         applied = runfold(cluster.user("admin"), "topics", "--apply", "--json", *roles.split())
         printed = runfold(cluster.open, "topics", "--json", *roles.split())
         assert json.loads(applied.stdout)["acls"] == json.loads(printed.stdout)["acls"]
@@ -78,10 +86,88 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def test_an_application_and_a_worker_need_only_the_printed_acls(cluster, tmp_path, caplog):
-    with contextlib.closing(Worker(cluster.user("worker"), tmp_path)) as worker:
+def act_as_resuming_application(settings):
+    """It runs a handler once an approval is granted."""
+    with Ledger(settings) as ledger:
+        desk = Desk(ledger)
+        desk.granted()
+        desk.handle()
+        assert (desk.resume(lambda: desk.shop.sends).state, desk.shop.sends) == ("completed", 1)
+
+
+def act_as_server(settings, provider, monkeypatch):
+    """It records a call, fronts an MCP tool, takes webhooks, and serves each kind of act and a stream."""
+    shop = mcp_shop.Shop()
+    (policy := settings.policy.with_name("mcp.cedar")).write_text(mcp_shop.POLICY)
+    (contracts := settings.policy.with_name("mcp.toml")).write_text(mcp_shop.CONTRACTS)
+    with contextlib.ExitStack() as stack:
+        monkeypatch.setenv("SHOP_URL", stack.enter_context(shop.running()))
+        monkeypatch.setenv("SHOP_TOKEN", mcp_shop.SECRET)
+        ledger = stack.enter_context(Ledger(changed(settings, mcp=contracts, policy=policy)))
+        url = stack.enter_context(serving(ledger, provider.url))
+        api = stack.enter_context(client_of(url))
+
+        def post(path, **body):
+            reply = api.post(f"/api/{path}", json={"reason": "Fine."} | body)
+            assert reply.is_success, reply.text
+
+        provider.script(Reply("Hi", id="resp_1"))
+        through(url, run="served").call()
+        agent = mcp_shop.Agent(url, run="fronted")
+        asked = agent.call("refund", mcp_shop.LARGE)
+        assert asked["status"] == "waiting_for_approval", asked
+        post("approvals/grant", id=asked["approval_id"])
+        agent.call("refund", mcp_shop.LARGE)
+        assert len(shop.refunds) == 1
+
+        ledger.wait("served", 60)
+        deliver(receiver(ledger._runtime))
+        deliver(receiver(ledger._runtime), "wh_stray", "response.novel", "resp_of_nobody")
+        stack.enter_context(joining(ledger._runtime))
+        eventually(lambda: ledger.view("served").webhooks)
+        eventually(lambda: len(ledger.quarantine.records().items) == 2)
+
+        post("quarantine/release", type="response.novel")
+        post("quarantine/allow", type="response.novel")
+        post("quarantine/disallow", type="response.novel")
+        post("runs/served/verdict", verdict="accepted")
+        assert ledger.wait("served", 60).state == "completed"
+        assert api.get("/api/runs/served/conversation").is_success
+        assert api.get("/api/status").is_success
+
+
+def act_as_subscriber(settings):
+    with Ledger(settings) as ledger:
+        for topic in ("events", "runs"):
+            with ledger.subscribe(topic, group="billing", from_start=True, follow=False) as items:
+                assert "paid" in {each.run_id for each in items}
+
+
+def act_as_operator(settings):
+    signed = ("--actor", "ann", "--reason", "Asked.")
+    with Ledger(settings) as ledger:
+        ledger.quarantine.allow("response.progress", actor="ann", reason="Harmless.")
+        ledger.verdict("paid", "rejected", actor="ann")
+        assert ledger.wait("paid", 60).state != "completed"
+        report = ledger.forget("served", actor="ann", reason="Asked.", dry_run=True)
+        assert not [each for each in report.problems if "counted" in each]
+    for command in (("runs",), ("replay", "paid"), ("forget", "paid", "--yes", *signed), ("rebuild",)):
+        result = runfold(settings, *command)
+        assert (result.exit_code, "denied" in result.output) == (0, False), result.output
+
+
+def test_each_role_does_its_job_with_only_the_printed_acls(
+    cluster, postgres_url, provider, tmp_path, monkeypatch, caplog
+):
+    (policy := tmp_path / "policy.cedar").write_text(POLICY)
+    monkeypatch.setenv("RUNFOLD_OPENAI_WEBHOOK_SECRET", SECRET)
+
+    def role(name):
+        return cluster.user(name, dir=tmp_path / name, policy=policy, database_url=postgres_url)
+
+    with contextlib.closing(Worker(role("worker"), tmp_path)) as worker:
         worker.await_log("Folding partitions")
-        with Ledger(cluster.user("app", dir=tmp_path / "app")) as ledger:
+        with Ledger(role("app")) as ledger:
             accept(ledger, "paid", consequential=True)
             assert ledger.wait("paid", timeout=60).state == "completed"
 
@@ -94,6 +180,13 @@ def test_an_application_and_a_worker_need_only_the_printed_acls(cluster, tmp_pat
 
         eventually(lambda: asyncio.run(states()).get(b"paid") == "completed")
         eventually(lambda: consume(cluster.open, "quarantine", "junk"))
+
+        act_as_resuming_application(role("resumer"))
+        act_as_server(role("server"), provider, monkeypatch)
+        act_as_subscriber(role("reader"))
+        offsets = admin(cluster.open, lambda client: client.list_consumer_group_offsets("billing"))
+        assert {place.topic for place in offsets} == {"runfold.events", "runfold.runs"}
+        act_as_operator(role("operator"))
         assert worker.stop() == 0
     assert "denied" not in worker.log + caplog.text
     assert "hush-" not in worker.log
@@ -235,6 +328,7 @@ def test_an_application_cannot_read_events_or_grant_itself_more(cluster):
 def test_the_doctor_knows_who_has_which_role(cluster):
     assert faults(cluster.user("app"), "--role", "application") == []
     assert faults(cluster.user("worker"), "--role", "worker") == []
+    assert faults(cluster.user("server"), "--role", "server") == []
     assert faults(cluster.user("reader"), "--role", "subscriber", "--group", "billing") == []
     assert faults(cluster.user("reader"), "--role", "subscriber", "--group", "runfold.workers") == [
         "This user lacks Read on the group runfold.workers."
