@@ -331,7 +331,7 @@ class Run:
         if outer:
             self._entry.enclosing_run_ids = outer.enclosing_run_ids + ((outer.owner.run_id,) if parent else ())
         self._entry.restrictions = restrictions
-        self._entry.capped_by = (*self._entry.enclosing_run_ids, *(each.owner.run_id for each in around))
+        self._entry.capped_by = tuple(each for each in dict.fromkeys(around) if each.spend_cap is not None)
         recorder.make_current(self._entry)
         return self._entry
 

@@ -175,8 +175,8 @@ class OpenEntry:
         self.enclosing_run_ids: tuple[str, ...] = ()
         """The other runs that it was entered inside, the outermost first."""
         self.spend_cap = entry.terms.spend_cap if entry.terms else None
-        self.capped_by: tuple[str, ...] = ()
-        """The runs whose caps, if they have any, its calls count against too."""
+        self.capped_by: tuple[OpenEntry, ...] = ()
+        """The entries around it that have a spend cap."""
         self.is_cap_stored = self.was_capped = False
         self.restrictions: tuple[Restriction, ...] = ()
         """The restrictions of the runs around it, and then its own."""

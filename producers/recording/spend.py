@@ -1,5 +1,6 @@
 """How recording meets spend caps. `runfold.runtime.spend` does the counting."""
 
+import re
 from collections.abc import Mapping
 from typing import Final, Protocol
 
@@ -11,6 +12,8 @@ from runfold.schemas import Detail
 REFUSAL_HEADER: Final = "runfold-spend-cap"
 """On a refusal, it says whose cap was reached: `run`, `enclosing-run` or `tenant-day`."""
 REFUSAL_STATUS: Final = 402
+
+_BEDROCK: Final = re.compile(r"/model/.+/(?:converse|invoke)|/model-invocation-job$")
 
 
 def is_refusal(status: int, headers: Mapping[str, str]) -> bool:
@@ -39,9 +42,11 @@ class SpendRefusal(GatewayError):
 
 
 def _provider_of(outgoing: OutgoingRequest | SanitizedRequest) -> str | None:
+    path = (outgoing.path if isinstance(outgoing, OutgoingRequest) else outgoing.request.path) or ""
+    if _BEDROCK.search(path):
+        return "bedrock"
     if outgoing.route.api is not None:
         return provider_name(outgoing.route.api)
-    path = (outgoing.path if isinstance(outgoing, OutgoingRequest) else outgoing.request.path) or ""
     return "anthropic" if "/messages/" in path else "gemini" if ":" in path or "/v1beta" in path else None
 
 

@@ -179,7 +179,7 @@ class SpendStore:
 
 
 def _taken(connection: sa.Connection, which: sa.ColumnElement[bool]) -> sa.Row[Any] | None:
-    return connection.execute(holds.delete().where(which).returning(holds.c.scopes, holds.c.amount)).first()
+    return connection.execute(holds.delete().where(which).returning(holds)).first()
 
 
 def _locked(connection: sa.Connection, scopes: Collection[str]) -> list[sa.Row[Any]]:

@@ -85,6 +85,7 @@ FROM_THE_PROVIDER = {
 CASES = {
     reason: (ends(state, reason), "m-7") for state, reasons in FROM_THE_PROVIDER.items() for reason in reasons.split()
 } | {
+    "spend_cap": (ends("failed", "spend_cap"), "Call 1 of 1 was refused"),
     "connection_failed": (lambda entry: entry.exchange().start(model="m-7").close("broken"), "m-7"),
     "stream_cut": (cut("eof"), "3 characters of text arrived"),
     "connection_lost": (cut("broken"), "m-7"),

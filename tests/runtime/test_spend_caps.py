@@ -267,6 +267,16 @@ def test_without_a_database_only_a_capped_call_is_refused(provider, tmp_path):
     assert len(provider.requests) == 1
 
 
+def test_a_child_is_tied_to_a_parent_that_was_entered_while_the_database_was_down(provider, tmp_path):
+    (obstacle := tmp_path / "folder").touch()
+    with Ledger(database_url=f"sqlite:///{obstacle}/ledger.db") as ledger, ledger.run("w", run_id="parent", spend_cap=5):
+        obstacle.unlink()
+        obstacle.mkdir()
+        with ledger.run("w"):
+            Sdks(ledger, provider.url).call()
+        assert counted(ledger, "parent") == 1.5
+
+
 def test_on_kafka_without_a_worker_it_holds_across_machines(provider, kafka, topic_prefix, postgres_url, tmp_path):
     def machine(name):
         return Ledger(

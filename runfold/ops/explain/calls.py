@@ -55,11 +55,18 @@ def call_explainer(advice: str, words: str = "replay") -> Callable[[ExplanationC
 
 
 def spend_cap(context: ExplanationContext) -> None:
+    describe_refusals(context)
+    context.suggest_resuming()
+    context.suggest_accepting()
+
+
+def describe_refusals(context: ExplanationContext) -> None:
+    """Says which requests a spend cap has refused, and what can be done about that."""
     run = context.run
     for call in context.first_few([call for call in run.calls if call.standing and call.reason == Reason.SPEND_CAP]):
         refusal = call.error.message if call.error else None
         context.add_detail(
-            f"Call {run.calls.index(call) + 1} of {len(run.calls)} was refused at {when(call.started_at)}.", refusal
+            f"Call {run.calls.index(call) + 1} of {len(run.calls)} was refused by a spend cap at {when(call.started_at)}.", refusal
         )
     for each in context.first_few([each for each in run.other_requests if each.http_status == REFUSAL_STATUS]):
         context.add_detail(f"Its request to {each.path} was refused at {when(each.at)}.")
@@ -68,5 +75,3 @@ def spend_cap(context: ExplanationContext) -> None:
         "If it was its tenant's cap, raise that, or wait for the next day in UTC.",
         command_line("caps list", options=f"--tenant={shlex.quote(run.tenant)}" if run.tenant else ""),
     )
-    context.suggest_resuming()
-    context.suggest_accepting()

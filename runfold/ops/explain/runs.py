@@ -3,7 +3,7 @@
 import shlex
 from typing import Final
 
-from runfold.ops.explain.calls import call_explainer, describe_call
+from runfold.ops.explain.calls import call_explainer, describe_call, describe_refusals
 from runfold.ops.explain.context import (
     ACTOR_AND_REASON,
     NAMED_AT_MOST,
@@ -80,8 +80,11 @@ def entry_raised(context: ExplanationContext) -> None:
     )
     if run.unknown_events and all(each.released for each in run.unknown_events):
         context.add_detail("Its unknown events have been released, which does not do the work that they stopped.")
-    for call in context.first_few([call for call in run.calls if call.standing and call.state in BAD_STATES]):
+    bad = [call for call in run.calls if call.standing and call.state in BAD_STATES]
+    for call in context.first_few([call for call in bad if call.reason != Reason.SPEND_CAP]):
         describe_call(context, call)
+    if any(call.reason == Reason.SPEND_CAP for call in bad):
+        describe_refusals(context)
     context.suggest_replay("See what led up to the exception.")
     context.suggest_resuming()
 

@@ -90,7 +90,11 @@ class SpendMeter:
     def store_cap(self, entry: OpenEntry) -> None:
         """Tells other processes of an entry's cap. Raises DatabaseError."""
         if entry.spend_cap is not None and not entry.is_cap_stored and not self._is_playback:
-            self.totals.cap_run(entry.owner.run_id, nanos(entry.spend_cap), entry.capped_by)
+            for each in entry.capped_by:  # Should the database have been down when they were entered.
+                if each.recorder_context is entry.recorder_context:
+                    self.store_cap(each)
+            around = {*entry.enclosing_run_ids, *(each.owner.run_id for each in entry.capped_by)}
+            self.totals.cap_run(entry.owner.run_id, nanos(entry.spend_cap), around)
             entry.is_cap_stored = True
 
     def _is_capped(self, payer: OpenEntry | None, hold_id: str | None, *, is_gateway: bool = False) -> bool:

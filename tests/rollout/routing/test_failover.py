@@ -50,6 +50,14 @@ def test_it_reads_as_the_last_target_left_it(world, last):
     assert reply.state != "completed"
 
 
+def test_a_spend_cap_is_no_outage(world):
+    world.write().verified()
+    with enter(world, spend_cap=0) as run:
+        call(world, run, "send")
+    view = world.ledger.wait("r")
+    assert (view.reason, len(view.calls), world.asked()) == ("spend_cap", 1, [])
+
+
 def test_a_failover_makes_up_for_no_other_call(world):
     world.write().verified().provider.script(Reply(refusal="No."), down(), DONE)
     with enter(world) as run:
