@@ -21,9 +21,10 @@ from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
-from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.request import SOCKET_KEY_HEADER, OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.sockets import ClientMessage, SocketRecorder, WithheldEventError
-from runfold.producers.tap.transport import begin_async
+from runfold.producers.recording.spend import NEVER_SENT, Hold
+from runfold.producers.tap.transport import begin_async, hold_other_async
 from runfold.schemas import Ending
 
 Admit = Callable[[], contextlib.AbstractContextManager[object]]
@@ -68,6 +69,7 @@ class ProxiedSocket:
         self._scope, self._send = scope, send
         self._entry: OpenEntry | None = None
         """Of a socket that is not read. It stays open for as long as the socket does."""
+        self._hold: Hold | None = None
         self._held: dict[ExchangeRecorder, contextlib.ExitStack] = {}
         """What each open call holds of the server's limits."""
 
@@ -76,6 +78,7 @@ class ProxiedSocket:
         headers, recorded = text_of(self._scope["headers"]), text_of(forwarded)
         if operation := headers.get("runfold-operation"):
             recorded["runfold-operation"] = operation
+        recorded[SOCKET_KEY_HEADER] = headers.get(SOCKET_KEY_HEADER, "")
         self._socket = SocketRecorder(self._recorder, origin.partition("://")[2], target, recorded, reply_over_limit)
         await receive()
         async with contextlib.AsyncExitStack() as stack:
@@ -84,8 +87,7 @@ class ProxiedSocket:
                     raise GatewayError(503, "playing_back", "With RUNFOLD_REPLAY the gateway passes nothing on.")
                 self._run_headers = RunHeaders.of(headers)
                 if not self._socket.is_read:
-                    self._entry = await stack.enter_async_context(self._entered_if_named())
-                    self._socket.admit_unread(self._socket.handshake, self._entry)
+                    await self._admit_unread(stack)
                 protocols = self._scope.get("subprotocols", ())
                 upstream, given = await self._connections.open_socket(origin, target, forwarded, protocols)
             except UpgradeRefusedError as refused:
@@ -99,10 +101,19 @@ class ProxiedSocket:
                 stack.push_async_callback(upstream.close)
                 await self._relay(upstream, _crossing(given), receive)
 
+    async def _admit_unread(self, stack: contextlib.AsyncExitStack) -> None:
+        handshake, has_cap = self._socket.handshake, self._run_headers.terms.spend_cap is not None
+        may_count = has_cap or self._recorder.counts_other(handshake, None, for_anyone=True)
+        self._entry = await stack.enter_async_context(self._entered() if may_count else self._entered_if_named())
+        self._socket.admit_unread(handshake, self._entry)
+        self._hold = await hold_other_async(self._recorder, handshake, self._entry)
+        if self._hold is not None:  # It counts for nothing unless the socket opens.
+            stack.callback(self._hold.end, None, NEVER_SENT)
+
     async def _relay(self, upstream: UpstreamSocket, headers: Headers, receive: Receive) -> None:
         socket = self._socket
         socket.reply_headers = text_of(headers)
-        socket.note_unread(socket.handshake, self._entry)
+        socket.note_unread(socket.handshake, self._entry, self._hold)
         socket.count_reader(1)  # A slow client has not abandoned its reply: the connection would tell.
         if run_id := self._entry.owner.run_id if self._entry else self._run_headers.run_id:
             headers = [*headers, (b"runfold-run", encoded(run_id).encode())]

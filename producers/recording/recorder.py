@@ -23,7 +23,7 @@ from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
 from runfold.producers.recording.failover import failover_in
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.spans import Content, OpenSpan
-from runfold.producers.recording.spend import Hold, SpendRefusal, is_refusal
+from runfold.producers.recording.spend import NEVER_SENT, Hold, SpendRefusal, is_refusal
 from runfold.producers.tap.playback import PlaybackTransport
 from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Outcome, Purpose, Reason, RunfoldError, State, Unknown
 from runfold.schemas.terms import terms_of
@@ -33,7 +33,6 @@ logger: Final = logging.getLogger("runfold")
 ABANDON_AFTER_S: Final = 5.0
 """A reply that nobody has read for this long, in a run that the program has left, counts as abandoned."""
 
-_NEVER_SENT: Final = "ConnectError"
 _WARN_EVERY_S: Final = 60.0
 _RETRY_WITHIN_S: Final = 180.0
 _REMEMBERED_FAILURES: Final = 1000
@@ -200,7 +199,7 @@ class Recorder:
             refusal = error
         except BaseException as error:
             if hold is not None:
-                hold.end(None, _NEVER_SENT)
+                hold.end(None, NEVER_SENT)
             if own_run:
                 entry.close(error)
                 self._unwatch_if_done(entry)

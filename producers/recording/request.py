@@ -22,6 +22,8 @@ from runfold.schemas import Detail, Draft, Kind, Purpose, Request, RunfoldError
 OPERATION_HEADER: Final = "Runfold-Operation"
 HOLD_HEADER: Final = "runfold-hold"
 """A tap that has counted a request against a spend cap says so, lest a gateway count it again."""
+SOCKET_KEY_HEADER: Final = "sec-websocket-key"
+"""It does the same for a socket's calls, which have no headers of their own."""
 
 _TRACEPARENT: Final = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-")
 _MAX_PATH_CHARS: Final = 2048
@@ -59,7 +61,7 @@ class SanitizedRequest:
         """Set if the request lets a third party write."""
         self.operation = outgoing.headers.get(OPERATION_HEADER.lower(), "").strip() or None
         """The application's name for the work, which tells such a request from an equal one."""
-        self.hold_id = outgoing.headers.get(HOLD_HEADER)
+        self.hold_id, self.socket_key = outgoing.headers.get(HOLD_HEADER), outgoing.headers.get(SOCKET_KEY_HEADER)
         self.json, raw, redacted, plain = None, None, False, b""
         self.former_fingerprint: str | None = None
         """Of the body with the credentials that `json` still holds. runfold 0.1 identified operations by it."""

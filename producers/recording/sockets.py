@@ -23,7 +23,8 @@ from runfold.producers.context import current
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.recorder import Recorder
-from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.request import SOCKET_KEY_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.spend import Hold
 from runfold.schemas import Api, Ending, Purpose, RunfoldError, Unknown
 from runfold.schemas.vocabulary import SOCKET_METHOD
 
@@ -118,9 +119,14 @@ class SocketRecorder:
         self.is_read = found.api == Api.OPENAI_RESPONSES and found.purpose is Purpose.CREATE and not found.compaction
         self.reply_headers: Mapping[str, str] = {}
         self._noted: weakref.WeakKeyDictionary[OpenEntry, set[str | None]] = weakref.WeakKeyDictionary()
+        self._noted_outside_runs: set[str | None] = set()
         self._steered: deque[str] = deque(maxlen=_REMEMBERED_STEERS)
         self._latest: OpenEntry | None = None
         self._readers = 0
+
+    def name_key(self, key: str) -> None:
+        """Takes the handshake's Sec-WebSocket-Key, by which a tap and a gateway count the socket's calls once."""
+        self.handshake.headers = {**self.handshake.headers, SOCKET_KEY_HEADER: key}
 
     def read(self, message: bytes) -> ClientMessage | None:
         """Returns what a client's message asks for, or None if it only uploads content."""
@@ -153,11 +159,14 @@ class SocketRecorder:
             sanitized.fault = RunfoldError("runfold cannot read this WebSocket traffic.")
             restricting.recorder_context.request_guard.admit_batch(restricting, sanitized)
 
-    def note_unread(self, outgoing: OutgoingRequest, entry: OpenEntry | None) -> None:
-        """Records, once for each entry, that it has had such traffic."""
-        if entry is not None and outgoing.path not in (noted := self._noted.setdefault(entry, set())):
+    def note_unread(self, outgoing: OutgoingRequest, entry: OpenEntry | None, hold: Hold | None = None) -> None:
+        """Records, once for each entry, that it has had such traffic. Without a `hold`, a spend cap may refuse it."""
+        noted = self._noted_outside_runs if entry is None else self._noted.setdefault(entry, set())
+        if outgoing.path not in noted:
+            if hold is None and not self.is_read and self._recorder.counts_other(outgoing, entry):
+                hold = self._recorder.hold_other(outgoing, entry)
             noted.add(outgoing.path)
-            with self._recorder.other(outgoing, entry) as answered:
+            with self._recorder.other(outgoing, entry, hold) as answered:
                 answered(_SWITCHED, self.reply_headers)
 
     def pass_unread(self, message: ClientMessage, entry: OpenEntry | None) -> None:

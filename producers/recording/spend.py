@@ -12,6 +12,8 @@ from runfold.schemas import Detail
 REFUSAL_HEADER: Final = "runfold-spend-cap"
 """On a refusal, it says whose cap was reached: `run`, `enclosing-run` or `tenant-day`."""
 REFUSAL_STATUS: Final = 402
+NEVER_SENT: Final = "ConnectError"
+"""The error with which to end the hold of a request that did not leave."""
 
 _BEDROCK: Final = re.compile(r"/model/.+/(?:converse|invoke)|/model-invocation-job$")
 

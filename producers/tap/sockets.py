@@ -16,6 +16,7 @@ from runfold.producers.errors import unretried
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.recorder import Recorder
+from runfold.producers.recording.request import SOCKET_KEY_HEADER
 from runfold.producers.recording.sockets import ClientMessage, SocketRecorder, WithheldEventError
 from runfold.producers.tap import _socket_owners
 from runfold.producers.tap.playback import PREFIX, PlaybackError, misdirected
@@ -125,6 +126,7 @@ class _Socket:
         socket = self._socket
         if not socket.reply_headers and (response := self._connection.response) is not None:
             socket.reply_headers = {name.lower(): value for name, value in response.headers.raw_items()}
+            socket.name_key(self._connection.request.headers[SOCKET_KEY_HEADER])
         if (read := socket.read(_bytes_of(message) if socket.is_read else b"")) is None:
             return None
         if read.outgoing.route.api is None:

@@ -117,13 +117,17 @@ class SpendStore:
         *,
         replaces: str | None,
         may_refuse: bool,
+        job: str | None = None,
+        replaces_job: str | None = None,
     ) -> Reached | None:
         """Counts a call's estimate, or returns a cap that has been reached.
 
         `replaces` is the hold that a tap made for the same call. This one takes its place, and its scopes.
+        With `replaces_job`, that is any one hold that was made with this `job`.
         """
         with self._transaction() as connection:
             earlier = _taken(connection, holds.c.id == replaces) if replaces else None
+            earlier = earlier or (_taken(connection, _one_of(replaces_job)) if replaces_job else None)
             refunded, refund = (set(earlier.scopes.split()), earlier.amount) if earlier else (set(), 0)
             scopes = set(refunded)
             if run_id is not None:
@@ -144,7 +148,9 @@ class SpendStore:
             if scopes:
                 _add(connection, scopes, amount)
                 today = str(datetime.now(UTC).date())
-                connection.execute(holds.insert().values(id=hold_id, scopes=" ".join(scopes), amount=amount, day=today))
+                connection.execute(
+                    holds.insert().values(id=hold_id, scopes=" ".join(scopes), amount=amount, job=job, day=today)
+                )
         return None
 
     def settle(self, hold_id: str, amount: int, day: TenantDay | None) -> None:
@@ -153,7 +159,7 @@ class SpendStore:
 
     def settle_job(self, job: str, amount: int) -> None:
         """Counts a job's cost in place of its estimate, if no other fetch has."""
-        self._settle(holds.c.id == sa.select(holds.c.id).filter_by(job=job).limit(1).scalar_subquery(), amount, None)
+        self._settle(_one_of(job), amount, None)
 
     def _settle(self, which: sa.ColumnElement[bool], amount: int, day: TenantDay | None) -> None:
         with self._transaction() as connection:
@@ -176,6 +182,10 @@ class SpendStore:
     def _announce(self, connection: sa.Connection, day: TenantDay) -> None:
         data = {"tenant": day.tenant, "day": str(day.day), "cap": dollars(day.cap / NANO)}
         queue(self._database, connection, Notification(CAP_REACHED, (day.scope, day.cap), None, data))
+
+
+def _one_of(job: str) -> sa.ColumnElement[bool]:
+    return holds.c.id == sa.select(holds.c.id).filter_by(job=job).limit(1).scalar_subquery()
 
 
 def _taken(connection: sa.Connection, which: sa.ColumnElement[bool]) -> sa.Row[Any] | None:

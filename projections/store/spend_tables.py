@@ -29,4 +29,4 @@ holds: Final = sa.Table(
     sa.Index("runfold_spend_holds_by_job", "job"),
 )
 """A row for each call that is counted by its estimate, until its cost is known.
-`job` is a digest of the provider's id for it."""
+`job` is a digest of the provider's id for it, or of the key of its WebSocket."""

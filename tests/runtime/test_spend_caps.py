@@ -23,6 +23,7 @@ from runfold.testing import Embeddings, HttpError, Raw, Reply, Stall, Usage
 from tests.apis import SDK_APIS
 from tests.sdks import KEY, Sdks
 from tests.server.serving import serving
+from tests.sockets import ask
 
 COSTLY = Reply("ok", usage=Usage(input=50_000, output=10_000))
 ESTIMATE = pytest.approx(0.3075, abs=0.001)
@@ -60,8 +61,6 @@ def through(gateway, **headers):
 def test_each_sdk_raises_its_own_error_once_and_nothing_is_sent(ledger, provider, sdks):
     errors = {"openai": openai.APIStatusError, "anthropic": anthropic.APIStatusError, "gemini": Exception}
     for api in SDK_APIS:
-        if api.partition(".")[0] not in errors:
-            continue
         for streamed in (False, True):
             provider.requests.clear()
             with ledger.run("w", spend_cap=1) as run:
@@ -205,6 +204,26 @@ def test_the_gateway_refuses_and_a_tapped_client_is_counted_once(ledger, provide
     assert not any("runfold-hold" in each.headers for each in provider.requests)
 
 
+def test_calls_on_a_socket_are_refused_and_counted_once(ledger, provider, sdks):
+    with sdks.openai.responses.connect() as socket, ledger.run("w", spend_cap=2) as run:
+        assert calls_until_refused(lambda: ask(socket))[0] == 2
+    assert ledger.wait(run.run_id).reason == "spend_cap"
+    with serving(ledger, provider.url) as gateway:
+        with ledger.run("w", run_id="r", spend_cap=0.1) as run:
+            headers = run.headers()
+            with Sdks(ledger, f"{gateway}/openai").openai.responses.connect(extra_headers=headers) as socket:
+                assert ask(socket)[-1].type == "response.completed"
+        assert counted(ledger, "r") == 1.5
+        client = openai.OpenAI(api_key=KEY, base_url=f"{gateway}/openai/v1", default_headers=headers)
+        with client.responses.connect() as socket:
+            assert [(each.type, each.error.code) for each in ask(socket)] == [("error", "spend_cap_reached")]
+        with pytest.raises(Exception, match="402"):
+            client.realtime.connect(model="m").enter()
+    with sdks.openai.realtime.connect(model="m") as socket, ledger.run("w", run_id="r"):
+        assert calls_until_refused(socket.response.create)[0] == 0
+    assert len(provider.requests) == 3
+
+
 def test_an_operator_sets_tenants_caps_and_is_told_once(ledger, provider, sdks):
     def command(*words):
         result = CliRunner().invoke(app, ["caps", *words])
@@ -269,7 +288,10 @@ def test_without_a_database_only_a_capped_call_is_refused(provider, tmp_path):
 
 def test_a_child_is_tied_to_a_parent_that_was_entered_while_the_database_was_down(provider, tmp_path):
     (obstacle := tmp_path / "folder").touch()
-    with Ledger(database_url=f"sqlite:///{obstacle}/ledger.db") as ledger, ledger.run("w", run_id="parent", spend_cap=5):
+    with (
+        Ledger(database_url=f"sqlite:///{obstacle}/ledger.db") as ledger,
+        ledger.run("w", run_id="parent", spend_cap=5),
+    ):
         obstacle.unlink()
         obstacle.mkdir()
         with ledger.run("w"):

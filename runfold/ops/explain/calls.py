@@ -66,7 +66,9 @@ def describe_refusals(context: ExplanationContext) -> None:
     for call in context.first_few([call for call in run.calls if call.standing and call.reason == Reason.SPEND_CAP]):
         refusal = call.error.message if call.error else None
         context.add_detail(
-            f"Call {run.calls.index(call) + 1} of {len(run.calls)} was refused by a spend cap at {when(call.started_at)}.", refusal
+            f"Call {run.calls.index(call) + 1} of {len(run.calls)} was refused by a spend cap",
+            f"at {when(call.started_at)}.",
+            refusal,
         )
     for each in context.first_few([each for each in run.other_requests if each.http_status == REFUSAL_STATUS]):
         context.add_detail(f"Its request to {each.path} was refused at {when(each.at)}.")

@@ -24,12 +24,13 @@ from runfold.projections.analytics.price_file import load_prices
 from runfold.projections.analytics.pricing import Prices
 from runfold.projections.analytics.stored_prices import prices_in_force
 from runfold.projections.store.database import ConnectionLostError, Database, DatabaseError
-from runfold.projections.store.spend import NANO, Reached, SpendStore, TenantDay, nanos, run_scope
+from runfold.projections.store.spend import NANO, Reached, SpendStore, TenantDay, digest, nanos, run_scope
 from runfold.runtime.spend.amounts import assumed_usage, counted_usd
 from runfold.runtime.spend.holds import Change, Price, RequestHold
 from runfold.runtime.spend.tenant_caps import TenantCaps
 from runfold.schemas import HostedTool, Purpose, Request, Usage
 from runfold.schemas.terms import dollars
+from runfold.schemas.vocabulary import SOCKET_METHOD
 from runfold.settings import Settings
 
 logger: Final = logging.getLogger("runfold")
@@ -72,13 +73,14 @@ class SpendMeter:
             return self.follow(sanitized)
         if not self.counts_call(payer, sanitized):
             return None
-        return self._admit(payer, sanitized.request, assumed_usage(sanitized), sanitized.hold_id)
+        return self._admit(payer, sanitized.request, assumed_usage(sanitized), sanitized.hold_id, sanitized.socket_key)
 
     def counts_other(self, payer: OpenEntry | None, outgoing: OutgoingRequest, *, for_anyone: bool = False) -> bool:
-        if outgoing.method != "POST":
+        if outgoing.method not in ("POST", SOCKET_METHOD):
             return False
         is_capped = self._is_capped(payer, outgoing.headers.get(HOLD_HEADER), is_gateway=for_anyone)
-        return (is_capped or (for_anyone and self.tenant_caps.any())) and is_paid(_request_of(outgoing))
+        is_capped = is_capped or (for_anyone and self.tenant_caps.any())
+        return is_capped and (outgoing.method == SOCKET_METHOD or is_paid(_request_of(outgoing)))
 
     def admit_other(self, payer: OpenEntry | None, outgoing: OutgoingRequest) -> Hold:
         usd = self._settings.unpriced_batch_usd if outgoing.route.batch else self._settings.unpriced_call_usd
@@ -112,18 +114,30 @@ class SpendMeter:
                 self._controls.sync(within=_EVER_S, timeout=_FIRST_READ_S, retries=False)
             self._has_awaited_controls = True
 
-    def _admit(self, payer: OpenEntry | None, request: Request, assumed: Usage | float, replaces: str | None) -> Hold:
+    def _admit(
+        self,
+        payer: OpenEntry | None,
+        request: Request,
+        assumed: Usage | float,
+        replaces: str | None,
+        socket_key: str | None = None,
+    ) -> Hold:
         tenant, today = payer.entry.tenant if payer else None, datetime.now(UTC).date()
         daily_cap = self.tenant_caps.of(tenant).usd
         day = None if daily_cap is None else TenantDay(tenant, today, nanos(daily_cap))
         run_id = payer.owner.run_id if payer and payer.spend_cap is not None else None
         hold_id, price = secrets.token_urlsafe(16), self._price_for(request)
 
+        socket = digest("socket", socket_key) if socket_key else None
+        job, replaces_job = (None, socket) if payer and payer.entry.proxied else (socket, None)
+
         def hold() -> tuple[int, Reached | None]:
             self._prepare(payer, today)
             estimate = price(None, assumed, ()) if isinstance(assumed, Usage) else nanos(assumed)
             is_new = request.redirected_from is None  # Else the model may be at work already.
-            return estimate, self.totals.hold(hold_id, estimate, run_id, day, replaces=replaces, may_refuse=is_new)
+            return estimate, self.totals.hold(
+                hold_id, estimate, run_id, day, replaces=replaces, may_refuse=is_new, job=job, replaces_job=replaces_job
+            )
 
         try:
             try:
