@@ -141,6 +141,8 @@ def test_a_spend_cap_stops_the_next_call_with_an_error_of_botos(ledger, provider
         ask(bedrock, streamed)
         with pytest.raises(ClientError, match=r"spend_cap_reached.*runfold: "):
             ask(bedrock, streamed)
+        with pytest.raises(ClientError, match=r"spend_cap_reached.*runfold: "):
+            bedrock.invoke_model(modelId=MODEL, body="{}")
     assert len(provider.requests) == 1
 
 

@@ -56,8 +56,6 @@ def test_a_poll_resume_or_cancel_names_its_object(method, path, query, expected)
         ("POST", f"{VERTEX}/anthropic/models/count-tokens:rawPredict", True),
         ("POST", "/v1/responses/input_tokens", True),
         ("POST", "/model/us.anthropic.claude/count-tokens", True),
-        ("POST", "/model/us.anthropic.claude/converse", False),
-        ("POST", "/model/us.anthropic.claude/converse-stream", False),
         ("POST", "/model/meta.llama3/invoke", False),
         ("POST", "/upload/v1beta/files", True),
         ("GET", "/v1/responses/r1/input_items", True),

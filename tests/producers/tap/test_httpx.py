@@ -109,7 +109,7 @@ def test_only_a_providers_traffic_is_taken(ledger, provider, path, headers, body
 
 def test_a_consequential_run_refuses_a_call_of_litellms_that_no_adapter_reads(ledger, provider):
     with ledger.instrument(), pytest.raises(UnknownEventError), ledger.run("w", consequential=True):
-        httpx.post(provider.url + "/model/amazon.nova-pro-v1/converse", json={}, headers=LITELLM)
+        httpx.post(provider.url + "/model/amazon.nova-pro-v1/invoke", json={}, headers=LITELLM)
     assert provider.requests == []
 
 

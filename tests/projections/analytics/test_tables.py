@@ -105,7 +105,7 @@ def test_a_paid_request_whose_usage_is_not_read_is_unpriced(database, pipeline):
         ("POST", "/v1/images/generations", 200): unread,
         ("POST", "/openai/deployments/d/audio/speech?api-version=1", 200): unread,
         ("POST", "/v1/messages/batches", 200): unread,
-        ("POST", "/model/amazon.nova-pro-v1%3A0/converse", 200): unread,
+        ("POST", "/model/amazon.nova-pro-v1%3A0/invoke", 200): unread,
         ("POST", "/v1beta/models/imagen-4:predict", 504): unread,
         ("POST", "/v1/videos", None): unread,
         ("POST", "/v1/images/edits", 400): free,

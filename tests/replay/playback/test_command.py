@@ -21,7 +21,7 @@ def test_it_prints_the_environment_and_sums_up(ledger, provider, sdks, prompt, s
     command = [sys.executable, "-m", "runfold", "replay", "r", "--serve"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            environment = dict(process.stdout.readline().strip().removeprefix("export ").split("=") for _ in range(7))
+            environment = dict(process.stdout.readline().strip().removeprefix("export ").split("=") for _ in range(8))
             body, key = {"model": "m", "input": prompt, "stream": False}, {"authorization": f"Bearer {KEY}"}
             reply = httpx2.post(environment["OPENAI_BASE_URL"] + "/responses", json=body, headers=key)
         finally:
