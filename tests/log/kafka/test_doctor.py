@@ -11,6 +11,7 @@ from runfold import Ledger
 from runfold.cli.app import app
 from runfold.cli.checks.kafka import check_topic
 from runfold.log.kafka.inspection import Topic
+from runfold.log.kafka.topics import planned
 from runfold.settings import Settings
 from tests.log.kafka.support import accept, admin, eventually
 
@@ -103,6 +104,7 @@ def test_topics_that_would_lose_events_are_faults_with_their_remedy(settings):
     ],
 )
 def test_durability_on_a_cluster_of_three(replicas, in_sync, configs, statuses):
-    topic = Topic(6, replicas, in_sync, [], frozenset(), configs)
+    reported = configs and planned(Settings.load(), "events", 3).topic_configs | configs
+    topic = Topic(6, replicas, in_sync, [], frozenset(), reported)
 
     assert [each.status for each in check_topic(Settings.load(), "events", topic, 3)] == statuses
