@@ -11,7 +11,7 @@ import aiohttp
 from starlette.types import Message, Receive, Scope, Send
 
 from runfold.producers.gateway import limits
-from runfold.producers.gateway.bodies import most_values
+from runfold.producers.gateway.bodies import most_values, too_large
 from runfold.producers.gateway.errors import GatewayError, provider_at
 from runfold.producers.gateway.proxy import REFUSALS, Enter, refusal_of, text_of
 from runfold.producers.gateway.replies import ReplyTooLargeError, reply_over_limit
@@ -32,6 +32,7 @@ Admit = Callable[[], contextlib.AbstractContextManager[object]]
 
 _INLINE_BYTES: Final = 64 << 10
 _NORMAL, _GOING_AWAY, _POLICY_VIOLATION, _INTERNAL_ERROR = 1000, 1001, 1008, 1011
+_TOO_BIG, _RESTARTING = 1009, 1012
 _RESERVED_CODES: Final = (1004, 1005, 1006, 1015)
 """No close frame may carry these."""
 
@@ -163,7 +164,9 @@ class ProxiedSocket:
             elif not await self._take(data.encode() if isinstance(data, str) else data):
                 continue
             await (upstream.send_str(data) if isinstance(data, str) else upstream.send_bytes(data))
-        self._socket.end(Ending.CLOSED)
+        self._socket.end(Ending.CANCELLED if message.get("code") == _RESTARTING else Ending.CLOSED)
+        if message.get("code") == _TOO_BIG and self._socket.is_read:
+            await self._record_unparsed(too_large())
         code = _close_code(message.get("code"), _GOING_AWAY)
         await upstream.close(code=code, message=(message.get("reason") or "").encode())
 

@@ -26,6 +26,8 @@ from runfold.schemas import Ending
 _PROVIDER_PATH: Final = re.compile(r"/(?:v1|openai)/(?:responses|realtime)$|/google\.(?:ai|cloud)\.\S+Bidi")
 """Frameworks such as the OpenAI Agents SDK open these without an SDK."""
 
+_PLAYBACK_OPTIONS: Final = ("create_connection", "max_size", "max_queue")
+
 _lock: Final = threading.Lock()
 _is_installed = False
 instrumenting: Recorder | None = None
@@ -58,7 +60,7 @@ def _wrap(owner: Any, name: str, uri_at: int, default: Any, tapped: "type[_Socke
     def connect(*arguments: Any, **options: Any) -> Any:
         uri = str(arguments[uri_at] if len(arguments) > uri_at else options.get("uri"))
         if (recorder := _recorder_for(uri)) is not None:
-            _admit(recorder, _socket_recorder(recorder, uri, options))
+            _admit(recorder, unopened := _socket_recorder(recorder, uri, options))
             create, given = options.get("create_connection") or default, dict(options)
 
             def create_connection(*arguments: Any, **options: Any) -> Any:
@@ -67,6 +69,12 @@ def _wrap(owner: Any, name: str, uri_at: int, default: Any, tapped: "type[_Socke
                 return connection
 
             options["create_connection"] = create_connection
+            if recorder.playback is not None:
+                from runfold.producers.tap.socket_playback import played_socket
+
+                arguments = (*arguments[:uri_at], "ws://playback/")
+                options = {name: options[name] for name in _PLAYBACK_OPTIONS if name in options}
+                options["sock"] = played_socket(recorder.playback, unopened)
         return original(*arguments, **options)
 
     setattr(owner, name, connect)
@@ -91,9 +99,9 @@ def _socket_recorder(recorder: Recorder, uri: str, options: dict[str, Any]) -> S
 def _admit(recorder: Recorder, socket: SocketRecorder) -> None:
     """Raises, before any connection is made, if the socket may not be opened."""
     entry = recorder.current()
-    if recorder.playback is not None:
-        raise unretried(PlaybackError)("A playback serves no WebSocket, so none was opened.")
-    if (socket.handshake.path or "").startswith(PREFIX):
+    if recorder.playback is not None and not socket.is_read:
+        raise unretried(PlaybackError)("A playback serves no WebSocket but that of Responses, so none was opened.")
+    if recorder.playback is None and (socket.handshake.path or "").startswith(PREFIX):
         if entry is not None:
             entry.met_playback = True
         raise misdirected()
@@ -117,9 +125,14 @@ class _Socket:
 
         self._closed, self._closed_well = ConnectionClosed, ConnectionClosedOK
         self._connection, self._recorder, self._socket = connection, recorder, socket
+        self._opener = None if socket.is_read else recorder.current()
         self._send, self._recv, self._close = connection.send, connection.recv, connection.close
         for name in ("send", "recv", "recv_streaming", "close"):
             setattr(connection, name, getattr(self, name))
+
+    def _unread_in(self) -> OpenEntry | None:
+        """Returns the entry of unread traffic. Outside any run that is the socket's opener, until it ends."""
+        return self._recorder.current() or (None if self._opener is None or self._opener.closed else self._opener)
 
     def _admitted(self, message: Any, entry: OpenEntry | None) -> ClientMessage | None:
         """Returns the message if it is a call. Raises if it may not be sent."""
@@ -130,7 +143,7 @@ class _Socket:
         if (read := socket.read(_bytes_of(message) if socket.is_read else b"")) is None:
             return None
         if read.outgoing.route.api is None:
-            socket.pass_unread(read, entry)
+            socket.pass_unread(read, self._unread_in())
             return None
         self._recorder.admit(read.outgoing, entry)
         return read
@@ -148,7 +161,7 @@ class _Socket:
     def _receiving(self) -> Iterator[None]:
         socket = self._socket
         if not socket.is_read:
-            socket.admit_unread(socket.handshake, self._recorder.current())
+            socket.admit_unread(socket.handshake, self._unread_in())
         socket.count_reader(1)
         try:
             yield
@@ -164,7 +177,7 @@ class _Socket:
     def _passes(self, message: Any) -> bool:
         socket = self._socket
         if not socket.is_read:
-            socket.note_unread(socket.handshake, self._recorder.current())
+            socket.note_unread(socket.handshake, self._unread_in())
             return True
         try:
             return socket.received(_bytes_of(message), self._recorder.current)

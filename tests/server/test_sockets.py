@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 
 import openai
 import pytest
@@ -125,3 +126,18 @@ def test_a_client_that_does_not_read_holds_the_upstream_back(ledger, provider, g
         for _ in range(count - 1):
             socket.recv()
         flooded.wait()
+
+
+def test_a_message_over_the_size_limit_is_a_failed_call_of_its_run(ledger, provider, gateway):
+    provider.script(Reply("ok"))
+    headers = {"Runfold-Run": "r"}
+    with connect(gateway.replace("http", "ws") + "/openai/v1/responses", additional_headers=headers) as socket:
+        socket.send('{"type": "response.create", "model": "m"}')
+        while "response.completed" not in socket.recv():
+            pass
+        socket.socket.sendall(b"\x81\xff" + (limits.MAX_BODY_BYTES + 1).to_bytes(8) + b"mask")  # A frame's head.
+        with pytest.raises(ConnectionClosedError, match="1009"):
+            socket.recv()
+    while len((view := ledger.wait("r")).calls) < 2:
+        time.sleep(0.02)
+    assert (view.state, view.reason) == ("failed", "http_error")

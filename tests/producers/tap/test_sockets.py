@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import json
 
 import openai
@@ -15,7 +16,6 @@ from runfold import Ledger
 from runfold.producers.adapters.openai_responses.adapter import EVENTS
 from runfold.producers.errors import HostedToolError, UnknownEventError
 from runfold.producers.recording.sockets import ACKNOWLEDGEMENTS, UPLOADS
-from runfold.producers.tap.playback import PlaybackError
 from runfold.schemas import Api, Kind, RunfoldError
 from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, ToolCall, WebSearch, render
 from runfold.workflows.hosted.policy import HostedPolicy
@@ -212,14 +212,12 @@ def test_capture_and_redaction_hold(provider, options):
         assert b"Secret" not in stored_bytes(ledger)
 
 
-def test_a_playback_opens_no_socket(ledger, provider, sdks, monkeypatch):
-    client = sdks.openai
-    monkeypatch.setattr(ledger.transport().recorder, "playback", object())
-    for connecting in (client.responses.connect(), client.realtime.connect(model="m")):
-        with pytest.raises(PlaybackError, match="no WebSocket"):
-            connecting.enter()
-    monkeypatch.undo()
-    assert provider.sockets == []
+def test_a_socket_that_a_run_opens_and_hands_on_is_unread_in_that_run(ledger, provider, sdks):
+    provider.script(Reply("ok"), Raw(b"{}"))
+    with ledger.run("w", run_id="r"), sdks.openai.realtime.connect(model="m") as socket:
+        sdks.call()
+        contextvars.Context().run(socket.response.create)
+    assert ledger.wait("r").reason == "unread_traffic"
 
 
 def test_realtime_is_unread_until_a_verdict_accepts_it(ledger, provider, sdks):
