@@ -116,9 +116,9 @@ def test_calls_on_a_socket_count_against_the_limits(ledger, provider, gateway, m
 
 
 def test_a_client_that_does_not_read_holds_the_upstream_back(ledger, provider, gateway):
-    flooded, count = Stall(), 1000
+    flooded, count = Stall(), 1500  # More than the kernel's buffers hold.
     provider.script(Raw([*[b"x" * 65_536] * count, flooded]))
-    with connect(gateway.replace("http", "ws") + "/openai/v1/realtime", max_queue=1) as socket:
+    with connect(gateway.replace("http", "ws") + "/openai/v1/realtime", max_queue=1, compression=None) as socket:
         socket.send("go")
         socket.recv()
         with pytest.raises(TimeoutError):

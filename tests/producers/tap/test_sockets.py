@@ -17,7 +17,7 @@ from runfold.producers.adapters.openai_responses.adapter import EVENTS
 from runfold.producers.errors import HostedToolError, UnknownEventError
 from runfold.producers.recording.sockets import ACKNOWLEDGEMENTS, UPLOADS
 from runfold.schemas import Api, Kind, RunfoldError
-from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, ToolCall, WebSearch, render
+from runfold.testing import UNKNOWN_TYPE, HttpError, Raw, Reply, Stall, ToolCall, Usage, WebSearch, render
 from runfold.workflows.hosted.policy import HostedPolicy
 from tests.sdks import KEY, logged, stored_bytes
 from tests.sockets import ENDINGS, ask, read_reply
@@ -186,6 +186,15 @@ def test_a_guarded_tool_runs_only_for_a_request_whose_reply_ended(provider, tmp_
         view = ledger.wait("r")
     assert (view.state, shop.sends) == (("incomplete", 0) if is_cut else ("completed", 1))
     assert is_cut or view.tools[0].call_id == "c1"
+
+
+def test_a_spend_cap_stops_the_next_call(ledger, provider, sdks):
+    provider.script(Reply("ok", usage=Usage(input=50_000, output=10_000)))
+    with sdks.openai.responses.connect() as socket, ledger.run("w", run_id="r", spend_cap=1):
+        ask(socket)
+        with pytest.raises(RunfoldError, match="spend cap"):
+            ask(socket, "more")
+    assert (outcome(ledger.wait("r")), len(provider.requests)) == (("failed", "spend_cap"), 1)
 
 
 def test_a_hosted_policy_judges_requests_and_replies_and_refuses_what_is_unread(ledger, provider, sdks):

@@ -27,9 +27,8 @@ def test_a_socket_plays_back_with_its_errors_and_its_break(ledger, provider, aga
 
 
 def test_what_was_not_recorded_reaches_no_provider(ledger, provider, again):
-    provider.script(Reply("ok"))
     with ledger.run("w", run_id="r"):
-        Sdks(ledger, provider.url).call()
+        pass
     ledger.wait("r")
     sdks = Sdks(again()[1], "https" + provider.url.removeprefix("http"))
 
