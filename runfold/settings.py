@@ -98,7 +98,7 @@ class Settings(KafkaSettings):
     unpriced_call_usd: float = Field(0.1, ge=0, le=MAX_SPEND_CAP)
     """What a paid request whose usage is not read, such as for an image, counts for against a spend cap."""
     unpriced_batch_usd: float = Field(10, ge=0, le=MAX_SPEND_CAP)
-    """What a batch counts for against a spend cap."""
+    """What a batch counts for against a spend cap, until its results are read."""
     retention_days: float | None = Field(None, gt=0, le=36500)
     """Days after its last event that an ended run leaves the database, archive and embedded log. By default, never."""
     archive_url: str | None = None

@@ -14,7 +14,7 @@ from runfold.producers.privacy.scrubber import scrub
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.exceptions import message_of, traceback_of
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
-from runfold.producers.recording.spend import Hold
+from runfold.producers.recording.spend import BatchCost, Hold
 from runfold.producers.recording.turns import Turn
 from runfold.producers.recording.withholding import is_withheld, withhold
 from runfold.producers.recording.writer import StreamWriter
@@ -75,6 +75,9 @@ class SpendGuard(Protocol):
 
     def follow(self, sanitized: SanitizedRequest) -> Hold:
         """Returns what counts a job's cost in place of its estimate, should this fetch show it."""
+
+    def cost_of_batch(self, batch_id: str) -> BatchCost | None:
+        """Returns None unless the batch still counts by its estimate. It waits for the database."""
 
     @property
     def has_unstored(self) -> bool:

@@ -1,13 +1,13 @@
 """How recording meets spend caps. `runfold.runtime.spend` does the counting."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final, Protocol
 
 from runfold.producers.gateway.errors import GatewayError
 from runfold.producers.providers import provider_name
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
-from runfold.schemas import Detail
+from runfold.schemas import Detail, Draft
 
 REFUSAL_HEADER: Final = "runfold-spend-cap"
 """On a refusal, it says whose cap was reached: `run`, `enclosing-run` or `tenant-day`."""
@@ -63,3 +63,12 @@ class Hold(Protocol):
 
     def end(self, status: int | None, error_type: str | None) -> None:
         """Counts what the request has come to. Only the first call counts."""
+
+
+class BatchCost(Protocol):
+    """Adds up a batch's items, to count them in place of its estimate."""
+
+    def add(self, drafts: Sequence[Draft]) -> None:
+        """Takes the events of one item."""
+
+    def settle(self) -> None: ...

@@ -169,6 +169,10 @@ class SpendStore:
                 if day is not None and any(row.scope == day.scope and row.spent + more >= day.cap for row in rows):
                     self._announce(connection, day)
 
+    def is_held(self, job: str) -> bool:
+        with self._database.reading() as connection:
+            return connection.scalar(sa.select(holds.c.id).filter_by(job=job).limit(1)) is not None
+
     def name_job(self, hold_id: str, job: str) -> None:
         with self._transaction() as connection:
             connection.execute(holds.update().filter_by(id=hold_id).values(job=job))

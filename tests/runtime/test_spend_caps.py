@@ -19,8 +19,9 @@ from runfold.projections.store.spend import NANO, run_scope
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Api
 from runfold.schemas.errors import UsageError
-from runfold.testing import Embeddings, HttpError, Raw, Reply, Stall, Usage
+from runfold.testing import Batch, Embeddings, HttpError, Raw, Reply, Stall, Usage
 from tests.apis import SDK_APIS
+from tests.consumers.jobs import test_batches as batches
 from tests.sdks import KEY, Sdks
 from tests.server.serving import serving
 from tests.sockets import ask
@@ -180,6 +181,20 @@ def test_embeddings_and_other_paid_requests_count_and_their_refusal_fails_the_ru
         view = ledger.wait(run.run_id)
         assert (view.state, view.reason) == ("failed", "spend_cap")
         assert counted(ledger, run.run_id) == pytest.approx(1.5 + amount)
+
+
+@pytest.mark.parametrize("form", batches.FORMS)
+def test_a_batch_counts_a_fixed_amount_and_then_its_items_once(ledger, provider, sdks, form):
+    provider.responder = None
+    items = {"a": COSTLY, "b": COSTLY, "c": HttpError(400)}
+    batch_id = batches.start(sdks, provider, form, items, options={"spend_cap": 2})
+    assert counted(ledger, "r") == 10
+    with ledger.run("nightly", run_id="r"):
+        provider.script(Batch(items))  # With this, the provider takes an upload.
+        assert calls_until_refused(lambda: batches.create(sdks, form, ["d"]))[0] == 0
+        for _ in range(2):
+            batches.read(sdks, form, batch_id)
+            assert counted(ledger, "r") == 3
 
 
 def test_the_gateway_refuses_and_a_tapped_client_is_counted_once(ledger, provider):

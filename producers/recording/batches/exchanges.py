@@ -188,8 +188,6 @@ class BatchCreation(BatchExchange):
 
     def _record(self, how: Ending, error: BaseException | None) -> None:
         request, reply, entry = self.request, self._reply, self._entry
-        if self._hold is not None:
-            self._hold.end(reply.status if reply else None, type(error).__name__ if error else None)
         request.fingerprint, request.input_digest = self._digest.hexdigest(), self._digest.hexdigest()[:32]
         progress, status = BatchProgress(wire.asked_in(self._api, self._sent.view())), None
         drafts = [
@@ -205,6 +203,10 @@ class BatchCreation(BatchExchange):
                 ]
             elif status := wire.status_in(self._api, self._body.view()):
                 drafts += _status_drafts(status)
+        if self._hold is not None:
+            for draft in drafts:
+                self._hold.see(draft.kind, draft.detail or Detail())
+            self._hold.end(reply.status if reply else None, type(error).__name__ if error else None)
         drafts.append(_closing_draft(how, error))
         self._sanitized.credentials.scrub(drafts)
         entry.recorder_context.clean(drafts)

@@ -20,6 +20,7 @@ from runfold.producers.adapters import MAX_FRAME_BYTES, JsonError, parse_json
 from runfold.producers.privacy.credentials import Credentials
 from runfold.producers.recording.batches.items import custom_id_in, drafts_of, state_of
 from runfold.producers.recording.batches.known import BatchRuntime, KnownBatch
+from runfold.producers.recording.batches.wire import OUTPUT
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.writer import StreamWriter
 from runfold.projections.fold.batches import ITEM_RUN_PREFIX, digest_of, sum_of
@@ -69,6 +70,9 @@ class ResultsRecorder:
         self._runtime, self._batch, self._credentials, self._stop = runtime, batch, credentials, stop
         self._results = BatchResults(source=source)
         self._name = digest_of(repr((batch.run_id, batch.call_id, source)))[:16]
+        # Where there is a file of errors, its items cost nothing, and say nothing of the others.
+        is_paid = source == OUTPUT or OUTPUT not in batch.progress.latest.sources
+        self._cost = spend.cost_of_batch(batch.batch_id) if is_paid and (spend := runtime.spend_guard) else None
 
     def record(self, lines: Iterable[bytes], *, by_place: bool) -> BatchResults:
         """Returns the account of the lines, once their items are in the local log.
@@ -98,6 +102,8 @@ class ResultsRecorder:
                 if self._stop.is_set():
                     raise ResultsCutError("The reader was stopped.")
                 self._record_run(f"{ITEM_RUN_PREFIX}{self._name}-{number}", items)
+        if self._cost is not None:
+            self._cost.settle()
         return self._results
 
     def _entry(self) -> Entry:
@@ -129,6 +135,8 @@ class ResultsRecorder:
         for _, digest, named, line in items:
             drafts = drafts_of(batch, parse_json(line), digest)
             self._allow(drafts)
+            if self._cost is not None:
+                self._cost.add(drafts)
             self._count(named, state_of(drafts, entry.output_tools, is_consequential=entry.consequential))
             if keeps:
                 self._credentials.scrub(drafts)

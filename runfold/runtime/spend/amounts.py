@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Final
 
+from msgspec import structs
+
 from runfold.producers.adapters.registry import spec_of
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.projections.analytics.bills import parts_of_reply
@@ -20,6 +22,8 @@ _BYTES_PER_TOKEN: Final = 3
 _FILE_BYTES: Final = 6000
 """An inline image or file counts as this much text, since its length in base64 says little of its tokens."""
 _MAX_TOKENS: Final = 10**9
+_DISCOUNTED_TIERS: Final = ("batch", "flex")
+"""Without a price of their own, these count at the standard one."""
 _NO_TOKEN_PRICE: Final = frozenset({"unknown_model", "unknown_tier", "inconsistent_usage"})
 
 
@@ -57,7 +61,10 @@ def counted_usd(
 ) -> float:
     """Returns the cost of this usage. Tokens without a price cost the rates above, and anything else `unpriced_usd`."""
     usd = 0.0
-    for part in parts_of_reply(request, model, usage, hosted, at, prices):
+    parts = parts_of_reply(request, model, usage, tools := list(hosted), at, prices)
+    if usage.service_tier in _DISCOUNTED_TIERS and "unknown_tier" in (parts[0].cost.note or ""):
+        parts = parts_of_reply(request, model, structs.replace(usage, service_tier=None), tools, at, prices)
+    for part in parts:
         usd += part.cost.usd or 0
         notes = set() if part.cost.status == PRICED else set((part.cost.note or "").split(","))
         if notes & _NO_TOKEN_PRICE:

@@ -1,16 +1,19 @@
 """Follows the reply of a request that counts, and says what it has come to."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from runfold.projections.analytics.bills import cost_nothing
-from runfold.projections.store.spend import SpendStore, TenantDay, digest
-from runfold.schemas import Detail, HostedTool, Kind, Request, Usage
+from runfold.projections.store.spend import NANO, SpendStore, TenantDay, digest, nanos
+from runfold.schemas import Detail, Draft, HostedTool, Kind, Reason, Request, Usage
 
 Price = Callable[[str | None, Usage, Iterable[HostedTool]], int]
 """Gives the amount for a served model, its usage and its hosted tools."""
 Change = Callable[[SpendStore], None]
+
+_NOT_RUN: Final = (Reason.HTTP_ERROR, Reason.PROVIDER_ERROR, Reason.PROVIDER_LIMIT, Reason.PROVIDER_CANCELLED)
 
 
 @dataclass
@@ -68,3 +71,28 @@ class RequestHold:
             self.submit(lambda store: store.settle(hold_id, amount(), self.day))
         else:
             self.submit(lambda store: store.settle_job(digest(self.request.api, self.request.target_id), amount()))
+
+
+@dataclass
+class ItemCosts:
+    """The cost of a batch's items. One that the model answered without usage counts as `unpriced`."""
+
+    job: str
+    unpriced: int
+    price_for: Callable[[Request], Price]
+    submit: Callable[[Change], None]
+    _total: int = 0
+
+    def add(self, drafts: Sequence[Draft]) -> None:
+        details = [draft.detail for draft in reversed(drafts) if draft.detail]
+        request = next((each.request for each in details if each.request), Request())
+        outcomes = [each.outcome for each in details if each.outcome]
+        if usage := next((each.usage for each in details if each.usage and each.usage.input_tokens is not None), None):
+            hosted = {each.hosted.call_id: each.hosted for each in reversed(details) if each.hosted}
+            model = next((each.model for each in outcomes if each.model), None)
+            self._total += self.price_for(request)(model, usage, hosted.values())
+        elif not any(each.reason in _NOT_RUN for each in outcomes):
+            self._total += self.unpriced
+
+    def settle(self) -> None:
+        self.submit(functools.partial(SpendStore.settle_job, job=self.job, amount=nanos(self._total / NANO)))

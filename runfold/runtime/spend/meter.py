@@ -26,7 +26,7 @@ from runfold.projections.analytics.stored_prices import prices_in_force
 from runfold.projections.store.database import ConnectionLostError, Database, DatabaseError
 from runfold.projections.store.spend import NANO, Reached, SpendStore, TenantDay, digest, nanos, run_scope
 from runfold.runtime.spend.amounts import assumed_usage, counted_usd
-from runfold.runtime.spend.holds import Change, Price, RequestHold
+from runfold.runtime.spend.holds import Change, ItemCosts, Price, RequestHold
 from runfold.runtime.spend.tenant_caps import TenantCaps
 from runfold.schemas import HostedTool, Purpose, Request, Usage
 from runfold.schemas.terms import dollars
@@ -88,6 +88,14 @@ class SpendMeter:
 
     def follow(self, sanitized: SanitizedRequest) -> Hold:
         return RequestHold(None, sanitized.request, 0, None, self._price_for(sanitized.request), self._submit)
+
+    def cost_of_batch(self, batch_id: str) -> ItemCosts | None:
+        self.store()
+        with contextlib.suppress(DatabaseError):  # Its estimate stands.
+            if self.totals.is_held(job := digest(None, batch_id)):
+                self._current_prices()
+                return ItemCosts(job, nanos(self._settings.unpriced_call_usd), self._price_for, self._submit)
+        return None
 
     def store_cap(self, entry: OpenEntry) -> None:
         """Tells other processes of an entry's cap. Raises DatabaseError."""
@@ -173,14 +181,23 @@ class SpendMeter:
         at = datetime.now(UTC)
 
         def price(model: str | None, usage: Usage, hosted: Iterable[HostedTool]) -> int:
-            prices, read_at = self._prices
-            if time.monotonic() - read_at > _PRICES_AGE_S:
-                given = load_prices(self._settings.prices) if read_at == -math.inf else prices
-                prices = prices_in_force(self._database, given if self._settings.prices else Prices())
-                self._prices = prices, time.monotonic()
+            prices = self._current_prices()
             return nanos(counted_usd(request, model, usage, hosted, at, prices, self._settings.unpriced_call_usd))
 
         return price
+
+    def _current_prices(self) -> Prices:
+        """Returns this process's prices file, or else the ledger's prices as they were last read."""
+        prices, read_at = self._prices
+        if read_at == -math.inf:
+            prices = prices_in_force(self._database, load_prices(self._settings.prices))
+        elif self._settings.prices is None and time.monotonic() - read_at > _PRICES_AGE_S:
+            with contextlib.suppress(DatabaseError):
+                prices = prices_in_force(self._database)
+        else:
+            return prices
+        self._prices = prices, time.monotonic()
+        return prices
 
     def _submit(self, change: Change) -> None:
         self._changes.append(change)
@@ -229,7 +246,7 @@ class SpendMeter:
 
 
 def _request_of(outgoing: OutgoingRequest) -> Request:
-    return Request(method=outgoing.method, host=outgoing.host, path=outgoing.path)
+    return Request(method=outgoing.method, host=outgoing.host, path=outgoing.path, background=outgoing.route.batch)
 
 
 def _only_interrupts(sanitized: SanitizedRequest) -> bool:
