@@ -48,13 +48,13 @@ def _for_both(httpx: Any, name: str) -> type:
     """
 
     class Timeout(httpx2.Timeout):
-        __class__ = property(lambda _: httpx.Timeout)  # type: ignore[assignment]
+        __class__ = property(lambda _: httpx.Timeout)
 
         def __eq__(self, other: object) -> bool:
             return isinstance(other, httpx.Timeout | httpx2.Timeout) and self.as_dict() == other.as_dict()
 
     class Client(getattr(httpx2, name)):  # type: ignore[misc]
-        __class__ = property(lambda _: getattr(httpx, name))  # type: ignore[assignment]
+        __class__ = property(lambda _: getattr(httpx, name))
 
         def __init__(self, options: dict[str, Any]) -> None:
             super().__init__(**_with_timeout_of(httpx2, options))
