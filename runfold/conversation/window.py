@@ -25,6 +25,7 @@ from runfold.projections.store.increments import DAMAGE, content_in
 from runfold.runtime.run_reader import PIECE_BYTES, DamagedRunError, Location, StoredIncrement
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Event, Kind, Purpose, Request, ToolStatus
+from runfold.schemas.vocabulary import BATCH_APIS
 
 logger: Final = logging.getLogger("runfold")
 
@@ -104,7 +105,7 @@ class Window:
         return [
             Beginning((increment.base_revision, number), stream_id, fact)
             for number, (_, stream_id, fact) in enumerate(found)
-            if fact.kind == Kind.CALL_STARTED
+            if (fact.kind == Kind.CALL_STARTED and (fact.detail.request or _UNSEEN).api not in BATCH_APIS)
             or (fact.detail.use and fact.detail.use.request)
             or (fact.kind == Kind.CALL_ANSWERED and self._lacks_request(stream_id))
         ]

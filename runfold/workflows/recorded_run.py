@@ -11,6 +11,7 @@ from runfold.projections.fold.evidence import Evidence
 from runfold.projections.views.builder import view_of
 from runfold.projections.views.models import CallView, RunView, ToolUseView
 from runfold.schemas import Event, Reason, State
+from runfold.schemas.vocabulary import BATCH_APIS
 from runfold.workflows.context import ToolContext
 from runfold.workflows.errors import WorkflowError
 
@@ -80,7 +81,7 @@ def entry_of(stream_id: str) -> str:
 
 
 def conversation_calls(run: RunView) -> list[CallView]:
-    """Returns the run's calls, less those that a tool made."""
+    """Returns the run's calls, less batches and those that a tool made."""
     uses: dict[str, list[ToolUseView]] = {}
     for use in run.tools:
         if use.request is not None:
@@ -90,7 +91,7 @@ def conversation_calls(run: RunView) -> list[CallView]:
         own = uses.get(entry_of(call.id), ())
         return any(use.started_at < call.started_at <= (use.ended_at or run.updated_at) for use in own)
 
-    return [call for call in run.calls if not is_a_tools_own(call)]
+    return [call for call in run.calls if call.api not in BATCH_APIS and not is_a_tools_own(call)]
 
 
 def sdk_continues(call: CallView) -> bool:

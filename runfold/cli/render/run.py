@@ -157,6 +157,7 @@ def _print_call(call: "CallView", *, with_output: bool) -> None:
     )
     field("reply", listed(reply, call.provider_status and f"provider status {call.provider_status}"))
     field("ids", listed(call.provider_object_id, call.request_id and f"request {call.request_id}"))
+    field("custom id", call.custom_id)
     field("trace", call.trace_id)
 
 

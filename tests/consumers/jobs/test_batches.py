@@ -113,6 +113,7 @@ def test_each_item_is_billed_once_at_the_batch_price_whoever_reads_it(ledger, pr
     assert sql(ledger, "SELECT sum(cost_usd), sum(input_tokens), sum(unpriced_calls) FROM runfold_runs") == [
         (pytest.approx(7 * each), 7000, 0)
     ]
+    assert not ledger.conversation("r")
     assert sql(ledger, "SELECT count(custom_id), min(tenant) FROM runfold_calls") == [(7, "acme")]
     assert {ledger.wait(child).state for child in ledger.wait("r").child_run_ids} == {"completed"}
 

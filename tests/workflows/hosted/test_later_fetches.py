@@ -57,7 +57,7 @@ def test_a_batch_is_judged_by_all_its_calls(ledger, provider, sdks, policy, send
     outcome = pytest.raises(HostedToolError, match=refusal) if refusal else contextlib.nullcontext()
     with ledger.run("w", run_id="r", hosted=policy), outcome:
         send(sdks)
-    assert len(provider.requests) == len(ledger.wait("r").other_requests) == (0 if refusal else 1)
+    assert len(provider.requests) == len(ledger.wait("r").calls) == (0 if refusal else 1)
 
 
 def test_also_in_a_thread_that_outlives_the_run(ledger, provider, sdks):
