@@ -225,8 +225,6 @@ def resume(task: Task) -> None:
     """Calls handlers and follows background jobs, until it is killed or the harness has gone."""
     for provider in ("OPENAI", "GEMINI"):
         os.environ |= {f"RUNFOLD_{provider}_URL": task.provider, f"RUNFOLD_{provider}_API_KEY": KEY}
-    if task.control == Control.NO_LEASES:
-        _switch_leases_off()
     with _instrumented(task) as application:
         end_try = Lease.end_try
 
@@ -243,13 +241,6 @@ def resume(task: Task) -> None:
         assert harness is not None
         with application.ledger.following(), resuming:
             harness.join()
-
-
-def _switch_leases_off() -> None:
-    """Has every holder of a lease look dead, and none notice that it has lost one."""
-    mock.patch("runfold.log.local.liveness.is_alive", return_value=False).start()
-    mock.patch.object(Lease, "check").start()
-    mock.patch.object(lease.ConversationLease, "check").start()
 
 
 def decide(ledger: Ledger, plan: Plan, journal: Journal) -> None:

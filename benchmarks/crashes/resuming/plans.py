@@ -39,7 +39,6 @@ class Control(StrEnum):
     """What a control does wrong."""
 
     NO_RESUMERS = auto()
-    NO_LEASES = auto()
     UNGUARDED = auto()
 
 
