@@ -8,10 +8,10 @@ import httpx2
 
 from runfold.consumers.jobs.client import PLAIN_PATH, ProviderReply, UnreachableError, headers_for
 from runfold.consumers.jobs.job import Job, JobRuntime
+from runfold.consumers.jobs.stored_batches import known_batch
 from runfold.consumers.retry_after import retry_after
 from runfold.producers.adapters import Route
 from runfold.producers.recording.batches.exchanges import BatchFetch
-from runfold.producers.recording.batches.known import KnownBatch
 from runfold.producers.recording.request import OutgoingRequest
 from runfold.producers.tap.http_libraries import RECORDED
 from runfold.schemas import Ending, Purpose
@@ -31,7 +31,7 @@ async def send_about_batch(
     actor: str | None = None,
 ) -> ProviderReply:
     """Cancels a batch, or else polls it and reads whatever results nobody has read."""
-    batch = KnownBatch.of(job.status, job.call)
+    batch = known_batch(job.status, job.call)
     progress, paths = batch.progress, batch.paths
 
     async def fetch(method: str, path: str) -> ProviderReply:

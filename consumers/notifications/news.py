@@ -8,13 +8,13 @@ import sqlalchemy as sa
 
 from runfold.consumers.notifications.types import RUN_FAILED, WRITE_DUPLICATED, WRITE_IN_DOUBT
 from runfold.projections.authority.logged_writes import TRIAL_PREFIX
-from runfold.projections.fold.batches import ITEM_RUN_PREFIX
 from runfold.projections.fold.facts import Increment
 from runfold.projections.store.authority_tables import attempts, is_in_doubt, operations
 from runfold.projections.store.folded_news import FoldedNews
 from runfold.projections.store.notifications import Notification, unknown_type
 from runfold.projections.store.writer import PartitionBatch
 from runfold.schemas import Kind, Reason, RunSnapshot, State
+from runfold.schemas.batches import ITEM_RUN_PREFIX
 
 _SHADOW: Final = "~shadow"
 _VERIFYING: Final = "runfold.verify"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Final, NamedTuple
 
-from runfold.projections.fold.batches import BatchProgress, is_batch
+from runfold.projections.fold.batches import is_batch, progress_of
 from runfold.projections.fold.calls import Call, beginning
 from runfold.projections.store.database import storable
 from runfold.schemas import Purpose
@@ -60,7 +60,7 @@ def objects_of(run_id: str, calls: Iterable[Call]) -> list[StoredObject]:
 
 def _files_of(call: Call) -> list[str]:
     """Returns the ids of a batch's files of results, by which a download finds its batch."""
-    files = BatchProgress.of(call).latest.sources.values() if is_batch(call) else ()
+    files = progress_of(call).latest.sources.values() if is_batch(call) else ()
     return [each for each in files if each and "\0" not in each]
 
 

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Final, Protocol, TypeVar
 from msgspec import structs
 
 from runfold.consumers.decoder import Record
+from runfold.consumers.jobs.stored_batches import stored_batch
 from runfold.log.control import ALLOWANCE, Controls
 from runfold.log.records import EventBatch, LogError, RunKey
 from runfold.log.writer import Writer
 from runfold.producers.privacy.redaction import Redactor
+from runfold.producers.recording.batches.known import KnownBatch
 from runfold.producers.recording.entry import RecorderContext, RequestGuard, new_id
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.writer import StreamWriter
@@ -205,6 +207,11 @@ class Runtime(RecorderContext):
         """Commits, and folds an embedded log. That also gives the authority tables back what they have lost."""
         self.commit()
         self.backend.refresh()
+
+    def stored_batch(self, host: str | None, object_id: str) -> KnownBatch | None:
+        """Returns the batch at that host which has this id or a file with it, after a `refresh`."""
+        self.refresh()
+        return stored_batch(self.database, host, object_id)
 
     def summary(self, run_id: str) -> RunSummary | None:
         """Returns the run's row after a `refresh`. On Kafka it may lag."""

@@ -28,7 +28,6 @@ from runfold.producers.recording.exchange import reply_of
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.spend import Hold
 from runfold.producers.recording.writer import StreamWriter
-from runfold.projections.fold.batches import BatchProgress
 from runfold.schemas import (
     Closing,
     Detail,
@@ -44,6 +43,7 @@ from runfold.schemas import (
     RunfoldError,
     State,
 )
+from runfold.schemas.batches import BatchProgress
 from runfold.schemas.payloads import Span
 from runfold.schemas.vocabulary import BatchApi
 

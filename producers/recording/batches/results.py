@@ -23,8 +23,8 @@ from runfold.producers.recording.batches.known import BatchRuntime, KnownBatch
 from runfold.producers.recording.batches.wire import OUTPUT
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.writer import StreamWriter
-from runfold.projections.fold.batches import ITEM_RUN_PREFIX, digest_of, sum_of
 from runfold.schemas import Closing, Detail, Draft, Ending, Entry, Kind, Order, RunfoldError, State
+from runfold.schemas.batches import ITEM_RUN_PREFIX, digest_of, sum_of
 from runfold.schemas.payloads import BatchResults
 from runfold.schemas.terms import terms_of
 from runfold.schemas.vocabulary import BatchApi

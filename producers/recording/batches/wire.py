@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from runfold.producers.adapters.wire.shapes import count, dig, label
-from runfold.projections.fold.batches import digest_of, sum_of
+from runfold.schemas.batches import digest_of, sum_of
 from runfold.schemas.payloads import Batch
 from runfold.schemas.vocabulary import BatchApi, BatchEnding
 
