@@ -98,7 +98,7 @@ class Provider:
         try:
             CodeIDToken(token.claims, token.header, None, expected).validate(leeway=LEEWAY_S)
         except JoseError as error:
-            raise _refusal(error) from None
+            raise _refusal(error, {}) from None
         return token.claims
 
     def is_for_us(self, text: str) -> bool:
@@ -120,7 +120,10 @@ class Provider:
                 401, "unauthorized", "The provider's tokens are not taken: RUNFOLD_OIDC has no audience."
             )
         if not self.is_for_us(token):
-            raise GatewayError(401, "unauthorized", "The token is refused: it has another issuer or audience.")
+            wanted = f"Its iss must be {self._config.issuer!r}, and its aud {self._config.audience!r}."
+            raise GatewayError(
+                401, "unauthorized", f"The token is refused: it has another issuer or audience. {wanted}"
+            )
         claims = self._verified(token, self._config.audience).claims
         if "at_hash" in claims:
             raise GatewayError(401, "unauthorized", "That is an ID token. Send an access token.")
@@ -141,16 +144,17 @@ class Provider:
             rules.validate(token.claims)
         except _MALFORMED as error:
             may_be_new = isinstance(error, InvalidKeyIdError) and self._discovery.is_down
-            raise unavailable() if may_be_new else _refusal(error) from None
+            wanted = {"iss": metadata["issuer"], "aud": audience}
+            raise unavailable() if may_be_new else _refusal(error, wanted) from None
         return token
 
 
-def _refusal(error: Exception) -> GatewayError:
+def _refusal(error: Exception, wanted: Mapping[str, str]) -> GatewayError:
     cause = error.error.replace("_", " ") if isinstance(error, JoseError) else "it is malformed"
     if isinstance(error, ExpiredTokenError):
         cause = "it has expired"
     elif claim := getattr(error, "claim", None):
-        cause += f" {claim}"
+        cause += f" {claim}, which must be {wanted[claim]!r}" if claim in wanted else f" {claim}"
     return GatewayError(401, "unauthorized", f"The token is refused: {cause}.")
 
 

@@ -165,7 +165,11 @@ class SignIn:
 def _check_is_from_console(headers: Mapping[str, str]) -> None:
     """Another origin can set the header only after a preflight, which the server never answers."""
     if "runfold-console" not in headers or headers.get("sec-fetch-site", "same-origin") != "same-origin":
-        raise GatewayError(403, "forbidden", "A session holds only for the console's own requests.")
+        raise GatewayError(
+            403,
+            "forbidden",
+            "A session holds only for the console's own requests, which have the header Runfold-Console.",
+        )
 
 
 def _console_address(asked: str) -> str:
