@@ -188,7 +188,7 @@ class ProxiedRequest:
             await self._pass_batch(recorder, connections, enter, run_headers)
             return
         async with contextlib.AsyncExitStack() as stack:
-            answered = None
+            answered, guards = None, False
             may_count = run_headers.terms.spend_cap is not None or recorder.counts_other(
                 self._outgoing, None, for_anyone=True
             )
@@ -196,12 +196,13 @@ class ProxiedRequest:
                 entry = await stack.enter_async_context(self._entered(recorder, enter, run_headers))
                 hold = await hold_other_async(recorder, self._outgoing, entry)
                 answered = stack.enter_context(recorder.other(self._outgoing, entry, hold))
+                guards = entry.entry.consequential
             response = await self._request(connections, self._chunks(limits.FILE_UPLOAD_S) if has_body else None)
             if answered is not None:
                 answered(response.status, text_of(end_to_end(response.raw_headers)))
         async with response:
             if fetch := recorder.fetch_of_batch(self._outgoing):
-                await self._relay_batch(response, fetch)
+                await self._relay_batch(response, fetch, guards=guards)
                 return
             await self._start(response.status, end_to_end(response.raw_headers))
             while chunk := await next_chunk(response):
@@ -230,8 +231,13 @@ class ProxiedRequest:
                 creation.end(Ending.BROKEN if isinstance(error, Exception) else self._why_given_up(), error)
                 raise
 
-    async def _relay_batch(self, response: aiohttp.ClientResponse, exchange: BatchExchange) -> None:
-        """Passes on a reply about a batch. Its last chunk waits until it is recorded, for the next request's sake."""
+    async def _relay_batch(
+        self, response: aiohttp.ClientResponse, exchange: BatchExchange, *, guards: bool = False
+    ) -> None:
+        """Passes on a reply about a batch. Its last chunk waits until it is recorded, for the next request's sake.
+
+        With `guards` that chunk never comes if the exchange has an error.
+        """
         headers = end_to_end(response.raw_headers)
         feed, held = BatchFeed(exchange, response.status, text_of(headers)), b""
         await self._start(response.status, headers)
@@ -240,6 +246,8 @@ class ProxiedRequest:
             await self._write(held)
             held = chunk
         await asyncio.to_thread(feed.read, None)
+        if guards and exchange.error is not None:
+            raise exchange.error
         await self._write(held, is_last=True)
 
     async def _pass_call(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from runfold.producers.errors import stop_error
+from runfold.producers.recording.batches.offers import offers_in_batch
+from runfold.producers.recording.batches.wire import created_by
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.offered_tools import offers_in
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
@@ -22,12 +24,17 @@ def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry
     if entry.stopped_by is not None:
         raise stop_error(entry.owner.run_id, entry.stopped_by)
     if route.api is None and not route.harmless:
-        request = SanitizedRequest(outgoing).request
+        sanitized = SanitizedRequest(outgoing)
+        request, is_batch = sanitized.request, created_by(outgoing.method, outgoing.path or "", outgoing.headers)
+        if is_batch and not any(offer.tool == "mcp" for offer in offers_in_batch(sanitized.json or {}) or ()):
+            return
         unknown = Unknown(category="endpoint", type=(request.path or "").partition("?")[0][:256])
         if entry.recorder_context.allowed_by(unknown) is None:
             cause = "A POST to an endpoint that is neither a model call nor known to be harmless was not sent."
             if outgoing.method == SOCKET_METHOD:
                 cause = "WebSocket traffic that runfold cannot read was refused."
+            elif is_batch:
+                cause = "A batch that offers a remote MCP server was not sent, since its writes could happen twice."
             drafts = [Draft(Kind.OTHER_REQUEST, None, Detail(request=request))]
             entry.new_stream().write([*drafts, Draft(Kind.UNKNOWN, cause, Detail(unknown=unknown))])
             stop(entry, unknown)

@@ -82,7 +82,7 @@ class Recorder:
         self._failures: OrderedDict[tuple[str | None, str | None], tuple[OpenEntry, int, float]] = OrderedDict()
         self._jobs: OrderedDict[tuple[str | None, str | None], OpenEntry] = OrderedDict()
         """By API and id, the jobs begun outside any run, so that their polls join them."""
-        self.batches = KnownBatches(self._batch_runtime)
+        self.batches = KnownBatches(self._batch_runtime, self._stop_run)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -323,9 +323,13 @@ class Recorder:
         self._unwatch_if_done(entry)
 
     def _stop(self, entry: OpenEntry, unknown: Unknown) -> None:
-        for each in (entry, *self.entries_of(entry.owner.run_id)):
+        entry.stopped_by = entry.stopped_by or unknown
+        self._stop_run(entry.owner.run_id, unknown)
+
+    def _stop_run(self, run_id: str, unknown: Unknown) -> None:
+        for each in self.entries_of(run_id):
             each.stopped_by = each.stopped_by or unknown
-        self.recorder_context.on_stop(entry.owner.run_id)
+        self.recorder_context.on_stop(run_id)
 
     def admit(self, outgoing: OutgoingRequest, entry: OpenEntry | None) -> None:
         """Raises if the run may not send this."""

@@ -1,8 +1,9 @@
 """Brings the exchange of a batch the bytes of its reply, as the application reads them."""
 
 import contextlib
+import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any
+from typing import Any, Final
 
 import anyio
 import httpx2
@@ -10,6 +11,8 @@ import httpx2
 from runfold.producers.recording.batches.exchanges import BatchCreation, BatchExchange
 from runfold.producers.tap.http_libraries import content_decoder, library_of, stream_type
 from runfold.schemas import Ending
+
+_CHUNK_BYTES: Final = 1 << 16
 
 
 class BatchFeed:
@@ -33,14 +36,18 @@ class BatchFeed:
             self.exchange.end(Ending.EOF)
 
 
-def tapped(request: httpx2.Request, response: httpx2.Response, exchange: BatchExchange) -> Any:
-    """Returns a response whose body is recorded when it has been read to its end."""
+def tapped(request: httpx2.Request, response: httpx2.Response, exchange: BatchExchange, *, guards: bool = False) -> Any:
+    """Returns a response whose body is recorded when it has been read to its end.
+
+    With `guards` the application gets none of it before that, and none at all if the exchange has an error.
+    """
     library, headers, source = library_of(request), response.headers, response.stream
     if response.is_stream_consumed:
         source = library.ByteStream(response.content)
         kept = [each for each in headers.raw if each[0].lower() not in (b"content-encoding", b"content-length")]
         headers = library.Headers(kept)
-    body = stream_type(_Body, library)(source, BatchFeed(exchange, response.status_code, headers, library))
+    feed = BatchFeed(exchange, response.status_code, headers, library)
+    body = stream_type(_HeldBody if guards else _Body, library)(source, feed)
     return library.Response(response.status_code, headers=headers, stream=body, extensions=response.extensions)
 
 
@@ -102,3 +109,25 @@ class _Body:
     async def aclose(self) -> None:
         self._feed.exchange.end(Ending.CLOSED)
         await self._source.aclose()
+
+
+class _HeldBody(_Body):
+    def __iter__(self) -> Iterator[bytes]:
+        with tempfile.SpooledTemporaryFile(_CHUNK_BYTES) as held:
+            for chunk in super().__iter__():
+                held.write(chunk)
+            yield from self._released(held)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with tempfile.SpooledTemporaryFile(_CHUNK_BYTES) as held:
+            async for chunk in super().__aiter__():
+                held.write(chunk)
+            for chunk in self._released(held):
+                yield chunk
+
+    def _released(self, held: "tempfile.SpooledTemporaryFile[bytes]") -> Iterator[bytes]:
+        if (error := self._feed.exchange.error) is not None:
+            raise error
+        held.seek(0)
+        while chunk := held.read(_CHUNK_BYTES):
+            yield chunk

@@ -210,7 +210,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 if response.status_code in REDIRECTS:
                     self._note(request, Redirect(outgoing))
                 elif fetch := self._recorder.fetch_of_batch(outgoing):
-                    return batches.tapped(request, response, fetch)
+                    return batches.tapped(request, response, fetch, guards=bool(entry and entry.entry.consequential))
                 return response
 
             yield answered

@@ -16,11 +16,12 @@ from typing import Any, Final
 
 from msgspec import structs
 
-from runfold.log.records import RunKey
+from runfold.log.records import LogError, RunKey
 from runfold.producers.adapters.wire.shapes import dig, label
+from runfold.producers.errors import stop_error, unretried
 from runfold.producers.recording.batches import wire
 from runfold.producers.recording.batches.known import KnownBatch, KnownBatches
-from runfold.producers.recording.batches.results import ResultsRecorder, lines_of
+from runfold.producers.recording.batches.results import ResultsRecorder, lines_of, unknown_in
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.entry import OpenEntry, new_id
 from runfold.producers.recording.exceptions import message_of
@@ -42,6 +43,7 @@ from runfold.schemas import (
     Reply,
     RunfoldError,
     State,
+    Unknown,
 )
 from runfold.schemas.batches import BatchProgress
 from runfold.schemas.payloads import Span
@@ -92,6 +94,8 @@ class BatchExchange:
         self._sanitized = SanitizedRequest(dataclasses.replace(outgoing, body=b""))
         self._body, self._unended = _Spool(), threading.Lock()
         self._reply: Reply | None = None
+        self.error: RunfoldError | None = None
+        """After `end`, what a consequential reader gets in place of the body."""
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
         self._reply = reply_of(status, headers)
@@ -108,6 +112,8 @@ class BatchExchange:
         except Exception as fault:
             trace = None if isinstance(fault, RunfoldError | OSError) else fault
             logger.warning("A reply about a batch is not recorded. %s", fault, exc_info=trace)
+            withheld = f"A reply about a batch is withheld from a consequential run, as it is not recorded. {fault}"
+            self.error = self.error or unretried(LogError)(withheld)
         finally:
             self._release()
 
@@ -265,13 +271,30 @@ class BatchFetch(BatchExchange):
             self._record_results(batch, status, wire.OUTPUT, map(bytes, status.inline))
 
     def _record_results(self, batch: KnownBatch, status: wire.Status, source: str, lines: Iterable[bytes]) -> None:
-        progress = batch.progress
+        progress, runtime = batch.progress, self._batches.runtime
         if (results := progress.results.get(source)) is None or not (progress.has_every_item or progress.unread):
-            recorder = ResultsRecorder(self._batches.runtime, batch, source, self._sanitized.credentials, self.stop)
-            results = recorder.record(lines, by_place=status.inline is not None)
-        elif status.inline is not None:  # Each later poll brings them again.
-            return
+            recorder = ResultsRecorder(runtime, batch, source, self._sanitized.credentials, self.stop)
+            try:
+                results = recorder.record(lines, by_place=status.inline is not None)
+            finally:
+                if batch.entry.consequential and recorder.unknown:
+                    self._stop_run(batch, recorder.unknown)
+        else:
+            may_be_unknown = batch.entry.consequential and results.good < results.items
+            if may_be_unknown and (unknown := unknown_in(runtime, batch, lines)):
+                self.error = stop_error(batch.run_id, unknown)
+            if status.inline is not None:  # Each later poll brings them again.
+                return
         self._write(batch, status._replace(batch=structs.replace(status.batch, results=results)))
+
+    def _stop_run(self, batch: KnownBatch, unknown: Unknown) -> None:
+        """Stops the batch's own run, since that is the one which would act on the item."""
+        self.error, entry = stop_error(batch.run_id, unknown), batch.entry
+        owner = RunKey(batch.run_id, entry.workflow, entry.tenant, entry.consequential)
+        draft = Draft(Kind.UNKNOWN, "An item of a batch has it. Its child run holds the item.", Detail(unknown=unknown))
+        at = max(current_clock().now(), batch.created_at + 1)
+        StreamWriter(self._batches.runtime.put, owner, new_id(), keeps_content=False).write([draft], at)
+        self._batches.stop_run(batch.run_id, unknown)
 
     def _write(self, batch: KnownBatch, status: wire.Status) -> None:
         runtime, entry = self._batches.runtime, batch.entry

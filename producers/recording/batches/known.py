@@ -3,12 +3,13 @@
 import contextlib
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final, Protocol
 
 from runfold.producers.recording.batches.wire import Paths
 from runfold.producers.recording.entry import RecorderContext
-from runfold.schemas import Entry, Request, RunfoldError
+from runfold.schemas import Entry, Request, RunfoldError, Unknown
 from runfold.schemas.batches import BatchProgress
 
 _REMEMBERED: Final = 1000
@@ -43,8 +44,8 @@ class KnownBatch:
 class KnownBatches:
     """The memory serves a process whose projections lag, or that has none."""
 
-    def __init__(self, runtime: BatchRuntime) -> None:
-        self.runtime = runtime
+    def __init__(self, runtime: BatchRuntime, stop_run: Callable[[str, Unknown], None]) -> None:
+        self.runtime, self.stop_run = runtime, stop_run
         self._lock = threading.Lock()
         self._met: OrderedDict[tuple[str | None, str], KnownBatch] = OrderedDict()
 

@@ -23,7 +23,7 @@ from runfold.producers.recording.batches.known import BatchRuntime, KnownBatch
 from runfold.producers.recording.batches.wire import OUTPUT
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.writer import StreamWriter
-from runfold.schemas import Closing, Detail, Draft, Ending, Entry, Kind, Order, RunfoldError, State
+from runfold.schemas import Closing, Detail, Draft, Ending, Entry, Kind, Order, RunfoldError, State, Unknown
 from runfold.schemas.batches import ITEM_RUN_PREFIX, digest_of, sum_of
 from runfold.schemas.payloads import BatchResults
 from runfold.schemas.terms import terms_of
@@ -61,6 +61,13 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def unknown_in(runtime: BatchRuntime, batch: KnownBatch, lines: Iterable[bytes]) -> Unknown | None:
+    """Returns the first unknown thing in the items that nobody has allowed. It records nothing."""
+    drafts = (draft for line in lines if (value := _parsed(line)) for draft in drafts_of(batch, value, ""))
+    unknowns = (draft.detail.unknown for draft in drafts if draft.detail and draft.detail.unknown)
+    return next((each for each in unknowns if runtime.allowed_by(each) is None), None)
+
+
 class ResultsRecorder:
     """Records one source. Setting `stop` ends that after the current child run."""
 
@@ -69,6 +76,8 @@ class ResultsRecorder:
     ) -> None:
         self._runtime, self._batch, self._credentials, self._stop = runtime, batch, credentials, stop
         self._results = BatchResults(source=source)
+        self.unknown: Unknown | None = None
+        """The first that nobody has allowed."""
         self._name = digest_of(repr((batch.run_id, batch.call_id, source)))[:16]
         # Where there is a file of errors, its items cost nothing, and say nothing of the others.
         is_paid = source == OUTPUT or OUTPUT not in batch.progress.latest.sources
@@ -154,8 +163,12 @@ class ResultsRecorder:
 
     def _allow(self, drafts: list[Draft]) -> None:
         for draft in drafts:
-            if draft.detail and (unknown := draft.detail.unknown) and (actor := self._runtime.allowed_by(unknown)):
+            if draft.detail is None or (unknown := draft.detail.unknown) is None:
+                continue
+            if actor := self._runtime.allowed_by(unknown):
                 draft.detail = structs.replace(draft.detail, unknown=structs.replace(unknown, allowed_by=actor))
+            else:
+                self.unknown = self.unknown or unknown
 
     def _count(self, digest: str, state: str) -> None:
         results = self._results

@@ -16,8 +16,10 @@ from runfold.producers.adapters.wire.shapes import dig
 from runfold.producers.tap.playback import PlaybackError
 from runfold.runtime.runtime import Runtime, UnknownRunError
 from runfold.schemas import Access, Closing, Detail, Draft, Ending, Event, Kind, Reply, Request, ToolStatus, Use
+from runfold.schemas.batches import ITEM_RUN_PREFIX
 from runfold.schemas.frames import frames_of
 from runfold.schemas.names import TWIN_LABEL
+from runfold.schemas.vocabulary import BATCH_APIS
 from runfold.workflows.authority.pins import ROLE_LABEL, ROLLOUT, twin_id
 from runfold.workflows.hosted.requests import TOOL as HOSTED_REQUEST
 
@@ -172,6 +174,8 @@ def recording_of(runtime: Runtime, run_id: str) -> Recording:
 def _add_run(recording: Recording, runtime: Runtime, run_id: str) -> list[str]:
     """Returns the run's children."""
     summary = runtime.queries.summary(run_id)  # First, so that events which are folded meanwhile do not seem lost.
+    if run_id.startswith(ITEM_RUN_PREFIX) and run_id != recording.run_id:  # No application sent these as requests.
+        return []
     stored = runtime.events(run_id)
     seqs: dict[str, set[int]] = {}
     for event in stored:
@@ -241,6 +245,8 @@ def _call(stream: list[Event], request: Request) -> RecordedCall:
     call.is_redacted = bool(changed)
     if stream[0].kind == Kind.OTHER_REQUEST:
         call.problem = "only model calls are recorded with their bodies"
+    elif request.api in BATCH_APIS or stream[0].run_id.startswith(ITEM_RUN_PREFIX):
+        call.problem = "a batch's requests and files are not kept, only the replies to its items"
     # An event without text can have been changed only by the loss of its frame.
     elif any(each.raw is None and (is_binary or each.text is None or not call.frames) for each in changed):
         call.problem = "its frames held text that was redacted, so they were not kept"

@@ -1,23 +1,35 @@
 """Batches, made with the official SDKs and read by the application or by a follower."""
 
 import collections
+import contextlib
 import io
+import itertools
 import sqlite3
 
+import openai
 import pytest
 import sqlalchemy as sa
 
-from runfold import Ledger
-from runfold.consumers.jobs import following, hint
+from runfold import Ledger, LogError, UnknownEventError
+from runfold.consumers.jobs import following, hint, poller
 from runfold.consumers.jobs.job import status_of
+from runfold.consumers.jobs.leases import Leases
 from runfold.consumers.jobs.poller import PollIntervals
-from runfold.handlers.causes import pending_in
+from runfold.consumers.notifications import notifier
+from runfold.handlers.causes import is_ended_for_good, pending_in
 from runfold.ops import runs
 from runfold.producers.recording.batches import results
-from runfold.testing import Batch, Embeddings, HttpError, Raw, Reply, Stop, ToolCall, Usage
+from runfold.producers.tap.playback import PlaybackError
+from runfold.projections.store import job_tables
+from runfold.projections.store.spend import NANO, run_scope
+from runfold.replay.playback import Playback
+from runfold.replay.playback.recording import recording_of
+from runfold.testing import Batch, Embeddings, HttpError, Raw, Reply, Stall, Stop, ToolCall, Usage
 from runfold.upstreams import Upstreams
 from tests.consumers.jobs.jobs import FOLLOWER_KEY, QUICK, variables
-from tests.log.kafka.support import eventually
+from tests.consumers.notifications.support import Inbox
+from tests.log.kafka.support import Worker, changed, eventually, python, settings_for
+from tests.producers.webhooks.sending import SECRET, body_of, post
 from tests.sdks import Sdks, logged, stored_bytes
 from tests.server.serving import serving, through
 
@@ -285,11 +297,211 @@ def test_forgetting_the_run_takes_its_items_and_a_later_download_brings_none_bac
     assert b"Ann's secret" not in stored_bytes(ledger)
 
 
-def test_an_unknown_item_fails_closed_in_a_consequential_run(provider, clean_environment):
-    with Ledger(allow=["/v1/batches"]) as ledger:
-        sdks, items = Sdks(ledger, provider.url), {"a": Reply("Hm.", unknown="item")}
-        provider.script(Batch(items))
-        with ledger.run("nightly", run_id="r", consequential=True):
-            read(sdks, "openai", create(sdks, "openai", "a", "/v1/responses"))
-        assert state(ledger) == ("incomplete", "items_failed")
-        assert [state(ledger, each) for each in ledger.wait("r").child_run_ids] == [("failed", "unknown_event")]
+@pytest.mark.parametrize("form", FORMS)
+def test_a_consequential_run_creates_and_reads_a_batch(ledger, provider, sdks, form):
+    provider.script(Batch({"a": good(form), "b": good(form, "Long. " * 20_000)}))
+    with ledger.run("nightly", run_id="r", consequential=True):
+        read(sdks, form, create(sdks, form, "ab"))
+    assert (state(ledger), len(items_of(ledger))) == (("completed", None), 2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_unknown_item_stops_a_consequential_run_and_is_withheld(ledger, provider, sdks, form):
+    provider.script(Batch({"a": good(form), "b": Reply("Hm.", unknown="item")}))
+
+    def read_first():
+        if form == "anthropic":  # Its SDK hands out each line as it comes.
+            return next(iter(sdks.anthropic.messages.batches.results(batch_id)))
+        return read(sdks, form, batch_id)
+
+    with ledger.run("nightly", run_id="r", consequential=True):
+        batch_id = create(sdks, form, "ab", "/v1/responses")
+        for _ in range(2):
+            with pytest.raises(UnknownEventError):
+                read_first()
+        with pytest.raises(UnknownEventError):
+            sdks.openai.responses.create(model="m", input="hi")
+    assert (state(ledger), len(ledger.wait("r").unknown_events)) == (("failed", "unknown_event"), 1)
+    read(sdks, form, batch_id)  # An operator still can.
+    assert {call.custom_id for call in items_of(ledger)} == {"a", "b"}
+
+
+@pytest.mark.anyio
+async def test_an_unknown_item_that_a_follower_met_stops_the_run_too(ledger, provider, sdks):
+    items = {"a": Reply("Hm.", unknown="item")}
+    batch_id = start(sdks, provider, "anthropic", items, options={"consequential": True})
+    follow(ledger, provider)
+    assert state(ledger) == ("failed", "unknown_event")
+    assert is_ended_for_good(status_of(ledger._runtime.database, "r"))
+    with ledger.run("nightly", run_id="r"), pytest.raises(UnknownEventError):
+        await anext(aiter(await sdks.async_anthropic.messages.batches.results(batch_id)))
+
+
+def test_a_released_run_does_not_complete_on_the_unknown_item_and_an_allowed_type_passes(ledger, provider, sdks):
+    items, options = {"a": Reply("Hm.", unknown="item")}, {"consequential": True}
+    read(sdks, "anthropic", start(sdks, provider, "anthropic", items, options=options))
+    [unknown] = ledger.wait("r").unknown_events
+    ledger.quarantine.allow(unknown.type, actor="ann", reason="It is harmless.")
+    ledger.quarantine.release(run_id="r", actor="ann", reason="It is harmless.")
+    assert state(ledger) == ("incomplete", "items_failed")
+    read(sdks, "anthropic", start(sdks, provider, "anthropic", items, "next", options))
+    assert state(ledger, "next") == ("completed", None)
+
+
+def test_a_consequential_run_gets_no_results_that_could_not_be_recorded(ledger, provider, sdks, monkeypatch):
+    def full(*_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(results, "drafts_of", full)
+    batch_id = start(sdks, provider, "openai", {"a": good()}, options={"consequential": True})
+    with ledger.run("nightly", run_id="r"), pytest.raises(LogError, match="disk full"):
+        read(sdks, "openai", batch_id)
+    assert state(ledger) == ("in_progress", "background")
+
+
+def test_the_gateway_breaks_off_a_download_that_stops_its_run(ledger, provider):
+    provider.script(Batch({"a": Reply("Hm.", unknown="item")}))
+    with serving(ledger, provider.url) as url:
+        client = through(url, run="r", consequential="true")
+        batch_id = create(client, "openai", "a", "/v1/responses")
+        with pytest.raises(openai.APIConnectionError):
+            read(client, "openai", batch_id)
+    assert state(ledger) == ("failed", "unknown_event")
+
+
+def test_a_consequential_run_refuses_a_batch_that_offers_a_remote_server(ledger, provider, sdks):
+    params = {"model": "m", "mcp_servers": [{"type": "url", "name": "shop", "url": "https://shop.example/mcp"}]}
+    with ledger.run("nightly", run_id="r", consequential=True), pytest.raises(UnknownEventError):
+        sdks.anthropic.messages.batches.create(requests=[{"custom_id": "a", "params": params}])
+    assert not provider.requests
+
+
+@pytest.mark.parametrize("form", ["openai", "gemini_file"])
+def test_a_signed_webhook_ends_the_batch(provider, monkeypatch, form):
+    name, kind = ("openai", "batch.completed") if form == "openai" else ("gemini", "batch.succeeded")
+    monkeypatch.setenv(f"RUNFOLD_{name.upper()}_WEBHOOK_SECRET", SECRET)
+    with Ledger() as ledger:
+        body = body_of(kind, start(Sdks(ledger, provider.url), provider, form, {"a": good(form)}))
+        ledger.wait("r")
+        leases = Leases(ledger._runtime.database, upstreams(provider), 60)
+        leases.release(*leases.claim(1), None)  # No poll is ever due.
+        with following(ledger._runtime, upstreams(provider), QUICK):
+            assert post(ledger.webhooks(), body, {}, f"/{name}").status_code == 400
+            assert state(ledger) == ("in_progress", "background")
+            assert post(ledger.webhooks(), body, path=f"/{name}").status_code == 200
+            eventually(lambda: state(ledger) == ("completed", None))
+        assert [(each.type, each.known) for each in ledger.wait("r").webhooks] == [(kind, True)]
+        assert len(items_of(ledger)) == 1
+
+
+def test_failed_items_announce_nothing_and_wake_only_the_batchs_handler(provider, monkeypatch):
+    monkeypatch.setattr(notifier, "CLOSE_S", 60)  # Closing the ledger sends all that is queued.
+    with contextlib.closing(Inbox()) as inbox:
+        with Ledger(**inbox.settings, expire_after=0.2) as ledger:
+            items = {f"i{n}": HttpError(500) for n in range(9)} | {"t": Reply(tool_calls=[ToolCall("look")])}
+            start(Sdks(ledger, provider.url), provider, "openai", items)
+            follow(ledger, provider)
+            children = ledger.wait("r").child_run_ids
+            assert [ledger.wait(each).state for each in children].count("failed") > 1
+            statuses = [status_of(ledger._runtime.database, each) for each in ("r", *children)]
+            assert [each.run.run_id for each in statuses if pending_in(each.evidence, ())] == ["r"]
+            with contextlib.suppress(KeyError), ledger.run("nightly", run_id="later"):
+                raise KeyError
+            ledger.wait("later")
+        assert inbox.heard() == [("run.failed", "later")]
+
+
+def test_forgetting_the_run_by_its_id_takes_its_items(ledger, provider, sdks):
+    read(sdks, "openai", start(sdks, provider, "openai", dict.fromkeys("abcdefg", good(text="Ann's secret"))))
+    assert len(items_of(ledger)) == 7
+    ledger.forget(run_id="r", actor="dpo", reason="Asked.")
+    assert sql(ledger, "SELECT run_id FROM runfold_runs UNION SELECT run_id FROM runfold_calls") == []
+    assert b"secret" not in b"".join(event.raw or b"" for event in logged(ledger))
+    assert b"Ann's secret" not in stored_bytes(ledger)
+
+
+def test_a_playback_refuses_the_batch_by_name_and_plays_no_item_as_a_reply(ledger, provider, sdks):
+    def ask(client):
+        return client.openai.chat.completions.create(model="m", messages=[]).choices[0].message.content
+
+    provider.script(Reply("Direct."), Batch(dict.fromkeys("abcd", good())))
+    with ledger.run("nightly", run_id="r"):
+        ask(sdks)
+        read(sdks, "openai", create(sdks, "openai", "abcd"))
+    children = ledger.wait("r").child_run_ids
+    assert recording_of(ledger._runtime, "r").run_ids == ["r", *children]
+    with Playback(ledger._runtime, "r") as playback, Ledger(replay=playback.url) as again:
+        client = Sdks(again, provider.url)
+        assert ask(client) == "Direct."
+        with pytest.raises(PlaybackError, match="no further request"):
+            ask(client)
+        with pytest.raises(PlaybackError, match="a batch's requests and files are not kept"):
+            client.openai.batches.create(input_file_id="f", endpoint="/v1/responses", completion_window="24h")
+
+
+FOLLOWER = """
+import sys, time
+from runfold import Ledger
+from runfold.consumers.jobs import following
+from runfold.consumers.jobs.poller import PollIntervals
+from runfold.upstreams import Upstreams
+
+upstreams = Upstreams.from_environment({"RUNFOLD_OPENAI_URL": sys.argv[1], "RUNFOLD_OPENAI_API_KEY": "key"})
+with following(Ledger()._runtime, upstreams, PollIntervals(tick=0.05, lease=1)):
+    time.sleep(300)
+"""
+
+
+def test_on_kafka_a_killed_follower_and_two_at_once_count_each_item_once(
+    kafka, topic_prefix, postgres_url, tmp_path, provider
+):
+    settings = settings_for(kafka, topic_prefix, tmp_path, database_url=postgres_url)
+    stalls, served = [Stall(), Stall(), Stall()], itertools.count()
+
+    def download(body):
+        return Raw([body[: len(body) // 2], stalls[min(next(served), 2)], body[len(body) // 2 :]])
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.closing(Worker(settings, tmp_path)))
+        app, *readers = (stack.enter_context(Ledger(changed(settings, dir=settings.dir / n))) for n in "abc")
+        items = {f"i{n}": good() for n in range(10)}
+        start(Sdks(app, provider.url), provider, "openai", items, options={"spend_cap": 50}, download=download)
+        doomed = python(changed(settings, dir=settings.dir / "doomed"), FOLLOWER, provider.url)
+        try:
+            stalls[0].wait(60)
+        finally:
+            doomed.kill()
+            doomed.communicate()
+        stalls[0].release()
+
+        def spent():
+            app._runtime.spend.store()
+            return app._runtime.spend.totals.spent(run_scope("r")) / NANO
+
+        assert (app.wait("r", 60).state, spent()) == ("in_progress", 10)
+        with contextlib.ExitStack() as followers:
+            followers.enter_context(pytest.MonkeyPatch.context()).setattr(poller, "_JOBS_AT_ONCE", 1)
+            for reader, stall in zip(readers, stalls[1:], strict=True):
+                followers.enter_context(following(reader._runtime, upstreams(provider), PollIntervals(0.05, 600)))
+                stall.wait(60)
+                with app._runtime.database.transaction(writes=True) as connection:  # As if its holder were paused.
+                    connection.execute(job_tables.leases.update().values(held_until=0))
+            assert (app.wait("r", 60).state, sql(app, "SELECT count(custom_id) FROM runfold_calls")) == (
+                "in_progress",
+                [(0,)],
+            )
+            for stall in stalls[1:]:
+                stall.release()
+            eventually(lambda: app.view("r").calls[0].exchanges >= 4)  # Both downloads are folded.
+        assert app.wait("r", 60).state == "completed"
+        for reader in readers:
+            reader.flush(60)
+            reader._runtime.spend.store()
+            for child in app.view("r").child_run_ids:
+                view = reader.wait(child, 60)
+                assert (view.state, view.quarantined) == ("completed", 0)
+        totals = (
+            "SELECT count(custom_id), count(DISTINCT custom_id), sum(input_tokens), sum(cost_usd) FROM runfold_calls"
+        )
+        [row] = sql(app, totals)
+        assert (*row[:3], float(row[3]), spent()) == (10, 10, 10_000, pytest.approx(0.01125), pytest.approx(0.01125))
