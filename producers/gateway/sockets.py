@@ -103,9 +103,8 @@ class ProxiedSocket:
                 await self._relay(upstream, _crossing(given), receive)
 
     async def _admit_unread(self, stack: contextlib.AsyncExitStack) -> None:
-        handshake, has_cap = self._socket.handshake, self._run_headers.terms.spend_cap is not None
-        may_count = has_cap or self._recorder.counts_other(handshake, None, for_anyone=True)
-        self._entry = await stack.enter_async_context(self._entered() if may_count else self._entered_if_named())
+        handshake = self._socket.handshake
+        self._entry = await stack.enter_async_context(self._entered_if_counted(handshake))
         self._socket.admit_unread(handshake, self._entry)
         self._hold = await hold_other_async(self._recorder, handshake, self._entry)
         if self._hold is not None:  # It counts for nothing unless the socket opens.
@@ -156,6 +155,13 @@ class ProxiedSocket:
         is_named = headers.run_id is not None or headers.consequential or headers.read_only or headers.terms.hosted
         return self._entered() if is_named else contextlib.nullcontext()
 
+    def _entered_if_counted(
+        self, outgoing: OutgoingRequest
+    ) -> contextlib.AbstractAsyncContextManager[OpenEntry | None]:
+        has_cap = self._run_headers.terms.spend_cap is not None
+        may_count = has_cap or self._recorder.counts_other(outgoing, None, for_anyone=True)
+        return self._entered() if may_count else self._entered_if_named()
+
     async def _up(self, upstream: UpstreamSocket, receive: Receive) -> None:
         while (message := await receive())["type"] == "websocket.receive":
             data: str | bytes = message["bytes"] if message.get("text") is None else message["text"]
@@ -187,8 +193,8 @@ class ProxiedSocket:
                     return True
                 held.enter_context(self._admit())
                 if read.outgoing.route.api is None:
-                    async with self._entered_if_named() as named:
-                        self._socket.pass_unread(read, named)
+                    async with self._entered_if_counted(read.outgoing) as named:
+                        await off_loop(functools.partial(self._socket.pass_unread, read, named))
                     return True
                 async with self._entered() as entry:
                     self._recorder.admit(read.outgoing, entry)

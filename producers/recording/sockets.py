@@ -49,6 +49,8 @@ class ClientMessage(NamedTuple):
     lane: str | None = None
     steers: str | None = None
     """The id of the response to which the server may now begin a successor by itself."""
+    is_paid: bool = False
+    """It is no call, and may set a model to work all the same."""
 
     def sanitized(self) -> SanitizedRequest:
         sanitized = SanitizedRequest(self.outgoing)
@@ -142,7 +144,8 @@ class SocketRecorder:
             return None
         if kind != "response.create":
             steers = label(dig(event, "previous_response_id"))
-            return ClientMessage(self._unread(kind or "unreadable"), lane, steers)
+            only_stops = (kind or "").endswith((".cancel", ".interrupt"))
+            return ClientMessage(self._unread(kind or "unreadable"), lane, steers, not only_stops)
         body = {name: value for name, value in event.items() if name not in ("type", "stream_id")} | {"stream": True}
         outgoing = dataclasses.replace(self.handshake, route=self.route, method="POST", body=dump(body).encode())
         return ClientMessage(outgoing, lane)
@@ -168,11 +171,15 @@ class SocketRecorder:
             noted.add(outgoing.path)
             with self._recorder.other(outgoing, entry, hold) as answered:
                 answered(_SWITCHED, self.reply_headers)
+        elif hold is not None:
+            hold.end(_SWITCHED, None)
 
     def pass_unread(self, message: ClientMessage, entry: OpenEntry | None) -> None:
-        """Admits and records a message that is no call."""
+        """Admits and records a message that is no call. Under a spend cap it may wait for the database."""
         self.admit_unread(message.outgoing, entry)
-        self.note_unread(message.outgoing, entry)
+        counts = message.is_paid and self._recorder.counts_other(message.outgoing, entry)
+        hold = self._recorder.hold_other(message.outgoing, entry) if counts else None
+        self.note_unread(message.outgoing, entry, hold)
         if self.is_read:
             self._latest = entry or self._latest
         if message.steers is not None:

@@ -15,7 +15,7 @@ REFUSAL_STATUS: Final = 402
 NEVER_SENT: Final = "ConnectError"
 """The error with which to end the hold of a request that did not leave."""
 
-_BEDROCK: Final = re.compile(r"/model/.+/(?:converse|invoke)|/model-invocation-job$")
+_BEDROCK: Final = re.compile(r"/model/.+/(?:converse|invoke)|/(?:model-invocation-job|async-invoke)$|/guardrail[/-]")
 
 
 def is_refusal(status: int, headers: Mapping[str, str]) -> bool:
@@ -71,4 +71,5 @@ class BatchCost(Protocol):
     def add(self, drafts: Sequence[Draft]) -> None:
         """Takes the events of one item."""
 
-    def settle(self) -> None: ...
+    def settle(self, is_whole: bool | None) -> None:
+        """Counts the sum. `is_whole` says whether no item is missing, or is None while a file of errors is unread."""

@@ -18,7 +18,8 @@ _PAID: Final = re.compile(
       | /fine_tuning/(?:jobs(?:/[^/]+/resume)?|alpha/graders/run)
       | /(?:evals/[^/]+/runs|automations/[^/]+/invocations|v1/deployments/[^/]+/run|vector_stores/[^/]+/search)
       | /threads(?:/[^/]+)?/runs(?:/[^/]+/submit_tool_outputs)?
-      | /model/.+/(?:invoke|invoke-with-response-stream|converse|converse-stream)
+      | /model/.+/(?:invoke|invoke-with-(?:response|bidirectional)-stream|converse|converse-stream)
+      | /(?:async-invoke|guardrail/.+/version/[^/]+/apply|guardrail-checks/invoke)
       | (?<!/count-tokens):(?:predict|predictLongRunning|rawPredict|streamRawPredict)
       | :(?:batchGenerateContent|asyncBatchEmbedContent|importFile|uploadToFileSearchStore)
     )/?$""",

@@ -5,6 +5,7 @@ A transaction locks a hold first, and then totals in the order of their scopes, 
 
 import contextlib
 import hashlib
+import secrets
 from collections.abc import Collection, Iterator
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, Final, NamedTuple
@@ -14,8 +15,10 @@ import sqlalchemy as sa
 from runfold.projections.store.database import Database, storable
 from runfold.projections.store.notifications import Notification, queue
 from runfold.projections.store.spend_tables import holds, totals
-from runfold.projections.store.tables import calls
+from runfold.projections.store.tables import calls, labels, runs
+from runfold.schemas import Reason
 from runfold.schemas.terms import MAX_SPEND_CAP, dollars
+from runfold.schemas.vocabulary import BATCH_APIS
 
 CAP_REACHED: Final = "spend_cap.reached"
 NANO: Final = 10**9
@@ -60,8 +63,10 @@ class Reached(NamedTuple):
 
 
 class SpendStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    """The estimates are those of a job and of a batch that began before a cap did."""
+
+    def __init__(self, database: Database, job_estimate: int, batch_estimate: int) -> None:
+        self._database, self._job_estimate, self._batch_estimate = database, job_estimate, batch_estimate
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
@@ -73,7 +78,7 @@ class SpendStore:
     def cap_run(self, run_id: str, cap: int, enclosing_run_ids: Collection[str]) -> None:
         """Sets or lowers a run's cap, and ties the run to the capped runs around it.
 
-        A run that had no cap begins with the cost of its calls that are folded.
+        A run that had no cap begins with what is folded of it and of the runs inside it.
         """
         scope = run_scope(run_id)
         with self._transaction() as connection:
@@ -81,9 +86,11 @@ class SpendStore:
             rows = connection.execute(around).all() if enclosing_run_ids else []
             enclosing = {each for row in rows for each in (row.scope, *row.enclosing.split())}
             if not (own := _locked(connection, [scope])):
-                spent = _folded_cost(connection, calls.c.run_id == storable(run_id))
+                which = calls.c.run_id.in_(_with_descendants(run_id))
+                spent = _folded_cost(connection, which)
                 first = self._database.insert(totals).values(scope=scope, spent=spent, cap=cap, enclosing="")
-                connection.execute(first.on_conflict_do_nothing())
+                if connection.scalar(first.on_conflict_do_nothing().returning(totals.c.scope)):
+                    _add(connection, [scope], self._hold_open_jobs(connection, which, scope)[0])
                 own = _locked(connection, [scope])
             tied = " ".join(sorted(enclosing.union(own[0].enclosing.split()) - {scope}))
             if cap < own[0].cap or tied != own[0].enclosing:
@@ -94,14 +101,43 @@ class SpendStore:
     def include_folded(self, tenant: str | None, day: date) -> None:
         """Raises a day's total to the cost of its folded calls, since nothing is counted while a tenant has no cap."""
         scope, since = day_scope(tenant, day), datetime.combine(day, time(), UTC)
+        which = (calls.c.tenant == storable(tenant)) & (calls.c.started_at >= since)
         with self._database.reading() as connection:
-            spent = _folded_cost(connection, (calls.c.tenant == storable(tenant)) & (calls.c.started_at >= since))
-        insert = self._database.insert(totals).values(scope=scope, spent=spent, enclosing="")
-        raised = insert.on_conflict_do_update(
-            index_elements=["scope"], set_={"spent": spent}, where=totals.c.spent < spent
-        )
+            folded = _folded_cost(connection, which)
         with self._transaction() as connection:
-            connection.execute(raised)
+            new, earlier = self._hold_open_jobs(connection, which, scope)
+            first = self._database.insert(totals).values(scope=scope, spent=0, enclosing="")
+            connection.execute(first.on_conflict_do_nothing())
+            spent = _locked(connection, [scope])[0].spent
+            _add(connection, [scope], new + max(folded + earlier - spent, 0))
+
+    def _hold_open_jobs(self, connection: sa.Connection, which: sa.ColumnElement[bool], scope: str) -> tuple[int, int]:
+        """Has the jobs and batches among these calls count for a scope, when their cost becomes known.
+
+        Returns what they hold beyond their folded cost: of those that are new to the scope, and of the others.
+        """
+        is_open = calls.c.reason.in_([Reason.BACKGROUND.value, Reason.ITEMS_MISSING.value])
+        query = sa.select(calls.c.run_id, calls.c.api, calls.c.provider_object_id, calls.c.cost_usd)
+        query = query.where(which, is_open, calls.c.provider_object_id.is_not(None))
+        jobs: dict[str, tuple[int, int]] = {}
+        for run_id, api, object_id, usd in connection.execute(query).all():
+            if api in BATCH_APIS:
+                items = _folded_cost(connection, calls.c.run_id.in_(_item_runs(run_id, object_id)))
+                jobs[digest(None, object_id)] = items, items or self._batch_estimate
+            elif not usd:
+                jobs[digest(api, object_id)] = 0, self._job_estimate
+        new, earlier, today = 0, 0, str(datetime.now(UTC).date())
+        for job, (folded, estimate) in sorted(jobs.items()):
+            if (held := connection.execute(sa.select(holds).where(_one_of(job)).with_for_update()).first()) is None:
+                hold_id = secrets.token_urlsafe(16)
+                connection.execute(holds.insert().values(id=hold_id, scopes=scope, amount=estimate, job=job, day=today))
+                new += estimate - folded
+            elif scope in held.scopes.split():
+                earlier += held.amount - folded
+            else:
+                connection.execute(holds.update().filter_by(id=held.id).values(scopes=f"{held.scopes} {scope}"))
+                new += held.amount - folded
+        return new, earlier
 
     def spent(self, scope: str) -> int | None:
         with self._database.reading() as connection:
@@ -161,6 +197,15 @@ class SpendStore:
         """Counts a job's cost in place of its estimate, if no other fetch has."""
         self._settle(_one_of(job), amount, None)
 
+    def revise_job(self, job: str, amount: int, *, may_lower: bool) -> None:
+        """Counts what a part of a batch's results has cost, and leaves the batch for a fuller reading to settle."""
+        with self._transaction() as connection:
+            held = connection.execute(sa.select(holds).where(_one_of(job)).with_for_update()).first()
+            if held is not None and (may_lower or amount > held.amount):
+                connection.execute(holds.update().filter_by(id=held.id).values(amount=amount))
+                _locked(connection, held.scopes.split())
+                _add(connection, held.scopes.split(), amount - held.amount)
+
     def _settle(self, which: sa.ColumnElement[bool], amount: int, day: TenantDay | None) -> None:
         with self._transaction() as connection:
             if (held := _taken(connection, which)) is not None:
@@ -204,6 +249,19 @@ def _locked(connection: sa.Connection, scopes: Collection[str]) -> list[sa.Row[A
 def _add(connection: sa.Connection, scopes: Collection[str], amount: int) -> None:
     if amount and scopes:
         connection.execute(totals.update().where(totals.c.scope.in_(scopes)).values(spent=totals.c.spent + amount))
+
+
+def _with_descendants(run_id: str) -> sa.Select[Any]:
+    tree = sa.select(runs.c.run_id).filter_by(run_id=storable(run_id)).cte(recursive=True)
+    tree = tree.union(sa.select(runs.c.run_id).where(runs.c.parent_run_id == tree.c.run_id))
+    return sa.select(tree.c.run_id)
+
+
+def _item_runs(run_id: str, batch_id: str) -> sa.Select[Any]:
+    children = (
+        sa.select(runs.c.run_id).where(runs.c.parent_run_id == run_id).join(labels, labels.c.run_id == runs.c.run_id)
+    )
+    return children.where(labels.c.name == "runfold.batch", labels.c.value == batch_id)
 
 
 def _folded_cost(connection: sa.Connection, which: sa.ColumnElement[bool]) -> int:

@@ -197,6 +197,60 @@ def test_a_batch_counts_a_fixed_amount_and_then_its_items_once(ledger, provider,
             assert counted(ledger, "r") == 3
 
 
+def test_a_short_download_keeps_the_estimate_until_a_whole_one(ledger, provider, sdks):
+    provider.responder, kept = None, iter([0, 1, 2])
+    batch = Batch({"a": COSTLY, "b": COSTLY}, download=lambda body: Raw(b"".join(body.splitlines(True)[: next(kept)])))
+    provider.script(batch)
+    with ledger.run("w", run_id="r", spend_cap=99):
+        batch_id = batches.create(sdks, "anthropic", ["a", "b"])
+    for amount in (10, 10, 3):
+        batches.read(sdks, "anthropic", batch_id)
+        assert counted(ledger, "r") == amount
+
+
+def test_a_late_cap_counts_children_and_batches_whether_read_or_open(ledger, provider, sdks):
+    def start():
+        provider.script(Batch({"a": Reply("ok", usage=Usage(input=1_000_000, output=0))}))
+        params = {"model": "claude-sonnet-4-5", "max_tokens": 9, "messages": []}
+        return sdks.anthropic.messages.batches.create(requests=[{"custom_id": "a", "params": params}]).id
+
+    def counts():
+        return counted(ledger, "r"), caps.tenant_cap(runtime_of(ledger), "acme").counted_usd
+
+    provider.responder = None
+    with ledger.run("w", run_id="r", tenant="acme"), ledger.run("w"):
+        batches.read(sdks, "anthropic", start())
+        still_open = start()
+    (child,) = ledger.wait("r").child_run_ids
+    (items,) = ledger.wait(child).child_run_ids
+    each = ledger.wait(items).calls[0].cost.usd
+    for _ in range(2):
+        caps.set_cap(runtime_of(ledger), "acme", 99, actor="ana")
+        with ledger.run("w", run_id="r", spend_cap=99):
+            assert counts() == (each + 10, each + 10)
+    batches.read(sdks, "anthropic", still_open)
+    assert counts() == (2 * each, 2 * each)
+
+
+@pytest.mark.parametrize("path", ["async-invoke", "guardrail/g/version/1/apply", "guardrail-checks/invoke"])
+def test_bedrocks_other_paid_requests_are_refused(ledger, provider, path):
+    with ledger.run("w", spend_cap=0), ledger.http_client() as client:
+        assert client.post(f"{provider.url}/{path}", json={}).status_code == 402
+    assert not provider.requests
+
+
+def test_each_steer_counts_and_is_refused_at_the_cap(ledger, provider, sdks):
+    steer = {"type": "response.steer", "input": "shorter", "previous_response_id": "resp_1"}
+    with sdks.openai.responses.connect() as socket, ledger.run("w", run_id="r", spend_cap=0.15):
+        assert calls_until_refused(lambda: socket.send(steer))[0] == 2
+    assert counted(ledger, "r") == 0.2
+    with serving(ledger, provider.url) as gateway:
+        client = openai.OpenAI(api_key=KEY, base_url=f"{gateway}/openai/v1")
+        with client.responses.connect(extra_headers={"Runfold-Spend-Cap": "0"}) as socket:
+            socket.send(steer)
+            assert socket.recv().error.code == "spend_cap_reached"
+
+
 def test_the_gateway_refuses_and_a_tapped_client_is_counted_once(ledger, provider):
     with serving(ledger, provider.url) as gateway:
         assert calls_until_refused(through(gateway, Run="r", Spend_Cap="2"))[0] == 2

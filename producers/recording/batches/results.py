@@ -5,6 +5,7 @@ the provider lists them, writes events of the same identity, and the fold counts
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import sqlite3
@@ -112,8 +113,15 @@ class ResultsRecorder:
                     raise ResultsCutError("The reader was stopped.")
                 self._record_run(f"{ITEM_RUN_PREFIX}{self._name}-{number}", items)
         if self._cost is not None:
-            self._cost.settle()
+            self._cost.settle(self._is_whole())
         return self._results
+
+    def _is_whole(self) -> bool | None:
+        known, read = self._batch.progress, self._results
+        progress = dataclasses.replace(known, results=known.results | {read.source: read})
+        if progress.unread:
+            return None if read.items else False
+        return sum(each.items for each in progress.results.values()) >= (progress.total or 1)
 
     def _entry(self) -> Entry:
         """Returns a child's entry, under the terms that the batch's run has now. No handler continues it."""

@@ -94,5 +94,9 @@ class ItemCosts:
         elif not any(each.reason in _NOT_RUN for each in outcomes):
             self._total += self.unpriced
 
-    def settle(self) -> None:
-        self.submit(functools.partial(SpendStore.settle_job, job=self.job, amount=nanos(self._total / NANO)))
+    def settle(self, is_whole: bool | None) -> None:
+        amount = nanos(self._total / NANO)
+        if is_whole:
+            self.submit(lambda store: store.settle_job(self.job, amount))
+        else:
+            self.submit(lambda store: store.revise_job(self.job, amount, may_lower=is_whole is None))

@@ -50,7 +50,7 @@ class SpendMeter:
 
     def __init__(self, settings: Settings, database: Database, controls: Controls, *, is_playback: bool) -> None:
         self._settings, self._database, self._controls, self._is_playback = settings, database, controls, is_playback
-        self.totals = SpendStore(database)
+        self.totals = SpendStore(database, nanos(settings.unpriced_call_usd), nanos(settings.unpriced_batch_usd))
         self.tenant_caps = TenantCaps(controls, settings.tenant_daily_cap)
         self._has_awaited_controls = self._is_closed = False
         self._prices: tuple[Prices, float] = Prices(), -math.inf
