@@ -217,6 +217,8 @@ class Purpose(StrEnum):
 
 SOCKET_METHOD: Final = "WEBSOCKET"
 """The method of a request that stands for traffic on a WebSocket."""
+RECORDED_HEADER: Final = "runfold-recorded"
+"""A stored reply has it if the run also holds a gateway's record of the request, which carries the usage and cost."""
 
 
 class Ending(StrEnum):

@@ -151,7 +151,7 @@ class _Tree:
             "gen_ai.response.time_to_first_chunk": (
                 max((first_output - view.started_at).total_seconds(), 0.0) if first_output else None
             ),
-            **_usage(UsageView() if call.is_fetched else view.usage, view.cost),
+            **_usage(UsageView() if call.is_fetched or call.is_in_gateway else view.usage, view.cost),
             **_server(view.host),
             "http.response.status_code": view.http_status,
             "http.request.resend_count": view.attempt or None,

@@ -26,6 +26,7 @@ from runfold.producers.recording.batches.wire import created_by
 from runfold.producers.recording.embeddings import sanitized_of
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
+from runfold.producers.recording.gateway_mark import mark_header
 from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
@@ -178,6 +179,11 @@ class ProxiedRequest:
             if earlier is None:
                 recorder.leave(entry, None)
 
+    def _mark(self, entry: OpenEntry) -> None:
+        """Tells a tap that the request is recorded here."""
+        if "runfold-run" in self.headers:
+            self._ours.append(mark_header(entry.recorder_context, entry.owner.run_id))
+
     async def _pass_other(
         self, recorder: Recorder, connections: Connections, enter: Enter, run_headers: RunHeaders
     ) -> None:
@@ -197,6 +203,7 @@ class ProxiedRequest:
                 hold = await hold_other_async(recorder, self._outgoing, entry)
                 answered = stack.enter_context(recorder.other(self._outgoing, entry, hold))
                 guards = entry.entry.consequential
+                self._mark(entry)
             response = await self._request(connections, self._chunks(limits.FILE_UPLOAD_S) if has_body else None)
             if answered is not None:
                 answered(response.status, text_of(end_to_end(response.raw_headers)))
@@ -224,6 +231,7 @@ class ProxiedRequest:
             if (creation := recorder.begin_batch(self._outgoing, entry, hold)) is None:
                 raise GatewayError(503, "shutting_down", "The gateway is shutting down.")
             creation.request.credential = self._upstream
+            self._mark(entry)
             try:
                 async with await self._request(connections, body(creation)) as response:
                     await self._relay_batch(response, creation)
@@ -272,6 +280,7 @@ class ProxiedRequest:
         async with self._entered(recorder, enter, run_headers) as entry:
             sanitized.request.credential = self._upstream
             exchange = await begin_async(recorder, sanitized, entry, self._why_given_up)
+            self._mark(entry)
         if refusal:  # The run must not read as its other calls do.
             exchange.answered(refusal.status, {"content-type": "application/json"})
             exchange.feed(refusal.body(None))

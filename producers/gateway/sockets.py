@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Final
 
 import aiohttp
+import anyio
 from starlette.types import Message, Receive, Scope, Send
 
 from runfold.producers.gateway import limits
@@ -19,6 +20,7 @@ from runfold.producers.gateway.threads import off_loop
 from runfold.producers.gateway.upstream import Connections, Headers, UpgradeRefusedError, UpstreamSocket, end_to_end
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
+from runfold.producers.recording.gateway_mark import mark_header
 from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.request import SOCKET_KEY_HEADER, OutgoingRequest, SanitizedRequest
@@ -116,7 +118,11 @@ class ProxiedSocket:
         socket.note_unread(socket.handshake, self._entry, self._hold)
         socket.count_reader(1)  # A slow client has not abandoned its reply: the connection would tell.
         if run_id := self._entry.owner.run_id if self._entry else self._run_headers.run_id:
-            headers = [*headers, (b"runfold-run", encoded(run_id).encode())]
+            headers = [
+                *headers,
+                (b"runfold-run", encoded(run_id).encode()),
+                mark_header(self._recorder.recorder_context, run_id),
+            ]
         await self._send({"type": "websocket.accept", "subprotocol": upstream.protocol, "headers": headers})
         up, down = asyncio.create_task(self._up(upstream, receive)), asyncio.create_task(self._down(upstream))
         try:
@@ -194,7 +200,7 @@ class ProxiedSocket:
                 held.enter_context(self._admit())
                 if read.outgoing.route.api is None:
                     async with self._entered_if_counted(read.outgoing) as named:
-                        await off_loop(functools.partial(self._socket.pass_unread, read, named))
+                        await anyio.to_thread.run_sync(self._socket.pass_unread, read, named)
                     return True
                 async with self._entered() as entry:
                     self._recorder.admit(read.outgoing, entry)

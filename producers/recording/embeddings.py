@@ -19,6 +19,7 @@ from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.spend import is_refusal
 from runfold.schemas import Detail, Draft, Ending, Kind, Outcome, Purpose, Reason, Reply, State
+from runfold.schemas.vocabulary import RECORDED_HEADER
 
 _NO_REPLY: Final = stops.Stop(State.FAILED, Reason.CONNECTION_FAILED)
 
@@ -58,7 +59,7 @@ class EmbeddingsExchange(ExchangeRecorder):
         entry.live.add(self)
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
-        self.status, self.idle_since, self._reply = status, time.monotonic(), reply_of(status, headers)
+        self.status, self.idle_since, self._reply = status, time.monotonic(), reply_of(status, headers, self.entry)
         self._is_capped = is_refusal(status, headers)
         self.entry.was_capped |= self._is_capped
 
@@ -92,7 +93,9 @@ class EmbeddingsExchange(ExchangeRecorder):
             usage=None if is_error else found.usage(final=stop is stops.DONE),
             span=(self.sanitized.draft.detail or Detail()).span,
         )
-        self._stream.write([Draft(Kind.OTHER_REQUEST, None, detail)], self._began_at)
+        is_copy = self._reply is not None and RECORDED_HEADER in self._reply.headers
+        stored = structs.replace(detail, usage=None) if is_copy else detail
+        self._stream.write([Draft(Kind.OTHER_REQUEST, None, stored)], self._began_at)
         if self.hold is not None:
             self.hold.see(Kind.OTHER_REQUEST, detail)
             self.hold.end(self.status, type(error).__name__)

@@ -109,6 +109,10 @@ class RecorderContext(Protocol):
     @property
     def request_guard(self) -> RequestGuard: ...
 
+    @property
+    def log_name(self) -> str:
+        """Equal in two processes only if they write to one log."""
+
     def put(self, batch: EventBatch) -> None:
         """Queues events for the local log. It takes no lock, so a finalizer or a signal handler may call it."""
 

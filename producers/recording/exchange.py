@@ -23,12 +23,14 @@ from runfold.producers.recording import continuations
 from runfold.producers.recording.clock import Clock
 from runfold.producers.recording.entry import ExchangeObserver, OpenEntry
 from runfold.producers.recording.exceptions import message_of
+from runfold.producers.recording.gateway_mark import is_marked
 from runfold.producers.recording.joining import may_join
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import Hold, is_refusal
 from runfold.producers.recording.turns import Turn, listener
 from runfold.schemas import Closing, Detail, Draft, Ending, Kind, Reason, Reply, Unknown
 from runfold.schemas.kinds import KindRole, kinds_with
+from runfold.schemas.vocabulary import RECORDED_HEADER
 
 logger: Final = logging.getLogger("runfold")
 
@@ -41,8 +43,11 @@ OPENING_EVENT: Final = re.compile(rb'"(?:event_)?type"\s*:\s*"(?:response\.creat
 _REQUEST_ID_HEADERS: Final = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 
 
-def reply_of(status: int, headers: Mapping[str, str]) -> Reply:
+def reply_of(status: int, headers: Mapping[str, str], entry: OpenEntry | None = None) -> Reply:
+    """With an `entry`, the reply says whether a gateway has recorded the request in that entry's run."""
     kept = kept_headers(headers.items())
+    if entry is not None and is_marked(headers, entry):
+        kept[RECORDED_HEADER] = "gateway"
     request_id = next((kept[name] for name in _REQUEST_ID_HEADERS if name in kept), None)
     return Reply(status=status, request_id=request_id, headers=kept)
 
@@ -155,7 +160,10 @@ class ExchangeRecorder:
                 )
                 if self._beginning is not None:
                     self._reader.continue_from(self._beginning)
-                self._write([Draft(Kind.CALL_ANSWERED, None, Detail(reply=reply_of(status, headers)))])
+                # The usage of a job or a session comes later, and to only one of the two records.
+                is_later = self.sanitized.request.background or self.sanitized.route.session
+                reply = reply_of(status, headers, None if is_later else self.entry)
+                self._write([Draft(Kind.CALL_ANSWERED, None, Detail(reply=reply))])
 
     def go_on_with(self, reader: ReplyReader, text: str) -> None:
         """Continues a resumed stream, after `answered`.

@@ -368,7 +368,7 @@ class Recorder:
         detail.span, stream = spans.span_detail(entry), entry.new_stream()
 
         def answered(status: int, headers: Mapping[str, str]) -> None:
-            detail.reply = reply_of(status, headers)
+            detail.reply = reply_of(status, headers, entry)
             if is_refusal(status, headers):
                 entry.was_capped = True
                 detail.outcome = Outcome(state=State.FAILED, reason=Reason.SPEND_CAP)

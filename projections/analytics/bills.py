@@ -19,6 +19,7 @@ from runfold.projections.fold.facts import TimedFact
 from runfold.projections.fold.sessions import Session
 from runfold.projections.times import to_datetime
 from runfold.schemas import HostedTool, Kind, Purpose, Reason, Reply, Request, Role, Usage
+from runfold.schemas.vocabulary import RECORDED_HEADER
 
 _MAY_HAVE_RUN: Final = frozenset({408, 499, 502, 504, 524})
 """Something on the way gave up waiting, which does not stop the model."""
@@ -62,7 +63,7 @@ def bill_of_call(call: Call, prices: Prices) -> Bill:
     if isinstance(call, Session) and (tier := _tier_of_session(call)):
         usage = structs.replace(usage, service_tier=tier)
     context = _pricing_context(request, request.api, call.model, call.started_at)
-    counted, is_short = _hosted_units([] if call.is_fetched else hosted, units_in(usage.units))
+    counted, is_short = _hosted_units([] if call.is_fetched or call.is_in_gateway else hosted, units_in(usage.units))
     parts = prices.parts(structs.replace(usage, units=counted | usage.units) if counted else usage, context)
     if is_short and BILLED not in usage.units:
         own = parts[0].cost
@@ -80,6 +81,8 @@ def bill_of_request(timed: TimedFact, prices: Prices) -> Bill:
     detail = timed.fact.detail
     request = detail.request or Request()
     no_spend_reason = "rejected" if detail.usage is None and _rejects(detail.reply) else None
+    if detail.reply is not None and RECORDED_HEADER in detail.reply.headers:
+        no_spend_reason = "in_gateway"
     if detail.outcome is None or request.purpose == Purpose.OTHER:
         unread = PricedUsage("other", request.model, Usage(), cost_of((), ["unread_endpoint"], prices.version))
         return _bill(_pricing_context(request, None, None, timed.at), [unread], [], no_spend_reason)
@@ -123,6 +126,8 @@ def _why_no_spend(call: Call) -> str | None:
     """Returns why a call cost nothing, or None if it may have cost something."""
     if call.is_fetched:
         return "fetched"
+    if call.is_in_gateway:
+        return "in_gateway"
     if call.request.custom_id and call.usage is None and call.outcome.reason in _ITEM_NOT_RUN:
         return "rejected"
     sends = [each for each in call.exchanges if each.request.purpose == Purpose.CREATE]

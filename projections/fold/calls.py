@@ -7,7 +7,7 @@ from typing import Final
 from runfold.projections.fold.facts import Fact, StreamFacts
 from runfold.projections.fold.order import Point, start_of
 from runfold.schemas import Closing, Ending, Entry, Kind, Outcome, Purpose, Reason, Reply, Request, State, Usage
-from runfold.schemas.vocabulary import BAD_STATES, SEVERITY
+from runfold.schemas.vocabulary import BAD_STATES, RECORDED_HEADER, SEVERITY
 
 CUTS: Final[dict[str, tuple[State, Reason]]] = {
     Ending.EOF: (State.INCOMPLETE, Reason.STREAM_CUT),
@@ -308,9 +308,15 @@ class Call:
         return not any(each.request.purpose == Purpose.CREATE for each in self.exchanges)
 
     @property
+    def is_in_gateway(self) -> bool:
+        """Whether it is a tap's record of a call that the run also has from a gateway, which pays for it."""
+        reply = next((each.reply for each in reversed(self.exchanges) if each.request.purpose == Purpose.CREATE), None)
+        return reply is not None and RECORDED_HEADER in reply.headers
+
+    @property
     def usage_spent(self) -> Usage | None:
         """The usage that this run pays for."""
-        return None if self.is_fetched else self.usage
+        return None if self.is_fetched or self.is_in_gateway else self.usage
 
 
 def calls_of(exchanges: list[ExchangeState]) -> list[Call]:

@@ -80,7 +80,7 @@ def view_of(
     summary = summary_fields(status.snapshot())
     summary["labels"] = evidence.labels()  # A snapshot may lack room for them all.
     # A view shows the tokens of every reply that the run read. Snapshots and tables count only those that it made.
-    usages = [call.usage for call in evidence.calls if call.usage]
+    usages = [call.usage for call in evidence.calls if call.usage and not call.is_in_gateway]
     usages += [each.usage for each in evidence.embeddings if each.usage]
     summary["input_tokens"] = total(usage.input_tokens for usage in usages)
     summary["output_tokens"] = total(usage.output_tokens for usage in usages)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import operator
+import socket
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -181,6 +182,15 @@ class Runtime(RecorderContext):
             catch_up=None if self.recorder.playback else self.backend.catch_up,
             playback=self.recorder.playback,
         )
+
+    @functools.cached_property
+    def log_name(self) -> str:
+        if self.settings.kafka:
+            return f"{self.settings.kafka} {self.settings.topic_prefix}"
+        folder, inode = self.settings.dir.resolve(), None
+        with contextlib.suppress(OSError):  # Two containers of a pod may each have their own folder at one path.
+            inode = operator.attrgetter("st_dev", "st_ino")(folder.stat())
+        return f"{socket.gethostname()} {folder} {inode}"
 
     @property
     def spend_guard(self) -> SpendMeter:

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -22,6 +23,7 @@ from runfold.schemas.errors import UsageError
 from runfold.testing import Batch, Embeddings, HttpError, Raw, Reply, Stall, Usage
 from tests.apis import SDK_APIS
 from tests.consumers.jobs import test_batches as batches
+from tests.log.kafka.support import eventually
 from tests.sdks import KEY, Sdks
 from tests.server.serving import serving
 from tests.sockets import ask
@@ -271,6 +273,42 @@ def test_the_gateway_refuses_and_a_tapped_client_is_counted_once(ledger, provide
         assert counted(ledger, run.run_id) == caps.tenant_cap(runtime_of(ledger), "acme").counted_usd == 1.5
     assert len(provider.requests) == 3
     assert not any("runfold-hold" in each.headers for each in provider.requests)
+
+
+def test_a_tapped_client_of_the_gateway_has_its_usage_and_cost_once(ledger, provider, tmp_path):
+    def rows(run_id):
+        query = f"SELECT input_tokens, cost_note FROM runfold_calls WHERE run_id = '{run_id}'"
+        return sorted(batches.sql(ledger, query), key=str)
+
+    def client(ledger, run):
+        return Sdks(ledger, f"{gateway}/openai").openai.with_options(default_headers=run.headers())
+
+    provider.responder = lambda request: batches.good()
+    with serving(ledger, provider.url) as gateway:
+        with ledger.run("w", run_id="r", tenant="acme") as run:
+            client(ledger, run).responses.create(model="gpt-5", input="hi")
+            with client(ledger, run).responses.connect(extra_headers=run.headers()) as socket:
+                ask(socket)
+            provider.script(Embeddings(tokens=1000))
+            client(ledger, run).embeddings.create(model="text-embedding-3-small", input="hi")
+        eventually(lambda: ledger.wait("r").state == "completed")
+        assert rows("r") == [(1000, None)] * 3 + [(None, "in_gateway")] * 3
+        assert ledger.wait("r").input_tokens == 3000
+        caps.set_cap(runtime_of(ledger), "acme", 9, actor="ana")
+        assert caps.tenant_cap(runtime_of(ledger), "acme").counted_usd == pytest.approx(2 * 0.00225 + 0.00002)
+
+        with Ledger(dir=tmp_path / "another") as another:
+            with another.run("w", run_id="own") as run:
+                client(another, run).responses.create(model="gpt-5", input="hi")
+            assert another.wait("own").calls[0].cost.usd == pytest.approx(0.00225)
+
+        provider.responder = None
+        provider.script(Batch({"a": batches.good()}))
+        with ledger.run("w", run_id="b") as run:
+            tapped = SimpleNamespace(openai=client(ledger, run))
+            batches.read(tapped, "openai", batches.create(tapped, "openai", ["a"]))
+        assert batches.state(ledger, "b") == ("completed", None)
+        assert [each.custom_id for each in batches.items_of(ledger, "b")] == ["a"]
 
 
 def test_calls_on_a_socket_are_refused_and_counted_once(ledger, provider, sdks):

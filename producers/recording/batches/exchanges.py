@@ -47,7 +47,7 @@ from runfold.schemas import (
 )
 from runfold.schemas.batches import BatchProgress
 from runfold.schemas.payloads import Span
-from runfold.schemas.vocabulary import BatchApi
+from runfold.schemas.vocabulary import RECORDED_HEADER, BatchApi
 
 logger: Final = logging.getLogger("runfold")
 
@@ -182,6 +182,9 @@ class BatchCreation(BatchExchange):
             redacting=entry.entry.capture == "full" and entry.recorder_context.redactor is not None,
         )
 
+    def answered(self, status: int, headers: Mapping[str, str]) -> None:
+        self._reply = reply_of(status, headers, self._entry)
+
     def sent(self, chunk: bytes) -> None:
         self._sent.write(chunk)
         self._digest.update(chunk)
@@ -213,6 +216,10 @@ class BatchCreation(BatchExchange):
             for draft in drafts:
                 self._hold.see(draft.kind, draft.detail or Detail())
             self._hold.end(reply.status if reply else None, type(error).__name__ if error else None)
+        if reply is not None and RECORDED_HEADER in reply.headers:  # The gateway's record is the batch.
+            detail = Detail(request=structs.replace(self._sanitized.request, headers={}), reply=reply, span=self._span)
+            self._stream.write([Draft(Kind.OTHER_REQUEST, None, detail)], self._at)
+            return
         drafts.append(_closing_draft(how, error))
         self._sanitized.credentials.scrub(drafts)
         entry.recorder_context.clean(drafts)
