@@ -11,6 +11,7 @@ from websockets.sync.client import connect
 
 from runfold.producers.gateway import limits
 from runfold.testing import UNKNOWN_TYPE, Raw, Reply, Stall
+from tests.log.kafka.support import eventually
 from tests.sdks import KEY, stored_bytes
 from tests.server.serving import serving
 from tests.sockets import ask, read_reply
@@ -72,7 +73,7 @@ def test_other_paths_pass_unread_or_are_refused(ledger, provider, gateway):
     with client(gateway, run="ordinary").realtime.connect(model="m") as socket:
         socket.response.create()
         assert socket.recv().type == "response.done"
-    assert ledger.wait("ordinary").reason == "unread_traffic"
+    eventually(lambda: ledger.wait("ordinary").reason == "unread_traffic")  # The gateway leaves after its client.
     status, body = refusal(gateway, "/gemini/ws/live", **{"Runfold-Run": "r", "Runfold-Consequential": "true"})
     assert (status, json.loads(body)["error"]["code"], len(provider.sockets)) == (422, 422, 1)
     assert ledger.wait("r").state == "failed"
