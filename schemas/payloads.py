@@ -95,6 +95,7 @@ class Request(Payload, kw_only=True):
     hosted_policy: A[str | None, doc("The version of the hosted policy by which its reply is judged.")] = None
     hosted_terms: A[str | None, doc("That policy's rules for evidence, as JSON, for whoever fetches it later.")] = None
     custom_id: A[str | None, doc("Of an item of a batch: the application's id for it.")] = None
+    warm_up: A[bool | None, doc("True if it only prepares the provider, and asks for no output.")] = None
 
 
 class Reply(Payload, kw_only=True):

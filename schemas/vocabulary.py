@@ -117,7 +117,7 @@ REASONS: Final[dict[str, str]] = {
     Reason.CALL_OPEN: "An HTTP exchange is still open.",
     Reason.EVENTS_MISSING: "Events that the run is known to have have not arrived.",
     Reason.NO_EVIDENCE: "The run holds no call, no embeddings, no write, no verdict and no span of finished work.",
-    Reason.UNREAD_TRAFFIC: "The run had WebSocket traffic that runfold cannot read, and no verdict accepts that.",
+    Reason.UNREAD_TRAFFIC: "The run had model traffic that runfold cannot read, and no verdict accepts that.",
     Reason.HOSTED_POLICY: "What a hosted tool did or returned broke the run's policy, so the reply was withheld.",
     Reason.WRITER_DIED: "The call was still open when another entry took the run over.",
     Reason.APPROVAL_OPEN: "A tool waits for a person to grant or deny it.",

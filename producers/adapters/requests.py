@@ -104,6 +104,8 @@ def describe(route: Route, body: Body) -> Request:
     request.model = route.model or label(dig(body, "model")) or label(dig(body, "agent"))
     request.streamed = route.streamed or dig(body, "stream") is True
     request.background = dig(body, "background") is True
+    if dig(body, "generate") is False or dig(body, "prompt_cache_options", "prewarm") is True:
+        request.warm_up = True
     spec.describe(request, route, body)
     if request.continues or dig(body, "thread", "type") == "create":
         request.state_owner = "provider"

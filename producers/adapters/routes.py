@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple
+from urllib.parse import unquote
 
 from runfold.producers.adapters.wire.shapes import label
 from runfold.schemas import AgentApi, Api, Purpose
@@ -73,6 +74,23 @@ _EMBEDS: Final = re.compile(
 )
 
 _BATCH: Final = re.compile(r"(?:/batches|:batchGenerateContent|/batchPredictionJobs|/model-invocation-job)$")
+
+
+_UNREAD_MODEL_CALLS: Final = re.compile(
+    r"""(?:
+        /model/.+/(?:invoke|invoke-with-response-stream|invoke-with-bidirectional-stream)
+      | /async-invoke
+      | /(?:completions|v1/complete)
+      | :(?:rawPredict|streamRawPredict)
+    )$""",
+    re.VERBOSE,
+)
+
+
+def is_unread_model_call(method: str, path: str) -> bool:
+    """Returns whether a request that no adapter reads asks a model for an answer all the same."""
+    path = unquote(path).rstrip("/")
+    return method == "POST" and _UNREAD_MODEL_CALLS.search(path) is not None and not _HARMLESS.search(path)
 
 
 def other_post(path: str) -> Route | None:

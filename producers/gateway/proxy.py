@@ -193,6 +193,14 @@ class ProxiedRequest:
         if created_by(self._outgoing.method, self._outgoing.path or "", self._outgoing.headers):
             await self._pass_batch(recorder, connections, enter, run_headers)
             return
+        upload = recorder.upload_for_batch(self._outgoing)
+
+        async def body() -> AsyncIterator[bytes]:
+            async for chunk in self._chunks(limits.FILE_UPLOAD_S):
+                if upload is not None:
+                    upload.sent(chunk)
+                yield chunk
+
         async with contextlib.AsyncExitStack() as stack:
             answered, guards = None, False
             may_count = run_headers.terms.spend_cap is not None or recorder.counts_other(
@@ -204,11 +212,11 @@ class ProxiedRequest:
                 answered = stack.enter_context(recorder.other(self._outgoing, entry, hold))
                 guards = entry.entry.consequential
                 self._mark(entry)
-            response = await self._request(connections, self._chunks(limits.FILE_UPLOAD_S) if has_body else None)
+            response = await self._request(connections, body() if has_body else None)
             if answered is not None:
                 answered(response.status, text_of(end_to_end(response.raw_headers)))
         async with response:
-            if fetch := recorder.fetch_of_batch(self._outgoing):
+            if fetch := upload or recorder.fetch_of_batch(self._outgoing):
                 await self._relay_batch(response, fetch, guards=guards)
                 return
             await self._start(response.status, end_to_end(response.raw_headers))

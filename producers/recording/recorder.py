@@ -11,12 +11,14 @@ from typing import Final
 
 from msgspec import structs
 
+from runfold.producers.adapters.routes import is_unread_model_call
 from runfold.producers.context import current, processes, spans, threads
 from runfold.producers.errors import stop_error
 from runfold.producers.recording import admission
 from runfold.producers.recording.batches import wire
 from runfold.producers.recording.batches.exchanges import BatchCreation, BatchFetch
 from runfold.producers.recording.batches.known import BatchRuntime, KnownBatches
+from runfold.producers.recording.batches.uploads import BatchUpload, is_upload
 from runfold.producers.recording.embeddings import EmbeddingsExchange
 from runfold.producers.recording.entry import ExchangeObserver, OpenEntry, RecorderContext
 from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
@@ -275,6 +277,10 @@ class Recorder:
 
         return BatchCreation(self.batches, outgoing, api, own, None, hold, leave)
 
+    def upload_for_batch(self, outgoing: OutgoingRequest) -> BatchUpload | None:
+        """Returns what notes the ids in a file, if the request may upload a batch's input."""
+        return BatchUpload(self.batches, outgoing) if is_upload(outgoing) and not self.playback else None
+
     def fetch_of_batch(self, outgoing: OutgoingRequest) -> BatchFetch | None:
         """Returns what records the reply, if the request may poll, cancel or download a batch."""
         if self.playback or self._closed.is_set() or wire.object_in(outgoing.path or "") is None:
@@ -376,6 +382,8 @@ class Recorder:
         try:
             yield answered
         finally:
+            if detail.request and detail.outcome is None and is_unread_model_call(outgoing.method, outgoing.path or ""):
+                detail.request.purpose = Purpose.UNREAD.value
             stream.write([Draft(Kind.OTHER_REQUEST, None, detail)], at)
 
     def meet_unknown(self, entry: OpenEntry, unknown: Unknown, cause: str) -> None:

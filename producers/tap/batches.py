@@ -9,6 +9,7 @@ import anyio
 import httpx2
 
 from runfold.producers.recording.batches.exchanges import BatchCreation, BatchExchange
+from runfold.producers.recording.batches.uploads import BatchUpload
 from runfold.producers.tap.http_libraries import content_decoder, library_of, stream_type
 from runfold.schemas import Ending
 
@@ -76,6 +77,35 @@ def _ended(creation: BatchCreation, request: httpx2.Request) -> Iterator[None]:
     except BaseException as error:
         creation.end(Ending.BROKEN if isinstance(error, Exception) else Ending.CANCELLED, error)
         raise
+
+
+@contextlib.contextmanager
+def uploading(request: httpx2.Request, upload: BatchUpload | None) -> Iterator[None]:
+    """Shows the upload, if there is one, the request's body as it is sent."""
+    source = request.stream
+    if upload is not None:
+        request.stream = stream_type(_Upload, library_of(request))(source, upload)
+    try:
+        yield
+    finally:
+        request.stream = source
+
+
+class _Upload:
+    def __init__(self, source: Any, upload: BatchUpload) -> None:
+        self._source, self._upload = source, upload
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._upload.begin()
+        for chunk in self._source:
+            self._upload.sent(chunk)
+            yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._upload.begin()
+        async for chunk in self._source:
+            self._upload.sent(chunk)
+            yield chunk
 
 
 class _Body:

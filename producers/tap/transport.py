@@ -203,13 +203,14 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     ) -> Iterator[Callable[[httpx2.Response], Any]]:
         """Records a request that is no model call. What it yields takes the response, and returns it."""
         outgoing, entry = dataclasses.replace(pending.outgoing, body=b""), pending.entry
-        with self._recorder.other(outgoing, entry, hold) as record:
+        upload = self._recorder.upload_for_batch(outgoing)
+        with self._recorder.other(outgoing, entry, hold) as record, batches.uploading(request, upload):
 
             def answered(response: httpx2.Response) -> Any:
                 record(response.status_code, response.headers)
                 if response.status_code in REDIRECTS:
                     self._note(request, Redirect(outgoing))
-                elif fetch := self._recorder.fetch_of_batch(outgoing):
+                elif fetch := upload or self._recorder.fetch_of_batch(outgoing):
                     return batches.tapped(request, response, fetch, guards=bool(entry and entry.entry.consequential))
                 return response
 

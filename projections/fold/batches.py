@@ -5,10 +5,12 @@ what the fold keeps of a batch does not grow with its items.
 """
 
 import copy
+from itertools import chain
 
 from runfold.projections.fold.calls import Call, ExchangeState
 from runfold.projections.fold.order import Point, Timeline, start_of
-from runfold.schemas import Outcome, Purpose
+from runfold.projections.fold.standing import PastCalls
+from runfold.schemas import Outcome, Purpose, Reason, State
 from runfold.schemas.batches import BatchProgress
 from runfold.schemas.vocabulary import BAD_STATES, BATCH_APIS
 
@@ -53,9 +55,12 @@ def _has_results(exchange: ExchangeState) -> bool:
     return any(fact.detail.batch and fact.detail.batch.results for fact in exchange.stream.facts)
 
 
-def settle_retries(batches: list[Call], timeline: Timeline) -> None:
-    """Ends the standing of each batch whose undone items, and no others, a later batch has taken up."""
-    if len(batches) < 2:
+def settle_retries(calls: list[Call], past: PastCalls, timeline: Timeline) -> None:
+    """Ends the standing of each batch whose undone items, and no others, a later batch has taken up.
+
+    One with an item that asks for a tool then waits, until a call follows that is no such retry.
+    """
+    if len(batches := list(filter(is_batch, calls))) < 2:
         return
     progresses = [(call, progress_of(call)) for call in batches]
     by_ids: dict[str | None, list[Call]] = {}
@@ -63,12 +68,27 @@ def settle_retries(batches: list[Call], timeline: Timeline) -> None:
         if call.request.purpose == Purpose.CREATE and call.object_id:
             by_ids.setdefault(progress.ids, []).append(call)
     spent: set[int] = set()
+    waiting: list[Call] = []
     for call, progress in progresses:
         if call.standing and call.outcome.state in BAD_STATES and (undone := progress.undone_ids):
             later = (each for each in by_ids.get(undone, ()) if id(each) not in spent)
             if retry := next((each for each in later if timeline.is_after(each.start, _seen_ended(call))), None):
                 spent.add(id(retry))
                 call.standing = False
+                if any(each.waiting for each in progress.results.values()):
+                    waiting.append(call)
+    retried = {call.input_digest for call in batches if id(call) in spent}
+    for call in waiting:
+        _wait_for_tool(call)
+        end = call.end or _seen_ended(call)
+        starts = (each.start for each in reversed(calls) if each.may_replace(call) and each.input_digest not in retried)
+        call.standing = not timeline.any_after(chain(starts, past.starts(end, timeline)), end)
+
+
+def _wait_for_tool(call: Call) -> None:
+    place, status = call.exchanges.index(call.deciding), call.outcome.provider_status
+    call.exchanges[place] = call.deciding = copy.copy(call.deciding)  # The original may be cached.
+    call.deciding.end_job(Outcome(state=State.WAITING_FOR_TOOL, reason=Reason.TOOL_REQUESTED, provider_status=status))
 
 
 def _seen_ended(call: Call) -> Point:

@@ -302,6 +302,10 @@ class Call:
             return self.exchanges[0].usage
         return max((each.usage for each in reversed(self.exchanges)), key=_certainty)
 
+    def may_replace(self, other: "Call") -> bool:
+        """Returns whether it could take another call's place. A warm-up answers nothing."""
+        return self is not other and (not self.request.warm_up or bool(other.request.warm_up))
+
     @property
     def is_fetched(self) -> bool:
         """Whether the run only looked at a call that another made. The run that made a call pays for it."""

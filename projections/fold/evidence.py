@@ -90,10 +90,10 @@ class Evidence:
         ]
         """The entries that left in order to wait. Their remaining work is not done, however the tool was settled."""
         self.calls = calls_with_sessions(self.exchanges, timeline)
-        for batch in (batches := list(filter(is_batch, self.calls))):
+        for batch in filter(is_batch, self.calls):
             decide_batch(batch)
         settle_standing(self.calls, history.calls, verdicts, timeline, consequential=self.consequential)
-        settle_retries(batches, timeline)
+        settle_retries(self.calls, history.calls, timeline)
         self.uses = [
             ToolUse(run.streams[timed.stream_id], use, is_dead=timed.stream_id in dead)
             for timed in self.facts(Kind.TOOL_PROPOSED)
@@ -179,7 +179,7 @@ class Evidence:
         outputs = {name for entry in self.entries for name in entry.output_tools}
         if not self.calls or not (restarts or outputs):
             return
-        starts = [call.start for call in reversed(self.calls)]
+        starts = [call.start for call in reversed(self.calls) if not call.request.warm_up]
         restarts = [
             each
             for each in restarts
@@ -209,11 +209,11 @@ class Evidence:
         return False
 
     def has_unread_traffic(self) -> bool:
-        """Returns whether messages that nobody read went over a WebSocket, and no later verdict accepts that."""
+        """Returns whether a model's traffic went by unread, and no later verdict accepts that."""
         return any(
             (request := timed.fact.detail.request) is not None
             and request.purpose == Purpose.UNREAD
-            and timed.fact.detail.reply is not None
+            and (timed.fact.detail.reply is not None or request.method != SOCKET_METHOD)  # Else it was refused.
             and not self.verdicts.accept(self.timeline.point(timed))
             for timed in self.facts(Kind.OTHER_REQUEST)
         )

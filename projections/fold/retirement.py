@@ -254,6 +254,7 @@ def _is_plain_call(call: Call, evidence: Evidence) -> bool:
         return False
     return (
         request.purpose == Purpose.CREATE
+        and not request.warm_up
         and call.end is not None
         and call.outcome.state not in UNENDED_STATES
         and evidence.is_whole_exchange(exchange.stream)

@@ -82,7 +82,7 @@ class _Index:
         calls: Iterable[Call] = reversed(self._calls.get(key, ()))
         if past := self._past.get(key):
             calls = heapq.merge(calls, reversed(past), key=beginning, reverse=True)
-        return (call for call in calls if call is not to)
+        return (call for call in calls if call.may_replace(to))
 
 
 def _insert(calls: list[Call], call: Call) -> None:
@@ -121,6 +121,7 @@ def settle_standing(
     """Marks the calls that another call or an accepted verdict has replaced."""
     index: _Index | None = None
     spent: set[int] = set()
+    latest = next((call for call in reversed(calls) if not call.request.warm_up), None)
     for call in calls:
         if (end := call.end) is None:
             continue
@@ -129,7 +130,7 @@ def settle_standing(
         if verdicts.value == "accepted" and (points := call.accepted_after()) and all(map(verdicts.accept, points)):
             call.standing = False
         elif state == State.COMPLETED:  # No state rests on this, so the clocks will do.
-            call.standing = calls[-1].started_at <= end.at
+            call.standing = latest is None or latest.started_at <= end.at
         elif is_bad and has_digest:
             index = index or _Index(calls, past.index)
             call.standing = not (
@@ -172,7 +173,7 @@ def replaced_for_good(ended: list[Call], timeline: Timeline, *, consequential: b
 
 
 def _starts(calls: list[Call], *, but: Call) -> Iterator[Point]:
-    return (each.start for each in reversed(calls) if each is not but)
+    return (each.start for each in reversed(calls) if each.may_replace(but))
 
 
 def _same_input(call: Call, index: _Index) -> Iterator[Call]:
@@ -230,7 +231,7 @@ def _is_taken_up(call: Call, end: Point, calls: Iterable[Call], spent: set[int],
         retries = request.fingerprint is not None and request.fingerprint == call.request.fingerprint
         continues = request.continues is not None and request.continues == call.object_id
         takes_up = retries or continues or request.replaces == call.exchanges[0].stream.id
-        if takes_up and later is not call and place not in spent and timeline.any_after([later.start], end):
+        if takes_up and later.may_replace(call) and place not in spent and timeline.any_after([later.start], end):
             spent.add(place)
             return True
     return False

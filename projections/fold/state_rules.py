@@ -6,6 +6,7 @@ docs/reference/states.md is generated from it.
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from runfold.projections.fold.calls import Call
 from runfold.projections.fold.evidence import Evidence
 from runfold.projections.fold.order import entry_id_of
 from runfold.projections.fold.spans import has_standing_failure, successes
@@ -87,9 +88,15 @@ def _was_capped(evidence: Evidence) -> bool:
     return is_capped and evidence.verdict != "accepted"
 
 
+def _counts(call: Call) -> bool:
+    """Returns whether a call bears on the run's state. A warm-up that went well shows no work."""
+    return not call.request.warm_up or (call.standing and call.outcome.state != State.COMPLETED)
+
+
 def _rests_on_embeddings(evidence: Evidence) -> bool:
     has_write = evidence.history.uses.has_write or any(use.proposal.access != Access.READ for use in evidence.uses)
-    return not (evidence.calls or has_write or evidence.verdict)
+    has_call = any(map(_counts, evidence.calls))
+    return not (has_call or has_write or evidence.verdict)
 
 
 _UNLESS_EXPIRED: Final = (
@@ -177,7 +184,7 @@ _UNLESS_EXPIRED: Final = (
         _waits_for_span,
     ),
     Rule(
-        "It had WebSocket traffic that nobody read, no later verdict accepts that, and no call gives another state",
+        "It had model traffic that nobody read, no later verdict accepts that, and no call gives another state",
         State.INCOMPLETE,
         Reason.UNREAD_TRAFFIC,
         lambda evidence: evidence.has_unread_traffic() and _of_calls(evidence)[0] == State.COMPLETED,

@@ -259,7 +259,7 @@ class OtherRequestView(View):
     path: str | None
     http_status: int | None
     purpose: str = "other"
-    """embed, unread (WebSocket traffic that runfold cannot read) or other. Only embeddings have the fields below."""
+    """embed, unread (model traffic that runfold cannot read) or other. Only embeddings have the fields below."""
     state: str | None = None
     model: str | None = None
     usage: UsageView | None = None

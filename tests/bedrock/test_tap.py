@@ -1,6 +1,7 @@
 """boto3 and aiobotocore, over HTTP."""
 
 import asyncio
+import contextlib
 import io
 import json
 import re
@@ -147,6 +148,19 @@ def test_other_model_traffic_is_shown_and_a_consequential_run_refuses_it(ledger,
         with pytest.raises(UnknownEventError):
             bedrock.invoke_model(modelId="meta.llama3", body="{}")
     assert len(provider.requests) == 2
+
+
+@pytest.mark.parametrize("answer", [Raw(b"{}"), HttpError(400)])
+def test_a_model_call_that_is_not_read_keeps_its_run_from_completing(ledger, provider, bedrock, answer):
+    provider.script(Reply("a"), Raw(b"{}"), answer)
+    with ledger.run("w", run_id="r"):
+        bedrock.invoke_model(modelId=MODEL, body=CLAUDE_BODY)["body"].read()
+        bedrock.invoke_model(modelId="amazon.titan-embed-text-v2:0", body="{}")
+        with contextlib.suppress(bedrock.exceptions.ClientError):
+            bedrock.invoke_model(modelId="meta.llama3-8b-instruct-v1:0", body="{}")
+    view = ledger.wait("r")
+    assert (view.state, view.reason) == ("incomplete", "unread_traffic")
+    assert [each.purpose for each in view.other_requests] == ["other", "unread"]
 
 
 @pytest.mark.anyio

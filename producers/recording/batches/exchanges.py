@@ -198,7 +198,9 @@ class BatchCreation(BatchExchange):
     def _record(self, how: Ending, error: BaseException | None) -> None:
         request, reply, entry = self.request, self._reply, self._entry
         request.fingerprint, request.input_digest = self._digest.hexdigest(), self._digest.hexdigest()[:32]
-        progress, status = BatchProgress(wire.asked_in(self._api, self._sent.view())), None
+        body = self._sent.view()
+        uploaded = self._batches.input(self._outgoing.host, wire.input_file_in(self._api, body))
+        progress, status = BatchProgress(uploaded or wire.asked_in(self._api, body)), None
         drafts = [
             Draft(Kind.CALL_STARTED, None, Detail(request=request, batch=progress.asked, span=self._span), at=self._at)
         ]

@@ -11,6 +11,7 @@ from runfold.producers.recording.batches.wire import Paths
 from runfold.producers.recording.entry import RecorderContext
 from runfold.schemas import Entry, Request, RunfoldError, Unknown
 from runfold.schemas.batches import BatchProgress
+from runfold.schemas.payloads import Batch
 
 _REMEMBERED: Final = 1000
 
@@ -48,6 +49,17 @@ class KnownBatches:
         self.runtime, self.stop_run = runtime, stop_run
         self._lock = threading.Lock()
         self._met: OrderedDict[tuple[str | None, str], KnownBatch] = OrderedDict()
+        self._inputs: OrderedDict[tuple[str | None, str], Batch] = OrderedDict()
+
+    def remember_input(self, host: str | None, file_id: str, asked: Batch) -> None:
+        with self._lock:
+            self._inputs[host, file_id] = asked
+            if len(self._inputs) > _REMEMBERED:
+                self._inputs.popitem(last=False)
+
+    def input(self, host: str | None, file_id: str | None) -> Batch | None:
+        """Returns what a file says of its items, if this process uploaded it."""
+        return self._inputs.get((host, file_id or ""))
 
     def remember(self, batch: KnownBatch) -> None:
         with self._lock:

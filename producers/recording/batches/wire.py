@@ -149,6 +149,13 @@ def asked_in(api: BatchApi, body: Any) -> Batch:
     return Batch()
 
 
+def input_file_in(api: BatchApi, body: Any) -> str | None:
+    try:
+        return label(dig(msgspec.json.decode(body), "input_file_id")) if api == BatchApi.OPENAI else None
+    except (ValueError, RecursionError):
+        return None
+
+
 def status_in(api: str, body: Any) -> Status | None:
     """Returns what a reply's body says, or None if it names no batch."""
     try:

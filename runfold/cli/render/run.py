@@ -69,7 +69,9 @@ def print_run(
         quotation("traceback", entry.error.traceback if entry.error else None)
     for other in run.other_requests:
         what = f"{other.method} {other.host or ''}{other.path or ''}"
-        if other.purpose == "unread":
+        if other.purpose == "unread" and other.method == "POST":
+            field("unread", f"{what}, {_http(other.http_status)}")
+        elif other.purpose == "unread":
             field("unread", what if other.http_status else f"{what}, refused")
         else:
             field("request", f"{what}, {_http(other.http_status)}")

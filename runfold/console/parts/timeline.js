@@ -138,7 +138,7 @@ function unknown(each, run) {
 const otherRequest = (each) => ({
   parent: each.span_id,
   icon: "globe",
-  name: `${each.purpose === "unread" ? "Unread WebSocket" : each.method} ${each.path ?? ""}`,
+  name: `${each.purpose === "unread" ? `Unread ${each.method === "POST" ? "POST" : "WebSocket"}` : each.method} ${each.path ?? ""}`,
   state: each.state,
   badge: each.state && each.state !== "completed" && html`<${Badge} state=${each.state} />`,
   start: each.at,

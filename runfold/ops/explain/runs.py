@@ -174,8 +174,13 @@ def no_evidence(context: ExplanationContext) -> None:
 
 
 def unread_traffic(context: ExplanationContext) -> None:
-    unread = [each for each in context.run.other_requests if each.purpose == Purpose.UNREAD and each.http_status]
-    for each in context.first_few(unread):
-        context.add_detail(f"From {when(each.at)} it used the WebSocket {each.host or ''}{each.path or ''}.")
+    unread = (each for each in context.run.other_requests if each.purpose == Purpose.UNREAD)
+    for each in context.first_few([each for each in unread if each.http_status or each.method == "POST"]):
+        where = f"{each.host or ''}{each.path or ''}"
+        if each.method == "POST":
+            answer = f"HTTP {each.http_status}" if each.http_status else "no reply"
+            context.add_detail(f"At {when(each.at)} it called a model at {where}, and got {answer}.")
+        else:
+            context.add_detail(f"From {when(each.at)} it used the WebSocket {where}.")
     context.add_detail("Its output, tools, usage and ending there are not recorded.")
     context.suggest_accepting()

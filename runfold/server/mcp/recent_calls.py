@@ -33,7 +33,7 @@ class FoldedCalls(NamedTuple):
 
 def is_call(detail: Detail | None) -> bool:
     request = detail and detail.request
-    return bool(request and request.purpose not in (Purpose.OTHER, Purpose.EMBED))
+    return bool(request and request.purpose not in (Purpose.OTHER, Purpose.EMBED, Purpose.UNREAD))
 
 
 def events_to_end(runtime: Runtime, run_id: str, reader: Callable[[], RunReader]) -> Iterator[Event]:

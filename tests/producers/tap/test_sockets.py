@@ -50,6 +50,25 @@ def test_each_create_is_a_call_of_the_run_in_which_it_is_sent(ledger, provider, 
     assert KEY.encode() not in stored_bytes(ledger)
 
 
+@pytest.mark.parametrize("warm_up", [{"generate": False}, {"prompt_cache_options": {"prewarm": True}}])
+def test_a_warm_up_is_no_answer_and_no_evidence(ledger, provider, sdks, warm_up):
+    nothing, tool = Reply(""), Reply(tool_calls=[ToolCall("f", {})])
+    stories = [
+        ([(HttpError(500), {}), (nothing, warm_up)], "failed"),
+        ([(tool, {}), (nothing, warm_up)], "waiting_for_tool"),
+        ([(nothing, warm_up)], "incomplete"),
+        ([(HttpError(500), warm_up), (Reply("a"), {})], "completed"),
+        ([(Reply("a"), {}), (HttpError(500), warm_up), (nothing, warm_up)], "completed"),
+    ]
+    for number, (steps, state) in enumerate(stories):
+        with sdks.openai.responses.connect() as socket, ledger.run("w", run_id=f"r{number}"):
+            for answer, options in steps:
+                provider.script(answer)
+                socket.send({"type": "response.create", "model": "m", "input": "x", **options})
+                read_reply(socket)
+        assert ledger.wait(f"r{number}").state == state, number
+
+
 def test_instrument_takes_clients_without_a_tap_and_leaves_other_sockets(ledger, provider):
     provider.responder = lambda request: Reply("ok") if request.api else Raw(b"pong")
     client, url = openai.OpenAI(api_key=KEY, base_url=provider.url + "/v1"), provider.url.replace("http", "ws")
