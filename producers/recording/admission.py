@@ -26,7 +26,8 @@ def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry
     if route.api is None and not route.harmless:
         sanitized = SanitizedRequest(outgoing)
         request, is_batch = sanitized.request, created_by(outgoing.method, outgoing.path or "", outgoing.headers)
-        if is_batch and not any(offer.tool == "mcp" for offer in offers_in_batch(sanitized.json or {}) or ()):
+        offers = offers_in_batch(sanitized.json or {}) if is_batch else None
+        if offers is not None and not any(offer.tool == "mcp" for offer in offers):
             return
         unknown = Unknown(category="endpoint", type=(request.path or "").partition("?")[0][:256])
         if entry.recorder_context.allowed_by(unknown) is None:
@@ -34,7 +35,7 @@ def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry
             if outgoing.method == SOCKET_METHOD:
                 cause = "WebSocket traffic that runfold cannot read was refused."
             elif is_batch:
-                cause = "A batch that offers a remote MCP server was not sent, since its writes could happen twice."
+                cause = "A batch that may offer a remote MCP server was not sent, since its writes could happen twice."
             drafts = [Draft(Kind.OTHER_REQUEST, None, Detail(request=request))]
             entry.new_stream().write([*drafts, Draft(Kind.UNKNOWN, cause, Detail(unknown=unknown))])
             stop(entry, unknown)

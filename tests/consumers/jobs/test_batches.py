@@ -297,8 +297,21 @@ def test_forgetting_the_run_takes_its_items_and_a_later_download_brings_none_bac
     assert b"Ann's secret" not in stored_bytes(ledger)
 
 
+@pytest.fixture
+def files_allowed(monkeypatch):
+    monkeypatch.setenv("RUNFOLD_ALLOW", "/v1/batches,/v1/models/m:batchGenerateContent")
+
+
+@pytest.mark.parametrize("form", ["openai", "gemini_file"])
+def test_a_consequential_run_refuses_a_batch_whose_requests_it_cannot_see(ledger, provider, sdks, form):
+    provider.script(Batch({"a": good(form)}))
+    with ledger.run("nightly", run_id="r", consequential=True), pytest.raises(UnknownEventError):
+        create(sdks, form, "a")
+    assert [each.path for each in provider.requests if "batch" in each.path.lower()] == []
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_a_consequential_run_creates_and_reads_a_batch(ledger, provider, sdks, form):
+def test_a_consequential_run_creates_and_reads_a_batch(files_allowed, ledger, provider, sdks, form):
     provider.script(Batch({"a": good(form), "b": good(form, "Long. " * 20_000)}))
     with ledger.run("nightly", run_id="r", consequential=True):
         read(sdks, form, create(sdks, form, "ab"))
@@ -306,7 +319,7 @@ def test_a_consequential_run_creates_and_reads_a_batch(ledger, provider, sdks, f
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_an_unknown_item_stops_a_consequential_run_and_is_withheld(ledger, provider, sdks, form):
+def test_an_unknown_item_stops_a_consequential_run_and_is_withheld(files_allowed, ledger, provider, sdks, form):
     provider.script(Batch({"a": good(form), "b": Reply("Hm.", unknown="item")}))
 
     def read_first():
@@ -348,7 +361,9 @@ def test_a_released_run_does_not_complete_on_the_unknown_item_and_an_allowed_typ
     assert state(ledger, "next") == ("completed", None)
 
 
-def test_a_consequential_run_gets_no_results_that_could_not_be_recorded(ledger, provider, sdks, monkeypatch):
+def test_a_consequential_run_gets_no_results_that_could_not_be_recorded(
+    files_allowed, ledger, provider, sdks, monkeypatch
+):
     def full(*_):
         raise OSError("disk full")
 
@@ -359,7 +374,7 @@ def test_a_consequential_run_gets_no_results_that_could_not_be_recorded(ledger, 
     assert state(ledger) == ("in_progress", "background")
 
 
-def test_the_gateway_breaks_off_a_download_that_stops_its_run(ledger, provider):
+def test_the_gateway_breaks_off_a_download_that_stops_its_run(files_allowed, ledger, provider):
     provider.script(Batch({"a": Reply("Hm.", unknown="item")}))
     with serving(ledger, provider.url) as url:
         client = through(url, run="r", consequential="true")
