@@ -77,7 +77,7 @@ FROM_THE_PROVIDER = {
     "failed": "http_error provider_error",
     "cancelled": "provider_cancelled",
     "incomplete": "token_limit provider_limit refusal content_filter invalid_arguments invalid_output "
-    "provider_stopped unknown_stop gap",
+    "provider_stopped unknown_stop gap items_failed items_missing",
     "in_progress": "paused",
     "waiting_for_tool": "tool_requested",
     "waiting_for_approval": "approval_requested",

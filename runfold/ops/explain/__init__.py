@@ -101,6 +101,10 @@ EXPLAINERS: Final[dict[str, Callable[[ExplanationContext], None]]] = {
     Reason.UNKNOWN_STOP: call_explainer(
         "Read the last frames. A server or a proxy left the reason out, or gave a new one."
     ),
+    Reason.ITEMS_FAILED: call_explainer(
+        "Find the failed items in its child runs, and send exactly those in a new batch.", "show"
+    ),
+    Reason.ITEMS_MISSING: call_explainer("Compare the items in its child runs with the batch's input.", "show"),
     Reason.GAP: call_explainer("See where the reply breaks. A proxy may drop or join frames."),
     Reason.STREAM_CUT: call_explainer("See where it ends. A proxy's idle or size limit is the usual cause."),
     Reason.CONNECTION_LOST: call_explainer(
