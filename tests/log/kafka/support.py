@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -57,13 +58,13 @@ def python(settings, code, *arguments):
 
 
 def finish(process, status=0):
-    """What it wrote to stdout and stderr."""
+    """What it wrote to stdout and stderr, less the warning that it went on while a new database was being migrated."""
     try:
         out, err = process.communicate(timeout=TIMEOUT_S)
     finally:
         process.kill()
     assert process.returncode == status, err
-    return out, err
+    return out, re.sub(r"For now, runs inherit only .* did not answer within .*\n", "", err)
 
 
 class Worker:

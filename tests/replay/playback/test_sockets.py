@@ -27,8 +27,9 @@ def test_a_socket_plays_back_with_its_errors_and_its_break(ledger, provider, aga
 
 
 def test_what_was_not_recorded_reaches_no_provider(ledger, provider, again):
+    provider.script(Reply("Hi"))
     with ledger.run("w", run_id="r"):
-        pass
+        Sdks(ledger, provider.url).openai.responses.create(model="m", input="hi")
     ledger.wait("r")
     sdks = Sdks(again()[1], "https" + provider.url.removeprefix("http"))
 
