@@ -9,6 +9,7 @@ import pytest
 
 import infra
 from runfold import Ledger
+from runfold.producers.recording import continuations
 from runfold.testing import ScriptedProvider
 from tests.quick import frozen_heap, quick_start  # noqa: F401
 from tests.sdks import Sdks
@@ -32,6 +33,7 @@ def clean_environment(monkeypatch, tmp_path):
         if is_ambient and not name.startswith("RUNFOLD_TEST_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("RUNFOLD_DIR", str(tmp_path / ".runfold"))
+    continuations._latest.clear()  # Each scripted provider gives out the same continuation tokens.
 
 
 @pytest.fixture
