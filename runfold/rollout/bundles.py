@@ -26,6 +26,9 @@ NO_FIXTURES: Final = "none"
 MAX_BUNDLE_CHARS: Final = 80_000
 """The limit of its JSON. A bundle must fit in one record of the control log, from which a rollback restores it."""
 
+APPLICATION: Final = "{application}"
+"""Stands, in a bundle's instructions, for those that the application gave."""
+
 _SLOT: Final = "{instructions}"
 _PORTABLE: Final = tuple(api for api in Api if APIS[api].portable)
 _RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in _PORTABLE}), *(api.value for api in _PORTABLE))
@@ -191,13 +194,27 @@ class Bundle(_Contents):
         ours["adapter"], theirs["adapter"] = self.adapters[api], other.adapters.get(api, self.adapters[api])
         return [layer for layer in LAYERS if ours[layer] != theirs[layer]]
 
-    def request(self, messages: Any = (), *, capabilities: Iterable[Capability | str] = ()) -> Request:
-        """Returns the bundle's request. `messages` are as `Request` takes them, and `capabilities` add to its own."""
-        target = self.target
-        rendering = self.rendering.get(target.api) or self.rendering.get(target.provider) or Rendering()
+    @property
+    def own_rendering(self) -> Rendering:
+        """The rendering for the bundle's own target."""
+        return self.rendering.get(self.target.api) or self.rendering.get(self.target.provider) or Rendering()
+
+    def instructions_for(self, application: str | None) -> str | None:
+        """Returns what the model is told, given the application's instructions. A bundle with none keeps those."""
+        instructions = (self.instructions or APPLICATION).replace(APPLICATION, application or "")
+        return self.own_rendering.template.replace(_SLOT, instructions) or None
+
+    def request(
+        self, messages: Any = (), *, instructions: str | None = None, capabilities: Iterable[Capability | str] = ()
+    ) -> Request:
+        """Returns the bundle's request.
+
+        `messages` are as `Request` takes them, `instructions` are the application's, and `capabilities` add to its own.
+        """
+        target, rendering = self.target, self.own_rendering
         return Request.model_validate(
             {
-                "instructions": rendering.template.replace(_SLOT, self.instructions) or None,
+                "instructions": self.instructions_for(instructions),
                 "messages": messages,
                 "output_schema": self.output_schema,
                 "tools": [

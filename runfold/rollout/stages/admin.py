@@ -8,6 +8,7 @@ from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability
+from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.rollback import Rollback, RollbackReport
 from runfold.rollout.stages.state import (
@@ -19,7 +20,6 @@ from runfold.rollout.stages.state import (
     RolloutEvent,
     RolloutState,
     Stage,
-    TrafficCriteria,
 )
 from runfold.rollout.stages.traffic import TrafficReport
 from runfold.rollout.targets import Clients

@@ -11,9 +11,10 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Final, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import JsonValue
 
 from runfold.projections.views.models import View
+from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.schemas import RunfoldError
 
 KILLED: Final = "killed"
@@ -67,13 +68,6 @@ class RolloutAction(StrEnum):
     KILL = "kill"
     REVIVE = "revive"
     ROLL_BACK = "roll_back"
-
-
-class TrafficCriteria(View):
-    """What each step with traffic must show. It is fixed at the start, before any result is known."""
-
-    min_runs: int = Field(default=20, ge=1, le=1000)
-    max_fault_percent: float = Field(default=5, ge=0, lt=100)
 
 
 class RolloutChange(View):

@@ -11,8 +11,9 @@ from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import pins
 from runfold.projections.views.models import RunSummary, RunView, View
 from runfold.rollout.stages.assignment import STEP_LABEL
+from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import Candidate, TrafficCriteria
+from runfold.rollout.stages.state import Candidate
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Access, Reason, State

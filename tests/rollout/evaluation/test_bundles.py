@@ -142,3 +142,19 @@ def test_two_layers_need_an_exception_for_that_candidate_and_those_layers(workfl
         with pytest.raises(LayerError, match="changes 2 layers of gpt: model, instructions"):
             check_layers(*pair, lacking)
     assert check_layers(*pair, decision("claude", "instructions", "model")).approved_by == "bob"
+
+
+@pytest.mark.parametrize(
+    ("own", "application", "sent"),
+    [
+        ("", "Ours {instructions} {application}", "Ours {instructions} {application}"),
+        ("", None, None),
+        ("{application}", None, None),
+        ("{application} Be brief.", "Ours.", "Ours. Be brief."),
+        ("Be brief.", "Ours.", "Be brief."),
+    ],
+)
+def test_a_bundle_keeps_extends_or_replaces_the_applications_instructions(workflow, own, application, sent):
+    bundle = workflow.bundle("gpt").model_copy(update={"instructions": own})
+
+    assert bundle.request("Hi", instructions=application).instructions == sent

@@ -5,7 +5,8 @@ import json
 from runfold.rollout import Rollout, Stage
 from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.stages.state import RolloutAction, TrafficCriteria
+from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.state import RolloutAction
 
 BY = {"actor": "ann", "reason": "For the test."}
 AGENT = {"principal": "agent", "tenant": "acme"}
