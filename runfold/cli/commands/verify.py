@@ -1,6 +1,7 @@
 """`runfold verify`."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,13 +28,14 @@ def verify(
         list[str] | None, typer.Option("--target", metavar="NAME", help="Only this target. It can be repeated.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Also probe what the manifest does not ask for.")] = False,
-    patience: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long a background job gets.")] = 120,
+    patience: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long each probe gets.")] = 120,
     scripted: Annotated[bool, typer.Option("--scripted", help="Rehearse against the scripted provider.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Probe a manifest's targets with small real requests.
 
-    The requests are billed. It exits with 1 if a target does not meet all that the manifest requires.
+    The requests are billed. It exits with 1 if a target does not meet all that the manifest requires, or if a
+    probe of that got no answer, whatever was known before.
     """
     from runfold.ledger import Ledger
     from runfold.rollout.manifest import Manifest
@@ -47,14 +49,14 @@ def verify(
     with Ledger() as ledger, contextlib.ExitStack() as stack:
         clients = _rehearsal(ledger, manifest, stack) if scripted else Clients(ledger)
         for name in chosen:
+            found: dict[str, Observation] = {}
+            note = functools.partial(_note_probe, found)
             try:
-                known = probe(
-                    ledger, manifest, name, clients, everything=everything, timeout=patience, on_probe=_print_progress
-                )
+                known = probe(ledger, manifest, name, clients, everything=everything, timeout=patience, on_probe=note)
             except TargetError as error:
                 known, reasons = None, [str(error)]
             else:
-                reasons = route(ledger, manifest, clients=clients).rejected.get(name, [])
+                reasons = route(ledger, manifest, clients=clients).rejected.get(name) or _unanswered(manifest, found)
             reports[name] = {"observations": known and known.model_dump(mode="json"), "rejected": reasons}
             if not as_json:
                 _show(manifest, name, known, reasons)
@@ -76,7 +78,17 @@ def _rehearsal(ledger: "Ledger", manifest: "Manifest", stack: contextlib.ExitSta
     return Clients(ledger, upstreams=Upstreams({name: Upstream(name, url, "scripted") for name in names}))
 
 
-def _print_progress(fact: str, found: "Observation") -> None:
+def _unanswered(manifest: "Manifest", found: dict[str, "Observation"]) -> list[str]:
+    required = {"modalities.text", *(each.fact for each in manifest.requirements if each.level == "required")}
+    return [
+        f"{fact}: Nothing was learned, and the earlier result stays. {each.detail}"
+        for fact, each in found.items()
+        if fact in required and each.status == "inconclusive"
+    ]
+
+
+def _note_probe(so_far: dict[str, "Observation"], fact: str, found: "Observation") -> None:
+    so_far[fact] = found
     if terminal.width() is not None:
         terminal.note(f"  {fact}: {found.status}")
 

@@ -1,16 +1,19 @@
 """What a probe works with: it sends through the SDK, and reads the result from the ledger."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from runfold import schemas
 from runfold.producers.adapters.registry import APIS, portable_form
+from runfold.producers.adapters.wire.shapes import dig
 from runfold.producers.providers import JobRoutes
 from runfold.projections.views.models import CallView
 from runfold.rollout import portable
 from runfold.rollout.portable import Capability, ErrorKind, Reply, Request
-from runfold.rollout.portable.options import sets_field, used_by
+from runfold.rollout.portable.options import merged, used_by
 from runfold.rollout.portable.renderer import options_of
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying.records import Status
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 MAX_OUTPUT_TOKENS: Final = 2048
 """Room for a model that reasons before its one word."""
 
+_THINKING_BUDGETS: Final = ("thinking.budget_tokens", "config.thinking_config.thinking_budget")
 _REFUSALS: Final = (ErrorKind.INVALID_REQUEST, ErrorKind.NOT_FOUND)
 _REFUSING_STATUSES: Final = (400, 404, 405, 422, 501)
 _ANSWERED: Final = (Reason.TOOL_REQUESTED, Reason.BACKGROUND, Reason.INVALID_OUTPUT, Reason.INVALID_ARGUMENTS)
@@ -70,23 +74,41 @@ class ProbeContext:
     ) -> None:
         self._ledger, self._clients, self._run = ledger, clients, run
         self.target, self.timeout, self._is_baseline = target, timeout, is_baseline
-        self._is_agent = is_agent
+        self._is_agent, self.deadline = is_agent, time.monotonic() + timeout
         self.reply: Reply | None = None
 
     def request(self, messages: Any, capabilities: Iterable[Capability] = (), **fields: Any) -> Request:
-        """Returns a request that makes room for the target's own options, as the workflow's requests must."""
+        """Returns a request that makes room for the target's own options, as the workflow's requests must.
+
+        An output limit among them is lowered to the probes' own, which leaves room for a budget of thinking.
+        """
+        self.check_time()
         form, options = portable_form(self.target.api), options_of(Request(), self.target)
         named = {*capabilities, *used_by(form, options) - {Capability.BACKGROUND, Capability.MANAGED_AGENTS}}
+        limit = MAX_OUTPUT_TOKENS + max(0, *(dig(options, *path.split(".")) or 0 for path in _THINKING_BUDGETS))
+        lowered: Any = {}
+        for path in (path.split(".") for path, field in form.reserved.items() if field == "max_output_tokens"):
+            if own := dig(options, *path):
+                lowered = merged(
+                    lowered, functools.reduce(lambda inner, key: {key: inner}, path[::-1], min(own, limit))
+                )
         if self._is_agent:
             named.add(Capability.MANAGED_AGENTS)
-        elif not sets_field(form, options, "max_output_tokens"):
-            fields["max_output_tokens"] = MAX_OUTPUT_TOKENS
-        return Request(messages=messages, capabilities=frozenset(named), **fields)
+        elif not lowered:
+            fields["max_output_tokens"] = limit
+        return Request(messages=messages, capabilities=frozenset(named), options={self.target.api: lowered}, **fields)
+
+    def check_time(self, text: str = "") -> None:
+        """Raises once the probe's time is over. As a stream's `on_text`, it closes the stream then."""
+        if time.monotonic() > self.deadline:
+            raise ProbeFailure(Status.INCONCLUSIVE, f"The probe had not ended after {self.timeout:g} s.")
 
     def ask(self, messages: Any, *, stream: bool = False, **fields: Any) -> CallView:
         """Sends a request, and returns the recorded call. Raises `ProbeFailure` unless the provider answered."""
         request = self.request(messages, **fields)
-        self.reply = reply = portable.send(self._run, self._clients, self.target, request, stream=stream)
+        self.reply = reply = portable.send(
+            self._run, self._clients, self.target, request, stream=stream, on_text=self.check_time
+        )
         if error := reply.error:
             # A key that lacks a permission is the account's answer, once a plain request has gone through.
             is_refusal = error.kind in _REFUSALS or (error.kind == ErrorKind.PERMISSION and not self._is_baseline)

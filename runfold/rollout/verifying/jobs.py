@@ -1,5 +1,6 @@
 """The probes of background jobs and stored replies."""
 
+import contextlib
 import time
 from typing import Any, Final
 
@@ -27,21 +28,26 @@ def _begun(context: ProbeContext, prompt: str, capability: Capability) -> str:
 def _fetch(context: ProbeContext, object_id: str, **options: Any) -> CallView:
     with context.stored_replies() as replies:
         fetched = getattr(replies, context.job_routes().sdk_fetch)(object_id, **options)
-        for _ in fetched if options else ():
-            pass
+        with fetched if options else contextlib.nullcontext(()) as events:
+            for _ in events:
+                context.check_time()
     return context.latest()
 
 
 def _awaited(context: ProbeContext, object_id: str) -> CallView:
-    deadline, pause = time.monotonic() + context.timeout, 0.25
+    pause = 0.25
     while _fetch(context, object_id).reason == Reason.BACKGROUND:
-        if time.monotonic() + pause > deadline:
-            raise ProbeFailure(
-                Status.INCONCLUSIVE, f"The job {object_id:.80} had not ended after {context.timeout:g} s."
-            )
-        time.sleep(pause)
-        pause = min(pause * 2, 4)
+        context.check_time()
+        time.sleep(pause := min(pause * 2, 4))
     return context.answered()
+
+
+def cancel_running(context: ProbeContext) -> None:
+    """Cancels the job that a probe leaves running, which would go on being billed."""
+    with contextlib.suppress(ProbeFailure):
+        if (call := context.latest()).reason == Reason.BACKGROUND:
+            with context.stored_replies() as replies:
+                replies.cancel(call.provider_object_id)
 
 
 def background(context: ProbeContext) -> ProbeEvidence:

@@ -1,6 +1,7 @@
 """Runs a target's probes, each as a run of its own, and records what they found."""
 
 from collections.abc import Callable
+from concurrent.futures import wait
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Final
 
@@ -9,18 +10,21 @@ from pydantic import ValidationError
 from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.targets import Clients, TargetError
+from runfold.rollout.verifying import jobs
 from runfold.rollout.verifying.context import ProbeContext, ProbeFailure
 from runfold.rollout.verifying.probes import PROBES
 from runfold.rollout.verifying.records import TEXT, Observation, Observations, Status, observations, record
 from runfold.run import open_entry_of
 from runfold.schemas import RunfoldError
 from runfold.util.config_files import FileError, Mistake
+from runfold.workflows.invocation import in_thread
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
 
 WORKFLOW: Final = "runfold.verify"
 """Probes are no work of the manifest's workflow, so they stay out of its figures."""
+_CANCEL_S: Final = 10
 
 
 def verify(
@@ -34,7 +38,7 @@ def verify(
     actor: str = "runfold",
     on_probe: Callable[[str, Observation], object] | None = None,
 ) -> Observations:
-    """Probes what the manifest requires or prefers, or `everything`. A background job gets `timeout` seconds.
+    """Probes what the manifest requires or prefers, or `everything`. Each probe gets `timeout` seconds.
 
     If a plain request fails, nothing more is sent: other failures would then say nothing of their capabilities.
     """
@@ -68,8 +72,11 @@ def _probe(ledger: "Ledger", manifest: Manifest, name: str, clients: Clients, fa
         context = ProbeContext(
             ledger, clients, manifest.targets[name], run, timeout, is_baseline=fact == TEXT, is_agent=is_agent
         )
+        probing = in_thread(lambda: probe(context))
         try:
-            detail, value = probe(context)
+            while not wait([probing], 0.05).done:  # An SDK's own timeout is for each read, and it tries again.
+                context.check_time()
+            detail, value = probing.result()
         except ProbeFailure as failure:
             status, detail = failure.status, failure.detail
         except portable.UnsupportedError as error:
@@ -78,6 +85,8 @@ def _probe(ledger: "Ledger", manifest: Manifest, name: str, clients: Clients, fa
             if isinstance(error, RunfoldError) or open_entry_of(run).turns or not manifest.targets[name].options:
                 raise
             raise TargetError(str(FileError(manifest.path, _refused_options(name, error)))) from error
+        if status != Status.SUPPORTED:
+            wait([in_thread(lambda: jobs.cancel_running(context))], _CANCEL_S)
         run.label({"verify.status": status})
         if status == Status.UNPROVEN:  # Or a reply that proves nothing would read completed.
             run.verdict("rejected", detail, actor="runfold")

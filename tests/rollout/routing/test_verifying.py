@@ -1,8 +1,12 @@
+import itertools
+import threading
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
+from runfold.producers.adapters.wire.shapes import dig
 from runfold.rollout.verifying import observations
 from runfold.rollout.verifying.probes import PROBES
 from runfold.testing import Raw, Reply, render
@@ -125,12 +129,65 @@ def test_nothing_follows_a_bad_key(world):
     assert len(world.provider.requests) == 1
 
 
-def test_a_job_that_does_not_end_is_inconclusive(world):
-    running = Reply(stop="in_progress", id="resp_1")
-    world.write("background = true").provider.responder = lambda request: (
-        running if len(world.provider.requests) > 1 else world.probes(request)
-    )
-    assert world.verify(timeout=0).facts["background"].status == "inconclusive"
+@pytest.fixture
+def late(monkeypatch):
+    """Once it is set, the probes' clock jumps a day at each reading."""
+    event, days = threading.Event(), itertools.count(1)
+    clock = SimpleNamespace(monotonic=lambda: next(days) * 86_400 if event.is_set() else 0)
+    monkeypatch.setattr("runfold.rollout.verifying.context.time", clock)
+    return event
+
+
+def test_a_job_that_does_not_end_is_inconclusive_and_is_cancelled(world, late):
+    def answer(request):
+        if request.object_id:
+            late.set()
+        return Reply(stop="in_progress", id="resp_1") if world.provider.requests[1:] else world.probes(request)
+
+    world.write("background = true").provider.responder = answer
+
+    found = world.verify().facts["background"]
+
+    assert (found.status, found.detail) == ("inconclusive", "The probe had not ended after 120 s.")
+    assert any(request.path.endswith("/resp_1/cancel") for request in world.provider.requests)
+
+
+def test_a_provider_that_never_answers_does_not_hold_verify(world, late):
+    over = threading.Event()
+    world.write().provider.responder = lambda request: (late.set(), over.wait(60), Reply("Late."))[-1]
+    try:
+        (found,) = world.verify().facts.values()
+        assert (found.status, found.detail) == ("inconclusive", "The probe had not ended after 120 s.")
+        assert world.ledger.view(found.evidence).state != "completed"
+    finally:
+        over.set()
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "path", "limit"),
+    [
+        ("gpt", "max_output_tokens = 100000", ["max_output_tokens"], 2048),
+        ("chat", "max_tokens = 100000", ["max_tokens"], 2048),
+        ("gemini", "config.max_output_tokens = 60000", ["generationConfig", "maxOutputTokens"], 2048),
+        ("claude", 'thinking = { type = "enabled", budget_tokens = 4000 }', ["max_tokens"], 6048),
+    ],
+)
+def test_a_probe_s_output_is_bounded_whatever_the_target_s_options(world, name, option, path, limit):
+    known = world.write(targets=[name], more=f"options.{option}").verify(name)
+    assert known.facts["modalities.text"].status == "supported"
+    assert dig(world.provider.requests[0].json, *path) == limit
+
+
+@pytest.mark.parametrize(("need", "exits"), [("required", 1), ("preferred", 0)])
+def test_the_command_fails_if_it_learned_nothing_of_what_is_required(world, need, exits):
+    world.write(**{need: 'modalities = ["image"]'}, targets=["gpt"]).verified()
+    answer_images_with(world, down(429))
+    Cli()("verify", world.folder, exits=exits)
+
+    world.provider.responder = lambda request: down(401)
+    reasons = Cli().json("verify", world.folder, exits=1)["targets"]["gpt"]["rejected"]
+    assert reasons[0].startswith("modalities.text: Nothing was learned")
+    assert world.route().ranked == ["gpt"]
 
 
 def test_observations_go_stale_with_time_and_with_a_new_snapshot(world):
