@@ -10,6 +10,7 @@ from typing import Final
 from runfold.log.records import EventBatch, RunKey, batch_of
 from runfold.projections.fold.status import RunStatus
 from runfold.projections.store.authority_tables import ApprovalDecision, decisions_in, expire, expiry_of
+from runfold.projections.store.clock import now_in
 from runfold.projections.store.database import Database
 from runfold.projections.store.writer import Store
 from runfold.schemas import Approval, Detail, Event, Kind, RunEvent, RunSnapshot
@@ -70,7 +71,7 @@ def _end_of(database: Database, grant: Approval, now: int) -> ApprovalDecision |
     """
     with database.transaction(writes=True) as db:
         if not database.is_sqlite:
-            now = db.exec_driver_sql("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint").scalar_one()
+            now = now_in(db)
         row = expire(db, grant.id, now)
     if row is not None and row.state == grant.state == "open" and row.expires_at is not None:
         return ApprovalDecision(grant, now, None)  # By the database's clock it has a moment left.

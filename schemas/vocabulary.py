@@ -261,6 +261,12 @@ class ToolStatus(StrEnum):
     RUNNING = "running"
 
 
+SUSPENDING: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
+"""The statuses at which a conversation stops and waits."""
+NOT_RUN: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.APPROVED, ToolStatus.APPROVAL_EXPIRED)
+"""The statuses of a write that needed an approval, and has not been sent."""
+
+
 class SpanStatus(StrEnum):
     """Where a span stands."""
 

@@ -1,7 +1,6 @@
 """Adds what the log says of one operation to the authority tables, in one transaction. No row moves backwards."""
 
 import json
-import time
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -17,6 +16,7 @@ from runfold.projections.store.authority_tables import (
     operations,
     watchers,
 )
+from runfold.projections.store.clock import now_in
 from runfold.projections.store.database import Database, storable
 from runfold.schemas import Access, Kind, Receipt
 from runfold.schemas.vocabulary import NO_EFFECT
@@ -102,7 +102,7 @@ class _Merge:
 
     def _advance(self, operation: Row) -> None:
         logged, rows = self._logged, self._attempts()
-        is_live = operation.state == "running" and self._now() < operation.deadline
+        is_live = operation.state == "running" and now_in(self._db) < operation.deadline
         if operation.tool == _HOSTED_REQUEST:
             # A reply in which no third party ran is logged as a success, and leaves the operation free.
             idle = {row.number for row in rows.values() if (row.receipt, row.source) == (Receipt.ABSENT, "executor")}
@@ -129,12 +129,6 @@ class _Merge:
             changes["updated_at"] = max(operation.updated_at, logged.reports[-1].at)
             self._db.execute(operations.update().where(self._this).values(changes))
             self._has_changed = True
-
-    def _now(self) -> int:
-        if self._database.is_sqlite:
-            return time.time_ns() // 1000
-        clock = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-        return int(self._db.exec_driver_sql(clock).scalar_one())
 
     def _attempts(self) -> dict[int, Row]:
         query = attempts.select().where(attempts.c.operation_id == storable(self._logged.id))

@@ -12,7 +12,8 @@ from runfold.projections.store.clock import time_in
 from runfold.projections.store.database import Database, among, storable
 from runfold.projections.store.resumption_tables import resumptions
 from runfold.projections.store.tables import runs
-from runfold.schemas import Access, Kind, RunSnapshot, State, ToolStatus
+from runfold.schemas import Access, Kind, RunSnapshot, State
+from runfold.schemas.vocabulary import SUSPENDING
 
 GRACE_S: Final = 0.25
 """An application that decides and then enters the run itself has this long to be seen there."""
@@ -24,7 +25,6 @@ _LAG: Final = 3_600_000_000
 """Microseconds. A hint for older events bears their time, so that a log that is folded again wakes no old run."""
 
 _CUTTING_SHORT: Final = (*SHUTDOWN_ERRORS, "unavailable", "retryable", "interrupted")
-_SUSPENDING: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
 
 
 def may_hold_cause(streams: Iterable[StreamFacts]) -> bool:
@@ -43,7 +43,7 @@ def may_leave_untold(evidence: Evidence, snapshot: RunSnapshot, before: RunSnaps
 def _may_be_cause(stream_id: str, fact: Fact) -> bool:
     kind, detail = fact.kind, fact.detail
     if detail.closing is not None and kind != Kind.CALL_CLOSED:
-        return detail.closing.how in _SUSPENDING or detail.closing.error_type in _CUTTING_SHORT
+        return detail.closing.how in SUSPENDING or detail.closing.error_type in _CUTTING_SHORT
     if kind in (Kind.TOOL_RECEIPT, Kind.TOOL_CONFIRMED, Kind.CALL_CLOSED):
         return "." not in stream_id  # It came from outside the run's entries: a settlement, or a follower's poll.
     if detail.entry is not None:

@@ -17,8 +17,9 @@ from runfold.projections.store.authority_tables import approvals, blocks, decisi
 from runfold.projections.store.tables import runs
 from runfold.projections.store.writer import Store
 from runfold.runtime.runtime import Runtime
-from runfold.schemas import Reason, ToolStatus
+from runfold.schemas import Reason
 from runfold.schemas.causes import CauseKind
+from runfold.schemas.vocabulary import NOT_RUN
 from runfold.workflows.authority.approval_records import announce_decisions
 from runfold.workflows.authority.deadlines import Deadlines
 from runfold.workflows.authority.operations import announce_settlements
@@ -31,7 +32,6 @@ _BUSY_S: Final = 0.25, 5.0
 _FOLD_POLL_S: Final = 0.02
 _MAX_ANCESTORS: Final = 64
 _FOR_GOOD: Final = (Reason.OWNER_CANCELLED, "forgotten", "imported")
-_WAITING: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.APPROVED, ToolStatus.APPROVAL_EXPIRED)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Inspector:
     def _tell_what_is_untold(self, status: RunStatus) -> bool:
         """Appends the decisions and settlements whose authors died before they did. Returns whether there were any."""
         context, run_id = self._runtime.tool_context, status.run.run_id
-        uses = (use for use in status.evidence.uses if use.standing and use.status in _WAITING)
+        uses = (use for use in status.evidence.uses if use.standing and use.status in NOT_RUN)
         states = {use.approval.id: use.approval.state for use in uses if use.approval}
         met = sa.select(watchers.c.subject_id).filter_by(run_id=run_id)
         untold = sa.select(settlements.c.operation_id).where(

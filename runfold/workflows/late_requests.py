@@ -12,15 +12,13 @@ from runfold.projections.fold.tools import ToolUse
 from runfold.projections.store.authority_tables import approvals, operations, watchers
 from runfold.projections.views.models import ToolRequestView, ToolUseView
 from runfold.schemas import Access, Reason, ToolStatus
+from runfold.schemas.vocabulary import NOT_RUN, SUSPENDING
 from runfold.workflows.authority.store import Phase
 from runfold.workflows.context import ToolContext
 from runfold.workflows.recorded_run import RecordedRun, entry_of, was_answered
 
 UNDECIDED_ERRORS: Final = ("unavailable", "retryable", "interrupted", "blocked", "read_only", "own_approval")
 """A use that ends in one of these has neither had an effect nor spent its grant. Another may still."""
-
-_SUSPENDED: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.IN_DOUBT, ToolStatus.UNCONFIRMED)
-_NOT_RUN: Final = (ToolStatus.WAITING_FOR_APPROVAL, ToolStatus.APPROVED, ToolStatus.APPROVAL_EXPIRED)
 
 
 class _LateRequest(ToolRequestView):
@@ -84,12 +82,12 @@ class _History:
 
     def untold(self, uses: list[ToolUseView]) -> ToolUseView | None:
         """Returns the last use with a request, if the model has yet to learn what came of their one operation."""
-        if uses[-1].status in _NOT_RUN and not uses[-1].standing:  # A verdict has accepted that it does not run.
+        if uses[-1].status in NOT_RUN and not uses[-1].standing:  # A verdict has accepted that it does not run.
             return None
         waiting, told = None, set[str]()
         for use in uses:
             closing = self._uses[use.id].closing
-            is_final = closing is not None and closing.how not in _SUSPENDED
+            is_final = closing is not None and closing.how not in SUSPENDING
             if closing is not None and is_final and closing.error_type in UNDECIDED_ERRORS:
                 continue
             if is_final and self._was_told(use):

@@ -8,7 +8,6 @@ An operation moves like this, and only from `absent` can it be claimed:
 
 import contextlib
 import json
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -17,6 +16,7 @@ from typing import Any, Final, NamedTuple
 import sqlalchemy as sa
 
 from runfold.projections.store.authority_tables import approvals, attempts, blocks, budgets, operations, pins, watchers
+from runfold.projections.store.clock import now_in
 from runfold.projections.store.database import Database, DatabaseError, storable
 from runfold.schemas import Attempt, Receipt
 from runfold.workflows.authority.deadlines import Deadlines, clock_readings
@@ -138,11 +138,7 @@ class Authority:
         """Yields a connection inside a transaction, and the database's time in microseconds."""
         self._restore_if_lost()
         with self.database.transaction(writes=writes, synced=writes and synced) as connection:
-            if self.database.is_sqlite:
-                yield connection, time.time_ns() // 1000
-            else:
-                clock = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-                yield connection, connection.exec_driver_sql(clock).scalar_one()
+            yield connection, now_in(connection)
 
     def read_state(self, subject: OperationRequest) -> AuthorityState:
         """Returns all that bears on a use of a tool. `claim` succeeds only while that still holds."""
