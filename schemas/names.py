@@ -9,6 +9,8 @@ MAX_NAME_CHARS: Final = 256
 MAX_LABELS: Final = 64
 MAX_LABEL_CHARS: Final = 1024
 TWIN_LABEL: Final = "rollout.for"
+JUDGE_PREFIX: Final = "judge:"
+"""The prefix of the workflow of a model judge's own runs."""
 MAX_STREAM_ID_BYTES: Final = 256
 
 

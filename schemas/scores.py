@@ -31,6 +31,12 @@ class ScoreSource(StrEnum):
 
     APPLICATION = "application"
     OPERATOR = "operator"
+    FUNCTION = "function"
+    """A judge's function. This and those below are given only by runfold."""
+    MODEL = "model"
+    """A model's judgement. The actor names the model."""
+    SCRIPTED = "scripted"
+    """The scripted provider, in the place of a judge's model."""
 
 
 def is_score_stream(stream_id: str) -> bool:

@@ -22,10 +22,10 @@ def draft_of(
     return Draft(Kind.SCORE, text or None, Detail(act=act, score=score_of(name, value, source.value)))
 
 
-def give_score(runtime: Runtime, run_id: str, score: Draft) -> None:
+def give_score(runtime: Runtime, run_id: str, score: Draft, id_prefix: str = "") -> None:
     """Records a score from outside the run. Raises LogError if the local log does not take it."""
     runtime.check_open()
-    runtime.append(checked_name("run id", run_id), [score], STREAM_PREFIX + new_id())
+    runtime.append(checked_name("run id", run_id), [score], STREAM_PREFIX + id_prefix + new_id())
     runtime.commit_or_raise(f"The score of the run {run_id!r}")
 
 

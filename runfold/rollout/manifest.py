@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
+from runfold.rollout.judges.declared import Judge, JudgeTable
 from runfold.rollout.targets import Target
 from runfold.schemas import RunfoldError
 from runfold.schemas.names import checked_name
@@ -129,6 +130,7 @@ class _File(Table):
     capabilities: _Capabilities = _Capabilities()
     targets: dict[str, Target] = Field(min_length=1, max_length=100)
     declared: dict[str, Declared] = {}
+    judges: dict[str, JudgeTable] = Field({}, max_length=20)
 
 
 class Requirement(NamedTuple):
@@ -155,6 +157,7 @@ class Manifest:
     declared: dict[str, Declared]
     """What is declared of each target. Every target has an entry."""
     stale_after: timedelta
+    judges: dict[str, Judge]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -177,6 +180,7 @@ class Manifest:
             targets=file.targets,
             declared={name: file.declared.get(name, Declared()) for name in file.targets},
             stale_after=timedelta(days=file.stale_after_days),
+            judges={name: Judge.of(name, table, path.parent, file.targets) for name, table in file.judges.items()},
         )
 
     @property
@@ -227,6 +231,11 @@ def _mistakes(file: _File) -> Iterator[Mistake]:
             if value and (other := getattr(first.setdefault(upstream, target), field)) != value:
                 problem = f"It uses the address and key of the upstream {upstream}, as a target in {other:.80} does."
                 yield Mistake(f"targets.{name:.80}.{field}", problem, f"Give each {field} an upstream of its own.")
+    for name, judge in file.judges.items():
+        if not _TARGET_NAME.fullmatch(name) or "." in name:
+            yield Mistake(f"judges.{name:.80}", "That cannot be a name.", "Use up to 64 letters, digits, - and _.")
+        if judge.target is not None and judge.target not in file.targets:
+            yield Mistake(f"judges.{name:.80}.target", "There is no such target.", choices(judge.target, file.targets))
     for name in file.declared:
         if name not in file.targets:
             yield Mistake(f"declared.{name:.80}", "There is no such target.", choices(name, file.targets))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from runfold.rollout.corpus.fixtures import Fixture
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.corpus.loader import Corpus, CorpusError
+from runfold.rollout.judges.rubrics import LEAD
 from runfold.rollout.targets import Clients, Target
 from runfold.testing import HttpError, Reply, ScriptedProvider, ToolCall, Usage
 from runfold.testing.request import Request
@@ -61,6 +62,9 @@ def scripted_model(
 
     def respond(request: Request) -> Answer:
         body = request.json if isinstance(request.json, dict) else {}
+        if any(isinstance(node, str) and node.startswith(LEAD) for node in _nodes(body)):
+            verdict = "pass" if "pass" in _nodes(_output_schema(request)) else "tie"
+            return _answer(json.dumps({"reason": "The scripted provider finds no fault.", "verdict": verdict}))
         earlier = held.get(body.get("previous_response_id") or body.get("previous_interaction_id"))
         if (fixture := earlier[0] if earlier else _recognised(corpus, body)) is None:
             return otherwise(request) if otherwise else HttpError(400, "The request is of no fixture in the corpus.")
