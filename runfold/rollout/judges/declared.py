@@ -65,7 +65,7 @@ class Judge(JudgeTable):
         found = {
             "name": name,
             "min_mean": default if table.min_mean is None else table.min_mean,
-            "version": digest([table.function, code, asked, table.pair]),
+            "version": digest([table.function, code, asked, table.pair, table.allow_redacted]),
             "model": target and target.model,
             "code": code,
         }

@@ -176,7 +176,7 @@ class Judges:
         given = asyncio.run(given) if inspect.iscoroutine(given) else given
         value, comment = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
         value = value.item() if type(value).__module__ == "numpy" else value
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        if not isinstance(value, numbers.Real) or (value < 0 or not value <= 1):
             raise NoScore("bad_value", f"It returned {value!r:.80}, and a score is a boolean or a number from 0 to 1.")
         return float(value), None if comment is None else str(comment), ScoreSource.FUNCTION
 
