@@ -17,10 +17,11 @@ from runfold.ops.runs import Verdict, cancel_in_entry, give_verdict_in_entry
 from runfold.ops.scores import draft_of, give_score_in_entry
 from runfold.producers.context.current import current_entry, restricting
 from runfold.producers.ingest.replies import ingest
-from runfold.producers.recording.entry import OpenEntry, Restriction
+from runfold.producers.recording.entry import EntryServing, OpenEntry, Restriction
 from runfold.producers.recording.headers import Origin, RunHeaders
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import ToolRequestView
+from runfold.runtime.attachment import Attachment
 from runfold.runtime.known_runs import KnownRun
 from runfold.runtime.order import known_before, log_name, origin_of, place_inside
 from runfold.runtime.runtime import Runtime
@@ -80,6 +81,8 @@ class EntryOptions:
     restriction: Restriction | None = None
     """Set by a rollout, which has pinned the run already."""
     resumption: Resumption | None = None
+    serving: EntryServing | None = None
+    """Set for the shadow of an attached run, which is pinned already."""
 
 
 class Run:
@@ -141,6 +144,8 @@ class Run:
         self._entry: OpenEntry | None = None
         self._outer: OpenEntry | None = None
         self._options = EntryOptions()
+        self._serving: EntryServing | None = None
+        """Set if this entry was assigned a bundle of its own, and has not merely inherited one."""
         self._adds_terms = False
         """Whether it states a tenant or terms that other processes have yet to learn."""
         self.tools = tuple(tools)
@@ -150,7 +155,7 @@ class Run:
             check_tools(runtime.tool_context, self.tools)
 
     def __enter__(self) -> Self:
-        entry = self._open(*self._read_history())
+        entry = self._open(*self._prepare(*self._attachment()))
         try:
             if self._needs_readying(entry):
                 self._make_ready()
@@ -160,9 +165,11 @@ class Run:
         return self
 
     async def __aenter__(self) -> Self:
-        entry = self._open(
-            *(await anyio.to_thread.run_sync(self._read_history) if self._may_exist else self._read_history())
-        )
+        attachment, key = self._attachment()
+        if self._may_exist or attachment:
+            entry = self._open(*await anyio.to_thread.run_sync(self._prepare, attachment, key))
+        else:
+            entry = self._open(*self._read_history())
         try:
             if self._needs_readying(entry):
                 await anyio.to_thread.run_sync(self._make_ready, abandon_on_cancel=True)
@@ -186,6 +193,8 @@ class Run:
                 await anyio.to_thread.run_sync(self._commit)
 
     def _commit(self) -> None:
+        if self._serving and self._serving.restriction.write_refused.is_set():
+            self._serving.refresh()
         self._runtime.commit()
         if self._runtime.spend.has_unstored:  # The run's next entry may be in another process.
             with contextlib.suppress(DatabaseError):
@@ -217,7 +226,9 @@ class Run:
         elif self._adds_terms:  # Its id may reach another process before the next commit.
             self._runtime.commit()
         is_guarded = self._entered.entry.consequential or self._entered.restrictions or self._options.resumption
-        if is_guarded and self._options.restriction is None and (self._may_exist or self._entered.restrictions):
+        if self._serving:
+            self._serving.begin(self._entered, self.tools)
+        elif is_guarded and self._options.restriction is None and (self._may_exist or self._entered.restrictions):
             from runfold.workflows.authority.pins import bind
 
             bind(self._runtime.tool_context, self._entered, is_new=not self._may_exist)
@@ -230,6 +241,30 @@ class Run:
             self._entered.stopped_by = self._runtime.stop_of(self.run_id) or earlier_stop(
                 self._runtime.tool_context, self.run_id
             )
+
+    def _attachment(self) -> tuple[Attachment | None, str | None]:
+        """Returns the rollout that assigns this entry, and the key that the runs around it give.
+
+        None assigns an entry that names its bundle, as a trial does, nor one that is bound by the run around it.
+        """
+        attachment = self._runtime.attached.get(self._workflow)
+        if attachment is None or "bundle.version" in self._labels or self._options.serving:
+            return None, None
+        if (outer := current_entry()) is None:
+            return attachment, None
+        is_same_work = outer.owner.run_id == self.run_id or outer.entry.workflow == self._workflow
+        if outer.trial_context or outer.is_read_only or (is_same_work and outer.restrictions):
+            return None, None
+        return attachment, outer.entry.user or outer.entry.session
+
+    def _prepare(self, attachment: Attachment | None, outer_key: str | None) -> tuple[KnownRun, Order]:
+        known, order = self._read_history()
+        self._serving = self._options.serving
+        if attachment is not None and known.owner.workflow in (None, self._workflow):
+            key = self._user or known.user or self._session or known.session or outer_key or self.run_id
+            waits = self._consequential or known.owner.consequential or self._options.resumption is not None
+            self._serving = attachment.admit(self.run_id, key, has_begun=bool(known.owner.workflow), waits=waits)
+        return known, order
 
     def _read_history(self) -> tuple[KnownRun, Order]:
         """Returns what is known of the run's earlier entries, and this entry's place after them and its verdicts."""
@@ -282,7 +317,8 @@ class Run:
             hosted = self._runtime.tool_context.job_policies.of_run(self.run_id, terms.hosted, hosted)
         kin = enclosing if enclosing.tenant in (None, tenant) else recorder.template  # Ids are their tenant's own.
         innermost = current_entry()  # Another ledger is no way out of a restriction.
-        restrictions = (*(innermost.restrictions if innermost else ()), *filter(None, [self._options.restriction]))
+        own = self._serving.restriction if self._serving else self._options.restriction
+        restrictions = (*(innermost.restrictions if innermost else ()), *filter(None, [own]))
         if self._options.headers.read_only:
             restrictions += (Restriction(f"run:{self.run_id}", read_only=True),)
         resumption = self._options.resumption
@@ -308,7 +344,7 @@ class Run:
             job_timeout_ms=int(self._job_timeout_ms or enclosing.job_timeout_ms),
             may_cancel=self._may_cancel or enclosing.may_cancel,
             causes=list(map(str, self.causes)),
-            read_only=any(each.read_only for each in restrictions),
+            read_only=any(each.read_only and not each.pin_terms for each in restrictions),  # An attached run may move.
             approval_timeout_ms=self._approval_timeout_ms or enclosing.approval_timeout_ms,
         )
         is_inside = outer is not None and self.run_id in (outer.owner.run_id, *outer.enclosing_run_ids)
@@ -323,7 +359,10 @@ class Run:
         def place(opened: OpenEntry) -> None:
             opened.order = structs.replace(order, clock=opened.clock.id)
 
-        self._entry = recorder.open(self.run_id, entry, self._labels, before=place)
+        labels = self._labels | dict(self._serving.labels if self._serving else {})
+        self._entry = recorder.open(self.run_id, entry, labels, before=place)
+        is_same_work = outer is not None and (not parent or outer.entry.workflow == self._workflow)
+        self._entry.serving = self._serving or (outer.serving if outer and is_same_work else None)
         self._entry.hosted = hosted
         self._entry.stopped_by = outer.stopped_by if outer else None
         self._entry.enclosing_run_ids = ancestors

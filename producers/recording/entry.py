@@ -132,9 +132,9 @@ class RecorderContext(Protocol):
             redact(drafts, self.redactor)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Restriction:
-    """What a rollout puts on a run, and so on its children."""
+    """What a rollout puts on a run, and so on its children. It changes when an attached run moves to another bundle."""
 
     scope: str
     """A block on it stops the run's writes."""
@@ -145,6 +145,25 @@ class Restriction:
     """The labels that its children get."""
     write_refused: threading.Event = field(default_factory=threading.Event)
     """Set once something was refused because the run is read-only."""
+    pin_terms: str = ""
+    """Set for an attached run, whose children are pinned with the same terms, so that they move with it."""
+    before_write: Callable[[], None] = lambda: None
+    """Called as a write is proposed. It may wait for the database."""
+
+
+class EntryServing(Protocol):
+    """How an attached rollout serves an entry, as far as the layers below it know."""
+
+    restriction: Restriction
+
+    @property
+    def labels(self) -> Mapping[str, str]: ...
+
+    def begin(self, entry: "OpenEntry", tools: Sequence[Callable[..., object]]) -> None:
+        """Takes note of the entry that has been opened. It may wait for the log and the database."""
+
+    def refresh(self) -> object:
+        """Moves the run to the stable bundle if it must. It may wait for the log and the database."""
 
 
 class OpenExchange(Protocol):
@@ -187,6 +206,8 @@ class OpenEntry:
         self.is_cap_stored = self.was_capped = False
         self.restrictions: tuple[Restriction, ...] = ()
         """The restrictions of the runs around it, and then its own."""
+        self.serving: EntryServing | None = None
+        """Set if a rollout is attached to its workflow, and has a bundle."""
         self.check_lease: Callable[[], None] | None = None
         """Inside a handler: raises once another process may have taken its run over."""
         self.unfinished: Exception | None = None

@@ -28,6 +28,7 @@ from runfold.projections.store.database import Database, DatabaseError
 from runfold.projections.store.writer import Store
 from runfold.projections.views.models import RunSummary, RunView
 from runfold.projections.views.queries import Queries
+from runfold.runtime.attachment import Attachment
 from runfold.runtime.backend import Backend
 from runfold.runtime.embedded import EmbeddedBackend
 from runfold.runtime.known_runs import KnownRun, KnownRuns
@@ -115,6 +116,8 @@ class Runtime(RecorderContext):
         self.writer = Writer(self.backend.log, self.backend.committed)
         self.controls = Controls(self.backend.control_log, settings.log_timeout)
         self.subscriptions: set[Subscriber] = set()
+        self.attached: dict[str, Attachment] = {}
+        """The attached rollouts, by workflow."""
         self.tails = Tails(self.backend.offset_log, self.controls)
         secret = settings.reply_secret
         self.reply_tokens = ReplyTokens(secret.get_secret_value() if secret else None, self.database)
@@ -407,6 +410,8 @@ class Runtime(RecorderContext):
         """
         if self._remaining is not None:
             return self._remaining
+        for attachment in () if from_signal else self.attached.values():
+            attachment.close()
         self._is_closing = True
         self.recorder.close(cause or LedgerClosedError("The ledger was closed while the run was open."))
         timeout = self.settings.log_timeout

@@ -212,6 +212,8 @@ class Guard:
             return self._refuse(use, request, contract.signature.masked(given), "invalid_arguments", message)
         operation_id = contract.operation_id(self._entry.entry.tenant, key.text)
         proposal = Proposal(contract, arguments, operation_id, amount, passed or {}, request, compensates)
+        for restriction in self._entry.restrictions if contract.writes else ():
+            restriction.before_write()
         if self._playback:
             return self._playback.use(proposal)
         self._tool_context.check_fit_for(contract)

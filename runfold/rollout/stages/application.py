@@ -8,7 +8,7 @@ import threading
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypedDict, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, Self, TypedDict, TypeVar, Unpack, cast
 
 import anyio
 
@@ -16,7 +16,9 @@ from runfold.producers.recording.entry import Restriction
 from runfold.rollout import portable
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.stages.assignment import REDO, Assigner, Assignment, RunRole, stop_reason
+from runfold.rollout.stages.attached import Attachment
 from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.shadows import Shadows
 from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError
 from runfold.rollout.targets import Clients
 from runfold.run import EntryOptions, Run, entry_options_of, set_entry_options
@@ -126,6 +128,13 @@ class RolloutApplication:
         self._log, self._clients, self._assigner = rollout_log, clients, assigner
         self._shadows: set[concurrent.futures.Future[None] | asyncio.Task[None]] = set()
         self._lock = threading.Lock()
+
+    def attach(self) -> Self:
+        """Serves every run of the workflow that this ledger enters from now on, by `Ledger.run` or a handler."""
+        attachment = Attachment(self._log, self._clients, self._assigner, Shadows())
+        if attachment.runtime.attached.setdefault(self._log.workflow, attachment) is not attachment:
+            raise RolloutError(f"A rollout of {self._log.workflow} is attached to this ledger already.")
+        return self
 
     def converse(
         self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Unpack[RunOptions]

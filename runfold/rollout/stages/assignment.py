@@ -18,8 +18,13 @@ from runfold.util.config_files import FileError
 from runfold.workflows.authority.pins import ROLE_LABEL, Pin, pin_of, pinned, twin_id
 
 RunRole = Literal["stable", "shadow", "read_only", "canary"]
+MoveCause = Literal["write", "failure", "unsupported", "stopped"]
 
 STEP_LABEL: Final = "rollout.step"
+MOVED_LABEL: Final = "rollout.moved"
+MOVED_TO_LABEL: Final = "rollout.moved_to"
+FAULT_LABEL: Final = "rollout.fault"
+ATTACHED_LABEL: Final = "rollout.attached"
 REDO: Final = "Do its work in a new run: no guarded tool repeats a write."
 
 _CAPABILITIES_LABEL: Final = "rollout.capabilities"
@@ -42,6 +47,11 @@ class Assignment(View):
     role: RunRole
     capabilities: tuple[str, ...] = ()
     step: str | None = None
+    attached: str | None = None
+    """For an attached run, a digest of its id. Its children have the same."""
+    moved: MoveCause | None = None
+    """Why the attached run has left the bundle that it began on."""
+    moved_from: str | None = None
 
     @property
     def is_read_only(self) -> bool:
@@ -49,7 +59,11 @@ class Assignment(View):
 
     @property
     def labels(self) -> dict[str, str]:
+        """A run that has moved keeps the labels of its first assignment, as evidence of that bundle."""
+        if self.moved:
+            return {MOVED_LABEL: self.moved, MOVED_TO_LABEL: self.version}
         labels = {ROLE_LABEL: self.role, STEP_LABEL: self.step, _CAPABILITIES_LABEL: ",".join(self.capabilities)}
+        labels[ATTACHED_LABEL] = self.attached and "true"
         return {name: value for name, value in labels.items() if value}
 
     @classmethod
@@ -111,6 +125,20 @@ class Assigner:
     def bundle(self, version: str) -> Bundle:
         return self._log.bundle(self._log.cached(), version)
 
+    def stable(self, run_id: str) -> Assignment:
+        """Returns the assignment that an attached run would move to."""
+        return stable_assignment(self._log.cached())
+
+    def stop_reason(self, version: str) -> str | None:
+        """Returns why the bundle may start no write. It answers from memory."""
+        try:
+            return stop_reason(self._log.cached(), version)
+        except RolloutError as error:
+            return str(error)
+
+    def released_models(self) -> set[str]:
+        return {self.bundle(each.version).target.model for each in self._log.cached().releases}
+
     def _pin_for(self, run_id: str) -> Pin | None:
         """Returns the run's pin, or that of the run that took over.
 
@@ -134,11 +162,12 @@ class Assigner:
         """Pins the run, and returns the assignment that holds. Returns None if the bundle is stopped."""
         if assignment.version in self._log.cached().stopped:
             return None
-        held = pinned(self._tool_context, wanted := self._pin(run_id, assignment))
+        held = pinned(self._tool_context, wanted := self.pin_with(run_id, assignment))
         return None if held is None else assignment if held == wanted else self._resumed(held)
 
-    def _pin(self, run_id: str, assignment: Assignment) -> Pin:
-        return Pin(run_id, self._log.scope(assignment.version), assignment.is_read_only, assignment.model_dump_json())
+    def pin_with(self, run_id: str, assignment: Assignment) -> Pin:
+        terms = assignment.model_dump_json(exclude_none=True)
+        return Pin(run_id, self._log.scope(assignment.version), assignment.is_read_only, terms)
 
     def _resumed(self, pin: Pin) -> Assignment:
         assignment = Assignment.model_validate_json(pin.terms) if pin.terms else None
@@ -190,7 +219,7 @@ class PlaybackAssigner(Assigner):
         assignment, *others = sorted(recorded, key=lambda each: (each.role == "shadow", each.role == "stable"))
         for other in others:
             if other.role == "stable":  # Kept for the handover, which another process may come to.
-                pinned(self._tool_context, self._pin(twin_id(run_id, "read_only"), other))
+                pinned(self._tool_context, self.pin_with(twin_id(run_id, "read_only"), other))
         return (
             run_id,
             self.pin(run_id, assignment) or assignment,

@@ -16,6 +16,9 @@ from runfold.workflows.context import ToolContext
 ROLLOUT: Final = "rollout"
 """The kind of the controls that are a rollout's events."""
 ROLE_LABEL: Final = "rollout.role"
+_ATTACHED: Final = '"attached":'
+IS_ATTACHED: Final = pins.c.terms.contains(_ATTACHED)
+"""Selects the pins of attached runs and their children. Those move to the stable bundle when their own is stopped."""
 
 
 class Pin(NamedTuple):
@@ -23,7 +26,11 @@ class Pin(NamedTuple):
     scope: str
     read_only: bool
     terms: str
-    """What the rollout chose, as JSON. Empty for a child of such a run."""
+    """What the rollout chose, as JSON. Empty for a child of such a run, unless that is attached."""
+
+    @property
+    def is_attached(self) -> bool:
+        return _ATTACHED in self.terms
 
 
 def twin_id(run_id: str, role: str) -> str:
@@ -40,13 +47,28 @@ def pin_of(tool_context: ToolContext, run_id: str) -> Pin | None:
         return None if row is None else Pin(*row)
 
 
-def pinned(tool_context: ToolContext, wanted: Pin) -> Pin | None:
-    """Pins a run, and returns its pin: of rivals, the first holds. It returns None if the wanted scope is blocked."""
+def pinned(tool_context: ToolContext, wanted: Pin, replacing: Pin | None = None) -> Pin | None:
+    """Pins a run, and returns its pin: of rivals, the first holds. It returns None if the wanted scope is blocked.
+
+    The pin that it is `replacing` gives way, and so do those of the run's children, which have the same terms.
+    """
     with tool_context.authority.transaction(writes=True, synced=False) as (db, _):
-        if db.execute(blocks.select().filter_by(scope=wanted.scope).limit(1)).first():
+        if _is_blocked(db, wanted.scope):
             return None
+        if replacing is not None:
+            moved = pins.update().filter_by(scope=replacing.scope, terms=replacing.terms)
+            db.execute(moved.values(scope=wanted.scope, read_only=wanted.read_only, terms=wanted.terms))
         _insert(tool_context, db, wanted)
         return Pin(*db.execute(pins.select().filter_by(run_id=wanted.run_id)).one())
+
+
+def is_blocked(tool_context: ToolContext, scope: str) -> bool:
+    with tool_context.authority.transaction() as (db, _):
+        return _is_blocked(db, scope)
+
+
+def _is_blocked(db: sa.Connection, scope: str) -> bool:
+    return db.execute(blocks.select().filter_by(scope=scope).limit(1)).first() is not None
 
 
 def bind(tool_context: ToolContext, entry: OpenEntry, *, is_new: bool) -> None:
@@ -63,7 +85,8 @@ def bind(tool_context: ToolContext, entry: OpenEntry, *, is_new: bool) -> None:
         with tool_context.authority.transaction(writes=True, synced=False) as (db, _):
             if not entry.is_read_only:
                 db.execute(pins.delete().filter_by(run_id=run_id, read_only=True, terms=""))
-            is_first = _insert(tool_context, db, Pin(run_id, restriction.scope, entry.is_read_only, ""))
+            pin = Pin(run_id, restriction.scope, entry.is_read_only, restriction.pin_terms)
+            is_first = _insert(tool_context, db, pin)
         if is_first and restriction.labels:
             entry.append(Kind.LABELLED, Detail(labels=dict(restriction.labels)))
     elif not entry.restrictions and tool_context.is_shared:

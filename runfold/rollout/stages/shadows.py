@@ -1,0 +1,113 @@
+"""Runs a process's shadows beside the real work, which never waits for one and never sees one fail."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Final
+
+from runfold.producers.context import current, spans
+from runfold.producers.recording.turns import listener
+from runfold.rollout.stages.assignment import MOVED_LABEL
+from runfold.run import Run
+from runfold.schemas import RunfoldError
+from runfold.workflows.invocation import in_thread
+
+logger: Final = logging.getLogger("runfold")
+
+MAX_SHADOWS: Final = 16
+"""The most shadows at once in a process. A run that would be one more gets none."""
+_CLOSING_WAIT_S: Final = 5.0
+
+_Shadow = concurrent.futures.Future[None] | asyncio.Task[None]
+
+
+class Shadows:
+    def __init__(self) -> None:
+        self._running: set[_Shadow] = set()
+        self._open: set[Run] = set()
+        self._lock = threading.Lock()
+
+    def start(self, run: Callable[[], Run | None], work: Callable[[Run], object], *, is_apart: bool = True) -> None:
+        """Calls `work` in a thread, inside the entry that `run` returns. If it `is_apart`, that has no parent."""
+
+        def shadow() -> None:
+            with suppress_failure():
+                _leave_real_run(is_apart)
+                if entry := run():
+                    with entry, self._watched(entry):
+                        work(entry)
+
+        self._add(lambda: in_thread(shadow))
+
+    def astart(
+        self, run: Callable[[], Run | None], work: Callable[[Run], Awaitable[object]], *, is_apart: bool = True
+    ) -> None:
+        """Does what `start` does, in a task on the running asyncio loop."""
+
+        async def shadow() -> None:
+            with suppress_failure(SystemExit):  # From a task, it would stop the application's loop.
+                _leave_real_run(is_apart)
+                if entry := await asyncio.to_thread(run):
+                    async with entry:
+                        with self._watched(entry):
+                            await work(entry)
+
+        self._add(lambda: asyncio.get_running_loop().create_task(shadow()))
+
+    def _add(self, start: Callable[[], _Shadow]) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):  # No thread or task to be had.
+            if len(self._running) < MAX_SHADOWS:
+                self._running.add(shadow := start())
+                shadow.add_done_callback(self._running.discard)
+
+    @contextlib.contextmanager
+    def _watched(self, run: Run) -> Iterator[None]:
+        self._open.add(run)
+        try:
+            yield
+        except asyncio.CancelledError:
+            _abandon(run)
+            raise
+        finally:
+            self._open.discard(run)
+
+    def wait(self, timeout: float) -> bool:
+        threads = [each for each in self._running.copy() if isinstance(each, concurrent.futures.Future)]
+        return not concurrent.futures.wait(threads, timeout).not_done
+
+    async def await_(self, timeout: float) -> bool:
+        loop = asyncio.get_running_loop()
+        tasks = [each for each in self._running.copy() if isinstance(each, asyncio.Task) and each.get_loop() is loop]
+        return not (tasks and (await asyncio.wait(tasks, timeout=timeout))[1])
+
+    def close(self) -> None:
+        self.wait(_CLOSING_WAIT_S)
+        for run in self._open.copy():
+            _abandon(run)
+
+
+def _leave_real_run(is_apart: bool) -> None:
+    """Takes this thread or task out of the real run. The application's own context variables stay."""
+    listener.set(None)
+    if is_apart:
+        current.links.set(())
+        spans.scopes.set(())
+
+
+def _abandon(run: Run) -> None:
+    """Ends a shadow that its process cannot wait for, so that it does not count against the candidate."""
+    with contextlib.suppress(RunfoldError):
+        run.label({MOVED_LABEL: "stopped"})
+        run.cancel("Its process ended before it did.", actor="runfold")
+
+
+@contextlib.contextmanager
+def suppress_failure(*also: type[BaseException]) -> Iterator[None]:
+    """Logs and suppresses the exception of a run without effects. The ledger has its failure."""
+    try:
+        yield
+    except (Exception, *also) as error:
+        logger.info("A candidate's run without effects raised %s.", type(error).__name__)
