@@ -29,6 +29,14 @@ _MOST_NAMED: Final = 5
 IN_FLIGHT: Final = (State.CREATED, State.IN_PROGRESS, State.WAITING_FOR_APPROVAL, State.WAITING_FOR_TOOL)
 
 
+class ScoreCount(View):
+    name: str
+    judge: str | None
+    """function or model, for a judge's score."""
+    scored: int
+    below: int
+
+
 class TrafficReport(View):
     sound: list[str]
     """Run ids, the latest first."""
@@ -40,6 +48,12 @@ class TrafficReport(View):
     """Runs without a fault that never called the candidate's model, and so say nothing of it."""
     alarms: list[str]
     """What stops a rollout however rare it is."""
+    excused: dict[str, str] = {}
+    """What went wrong in the runs that count neither for the candidate nor against it, by run id."""
+    scores: list[ScoreCount] = []
+    """One for each score of the bar."""
+    warnings: list[str] = []
+    """That no watcher is alive, or that a judge gives no scores."""
 
     def objections(self, bar: TrafficCriteria) -> list[str]:
         found, judged = list(self.alarms), len(self.sound) + len(self.faults)
