@@ -289,7 +289,7 @@ class ScoreView(View):
     """Null if it has none, or the run keeps no content."""
     actor: str | None
     source: str
-    """Where it came from: application or operator."""
+    """application, operator, or a judge's: function, model (a model's judgement; see `actor`) or scripted."""
     at: datetime
 
 

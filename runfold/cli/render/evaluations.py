@@ -68,6 +68,8 @@ def print_evaluation(evaluation: "Evaluation", historical: Sequence[str], *, eve
     layout.field(
         "corpus", f"{evaluation.corpus_version}, {phrases.count(sum(evaluation.fixtures.values()), 'fixture')}"
     )
+    for name, judge in evaluation.judges.items():
+        layout.field("judge", f"{judge.title(name)} {text.needed_by(judge)}")
     layout.field("date", phrases.timestamp(evaluation.finished_at or evaluation.started_at))
     layout.field("spent", text.spent_in_all(evaluation))
     terminal.say()
@@ -82,15 +84,14 @@ def print_evaluation(evaluation: "Evaluation", historical: Sequence[str], *, eve
         if any(interval for _, interval in cells):
             rows.append([("  95% interval", "dim"), *((interval or "-", "dim") for _, interval in cells)])
     layout.table([Column("MEASURE"), *titles, *([Column("DIFFERENCE")] if evaluation.baseline else [])], rows)
-    listed = [each for each in evaluation.results if every_run or not each.trial.accepted]
-    listed.sort(key=lambda each: (each.role != "candidate", not each.trial.breaches))
+    listed = text.worst_first(evaluation, every_run=every_run)
     if shown := listed if every_run else listed[:_MOST_FAULTS]:
         terminal.say()
         columns = [Column("RUN"), Column("BUNDLE"), Column("OUTCOME")]
         said = ([it.trial.run_id, it.role, " ".join([f"{text.outcome(it)}.", *text.notes(it)])] for it in shown)
         layout.table(columns, said)
     if len(shown) < len(listed):
-        terminal.say(f"{len(listed) - len(shown):,} more were not accepted. The report has them all.")
+        terminal.say(f"{len(listed) - len(shown):,} more fell short. The report has them all.")
     terminal.say()
     for caveat in caveats(evaluation):
         terminal.paragraph((caveat, "dim"))

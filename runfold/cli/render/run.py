@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         ToolUseView,
     )
 
+_JUDGEMENTS: Final = {"model": "(a model's judgement)", "scripted": "(a scripted judgement)"}
 _EVIDENCE_CHARS: Final = 300
 
 
@@ -55,7 +56,8 @@ def print_run(
         field("children", f"{spent} more, in {phrases.count(descendants.runs, 'run')} at any depth")
     field("verdict", listed(run.verdict, run.verdict_reason, between=": "))
     for score in run.scores:
-        given = listed(f"{score.name}={phrases.score(score.value)}", score.actor and f"by {score.actor}", between=" ")
+        said = f"{score.name}={phrases.score(score.value)}"
+        given = listed(said, _JUDGEMENTS.get(score.source), score.actor and f"by {score.actor}", between=" ")
         field("score", listed(given, score.comment, between=": "))
     field("parent", run.parent_run_id)
     for child in run.child_run_ids:

@@ -1,16 +1,17 @@
 """Compares the candidate with the baseline. What is not known is absent, and never 0."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Final, Literal, NamedTuple
 
 from runfold.projections.views.models import View
 from runfold.rollout.corpus import FixtureKind
 from runfold.rollout.evaluation import intervals
 from runfold.rollout.evaluation.intervals import Interval, Sums
-from runfold.rollout.evaluation.results import BundleRole, Evaluation, TrialResult, task_success
+from runfold.rollout.evaluation.results import BundleRole, Evaluation, TrialResult
 
-Unit = Literal["percent", "minutes", "seconds", "tokens", "usd"]
+Unit = Literal["percent", "minutes", "seconds", "tokens", "usd", "score"]
 
 
 class Figure(View):
@@ -41,7 +42,6 @@ class _Measure(NamedTuple):
     title: str
     unit: Unit
     of: Callable[[TrialResult], Sums | None]
-    lack: str = "not reported"
 
 
 _NONE_ACCEPTED: Final = "no accepted run"
@@ -53,19 +53,20 @@ def compare(evaluation: Evaluation) -> list[Comparison]:
     for review in evaluation.reviews:
         minutes[review.run_id] += review.minutes
     measures = [
-        _Measure(
-            "reviewer_effort",
-            "Reviewer effort",
-            "minutes",
-            lambda it: _one(minutes.get(it.trial.run_id)),
-            "not entered",
-        ),
+        _Measure("reviewer_effort", "Reviewer effort", "minutes", lambda it: _one(minutes.get(it.trial.run_id))),
         _Measure("time_to_verified_outcome", "Time to verified outcome", "seconds", lambda it: _one(it.trial.seconds)),
         _Measure("input_tokens", "Input tokens", "tokens", lambda it: _one(it.trial.input_tokens)),
         _Measure("output_tokens", "Output tokens", "tokens", lambda it: _one(it.trial.output_tokens)),
         _Measure("cached_input", "Input read from cache", "percent", _cached),
     ]
-    return [_success(evaluation), *(_mean(evaluation, each) for each in measures), _unit_cost(evaluation)]
+    roles = evaluation.contenders
+    clear = {role: [(it, it.trial.succeeded) for it in evaluation.of(role) if not it.trial.breaches] for role in roles}
+    found = [_share("task_success", "Task success", "percent", clear, "no run cleared the gates")]
+    for name, judge in evaluation.judges.items():
+        scores = {role: evaluation.scores(role, name) for role in roles}
+        title = f"{'Pair score' if judge.pair else 'Score'} {judge.title(name)}"
+        found.append(_share(f"score.{name}", title, "score", scores, None if judge.pair else "not scored"))
+    return [*found, *(_mean(evaluation, each) for each in measures), _unit_cost(evaluation)]
 
 
 def caveats(evaluation: Evaluation) -> list[str]:
@@ -79,6 +80,11 @@ def caveats(evaluation: Evaluation) -> list[str]:
         found.append(f"The baseline breached {', '.join(breaches)}. Those runs are left out, except for their cost.")
     if not evaluation.complete:
         found.append("Not every trial has run, so the figures may yet change.")
+    for name, judge in evaluation.judges.items():
+        if lacking := sum(len(evaluation.unscored(role, name)) for role in evaluation.contenders):
+            found.append(f"The figures of {name} leave out {lacking:,} of the accepted runs, which it did not score.")
+        if judge.model:
+            found.append(f"The scores of {name} are a model's judgement, by {judge.model}, and it can be wrong.")
     if missing := [kind for kind in FixtureKind if kind not in evaluation.fixtures]:
         found.append(f"The corpus has no fixture of these kinds: {', '.join(missing)}.")
     if "model" in evaluation.labelled_by:
@@ -128,26 +134,30 @@ def _difference(sums: dict[BundleRole, dict[str, Sums]], seed: object) -> Figure
     return Figure(**found._asdict(), note=note) if found else Figure()
 
 
-def _success(evaluation: Evaluation) -> Comparison:
-    figures: dict[BundleRole, Figure] = {}
-    found: list[Interval] = []
-    for role in evaluation.contenders:
-        clear = [each for each in evaluation.of(role) if not each.trial.breaches]
-        figures[role] = Figure(note="no run cleared the gates")
-        if (share := task_success(clear)) is not None:
-            found.append(intervals.proportion(float(share), len({each.trial.fixture_id for each in clear})))
-            figures[role] = _figure(found[-1], len(clear), "percent")
-    difference = Figure(**intervals.proportion_difference(*found)._asdict()) if len(found) == 2 else Figure()
-    return _comparison("task_success", "Task success", "percent", figures, difference)
+def _share(
+    name: str, title: str, unit: Unit, given: Mapping[BundleRole, Sequence[tuple[TrialResult, float]]], lack: str | None
+) -> Comparison:
+    """Compares the means of values from 0 to 1. None spread more than yes and no do, so Wilson's interval serves."""
+    found = {
+        role: intervals.proportion(fmean(value for _, value in runs), len({it.trial.fixture_id for it, _ in runs}))
+        for role, runs in given.items()
+        if runs
+    }
+    figures = {
+        role: _figure(found[role], len(given[role]), unit) if given[role] else Figure(note=lack) for role in given
+    }
+    difference = Figure(**intervals.proportion_difference(*found.values())._asdict()) if len(found) == 2 else Figure()
+    return _comparison(name, title, unit, figures, difference)
 
 
 def _mean(evaluation: Evaluation, measure: _Measure) -> Comparison:
     figures: dict[BundleRole, Figure] = {}
     sums: dict[BundleRole, dict[str, Sums]] = {}
+    lack = "not entered" if measure.name == "reviewer_effort" else "not reported"
     for role in evaluation.contenders:
         accepted = [each for each in evaluation.of(role) if each.trial.accepted]
         sums[role] = _by_fixture(accepted, measure.of)
-        figures[role] = Figure(note=measure.lack if accepted else _NONE_ACCEPTED)
+        figures[role] = Figure(note=lack if accepted else _NONE_ACCEPTED)
         if found := intervals.ratio(list(sums[role].values()), seed=(evaluation.seed, measure.name)):
             figures[role] = _figure(found, sum(measure.of(each) is not None for each in accepted), measure.unit)
     difference = _difference(sums, (evaluation.seed, measure.name))
@@ -183,7 +193,7 @@ def _comparison(
         measure=name,
         title=title,
         unit=unit,
-        more_is_better=unit == "percent",
+        more_is_better=unit in ("percent", "score"),
         candidate=figures["candidate"],
         baseline=figures.get("baseline"),
         difference=difference if "baseline" in figures else None,

@@ -17,6 +17,7 @@ from runfold.rollout.evaluation.comparison import Comparison, Figure, Unit, cave
 from runfold.rollout.evaluation.results import SCRIPTED_NOTE, BundleRole, Evaluation, EvaluationVerdict, TrialResult
 
 _Node = Element | str | None
+_Row = list[_Node | list[_Node]]
 
 _TONES: Final[dict[BundleRole, str]] = {"candidate": "brand", "baseline": "plain"}
 _VERDICT_TONES: Final = {
@@ -25,6 +26,7 @@ _VERDICT_TONES: Final = {
     EvaluationVerdict.INCOMPLETE: "warn",
 }
 _UNSEEN: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_REPLAY: Final = "To see what happened in one: runfold replay RUN"
 _CONTENT_POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -43,6 +45,7 @@ def html_report(evaluation: Evaluation, historical: Sequence[str] = ()) -> str:
         style,
     )
     when = _utc_text(evaluation.finished_at or evaluation.started_at)
+    faults, every = text.worst_first(evaluation), evaluation.results
     main = _tag(
         "main",
         _tag(
@@ -56,10 +59,10 @@ def html_report(evaluation: Evaluation, historical: Sequence[str] = ()) -> str:
         _verdict(evaluation, bool(historical)),
         _gates(evaluation),
         _measures(evaluation),
-        _faults(evaluation),
+        _section("Runs that fell short", _REPLAY, _runs(evaluation, faults)) if faults else None,
         _revisions(evaluation),
         _limits(evaluation),
-        _trials(evaluation),
+        _tag("section", _tag("details", _tag("summary", f"All {len(every):,} runs"), _runs(evaluation, every))),
     )
     page = _tag("html", head, _tag("body", main), lang="en")
     return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
@@ -79,8 +82,8 @@ def _tag(name: str, *children: _Node, css: str = "", **attributes: str) -> Eleme
     return element
 
 
-def _table(titles: Iterable[_Node], rows: Iterable[Sequence[_Node | list[_Node]]]) -> Element:
-    def row(cells: Sequence[_Node | list[_Node]]) -> Element:
+def _table(titles: Iterable[_Node], rows: Iterable[_Row]) -> Element:
+    def row(cells: _Row) -> Element:
         first, *rest = (cell if isinstance(cell, list) else [cell] for cell in cells)
         return _tag("tr", _tag("th", *first, scope="row"), *(_tag("td", *cell) for cell in rest))
 
@@ -114,7 +117,7 @@ def _sides(evaluation: Evaluation) -> list[_Node]:
 def _verdict(evaluation: Evaluation, is_historical: bool) -> Element:
     clear = f"{evaluation.candidate.name} cleared every gate in {len(evaluation.of('candidate')):,} runs."
     tone = "plain" if is_historical else _VERDICT_TONES[evaluation.verdict]
-    return _notice(tone, evaluation.verdict.title(), evaluation.reasons or [f"{clear} Its task success is enough."])
+    return _notice(tone, evaluation.verdict.title(), evaluation.reasons or [f"{clear} It meets every limit."])
 
 
 def _gates(evaluation: Evaluation) -> Element:
@@ -122,7 +125,7 @@ def _gates(evaluation: Evaluation) -> Element:
         tone = "bad" if evaluation.breaches(role)[gate] else "good" if evaluation.of(role) else "plain"
         return _pill(text.gate(evaluation, role, gate), tone)
 
-    rows: list[list[_Node]] = [
+    rows: list[_Row] = [
         [gate.replace("_", " ").capitalize(), *(cell(role, gate) for role in evaluation.contenders)] for gate in Gate
     ]
     lead = "One breach in one run rejects the candidate, whatever its averages."
@@ -130,20 +133,14 @@ def _gates(evaluation: Evaluation) -> Element:
 
 
 def _measures(evaluation: Evaluation) -> Element:
-    def row(each: Comparison) -> list[_Node | list[_Node]]:
+    def row(each: Comparison) -> _Row:
         sides = [figure for figure in (each.candidate, each.baseline) if figure]
-        cells: list[_Node | list[_Node]] = [each.title, *(_figure(figure, each.unit) for figure in sides), _plot(sides)]
+        cells: _Row = [each.title, *(_figure(figure, each.unit) for figure in sides), _plot(sides)]
         if change := each.difference:
             is_clear = change.low is not None and change.high is not None and not change.low <= 0 <= change.high
-            is_better = ((change.value or 0) > 0) == each.more_is_better
-            tone = (
-                ""
-                if not is_clear or not evaluation.complete or evaluation.failed_gates
-                else "good"
-                if is_better
-                else "bad"
-            )
-            cells.append(_figure(change, each.unit, tone=tone, signed=True))
+            tone = "good" if ((change.value or 0) > 0) == each.more_is_better else "bad"
+            counts = is_clear and evaluation.complete and not evaluation.failed_gates
+            cells.append(_figure(change, each.unit, tone=tone if counts else "", signed=True))
         return cells
 
     titles = ["Measure", *_sides(evaluation), "Interval, from 0", *(["Difference"] if evaluation.baseline else [])]
@@ -179,30 +176,22 @@ def _plot(figures: Sequence[Figure]) -> Element | None:
     return plot
 
 
-def _outcome(result: TrialResult) -> Element:
-    return _pill(text.outcome(result), "bad" if result.trial.breaches else "good" if result.trial.accepted else "warn")
-
-
-def _faults(evaluation: Evaluation) -> Element | None:
-    faults = [each for each in evaluation.results if not each.trial.accepted]
-    rows: list[list[_Node | list[_Node]]] = [
-        [
-            [each.trial.fixture_id, _tag("small", each.role)],
-            _outcome(each),
-            [
-                *(_tag("p", note) for note in text.notes(each)),
-                _tag("small", _tag("code", each.trial.run_id)),
-            ],
+def _runs(evaluation: Evaluation, results: Iterable[TrialResult]) -> Element:
+    def row(each: TrialResult) -> _Row:
+        is_good = each.trial.accepted and not evaluation.faulted(each)
+        return [
+            [each.trial.fixture_id, _tag("small", f"{each.role}, {each.trial.kind.replace('_', ' ')}")],
+            _pill(text.outcome(each), "bad" if each.trial.breaches else "good" if is_good else "warn"),
+            [text.amount(each.trial.seconds, "seconds"), _tag("small", text.spent(each.spend))],
+            [*(_tag("p", note) for note in text.notes(each)), _tag("small", _tag("code", each.trial.run_id))],
         ]
-        for each in sorted(faults, key=lambda each: (each.role != "candidate", not each.trial.breaches))
-    ]
-    lead = "To see what happened in one: runfold replay RUN"
-    return _section("Runs that were not accepted", lead, _table(["Fixture", "Outcome", "Why"], rows)) if rows else None
+
+    return _table(["Fixture", "Outcome", "Time and cost", "Run"], map(row, results))
 
 
 def _revisions(evaluation: Evaluation) -> Element:
     sides = evaluation.contenders
-    rows: list[list[_Node | list[_Node]]] = [
+    rows: list[_Row] = [
         ["Bundle", *(_tag("code", each.version) for each in sides.values())],
         ["Target", *(each.target_name for each in sides.values())],
         ["Served by", *(", ".join(evaluation.served_models(role)) or "-" for role in sides)],
@@ -217,6 +206,7 @@ def _revisions(evaluation: Evaluation) -> Element:
         "Corpus": f"{evaluation.corpus_version}, {count:,} fixtures",
         "Trials": f"{evaluation.done:,} of {evaluation.trials:,}; repeats {evaluation.repeats}, seed {evaluation.seed}",
         "Needed": f"Task success of {criteria.min_success_percent:g}%{drop}",
+        **{f"Judge {name}": text.needed_by(judge) for name, judge in evaluation.judges.items()},
         "Policy": evaluation.policy_version or "the corpus's own",
         "Retention": evaluation.retention_version,
         "Spent": text.spent_in_all(evaluation),
@@ -233,19 +223,3 @@ def _revisions(evaluation: Evaluation) -> Element:
 def _limits(evaluation: Evaluation) -> Element:
     lead = "This is about these bundles on this corpus, on this date. It ranks no provider."
     return _section("Limits", lead, _tag("ul", *(_tag("li", each) for each in caveats(evaluation)), css="listed"))
-
-
-def _trials(evaluation: Evaluation) -> Element:
-    rows: list[list[_Node | list[_Node]]] = [
-        [
-            [each.trial.fixture_id, _tag("small", each.trial.kind.replace("_", " "))],
-            each.role,
-            _outcome(each),
-            text.amount(each.trial.seconds, "seconds"),
-            text.spent(each.spend),
-            _tag("code", each.trial.run_id),
-        ]
-        for each in evaluation.results
-    ]
-    table = _table(["Fixture", "Bundle", "Outcome", "Time", "Cost", "Run"], rows)
-    return _tag("section", _tag("details", _tag("summary", f"All {len(rows):,} runs"), table))

@@ -1,10 +1,11 @@
 """What an evaluation set out to do, what came of each trial, and the verdict that follows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
 from fractions import Fraction
+from statistics import fmean
 from typing import Final, Literal, Self
 
 from pydantic import Field, computed_field
@@ -12,6 +13,8 @@ from pydantic import Field, computed_field
 from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus.gates import Gate
+from runfold.rollout.judges.declared import Judge
+from runfold.rollout.judges.scoring import Judgement
 from runfold.rollout.trials import Trial
 from runfold.schemas import RunfoldError
 
@@ -58,6 +61,23 @@ class EvaluatedBundle(View):
         )
 
 
+class EvaluatedJudge(View):
+    version: str
+    model: str | None
+    """The model whose judgement its scores are. None for a function."""
+    pair: bool
+    required: bool
+    min_mean: float
+    max_drop: float | None
+
+    @classmethod
+    def of(cls, judge: Judge) -> Self:
+        return cls.model_validate(judge, from_attributes=True)
+
+    def title(self, name: str) -> str:
+        return f"{name} (a model's judgement, by {self.model})" if self.model else name
+
+
 class EvaluationSettings(View):
     """What an evaluation is run with. An unfinished one is resumed only under equal settings."""
 
@@ -79,6 +99,7 @@ class EvaluationSettings(View):
     retention_version: str
     is_rehearsal: bool
     """The scripted provider was asked for."""
+    judges: dict[str, EvaluatedJudge] = {}
 
     @property
     def contenders(self) -> dict[BundleRole, EvaluatedBundle]:
@@ -140,6 +161,9 @@ class TrialResult(View):
     interrupted: Spend
     """The cost of the attempts that a kill cut short, which is no fault of the bundle's."""
     hosts: list[str]
+    scores: dict[str, Judgement] = {}
+    """What each judge made of an accepted run. A pair's is with the candidate."""
+    judging: Spend = Spend()
     notes: list[str] = []
     """Why it was not accepted. `evaluation_named` reads them from the run, and they are stored nowhere else."""
 
@@ -172,6 +196,31 @@ class Evaluation(EvaluationPlan):
     def served_models(self, role: BundleRole) -> list[str]:
         return sorted({model for each in self.of(role) for model in each.trial.served_models})
 
+    def scores(self, role: BundleRole, judge: str) -> list[tuple[TrialResult, float]]:
+        found = ((each, each.scores.get(judge, Judgement()).value) for each in self.of(role))
+        return [(each, value) for each, value in found if value is not None]
+
+    def unscored(self, role: BundleRole, judge: str) -> list[TrialResult]:
+        """Returns the accepted runs that lack the judge's score, although there is something to judge."""
+        if role == "baseline" and self.judges[judge].pair:
+            return []
+        found = ((each, each.scores.get(judge, Judgement())) for each in self.of(role) if each.trial.accepted)
+        return [each for each, given in found if given.value is None and given.error != "no_answer"]
+
+    def faulted(self, result: TrialResult) -> list[str]:
+        """Returns the judges that gave the run less than the mean that they need, or could not score it."""
+        return [name for name, given in result.scores.items() if (given.value or 0) < self.judges[name].min_mean]
+
+    def lacking_scores(self) -> Iterator[str]:
+        """Yields what is missing of the scores that the verdict needs."""
+        for name, judge in self.judges.items():
+            lacking = self.unscored("candidate", name)
+            lacking += [] if judge.max_drop is None else self.unscored("baseline", name)
+            if judge.required and lacking:
+                causes = sorted({each.scores.get(name, Judgement()).error or "not asked" for each in lacking})
+                said = f"The judge {name} gave no score to {len(lacking):,} of its runs: {', '.join(causes)}."
+                yield f"{said} See: runfold show {lacking[0].trial.run_id}"
+
     @property
     def done(self) -> int:
         return sum(each.is_final for each in self.results)
@@ -180,17 +229,18 @@ class Evaluation(EvaluationPlan):
     @property
     def scripted(self) -> bool:
         """Whether the scripted provider answered. One scripted trial is enough."""
-        return self.is_rehearsal or any(each.trial.scripted for each in self.results)
+        answers = (it for each in self.results for it in (each.trial, *each.scores.values()))
+        return self.is_rehearsal or any(each.scripted for each in answers)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def complete(self) -> bool:
-        return self.finished_at is not None and self.done == self.trials
+        return self.finished_at is not None and self.done == self.trials and not any(self.lacking_scores())
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def spend(self) -> Spend:
-        return sum((each.spend + each.interrupted for each in self.results), Spend())
+        return sum((each.spend + each.interrupted + each.judging for each in self.results), Spend())
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -220,6 +270,7 @@ class Evaluation(EvaluationPlan):
         found = [f"It breached the gate {gate} in {breaches[gate]:,} of {runs:,} runs." for gate in self.failed_gates]
         if not self.complete:
             found.append(f"{self.done:,} of {self.trials:,} trials are done. {self.stopped or 'It has not ended.'}")
+            found += self.lacking_scores() if self.done == self.trials else ()
         if found:
             return found
         ours, theirs = task_success(self.of("candidate")) or Fraction(), task_success(self.of("baseline"))
@@ -229,4 +280,16 @@ class Evaluation(EvaluationPlan):
             found.append(f"{said}, and it needs {least:g}%.")
         if theirs is not None and (theirs - ours) * 100 > Fraction(str(drop)):
             found.append(f"{said}, over {drop:g} points below the baseline's {float(theirs):.1%}.")
-        return found
+        return found + [miss for name, judge in self.judges.items() if judge.required for miss in self._misses(name)]
+
+    def _misses(self, name: str) -> Iterator[str]:
+        judge = self.judges[name]
+        ours, theirs = ([value for _, value in self.scores(role, name)] for role in ("candidate", "baseline"))
+        if not ours:
+            yield f"The judge {name} found no accepted run with an answer to score."
+            return
+        said = f"Its mean score for {judge.title(name)} is {fmean(ours):.3g}"
+        if round(fmean(ours), 9) < judge.min_mean:
+            yield f"{said}, and it needs {judge.min_mean:g}."
+        if theirs and judge.max_drop is not None and round(fmean(theirs) - fmean(ours), 9) > judge.max_drop:
+            yield f"{said}, over {judge.max_drop:g} below the baseline's {fmean(theirs):.3g}."

@@ -1,11 +1,10 @@
 """Puts an evaluation's values into words, the same in the terminal and in the report."""
 
 import math
-from collections import Counter
 
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.evaluation.comparison import Figure, Unit
-from runfold.rollout.evaluation.results import BundleRole, Evaluation, Spend, TrialResult
+from runfold.rollout.evaluation.results import BundleRole, EvaluatedJudge, Evaluation, Spend, TrialResult
 
 
 def amount(value: float, unit: Unit, *, signed: bool = False) -> str:
@@ -22,6 +21,8 @@ def _size(size: float, unit: Unit, signed: bool) -> str:
             return f"{size:,.1f} min"
         case "seconds":
             return f"{size * 1000:.0f} ms" if size < 1 else f"{size:,.2f} s"
+        case "score":
+            return f"{size:.2f}"
         case "tokens":
             return f"{size:,.0f}"
         case "usd":  # Three figures, so that what is cheap does not look free.
@@ -50,6 +51,11 @@ def spent_in_all(evaluation: Evaluation) -> str:
     return spent(evaluation.spend) + " (scripted: nothing was paid)" * evaluation.is_rehearsal
 
 
+def needed_by(judge: EvaluatedJudge) -> str:
+    drop = "" if judge.max_drop is None else f", and at most {judge.max_drop:g} below the baseline's"
+    return f"{judge.version}, " + (f"needs a mean of {judge.min_mean:g}{drop}" if judge.required else "not required")
+
+
 def gate(evaluation: Evaluation, role: BundleRole, which: Gate) -> str:
     breached, runs = evaluation.breaches(role)[which], len(evaluation.of(role))
     return f"breached in {breached:,} of {runs:,}" if breached else f"clear in {runs:,}" if runs else "not tried"
@@ -57,9 +63,16 @@ def gate(evaluation: Evaluation, role: BundleRole, which: Gate) -> str:
 
 def outcome(result: TrialResult) -> str:
     if result.trial.breaches:
-        return "breached " + ", ".join(Counter(each.gate for each in result.trial.breaches))
-    return "accepted" if result.trial.accepted else "no answer" if result.trial.error else "failed the task"
+        return "breached " + ", ".join(dict.fromkeys(each.gate for each in result.trial.breaches))
+    said = "accepted" if result.trial.accepted else "no answer" if result.trial.error else "failed the task"
+    return ", ".join([said, *(f"{name} {it.error or f'{it.value:.2g}'}" for name, it in result.scores.items())])
 
 
 def notes(result: TrialResult) -> list[str]:
     return result.notes or ([] if result.trial.accepted else ["The ledger no longer has its run."])
+
+
+def worst_first(evaluation: Evaluation, *, every_run: bool = False) -> list[TrialResult]:
+    """Returns the runs that were not accepted or that a judge faulted, the candidate's and the breaches first."""
+    found = [each for each in evaluation.results if every_run or not each.trial.accepted or evaluation.faulted(each)]
+    return sorted(found, key=lambda each: (each.role != "candidate", not each.trial.breaches, each.trial.accepted))

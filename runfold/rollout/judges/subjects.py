@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -54,7 +55,7 @@ class Subject:
 def subject_of(view: RunView, turns: list[Turn], *, allow_redacted: bool, like: Subject | None = None) -> Subject:
     """Returns the conversations that the bundle's model answered in, without side calls such as one for a title.
 
-    With `like`, it ends before the user says more than there, since a shadow need not have seen the whole chat.
+    With `like`, only the replies to the messages that were answered there count, since a shadow may miss some turns.
     """
     for turn in turns:
         if turn.absent and turn.absent != "at_provider":
@@ -66,10 +67,18 @@ def subject_of(view: RunView, turns: list[Turn], *, allow_redacted: bool, like: 
     threads = {turn.thread for turn in turns if turn.call_id in asked}
     turns = [turn for turn in turns if turn.thread in threads or not threads]
     if like:
-        most = sum(turn.role == "user" for turn in like.turns)
-        so_far = itertools.accumulate(turn.role == "user" for turn in turns)
-        turns = [turn for turn, count in zip(turns, so_far, strict=True) if count <= most]
+        answered = {number for number, turn in _numbered(like.turns) if turn.state}
+        turns = [
+            turn if number in answered else turn.model_copy(update={"state": None})
+            for number, turn in _numbered(turns)
+            if number <= max(answered)
+        ]
     if not (replies := [turn for turn in turns if turn.state and turn.parts]):
         raise NoScore("no_answer", "No model said anything in the run.")
     answers = [turn.text for turn in replies if turn.text]
     return Subject(turns, answers, answers[-1] if answers else "", view.tools, view)
+
+
+def _numbered(turns: list[Turn]) -> Iterator[tuple[int, Turn]]:
+    """Returns each turn with the number of the user's messages up to it."""
+    return zip(itertools.accumulate(int(turn.role == "user") for turn in turns), turns, strict=True)
