@@ -8,7 +8,9 @@ from runfold.producers.adapters.portable.form import (
     Capability,
     PortableForm,
     PortableRequest,
+    choice_of,
     given,
+    is_serial,
 )
 from runfold.producers.adapters.portable.parts import (
     Document,
@@ -18,7 +20,7 @@ from runfold.producers.adapters.portable.parts import (
     ToolCall,
     ToolOutput,
 )
-from runfold.producers.adapters.portable.strictness import beyond_anthropic, closed
+from runfold.producers.adapters.portable.strictness import beyond_anthropic, beyond_anthropic_tools, closed
 from runfold.producers.adapters.portable.transcript import (
     Transcript,
 )
@@ -46,6 +48,8 @@ class MessagesForm(PortableForm):
     gated = {"thread": Capability.SERVER_STATE, "cache_control": Capability.PROMPT_CACHING}
     undoing = {"tool_choice.type": ("none",)}
     cites_documents = True
+    instructions_at = "system"
+    client_arguments = (*PortableForm.client_arguments, "betas", "user_profile_id", "workspace_id")
     events_to_first_delta = 3
 
     def arguments(self, request: PortableRequest, model: str) -> Json:
@@ -57,6 +61,8 @@ class MessagesForm(PortableForm):
             system=request.instructions or None,
             messages=[{"role": m.role, "content": [_block(part, cites) for part in m.parts]} for m in request.messages],
             tools=[*tools, *self.hosted_tools(request)],
+            tool_choice=_tool_choice(request),
+            stop_sequences=list(request.stop),
             output_config=None if schema is None else {"format": {"type": "json_schema", "schema": closed(schema)}},
             cache_control={"type": "ephemeral"} if Capability.PROMPT_CACHING in request.capabilities else None,
         )
@@ -67,10 +73,12 @@ class MessagesForm(PortableForm):
                 yield f"refuses an output schema with {'; '.join(found[:10])}. Say that in a description instead."
             if Capability.CITATIONS in request.capabilities:
                 yield "cannot give citations together with an output schema."
-        yield from self.refused_roots(request, ("oneOf", "anyOf", "allOf"))
+        yield from self.refused_tools(request, ("oneOf", "anyOf", "allOf"), beyond_anthropic_tools)
         for part in request.media:
             if part.media_type == "text/plain" and _text_of(part) is None:
                 yield "takes a text document only as data in UTF-8."
+        if choice_of(request) == "required" and dig(options, "thinking", "type") == "enabled":
+            yield "cannot think when it must call a tool."
         is_in_turn = any(isinstance(part, ToolOutput) for last in request.messages[-1:] for part in last.parts)
         if is_in_turn and dig(options, "thinking", "type") == "enabled":
             yield (
@@ -81,6 +89,14 @@ class MessagesForm(PortableForm):
     def read(self, transcript: Transcript, body: Json) -> None:
         transcript.set_instructions(body.get("system"))
         transcript.read_items(body.get("messages"))
+
+
+def _tool_choice(request: PortableRequest) -> Json | None:
+    if (choice := choice_of(request)) == "none":
+        return {"type": "none"}
+    kind = "tool" if request.required_tool else "any" if choice else "auto"
+    table = given(type=kind, name=request.required_tool, disable_parallel_tool_use=is_serial(request) or None)
+    return None if table == {"type": "auto"} else table
 
 
 def _text_of(part: Media) -> str | None:

@@ -6,6 +6,7 @@ from runfold.producers.adapters.conversation import UNSIGNED
 from runfold.producers.adapters.portable.form import (
     Capability,
     PortableRequest,
+    choice_of,
     function_of,
     given,
 )
@@ -17,6 +18,7 @@ from runfold.producers.adapters.portable.parts import (
     ToolOutput,
 )
 from runfold.producers.adapters.portable.shared_forms import GeminiForm
+from runfold.producers.adapters.portable.strictness import for_gemini
 from runfold.producers.adapters.portable.transcript import (
     Transcript,
 )
@@ -56,8 +58,12 @@ class InteractionsForm(GeminiForm):
             tools=[*({"type": "function", **function_of(tool)} for tool in request.tools), *self.hosted_tools(request)],
             response_format=None
             if schema is None
-            else {"type": "text", "mime_type": "application/json", "schema_": schema},
-            generation_config=given(max_output_tokens=request.max_output_tokens),
+            else {"type": "text", "mime_type": "application/json", "schema_": for_gemini(schema)},
+            generation_config=given(
+                max_output_tokens=request.max_output_tokens,
+                stop_sequences=list(request.stop),
+                tool_choice=_tool_choice(request),
+            ),
             store=request.is_stored,
             previous_interaction_id=request.continues and request.continues.id,
             background=Capability.BACKGROUND in request.capabilities or None,
@@ -73,6 +79,12 @@ class InteractionsForm(GeminiForm):
     def read(self, transcript: Transcript, body: Json) -> None:
         transcript.set_instructions(body.get("system_instruction"))
         transcript.read_items(body.get("input"))
+
+
+def _tool_choice(request: PortableRequest) -> Json | str | None:
+    if request.required_tool:
+        return {"allowed_tools": {"mode": "any", "tools": [request.required_tool]}}
+    return "any" if (choice := choice_of(request)) == "required" else choice
 
 
 def _steps(message: Message) -> Iterator[Json]:

@@ -45,7 +45,7 @@ class ChatForm(OpenAIForm):
     gated = {"web_search_options": Capability.HOSTED_SEARCH}
     undoing = {"tool_choice": ("none",), "function_call": ("none",)}
     shows_searches = False
-    instructions_in_messages = True
+    max_stop_sequences = 4
     storing_option = "store"
 
     def arguments(self, request: PortableRequest, model: str) -> Json:
@@ -59,6 +59,8 @@ class ChatForm(OpenAIForm):
             if schema is None
             else {"type": "json_schema", "json_schema": self.output_format(schema)},
             max_completion_tokens=request.max_output_tokens,
+            stop=list(request.stop),
+            **self.controls(request, {"function": {"name": request.required_tool}}),
         ) | ({"web_search_options": {}} if Capability.HOSTED_SEARCH in request.capabilities else {})
 
     def limits(self, request: PortableRequest, options: Json) -> Iterator[str]:
@@ -89,7 +91,7 @@ class ChatForm(OpenAIForm):
     def read(self, transcript: Transcript, body: Json) -> None:
         transcript.set_instructions(None)
         for message in as_items(body.get("messages")):
-            _read_message(transcript, message)
+            read_message(transcript, message)
 
 
 def _content(part: Part) -> Json | None:
@@ -106,7 +108,7 @@ def _content(part: Part) -> Json | None:
     return None
 
 
-def _read_message(transcript: Transcript, message: Json) -> None:
+def read_message(transcript: Transcript, message: Json) -> None:
     if message.get("role") in ("tool", "function"):
         transcript.add_output(message.get("tool_call_id"), message.get("name"), message.get("content"))
         return

@@ -46,6 +46,8 @@ class ResponsesForm(OpenAIForm):
         "background": Capability.BACKGROUND,
     }
     undoing = {"truncation": ("auto",), "tool_choice": ("none",)}
+    instructions_at = "instructions"
+    max_stop_sequences = 0
     events_to_first_delta = 5
 
     def arguments(self, request: PortableRequest, model: str) -> Json:
@@ -61,6 +63,7 @@ class ResponsesForm(OpenAIForm):
             store=request.is_stored,
             previous_response_id=request.continues and request.continues.id,
             background=Capability.BACKGROUND in request.capabilities or None,
+            **self.controls(request, {"name": request.required_tool}),
         )
 
     def limits(self, request: PortableRequest, options: Json) -> Iterator[str]:

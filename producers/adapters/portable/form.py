@@ -1,16 +1,22 @@
 """`PortableForm`: how one API spells a portable request, and reads a recorded one back."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, Final, Protocol
+from urllib.parse import quote, unquote
 
 from runfold.producers.adapters.conversation import ConversationForm
+from runfold.producers.adapters.portable.instructions import opening_messages, rewritten, text_in
 from runfold.producers.adapters.portable.parts import Media, Message
 from runfold.producers.adapters.portable.transcript import Transcript
 from runfold.producers.adapters.wire.shapes import Json
 
 COMMON_IMAGES: Final = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MODEL_IN_PATH: Final = re.compile(
+    r"/(?:models?|deployments)/(.+?)(?:(?::|%3A)[A-Za-z]+$|/invoke[^/]*$|/chat/completions$)"
+)
 
 
 class Capability(StrEnum):
@@ -23,6 +29,9 @@ class Capability(StrEnum):
     CITATIONS = "citations"
     PROMPT_CACHING = "prompt_caching"
     MANAGED_AGENTS = "managed_agents"
+
+
+_HOSTED: Final = frozenset({Capability.HOSTED_SEARCH, Capability.CODE_EXECUTION})
 
 
 class PortableTool(Protocol):
@@ -52,6 +61,14 @@ class PortableRequest(Protocol):
     def output_schema(self) -> Json | None: ...
     @property
     def tools(self) -> Sequence[PortableTool]: ...
+    @property
+    def tool_choice(self) -> str: ...
+    @property
+    def required_tool(self) -> str | None: ...
+    @property
+    def parallel_tool_calls(self) -> bool: ...
+    @property
+    def stop(self) -> Sequence[str]: ...
     @property
     def max_output_tokens(self) -> int | None: ...
     @property
@@ -83,7 +100,11 @@ class PortableForm(ABC):
     """It cites the documents that it is given, and not only what a search found."""
     shows_searches: ClassVar[bool] = True
     """A reply shows a hosted search as a tool call, and not only by its citations."""
-    instructions_in_messages: ClassVar[bool] = False
+    instructions_at: ClassVar[str | None] = None
+    """The argument that holds the instructions, unless only messages do."""
+    max_stop_sequences: ClassVar[int | None] = None
+    client_arguments: ClassVar[tuple[str, ...]] = ("extra_headers", "extra_query")
+    """Arguments of the SDK's method that reach the provider outside the body."""
     storing_option: ClassVar[str | None] = None
     """An option that has the provider keep content, and that no capability gates."""
     extra_body_replaces: ClassVar[bool] = True
@@ -92,7 +113,11 @@ class PortableForm(ABC):
     """How many events of a plain stream must be read to reach its first delta."""
 
     def __init__(self, conversation: ConversationForm) -> None:
-        self.api, self.key = conversation.api, conversation.key
+        self.api, self.key, self._conversation = conversation.api, conversation.key, conversation
+
+    @property
+    def instructions_in_messages(self) -> bool:
+        return self.instructions_at is None
 
     @abstractmethod
     def arguments(self, request: PortableRequest, model: str) -> Json:
@@ -101,6 +126,47 @@ class PortableForm(ABC):
     @abstractmethod
     def read(self, transcript: Transcript, body: Json) -> None:
         """Adds the instructions and the conversation of a recorded request to the transcript."""
+
+    def body(self, arguments: Json, as_json: Callable[[Json], Json] = dict) -> Json:
+        """Returns the body that the SDK sends for these arguments. A body is returned as it is."""
+        outside = (*self.client_arguments, "timeout", "automatic_continuation")
+        sent = as_json({name: value for name, value in arguments.items() if name not in outside})
+        return {name: value for name, value in self._conversation.wire_body(sent).items() if name != "extra_body"}
+
+    def path_with(self, path: str, model: str) -> str:
+        """Returns a request's path with this model, if it names one, as Google's, Bedrock's and Azure's do."""
+        if not (found := _MODEL_IN_PATH.search(path)) or unquote(found[1]) == model.removeprefix("models/"):
+            return path
+        return path[: found.start(1)] + quote(model.removeprefix("models/"), safe="@") + path[found.end(1) :]
+
+    def outside_body(self, arguments: Json) -> list[str]:
+        """Returns the arguments that matter to the provider, and that `body` leaves out."""
+        return [name for name in self.client_arguments if arguments.get(name)]
+
+    def unpacked(self, arguments: Json) -> Json:
+        """Returns the SDK's arguments with a table in place of any object that holds several of them."""
+        return arguments
+
+    def instructions_in(self, given: Json) -> str | None:
+        """Returns the instructions that come before the conversation, in a body or in the SDK's arguments."""
+        messages = opening_messages(given.get(self.key))
+        return text_in([given.get(self.instructions_at or ""), *(each["content"] for each in messages)])
+
+    def with_instructions(self, given: Json, old: str, new: str, *, is_body: bool) -> Json:
+        """Returns a copy with other instructions, in the first place that had any."""
+        field, messages = self.instructions_at or "", opening_messages(given.get(self.key))
+        content = rewritten([given.get(field), *(each["content"] for each in messages)], old, new)
+        result = {name: value for name, value in given.items() if name != field}
+        if messages:
+            result[self.key] = list(given[self.key][len(messages) :])
+        if content and field and (not messages or (given.get(field) and isinstance(content, str))):
+            result[field] = content
+        elif content and self.key in given:
+            first = messages[0] if messages else {"role": "system"}
+            if first.get("type") == "system_input" and isinstance(content, str):
+                content = [{"type": "text", "text": content}]
+            result[self.key] = [{**first, "content": content}, *self._conversation.as_items(result[self.key])]
+        return result
 
     def functions_in(self, tool: Json) -> list[Json]:
         """Returns the functions that one item of a recorded request's `tools` declares."""
@@ -126,10 +192,18 @@ class PortableForm(ABC):
         """Returns what the options put straight into the request's body, in the shape of options."""
         return options.get("extra_body")
 
-    def refused_roots(self, request: PortableRequest, keywords: tuple[str, ...]) -> Iterator[str]:
+    def refused_tools(
+        self, request: PortableRequest, keywords: tuple[str, ...], beyond: Callable[[Json], list[str]]
+    ) -> Iterator[str]:
         for tool in request.tools:
             if found := [keyword for keyword in keywords if keyword in tool.parameters]:
                 yield f"refuses {', '.join(found)} at the root of the parameters of {tool.name}. Put it in a property."
+            if found := beyond(tool.parameters):
+                yield f"refuses the parameters of {tool.name}, which have {'; '.join(found[:10])}."
+
+    def refused_controls(self, request: PortableRequest) -> Iterator[str]:
+        if (most := self.max_stop_sequences) is not None and len(request.stop) > most:
+            yield f"takes at most {most} stop sequences." if most else "takes no stop sequences."
 
     def hosted_tools(self, request: PortableRequest) -> list[Json]:
         return [dict(tool) for capability, tool in self.hosted.items() if capability in request.capabilities]
@@ -137,6 +211,16 @@ class PortableForm(ABC):
 
 def function_of(tool: PortableTool) -> Json:
     return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+
+
+def choice_of(request: PortableRequest) -> str | None:
+    """Returns `required` or `none`, or None where the model is free to choose or has no tool."""
+    choice = "required" if request.required_tool else request.tool_choice
+    return choice if choice != "auto" and (request.tools or request.capabilities & _HOSTED) else None
+
+
+def is_serial(request: PortableRequest) -> bool:
+    return bool(request.tools) and not request.parallel_tool_calls
 
 
 def given(**fields: Any) -> Json:

@@ -20,7 +20,7 @@ from runfold.producers.adapters.portable.parts import (
     ToolOutput,
 )
 from runfold.producers.adapters.wire.json_text import JsonError, parse_text
-from runfold.producers.adapters.wire.shapes import Json, dig, objects
+from runfold.producers.adapters.wire.shapes import Json, dig
 
 Role = Literal["user", "assistant"]
 
@@ -48,8 +48,11 @@ class Transcript:
     """A conversation, gathered from one request or from a chain of them."""
 
     def __init__(self) -> None:
-        self.instructions: list[str] = []
         self.left_behind: list[str] = []
+        self.lost: list[str] = []
+        """Notes on what is left behind and would change the request's meaning."""
+        self._opening: list[str] = []
+        self._later: list[str] = []
         self._turns: list[tuple[Role, list[Part]]] = []
         self._open: list[ToolCall] = []
         self._calls = 0
@@ -58,9 +61,22 @@ class Transcript:
     def messages(self) -> tuple[Message, ...]:
         return tuple(Message(role=role, parts=tuple(parts)) for role, parts in self._turns)
 
+    @property
+    def opening(self) -> str | None:
+        """The instructions that come before the conversation."""
+        return "\n\n".join(filter(None, self._opening)) or None
+
+    def instructions_after(self, opening: str | None) -> str | None:
+        """Returns these instructions, and then those from the middle of the conversation."""
+        return "\n\n".join(filter(None, [opening, *self._later])) or None
+
+    def lose(self, note: str) -> None:
+        self.left_behind.append(note)
+        self.lost.append(note)
+
     def set_instructions(self, given: Any) -> None:
         """Replaces those of earlier requests: a provider that holds a conversation does not hold its instructions."""
-        self.instructions = [_text_of(given)] if given else []
+        self._opening, self._later = [text_of(given)] if given else [], []
 
     def read_items(self, conversation: Any) -> None:
         for item in as_items(conversation):
@@ -74,6 +90,8 @@ class Transcript:
         self._turns[-1][1].append(part)
         if isinstance(part, ToolCall):
             self._open.append(part)
+        elif isinstance(part, ToolOutput) and (answered := [each for each in self._open if each.id == part.call_id]):
+            self._open.remove(answered[0])
 
     def add_call(self, given_id: Any, name: Any, arguments: Any) -> None:
         try:
@@ -89,8 +107,7 @@ class Transcript:
         fitting = fitting or [call for call in self._open if name in (None, call.name)]
         if not fitting:
             raise NotPortableError("a tool's output without its call")
-        self._open.remove(fitting[0])
-        text = _text_of(content)
+        text = text_of(content)
         failed = reports_error(text) if is_error is None else bool(is_error)
         self.add("user", ToolOutput(call_id=fitting[0].id, content=text, is_error=failed))
 
@@ -101,14 +118,18 @@ class Transcript:
         """
         kind, speaker = str(item.get("type", "message" if "content" in item else "text")), item.get("role")
         if speaker in ("system", "developer") or kind == "system_input":
-            self.instructions.append(_text_of(item.get("content")))
+            (self._later if self._turns else self._opening).append(text_of(item.get("content")))
             if self._turns:
                 self.left_behind.append("Instructions from the middle of the conversation now come before it.")
         elif kind in ("message", "user_input", "model_output"):
+            if speaker not in (None, "user", "assistant", "model"):
+                raise NotPortableError(f"a message with the role {speaker!r:.40}")
             role = "assistant" if speaker in ("assistant", "model") or kind == "model_output" else "user"
             for each in as_items(item.get("content")):
                 self.read_item(each, role)
         elif kind in _TEXTS:
+            if item and not item.keys() & {"type", "text"}:
+                raise NotPortableError(f"an item with {', '.join(item)}")
             self.add(role, Text(text=item.get("text") or item.get("refusal") or ""))
             self.left_behind += [CITATIONS] * bool(item.get("annotations") or item.get("citations"))
         elif kind in ("function_call", "tool_use"):
@@ -127,6 +148,7 @@ class Transcript:
             self.left_behind.append(HOSTED)
         else:
             self.add_media(role, _media_in(kind, item))
+            self.lost += ["A document's citations have no portable form."] * bool(dig(item, "citations", "enabled"))
 
     def add_media(self, role: Role, part: Any) -> None:
         if role == "assistant":
@@ -151,14 +173,18 @@ def snake(fields: Json) -> Json:
 def as_items(content: Any) -> list[Json]:
     if isinstance(content, str):
         return [{"text": content}]
-    return [content] if isinstance(content, dict) else objects(content)
+    if isinstance(content, list):
+        return [item for each in content for item in as_items(each)]
+    if content is not None and not isinstance(content, dict):
+        raise NotPortableError(f"an item of type {type(content).__name__}")
+    return [] if content is None else [content]
 
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _text_of(content: Any) -> str:
+def text_of(content: Any) -> str:
     if not isinstance(content, list):
         return "" if content is None else as_text(content)
     if not all(isinstance(dig(block, "text"), str) for block in content):

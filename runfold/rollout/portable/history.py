@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
 
 from pydantic import ValidationError
 
@@ -12,27 +12,18 @@ from runfold.log.parts import join_parts
 from runfold.producers.adapters import JsonError, parse_json
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Text
-from runfold.producers.adapters.portable.strictness import nodes
-from runfold.producers.adapters.portable.transcript import (
-    CITATIONS,
-    HOSTED,
-    REASONING,
-    NotPortableError,
-    Transcript,
-    snake,
-)
+from runfold.producers.adapters.portable.settings import settings_of
+from runfold.producers.adapters.portable.transcript import CITATIONS, HOSTED, REASONING, NotPortableError, Transcript
 from runfold.producers.adapters.registry import model_apis, portable_form
-from runfold.producers.adapters.requests import requested_output
 from runfold.producers.adapters.wire.json_text import dump
-from runfold.producers.adapters.wire.shapes import Json, dig, objects
+from runfold.producers.adapters.wire.shapes import Json
 from runfold.producers.privacy.secret_patterns import MASK
 from runfold.producers.recording.request import fingerprint_of
 from runfold.projections.views.models import CallView, RunView, ToolRequestView
 from runfold.rollout.portable.collector import says_scripted, tool_call
-from runfold.rollout.portable.options import capability_of
-from runfold.rollout.portable.request import Request, ToolSpec
+from runfold.rollout.portable.request import Request
 from runfold.runtime.access import runtime_of
-from runfold.schemas import Api, Event, Kind, Reason, State
+from runfold.schemas import Event, Kind, Reason, State
 from runfold.schemas.text import joined
 from runfold.workflows.context import ToolContext
 from runfold.workflows.loop.resume import CannotResumeError, MissingFromLogError, latest_calls
@@ -45,14 +36,6 @@ _CALLS_AT_ONCE: Final = 16
 _WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
 _SIGNED: Final = re.compile(rb'(?<!\\)"(?:thoughtSignature|signature|encrypted_content)"\s*:\s*"[^"]')
 _MADE_MEDIA: Final = re.compile(rb'(?<!\\)"inlineData"\s*:|"type"\s*:\s*"(?:image|audio|video|image_generation_call)"')
-_LIMITS: Final = ("max_output_tokens", "max_completion_tokens", "max_tokens")
-_TABLES: Final = ("generation_config", "output_config", "text")
-_READ: Final = frozenset(
-    {"model", "agent", "input", "messages", "contents", "instructions", "system", "system_instruction", "tools"}
-    | {"stream", "stream_options", "store", "previous_response_id", "previous_interaction_id", "thread"}
-    | {"format", "output_format", "response_format", "response_mime_type", "response_schema", "response_json_schema"}
-    | {*_LIMITS, *_TABLES}
-)
 
 
 def recorded(ledger: "Ledger", run_id: str, *, allow_redacted: bool = False) -> Request:
@@ -108,10 +91,9 @@ class RunHistory:
         with self._explained():
             transcript = Transcript()
             body = self._gather(transcript, self._pieces)
-            api = Api(self.last.api or "")
-            fields = _settings(api, body, transcript.left_behind)
+            fields = settings_of(portable_form(self.last.api or ""), body, transcript, with_controls=False)
             return Request(
-                instructions="\n\n".join(transcript.instructions) or None,
+                instructions=transcript.instructions_after(transcript.opening),
                 messages=transcript.messages,
                 left_behind=tuple(dict.fromkeys(transcript.left_behind)),
                 **fields,
@@ -215,66 +197,3 @@ class RunHistory:
             if (call := tool_call(request)) is None:
                 raise NotPortableError(f"a tool call of type {request.type}")
             transcript.add("assistant", call)
-
-
-def _settings(api: Api, body: Json, left_behind: list[str]) -> Json:
-    """Returns the request's fields other than what was said."""
-    flat = snake(body)
-    for table in _TABLES:
-        flat |= snake(flat[table]) if isinstance(flat.get(table), dict) else {}
-    tools: list[ToolSpec] = []
-    capabilities: set[Capability] = set()
-    for tool in objects(flat.get("tools")):
-        tools += _specs(api, tool)
-        if capability := capability_of(tool):
-            capabilities.add(capability)
-            if tool != portable_form(api).hosted.get(capability) and snake(tool) != portable_form(api).hosted.get(
-                capability
-            ):
-                left_behind.append(f"The settings of the tool for {capability} are left out.")
-        elif not _specs(api, tool):
-            left_behind.append(
-                f"The tool {tool.get('type') or ', '.join(tool)} is the provider's own, and is left out."
-            )
-    for name, capability in (
-        ("web_search_options", Capability.HOSTED_SEARCH),
-        ("cache_control", Capability.PROMPT_CACHING),
-    ):
-        if isinstance(flat.get(name), dict):
-            capabilities.add(capability)
-            flat[name] = {key: value for key, value in flat[name].items() if key != "type"}
-    if others := [name for name, value in flat.items() if name not in _READ and value not in ({}, [])]:
-        left_behind.append(f"These options of {api} are left out: {', '.join(others)}.")
-    wanted = requested_output(api, body)
-    if wanted and wanted.schema is None:
-        left_behind.append("The demand for JSON without a schema is left out.")
-    return {
-        "tools": tools,
-        "capabilities": capabilities,
-        "max_output_tokens": next((flat[name] for name in _LIMITS if name in flat), None),
-        "output_schema": wanted and wanted.schema and _standard(wanted.schema),
-    }
-
-
-def _specs(api: Api, tool: Json) -> list[ToolSpec]:
-    specs = []
-    for each in portable_form(api).functions_in(tool):
-        schema = each.get("parameters") or each.get("input_schema") or each.get("parameters_json_schema")
-        shape = {"parameters": {"type": "object"} | _standard(schema)} if schema else {}
-        specs.append(ToolSpec(name=dig(each, "name"), description=each.get("description") or "", **shape))
-    return specs
-
-
-def _standard(schema: Any) -> Any:
-    """Rewrites a schema as standard JSON Schema.
-
-    Google's own dialect has types in capitals, `nullable`, and an order of properties.
-    """
-    for _, node in nodes(schema):
-        node.pop("propertyOrdering", None)
-        node.pop("property_ordering", None)
-        if "any_of" in node:
-            node["anyOf"] = node.pop("any_of")
-        if isinstance(kind := node.get("type"), str):
-            node["type"] = [kind.lower(), "null"] if node.pop("nullable", False) else kind.lower()
-    return schema

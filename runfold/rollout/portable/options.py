@@ -7,6 +7,7 @@ from typing import Any, Final
 from pydantic.alias_generators import to_snake
 
 from runfold.producers.adapters.portable.form import Capability, PortableForm
+from runfold.producers.adapters.portable.settings import capability_of
 from runfold.producers.adapters.registry import portable_form
 from runfold.producers.adapters.wire.shapes import Json, dig, objects
 from runfold.rollout.portable.request import Request
@@ -16,27 +17,12 @@ _NEVER: Final = ("model", "agent", "stream", "request", "config.automatic_functi
 _CHOICES: Final = ("n", "config.candidate_count")
 _HELD: Final = ("conversation", "thread")
 _BRINGING: Final = ("tools", "config.tools", "mcp_servers", "prompt", "container", "config.cached_content")
-_HOSTED_PREFIXES: Final = {
-    Capability.HOSTED_SEARCH: ("web_search", "google_search", "enterprise_web_search"),
-    Capability.CODE_EXECUTION: ("code_interpreter", "code_execution"),
-}
-
-
-def capability_of(tool: Json) -> Capability | None:
-    """Returns the capability that a tool gives, in any API's spelling."""
-    names = [str(tool["type"])] if "type" in tool else [to_snake(key) for key in tool]
-    return next((each for each, starts in _HOSTED_PREFIXES.items() if any(n.startswith(starts) for n in names)), None)
 
 
 def used_by(form: PortableForm, options: Json) -> set[Capability]:
     """Returns the capabilities that a request must name in order to have these options."""
-    switched = {capability for path, capability in form.gated.items() if _at(options, path) not in (None, False)}
-    return switched | set(filter(None, map(capability_of, objects(_at(options, form.tools_at)))))
-
-
-def sets_field(form: PortableForm, options: Json, field: str) -> bool:
-    """Returns whether the options stand in for that field of a request."""
-    return any(_is_set(options, path) for path, reserved in form.reserved.items() if reserved == field)
+    switched = {capability for path, capability in form.gated.items() if at(options, path) not in (None, False)}
+    return switched | set(filter(None, map(capability_of, objects(at(options, form.tools_at)))))
 
 
 def foreign_option_faults(request: Request, api: Api) -> Iterator[str]:
@@ -46,9 +32,9 @@ def foreign_option_faults(request: Request, api: Api) -> Iterator[str]:
     """
     for other, given in request.options.items():
         options = portable_form(other).normalized(given) if other != api else {}
-        if any(_at(options, path) for path in _HELD):
+        if any(at(options, path) for path in _HELD):
             yield f"cannot continue a conversation that {other} holds."
-        if api not in request.options and (brought := [path for path in _BRINGING if _at(options, path)]):
+        if api not in request.options and (brought := [path for path in _BRINGING if at(options, path)]):
             yield (
                 f"would lack the {', '.join(brought)} in the options for {other}. "
                 "Give it options of its own, which may be empty."
@@ -60,6 +46,31 @@ def merged(under: Any, over: Any) -> Any:
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return copy.deepcopy(over)
     return under | {key: merged(under.get(key), value) for key, value in over.items()}
+
+
+def overlaid(given: Json, changes: Json) -> Json:
+    """Returns an application's arguments with these changes, or `given` itself if they change nothing.
+
+    None removes a key, tools are added once, and a key keeps the spelling that it has: Google takes two.
+    """
+    result, spellings = dict(given), {to_snake(key): key for key in given}
+    for name, value in changes.items():
+        had = given.get(key := spellings.get(to_snake(name), name))
+        if isinstance(value, dict) and (isinstance(had, dict) or any(each is None for each in value.values())):
+            if dig(had, "type") == value.get("type", dig(had, "type")):  # Tables of two types have other keys.
+                value = overlaid(had, value) if isinstance(had, dict) else overlaid({}, value) or had
+        elif name == "tools" and had:
+            value = [*had, *(tool for tool in value if tool not in had)]
+        if value is None and had is not None:
+            del result[key]
+        elif value is not None:
+            result[key] = value
+    return given if result == given else result
+
+
+def nested(path: str, value: Any) -> Json:
+    key, _, rest = path.partition(".")
+    return {key: nested(rest, value) if rest else value}
 
 
 def applied(form: PortableForm, arguments: Json, options: Json) -> Json:
@@ -94,22 +105,22 @@ def _conflicts(form: PortableForm, request: Request, rendered: Json, options: Js
         if _is_set(options, path) and (getattr(request, field) is not None or field == "continues"):
             yield f"The option {path}{place} would replace the request's {field}. Set only that."
     for path, capability in form.gated.items():
-        value, ours = _at(options, path), _at(rendered, path)
+        value, ours = at(options, path), at(rendered, path)
         if value is not None and value is not False and not ours and capability not in request.capabilities:
             yield f"The option {path}{place} uses {capability}. Name that among the request's capabilities."
         elif _is_set(options, path) and ours is not None and (value is None or (ours is False) != (value is False)):
             yield f"The option {path}{place} contradicts the request's capabilities. Remove it."
     for path, values in form.undoing.items():
-        if str(value := _at(options, path)).lower() in values and value is not None:
+        if str(value := at(options, path)).lower() in values and value is not None:
             yield f"The option {path} = {value!r}{place} would take away part of the request. Remove it."
     for path in _CHOICES:
-        if _at(options, path) not in (None, 1):
+        if at(options, path) not in (None, 1):
             yield f"The option {path}{place} asks for several replies, and a portable reply is one. Remove it."
     for name, value in options.items():
         if isinstance(rendered.get(name), dict) and rendered[name] and not isinstance(value, dict):
             yield f"The option {name}{place} would replace the request's. Give it as a table."
     if _is_set(options, form.tools_at):
-        yield from _tool_conflicts(request, _at(options, form.tools_at), form.tools_at, place)
+        yield from _tool_conflicts(request, at(options, form.tools_at), form.tools_at, place)
 
 
 def _tool_conflicts(request: Request, tools: Any, path: str, place: str) -> Iterator[str]:
@@ -125,7 +136,7 @@ def _tool_conflicts(request: Request, tools: Any, path: str, place: str) -> Iter
                 yield f"The tool {dig(each, 'name')} is both in the request and in the options. Give it once."
 
 
-def _at(options: Json, path: str) -> Any:
+def at(options: Json, path: str) -> Any:
     return dig(options, *path.split("."))
 
 

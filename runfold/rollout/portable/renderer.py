@@ -82,6 +82,7 @@ def _lacks(form: PortableForm, request: Request, options: Json) -> Iterator[str]
             yield f"cannot continue what {request.continues.api} holds. Pass the conversation from recorded()."
         if Capability.SERVER_STATE not in asked:
             yield "continues a stored reply only with server_state among the request's capabilities."
+    yield from form.refused_controls(request)
     yield from foreign_option_faults(request, form.api)
     if Capability.CITATIONS in asked and request.messages and not _can_cite(form, request, options):
         sources = "hosted_search, or a document" if form.cites_documents else "hosted_search"

@@ -2,13 +2,17 @@
 
 import functools
 import json
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_serializer, field_validator
+from pydantic import Field, JsonValue, ValidationError, field_serializer, field_validator, model_validator
 
+from runfold.producers.adapters.portable.any_form import is_portable, read_any
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Media, Message, Value
+from runfold.producers.adapters.portable.transcript import NotPortableError
+from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Api, RunfoldError
 
 
@@ -21,6 +25,40 @@ class UnsupportedError(RunfoldError):
 
     def __str__(self) -> str:
         return " ".join(self.reasons)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Surrounds the reading of an application's request, which may have any shape."""
+    try:
+        yield
+    except NotPortableError as error:
+        raise UnsupportedError([f"The request holds {error}, which has no portable form."]) from None
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, each['loc']))} ({each['msg']})" for each in error.errors()[:3]]
+        raise UnsupportedError([f"Its {error.title} has no portable {fault}." for fault in faults]) from None
+    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise UnsupportedError([f"The request has no shape that its API takes ({type(error).__name__})."]) from error
+
+
+def with_conversation(fields: Json, rewrite: Callable[[str | None], str | None] = lambda given: given) -> Json:
+    """Returns a request's fields with `messages` read from any API's own form. Raises `UnsupportedError`.
+
+    System messages join the instructions. `rewrite` is applied to those that come before the conversation.
+    """
+    given, instructions = fields.get("messages", ()), fields.get("instructions")
+    given = [{"role": "user", "parts": given}] if isinstance(given, str) else given
+    if isinstance(given, list | tuple) and all(map(is_portable, given)):
+        return fields | {"instructions": rewrite(instructions), "messages": given}
+    with refusing():
+        said = read_any(given)
+        opening = rewrite("\n\n".join(filter(None, [instructions, said.opening])) or None)
+        notes = tuple(dict.fromkeys([*fields.get("left_behind", ()), *said.left_behind]))
+        return fields | {
+            "instructions": said.instructions_after(opening),
+            "messages": said.messages,
+            "left_behind": notes,
+        }
 
 
 def _checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -78,9 +116,14 @@ class Held(Value):
 class Request(Value):
     instructions: str | None = None
     messages: tuple[Message, ...] = ()
-    """A string stands for one message of the user's."""
+    """They may be given in any API's own form. A string stands for one message of the user's."""
     output_schema: dict[str, JsonValue] | None = None
     tools: tuple[ToolSpec, ...] = ()
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    required_tool: str | None = None
+    """The one tool that the model must call. It outranks `tool_choice`."""
+    parallel_tool_calls: bool = True
+    stop: tuple[str, ...] = ()
     max_output_tokens: int | None = Field(default=None, ge=1)
     capabilities: frozenset[Capability] = frozenset()
     options: dict[Api, dict[str, JsonValue]] = {}
@@ -88,12 +131,12 @@ class Request(Value):
     continues: Held | None = None
     """What `messages` follow on from. It needs server_state."""
     left_behind: tuple[str, ...] = ()
-    """What `recorded` found in the run, and could not make portable."""
+    """What was found in a run or in an API's own form, and could not be made portable."""
 
-    @field_validator("messages", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _listed(cls, given: Any) -> Any:
-        return [{"role": "user", "parts": given}] if isinstance(given, str) else given
+    def _in_portable_form(cls, fields: Any) -> Any:
+        return with_conversation(fields) if isinstance(fields, dict) else fields
 
     @field_validator("output_schema")
     @classmethod
@@ -130,7 +173,7 @@ class Request(Value):
         """Returns a copy with other values, which are checked."""
         return Request(**{**dict(self), **changes})
 
-    def then(self, *messages: Message | str) -> "Request":
+    def then(self, *messages: Any) -> "Request":
         """Returns a copy whose conversation goes on with these. A string is the user's."""
         more = [{"role": "user", "parts": each} if isinstance(each, str) else each for each in messages]
         return self.but(messages=[*self.messages, *more])

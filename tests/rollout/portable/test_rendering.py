@@ -245,7 +245,8 @@ def test_a_schema_is_never_loosened(schema, openai, anthropic):
     else:
         assert json.dumps(form["schema"]).count('"additionalProperties": false') == json.dumps(schema).count('"object"')
     assert [anthropic in each for each in unsupported(request, at(MESSAGES))] == [True] * bool(anthropic)
-    assert render(request, at(GENERATE))["config"]["response_json_schema"] == request.output_schema == schema
+    if anthropic != "recursion at #":  # Gemini refuses this one too.
+        assert render(request, at(GENERATE))["config"]["response_json_schema"] == request.output_schema == schema
 
 
 def test_options_add_to_the_request():

@@ -1,0 +1,86 @@
+"""Reads a conversation whose API is not named. Each item shows its own form, so one list may mix them."""
+
+import base64
+import mimetypes
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel
+
+from runfold.producers.adapters.gemini_generate_content.portable import read_content
+from runfold.producers.adapters.openai_chat.portable import read_message
+from runfold.producers.adapters.portable.parts import Message, Value
+from runfold.producers.adapters.portable.transcript import NotPortableError, Transcript, as_items, as_text
+from runfold.producers.adapters.wire.shapes import Json, dig, objects
+
+
+def plain(value: Any) -> Any:
+    """Returns a copy of an SDK's arguments as JSON, without those that the SDK's own markers leave out."""
+    if isinstance(value, Enum):
+        return value.value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, BaseModel):
+        # Field by field, because a field may hold a class or a function, which pydantic cannot dump.
+        names = {name: field.alias for name, field in type(value).model_fields.items() if field.alias}
+        return plain({names.get(name, name): each for name, each in value if each is not None})
+    if isinstance(value, Mapping):
+        omitted = ("Omit", "NotGiven", "Unset")
+        return {name: plain(each) for name, each in value.items() if type(each).__name__ not in omitted}
+    if isinstance(value, list | tuple | Iterator):
+        return [plain(each) for each in value]
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
+    raise NotPortableError(f"an object of type {type(value).__name__}")
+
+
+def is_portable(item: Any) -> bool:
+    """Returns whether an item is meant as a portable message. Gemini's have `parts` too, but those have no `type`."""
+    if not isinstance(item, Mapping) or "parts" not in item or item.get("role") == "model":
+        return isinstance(item, Message)
+    parts = item["parts"] if isinstance(item["parts"], list | tuple) else []
+    return all(isinstance(part, str | Value) or dig(part, "type") for part in parts)
+
+
+def read_any(conversation: Any) -> Transcript:
+    """Reads one item, or a list of them, as JSON or as an SDK's objects. Raises `NotPortableError`."""
+    transcript = Transcript()
+    for given in conversation if isinstance(conversation, list | tuple | Iterator) else [conversation]:
+        if is_portable(given):
+            message = Message.model_validate(given)
+            for part in message.parts:
+                transcript.add(message.role, part)
+            continue
+        for item in as_items(plain(given)):
+            if "type" in item:
+                transcript.read_item(item)
+            elif "parts" in item or not item.keys() & {"role", "content"}:
+                read_content(transcript, item)
+            elif any("type" not in block for block in objects(item.get("content"))):
+                transcript.read_item(item | {"content": list(map(_from_converse, as_items(item["content"])))})
+            else:
+                read_message(transcript, item)
+    return transcript
+
+
+def _from_converse(block: Json) -> Json:
+    """Returns a block of Bedrock's Converse as Messages spells it."""
+    match block:
+        case {"type": _} | {"text": str()}:
+            return block
+        case {"json": value}:
+            return {"text": as_text(value)}
+        case {"toolUse": use}:
+            return {**use, "type": "tool_use", "id": use.get("toolUseId")}
+        case {"toolResult": result}:
+            content, is_error = list(map(_from_converse, result["content"])), result.get("status") == "error"
+            return {"type": "tool_result", "tool_use_id": result["toolUseId"], "content": content, "is_error": is_error}
+        case {"reasoningContent": _}:
+            return {"type": "thinking"}
+        case {"cachePoint": _}:
+            return {"text": ""}
+    for kind in block.keys() & {"image", "audio", "document"}:
+        media_type, data = mimetypes.guess_type(f"a.{block[kind]['format']}")[0], dig(block[kind], "source", "bytes")
+        return {"type": kind, "source": {"media_type": media_type, "data": data}, "title": block[kind].get("name")}
+    raise NotPortableError(f"a block with {', '.join(block)}")
