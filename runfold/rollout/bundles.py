@@ -1,7 +1,7 @@
 """Bundles: all that decides what a model is sent and how its reply is read, in layers that each have a version."""
 
+import contextlib
 import copy
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 
 import jsonschema
 from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, field_validator
+from referencing.jsonschema import DRAFT202012
 
 from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.json_text import JsonError, parse_text
@@ -17,6 +18,7 @@ from runfold.rollout.portable import Capability, Request, ToolSpec
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
+from runfold.workflows.guard import contracts_of
 
 if TYPE_CHECKING:
     from runfold.rollout.manifest import Manifest
@@ -30,6 +32,7 @@ APPLICATION: Final = "{application}"
 """Stands, in a bundle's instructions, for those that the application gave."""
 
 _SLOT: Final = "{instructions}"
+_WORDING: Final = ("description", "title", "examples", "$comment")
 _PORTABLE: Final = tuple(api for api in Api if APIS[api].portable)
 _RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in _PORTABLE}), *(api.value for api in _PORTABLE))
 
@@ -157,6 +160,10 @@ class Bundle(_Contents):
     def to_json(self) -> str:
         return self.model_dump_json()
 
+    def as_logged(self) -> dict[str, Any]:
+        """Returns the fields by which an event of the control log holds it."""
+        return {"version": self.version, "bundle": self.model_dump(mode="json")}
+
     @classmethod
     def from_json(cls, text: str) -> Self:
         return cls.model_validate_json(text)
@@ -227,35 +234,60 @@ class Bundle(_Contents):
             }
         )
 
-    def tool_differences(self, tools: Iterable[Callable[..., Any]]) -> list[str]:
-        """Returns how the application's guarded tools differ from the bundle's, each with its remedy."""
-        actual = schemas_of(tools)
-        found = [f"The application has no tool {name}. Pass it." for name in self.tools if name not in actual]
-        for name, schema in actual.items():
-            if name not in self.tools:
-                found.append(f"The bundle has no tool {name}. Leave it out, or add [tools.{name}] to a new bundle.")
-            found += [
-                f"tools.{name}.{field} differs from the application's. In a new bundle, set it to {json.dumps(value)}."
-                for field, value in schema
-                if name not in self.tools or value != getattr(self.tools[name], field)
-            ]
-        return found
+    def with_tools(self, tools: Mapping[str, ToolSchema]) -> Self:
+        """Returns the version that offers these tools. No request shows a contract's version, so those stay."""
+        kept = {name: self.tools.get(name, ToolSchema()).version for name in tools}
+        offered = {name: tool.model_copy(update={"version": kept[name]}) for name, tool in tools.items()}
+        return self.model_copy(update={"tools": offered})
 
-    def check_tools(self, tools: Iterable[Callable[..., Any]]) -> None:
-        """Raises BundleError unless these are exactly the tools that the bundle describes."""
-        if differences := self.tool_differences(tools):
-            raise BundleError(f"The tools are not those of the bundle {self.name}. {' '.join(differences)}")
+    def check_tools(self, tools: Iterable[Callable[..., Any]]) -> Self:
+        """Returns the bundle in the wording of these guarded tools. Raises BundleError if they differ in more."""
+        actual = schemas_of(tools := tuple(tools))
+        if shape_of(actual) != shape_of(self.tools):
+            changes = " ".join(tool_changes(self.tools, actual))
+            raise BundleError(f"The tools are not those of {self.name}. {changes} See: runfold rollout write-tools")
+        for name, contract in contracts_of(tools).items():  # What follows a + is a digest of the schema.
+            if (version := contract.version.partition("+")[0]) != self.tools[name].version.partition("+")[0]:
+                raise BundleError(f"tools.{name}.version differs in {self.name}. The application's is {version!r}.")
+        return self.with_tools(actual)
 
 
-def schemas_of(tools: Iterable[Callable[..., Any]]) -> Mapping[str, ToolSchema]:
+def schemas_of(tools: Iterable[Callable[..., Any] | ToolSpec]) -> dict[str, ToolSchema]:
+    """Returns what the model is offered of guarded tools, or of a request's. They were checked when they were made."""
     schemas = {}
     for tool in tools:
-        if (contract := getattr(tool, "contract", None)) is None:
+        if isinstance(tool, ToolSpec):
+            name, description, parameters = tool.name, tool.description, tool.parameters
+        elif contract := getattr(tool, "contract", None):
+            name, description, parameters = contract.name, contract.description, contract.signature.schema
+        else:
             raise BundleError(f"{getattr(tool, '__name__', tool)} is no guarded tool. Decorate it with @tool.")
-        schemas[contract.name] = ToolSchema(
-            description=contract.description, parameters=contract.signature.schema, version=contract.version
-        )
+        schemas[name] = ToolSchema.model_construct(description=description, parameters=parameters)
     return schemas
+
+
+def shape_of(tools: Mapping[str, ToolSchema]) -> str:
+    """Returns a digest of the tools' names and schemas, without their wording."""
+    schemas = {name: copy.deepcopy(tool.parameters) for name, tool in tools.items()}
+    waiting: list[Any] = list(schemas.values())
+    for schema in (each for each in waiting if isinstance(each, dict)):
+        for keyword in _WORDING:
+            schema.pop(keyword, None)
+        if isinstance(schema.get("required"), list):
+            schema["required"].sort(key=str)
+        with contextlib.suppress(AttributeError, TypeError):  # A caller's schema may be malformed.
+            waiting += DRAFT202012.subresources_of(schema)
+    return digest(schemas)
+
+
+def tool_changes(before: Mapping[str, ToolSchema], after: Mapping[str, ToolSchema]) -> Iterator[str]:
+    for name in sorted({*before, *after}):
+        if name not in before or name not in after:
+            yield f"The tool {name} is {'new' if name in after else 'gone'}."
+        elif shape_of({name: before[name]}) != shape_of({name: after[name]}):
+            yield f"The schema of {name} has changed."
+        elif (before[name].description, before[name].parameters) != (after[name].description, after[name].parameters):
+            yield f"The wording of {name} has changed."
 
 
 def _options_by_layer(target: Target) -> tuple[dict[str, Any], list[Any], list[Any]]:

@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -252,4 +252,4 @@ def _tools_in(name: str) -> list[Callable[..., Any]]:
         found = pkgutil.resolve_name(name)
     except Exception as error:  # Importing runs the application's code.
         raise RunfoldError(f"Nothing was changed. {name} cannot be imported: {type(error).__name__}: {error}") from None
-    return list(found) if isinstance(found, list | tuple) else [found]
+    return list(found) if isinstance(found, Iterable) else [found]

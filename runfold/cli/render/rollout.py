@@ -27,6 +27,9 @@ def print_status(status: "RolloutStatus", as_json: bool) -> None:
     field("stable", _bundle(status.stable) or "none yet. See: runfold rollout adopt")
     field("previous", _bundle(status.previous))
     field("candidate", _bundle(status.candidate) or "none")
+    for side in filter(None, (status.stable, status.candidate)):
+        changes = " ".join(side.tool_changes)
+        field("tools", changes and f"{side.name} serves as {side.serving}. {changes}")
     field("flag", "on" if status.flag else ("off: new runs get the stable bundle", "bold yellow"))
     for stopped in status.stopped:
         field("stopped", (_bundle(stopped), "red"))

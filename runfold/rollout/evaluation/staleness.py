@@ -14,10 +14,11 @@ from runfold.projections.store.removal_tables import pruned
 from runfold.projections.times import to_datetime
 from runfold.projections.views.queries import rows_of
 from runfold.rollout import portable
-from runfold.rollout.bundles import Bundle
+from runfold.rollout.bundles import Bundle, schemas_of, tool_changes
 from runfold.rollout.evaluation.decision_records import decision_for
 from runfold.rollout.evaluation.results import Evaluation, EvaluationError
 from runfold.rollout.manifest import Manifest
+from runfold.rollout.stages.drift import as_served
 from runfold.runtime.access import runtime_of
 from runfold.util.config_files import digest
 from runfold.workflows.policy import Question, Resource, Spent
@@ -43,11 +44,12 @@ def outdated(
 ) -> list[str]:
     """Returns why the verdict is historical, or nothing. Give the application's `tools` to have those checked too."""
     runtime_of(ledger).refresh()
-    differences = [] if tools is None else bundle.tool_differences(tools)
+    bundle = as_served(ledger, bundle, scripted=evaluation.is_rehearsal)
+    differences = [] if tools is None else tool_changes(bundle.tools, schemas_of(tools))
     return [
         *_changed_meanwhile(evaluation),
         *(_triggers_met(ledger, evaluation) or _pruned_since(ledger, evaluation)),
-        *_layer_changes(manifest, bundle, evaluation),
+        *_layer_changes(ledger, manifest, bundle, evaluation),
         *(f"A tool schema has changed. {each}" for each in differences),
         *_policy_change(ledger, evaluation),
         *_retention_change(manifest, evaluation),
@@ -168,17 +170,17 @@ def _new_event_types(ledger: "Ledger", evaluation: Evaluation) -> Iterator[tuple
             yield row["type"], f"The event type {row['type']:.200} was quarantined since, in the run {row['run_id']}."
 
 
-def _layer_changes(manifest: Manifest, bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:
+def _layer_changes(ledger: "Ledger", manifest: Manifest, bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:
     """Yields each layer that has changed.
 
     `bundle` may have come from the log, and then its file says what the workflow has today.
     """
     tested, api = evaluation.candidate.layers, evaluation.candidate.api
-    has_file = Bundle.path_of(manifest, bundle.name).is_file()
-    today = Bundle.named(manifest, bundle.name) if has_file else bundle
+    has_file, is_rehearsal = Bundle.path_of(manifest, bundle.name).is_file(), evaluation.is_rehearsal
+    today = as_served(ledger, Bundle.named(manifest, bundle.name), scripted=is_rehearsal) if has_file else bundle
     for version in dict.fromkeys(each.layers["tools"] for each in (bundle, today)):
         if version != tested["tools"]:
-            yield f"A tool schema has changed: the tools are {version}, and {tested['tools']} were tested."
+            yield f"A tool schema has changed, or its wording: {version} is in use, and {tested['tools']} was tested."
     for layer, version in bundle.layers.items():
         if layer != "tools" and version != tested[layer]:
             yield f"The {layer} layer has changed: it is {version}, and {tested[layer]} was tested."

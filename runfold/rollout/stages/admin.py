@@ -1,14 +1,16 @@
 """The operator's side of a rollout: its actions, and the report of its status."""
 
+import heapq
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Final
 
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
-from runfold.rollout.bundles import Bundle
+from runfold.rollout.bundles import Bundle, schemas_of, tool_changes
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import Capability
+from runfold.rollout.portable import Capability, ToolSpec
 from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.rollback import Rollback, RollbackReport
 from runfold.rollout.stages.state import (
@@ -45,6 +47,9 @@ class BundleStatus(View):
     capabilities: list[str]
     stopped: str | None
     """killed, or rolled back."""
+    serving: str
+    """Its version with the tools that the application has now."""
+    tool_changes: list[str]
 
 
 class RolloutStatus(View):
@@ -66,10 +71,11 @@ class RolloutStatus(View):
 
 
 def status_of(rollout_log: RolloutLog, state: RolloutState) -> RolloutStatus:
-    """Returns the status as far as the events alone show it."""
+    """Returns the status without the checks of the next stage."""
 
     def described(release: DeployedBundle) -> BundleStatus:
         bundle = rollout_log.bundle(state, release.version)
+        serving = Drift(rollout_log).current(bundle) if release in (state.stable, state.candidate) else bundle
         return BundleStatus(
             name=bundle.name,
             version=release.version,
@@ -77,6 +83,8 @@ def status_of(rollout_log: RolloutLog, state: RolloutState) -> RolloutStatus:
             layers=bundle.layers,
             capabilities=list(release.capabilities),
             stopped=state.stopped.get(release.version),
+            serving=serving.version,
+            tool_changes=list(tool_changes(bundle.tools, serving.tools)),
         )
 
     candidate = state.candidate
@@ -106,7 +114,7 @@ class RolloutAdmin:
 
     def adopt(self, bundle: str, *, actor: str, reason: str) -> RolloutEvent:
         """Names the bundle that the workflow runs today. It is done once."""
-        whole = _bundle_fields(Bundle.named(self._manifest(), bundle))
+        whole = Bundle.named(self._manifest(), bundle).as_logged()
         return self._log.append(self._log.change(self._log.current(), RolloutAction.ADOPT, **whole), actor, reason)
 
     def start(
@@ -117,7 +125,7 @@ class RolloutAdmin:
             raise RolloutError("A step needs from 1 to 1,000 runs, and allows from 0 to under 100% of faults.")
         state, candidate = self._log.current(), Bundle.named(self._manifest(), bundle)
         bar = TrafficCriteria(min_runs=min_runs, max_fault_percent=max_fault_percent)
-        change = self._log.change(state, RolloutAction.START, stage=Stage.PARITY, bar=bar, **_bundle_fields(candidate))
+        change = self._log.change(state, RolloutAction.START, stage=Stage.PARITY, bar=bar, **candidate.as_logged())
         checks = self._new_checks(state, candidate)
         checks.check_changed_layers()
         checks.check_parity([])
@@ -159,6 +167,12 @@ class RolloutAdmin:
         state, name = self._log.current(), _capability(capability)
         change = self._log.change(state, RolloutAction.DISABLE, version=_candidate(state).version, capability=name)
         return self._log.append(change, actor, reason)
+
+    def accept_tools(self, tools: Iterable[Callable[..., Any] | ToolSpec], *, actor: str, reason: str) -> RolloutEvent:
+        """Records the exception under which both sides serve with these tools, whose schemas are not the bundles'."""
+        _require_adopted(state := self._log.current(), self._log)
+        stable = self._log.bundle(state, state.releases[-1].version)
+        return Drift(self._log).accept(stable, schemas_of(tools), actor, reason)
 
     def flag(self, on: bool, *, actor: str, reason: str) -> RolloutEvent:
         """Turns the flag on or off.
@@ -204,8 +218,8 @@ class RolloutAdmin:
         return Rollback(rollout_log.ledger, rollout_log.scope(version), tools, actor, reason).end_runs(report)
 
     def history(self) -> list[RolloutEvent]:
-        """Returns the events in the order of the log, with those that were void."""
-        return list(self._log.current().history)
+        """Returns the events in the order of the log, with those that were void and each change of tools."""
+        return list(heapq.merge(self._log.current().history, Drift(self._log).events(), key=lambda each: each.at))
 
     def status(self) -> RolloutStatus:
         """Returns the status, with all that stands in the way of the next stage."""
@@ -224,12 +238,13 @@ class RolloutAdmin:
         # Imported late, as an application needs none of the probes and evaluations.
         from runfold.rollout.stages.checks import StageChecks
 
-        return StageChecks(self._log, self._manifest(), self._clients, state, bundle)
+        return StageChecks(self._log, self._manifest(), self._clients, state, Drift(self._log).current(bundle))
 
     def _run_checks(self, state: RolloutState, capabilities: Iterable[str]) -> "StageChecks":
         candidate = _candidate(state)
-        checks = self._new_checks(state, self._log.bundle(state, candidate.version))
+        checks = self._new_checks(state, bundle := self._log.bundle(state, candidate.version))
         checks.check_projections()
+        checks.objections += Drift(self._log).objections(bundle)
         checks.check_parity(list(capabilities))
         checks.check_verdict()
         if candidate.stage in WITH_TRAFFIC:
@@ -297,10 +312,6 @@ def _unmirrored(event: RolloutEvent, remedy: str) -> DatabaseError:
     A run that is entered by its id, and not through a Rollout, goes by the database alone.
     """
     return DatabaseError(f"The log has the {event.act}, and every Rollout follows it. The database lacks it. {remedy}")
-
-
-def _bundle_fields(bundle: Bundle) -> dict[str, Any]:
-    return {"version": bundle.version, "bundle": bundle.model_dump(mode="json")}
 
 
 def _require_adopted(state: RolloutState, rollout_log: RolloutLog) -> None:

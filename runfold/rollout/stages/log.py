@@ -36,18 +36,26 @@ class RolloutLog:
     def __init__(self, ledger: "Ledger", workflow: str, *, scripted: bool) -> None:
         self.ledger, self.workflow, self.scripted = ledger, workflow, scripted
         self._controls, self._prefix = runtime_of(ledger).controls, f"{digest([workflow, scripted])}/"
-        self._folded: tuple[list[Control], RolloutState | str] = [], RolloutState()
+        self._events: dict[str, tuple[list[Control], list[RolloutEvent]]] = {}
+        self._folded: tuple[list[RolloutEvent], RolloutState] = [], RolloutState()
         self._bundles: dict[tuple[str, str], Bundle] = {}
 
-    def cached(self) -> RolloutState:
-        """Returns the state from memory, which a thread keeps about a second behind the log."""
-        controls = [each for each in self._controls.in_order(ROLLOUT) if each.name.startswith(self._prefix)]
-        known, state = self._folded
+    def events(self, kind: str) -> list[RolloutEvent]:
+        """Returns the rollout's events of a kind from memory, which a thread keeps about a second behind the log."""
+        controls = [each for each in self._controls.in_order(kind) if each.name.startswith(self._prefix)]
+        known, events = self._events.get(kind, ([], []))
         if controls != known:
-            state = _folded(controls)
-            self._folded = controls, state
-        if isinstance(state, str):  # It may be a kill, so it cannot be passed over.
-            raise RolloutError(f"The rollout of {self.workflow} cannot be read.", state)
+            self._events[kind] = controls, (events := list(map(self._event_of, controls)))
+        return events
+
+    def has(self, kind: str, event_id: str) -> bool:
+        return self._controls.get(kind, self._prefix + event_id) is not None
+
+    def cached(self) -> RolloutState:
+        """Returns the state from memory."""
+        known, state = self._folded
+        if (events := self.events(ROLLOUT)) is not known:
+            self._folded = events, (state := fold_rollout(events))
         return state
 
     def current(self, *, within: float = 0) -> RolloutState:
@@ -78,26 +86,26 @@ class RolloutLog:
 
         It reads its own event back, with all before it, and so knows for good whether it held.
         """
-        if not checked_name("reason", reason, limit=MAX_REASON_CHARS, may_be_empty=True).strip():
-            raise RolloutError("Give a reason. It is recorded.")
-        given = Draft(Kind.VERDICT, reason)
-        if redactor := runtime_of(self.ledger).recorder.recorder_context.redactor:
-            redact([given], redactor)
-        event_id, value = secrets.token_hex(6), change.model_dump_json(exclude_none=True)
-        self._controls.set(ROLLOUT, self._prefix + event_id, value, actor=actor, reason=given.text or None)
+        self.write(ROLLOUT, event_id := secrets.token_hex(6), change, actor, reason)
         event = next(each for each in self.cached().history if each.id == event_id)
         if event.void:
             raise RolloutError("Nothing was changed.", event.void, "Look at the rollout's status again.")
         return event
 
+    def write(self, kind: str, event_id: str, change: RolloutChange, actor: str, reason: str) -> None:
+        if not checked_name("reason", reason, limit=MAX_REASON_CHARS, may_be_empty=True).strip():
+            raise RolloutError("Give a reason. It is recorded.")
+        given = Draft(Kind.VERDICT, reason)
+        if redactor := runtime_of(self.ledger).recorder.recorder_context.redactor:
+            redact([given], redactor)
+        value = change.model_dump_json(exclude_none=True)
+        self._controls.set(kind, self._prefix + event_id, value, actor=actor, reason=given.text or None)
 
-def _folded(controls: list[Control]) -> RolloutState | str:
-    events = []
-    for control in controls:
+    def _event_of(self, control: Control) -> RolloutEvent:
         try:
             change = RolloutChange.model_validate_json(control.value or "")
-        except ValidationError:
-            return f"Its event {control.name} is from a later version of runfold, or is damaged. Upgrade runfold."
+        except ValidationError:  # It may be a kill, so it cannot be passed over.
+            problem = f"Its event {control.name} is from a later version of runfold, or is damaged. Upgrade runfold."
+            raise RolloutError(f"The rollout of {self.workflow} cannot be read.", problem) from None
         given = {"actor": control.actor, "reason": control.reason, "at": to_datetime(control.at)}
-        events.append(RolloutEvent.model_validate(dict(change) | given | {"id": control.name.partition("/")[2]}))
-    return fold_rollout(events)
+        return RolloutEvent.model_validate(dict(change) | given | {"id": control.name.partition("/")[2]})

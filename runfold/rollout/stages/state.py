@@ -68,6 +68,9 @@ class RolloutAction(StrEnum):
     KILL = "kill"
     REVIVE = "revive"
     ROLL_BACK = "roll_back"
+    NEW_TOOLS = "new_tools"
+    ACCEPT_TOOLS = "accept_tools"
+    """These two are in the history, and change no state. See drift.py."""
 
 
 class RolloutChange(View):

@@ -117,16 +117,16 @@ def test_the_applications_tools_must_be_the_bundles(workflow):
     def renumbered(order: int, note: str | None = None) -> str:
         """Where an order is."""
 
-    with pytest.raises(BundleError, match="The bundle has no tool track"):
+    with pytest.raises(BundleError, match="The tool track is new"):
         workflow.bundle("claude").check_tools([track])
     schema = json.dumps(track.contract.signature.schema)
     workflow.edit(CLAUDE, LIMIT, f"[tools.track]\ndescription = 'Where an order is.'\nparameters = '{schema}'")
     bundle = workflow.bundle("claude")
 
     bundle.check_tools([track])
-    with pytest.raises(BundleError, match=r"tools\.track\.parameters differs.*integer"):
+    with pytest.raises(BundleError, match="The schema of track has changed. See: runfold rollout write-tools$"):
         bundle.check_tools([renumbered])
-    with pytest.raises(BundleError, match="The application has no tool track"):
+    with pytest.raises(BundleError, match="The tool track is gone"):
         bundle.check_tools([])
 
 

@@ -1,0 +1,165 @@
+"""Follows the application's tools, which change with its code while the bundles on the log stay as they are.
+
+A bundle serves with whatever tools the application has, as a new version. The rollout goes on knowing it by its first,
+so keys, pins, kills and the stage stay. Each change is one record, named by what it is from and to, so any number of
+processes with old and new code write it once. Runs' labels, and no record, say which tools are in use.
+"""
+
+import concurrent.futures
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from runfold.rollout.bundles import Bundle, ToolSchema, shape_of, tool_changes
+from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.state import RolloutAction, RolloutChange, RolloutEvent
+from runfold.runtime.access import runtime_of
+from runfold.schemas import RunfoldError
+from runfold.util.config_files import digest
+from runfold.workflows.invocation import in_thread
+
+if TYPE_CHECKING:
+    from runfold.ledger import Ledger
+
+Tools = Mapping[str, ToolSchema]
+
+KIND: Final = "rollout_tools"
+"""It is apart from the rollout's own events, so that a deploy voids no operator's action."""
+ORIGIN_LABEL: Final = "rollout.bundle"
+TOOLS_LABEL: Final = "rollout.tools"
+RECENT_RUNS: Final = 20
+MOST_A_DAY: Final = 20
+"""An application may word its tools anew for each request, and the control log is kept for ever."""
+
+_RETRY_S: Final = 60
+_ACCEPT: Final = "runfold rollout accept-tools"
+
+logger: Final = logging.getLogger("runfold")
+
+
+class Fitted(NamedTuple):
+    bundle: Bundle
+    labels: dict[str, str]
+    """The run's labels, in place of `bundle.labels`."""
+
+
+class Drift:
+    def __init__(self, rollout_log: RolloutLog) -> None:
+        self._log = rollout_log
+        self._retry_at: dict[str, float] = {}
+
+    def admits(self, candidate: Bundle, tools: Tools) -> bool:
+        """Returns whether the candidate may serve with these tools. If not, that is recorded, and stable serves."""
+        if runtime_of(self._log.ledger).recorder.playback or self._allows(candidate, tools):
+            return True
+        self.fit(candidate, tools)
+        return False
+
+    def fit(self, bundle: Bundle, tools: Tools) -> Fitted:
+        """Returns the bundle with the application's tools, and records a change that is new.
+
+        It never raises. It waits up to a second for that record, and for nothing else.
+        """
+        before, after = self._id(bundle.tools), self._id(tools)
+        fitted, name = bundle if before == after else bundle.with_tools(tools), f"{before}-{after}"
+        if before != after and self._is_due(name):
+            concurrent.futures.wait([in_thread(lambda: self._record(name, bundle, fitted))], 1)
+        return Fitted(fitted, fitted.labels | {ORIGIN_LABEL: bundle.version, TOOLS_LABEL: name})
+
+    def accept(self, stable: Bundle, tools: Tools, actor: str, reason: str) -> RolloutEvent:
+        change = self._change(RolloutAction.ACCEPT_TOOLS, stable, stable.with_tools(tools))
+        self._log.write(KIND, name := secrets.token_hex(6), change, actor, reason)
+        return next(each for each in self.events() if each.id == name)
+
+    def events(self) -> list[RolloutEvent]:
+        return self._log.events(KIND)
+
+    def current(self, bundle: Bundle) -> Bundle:
+        """Returns the bundle with the newest of the tools that are in use, which are what a verdict must cover."""
+        newest = next((each for each in reversed(self._in_use(bundle).values()) if each is not None), bundle.tools)
+        return bundle if self._id(newest) == self._id(bundle.tools) else bundle.with_tools(newest)
+
+    def objections(self, candidate: Bundle) -> list[str]:
+        found = []
+        for where, tools in self._in_use(candidate).items():
+            if tools is None:
+                found.append(f"The run {where} had tools that could not be recorded. See: {_ACCEPT} --run {where}")
+            elif not self._allows(candidate, tools):
+                changes = " ".join(tool_changes(candidate.tools, tools))
+                found.append(f"{changes} The stable bundle serves all runs with those tools. See: {_ACCEPT}")
+        return found
+
+    def _in_use(self, bundle: Bundle) -> dict[str, Tools | None]:
+        """Returns the tools that stand for the bundle's, the newest last, and None under a run whose are unknown.
+
+        In use are those of the latest runs and those recorded since, but none from before the latest exception. Tools
+        stand for those that they were served in place of, so a candidate with tools of its own has its own changes.
+        """
+        ledger, events, own = self._log.ledger, self.events(), self._id(bundle.tools)
+        runs = [run for run in ledger.runs(workflow=bundle.workflow, limit=200) if TOOLS_LABEL in run.labels]
+        seen = [(run.started_at, run.labels[TOOLS_LABEL].split("-"), run.run_id) for run in runs]
+        recorded = [(each.at, str(each.evidence["tools"]).split("-"), "") for each in events]
+        related = {own}
+        while more := {end for _, ends, _ in seen + recorded if related & {*ends} for end in ends} - related:
+            related |= more
+        since = [at for at, ends, _ in seen if ends[-1] in related][RECENT_RUNS - 1 : RECENT_RUNS]
+        since += [each.at for each in events if each.act == RolloutAction.ACCEPT_TOOLS]
+        used = {ends[-1]: run_id for at, ends, run_id in recorded + seen if not since or at >= max(since)}
+        known: dict[str, Tools] = {own: bundle.tools}
+        for stored in [*self._log.cached().bundles.values(), *(each.bundle or {} for each in events)]:
+            known.pop(name := self._id(tools := _tools_in(stored)), None)
+            known[name] = tools
+        unknown = {run_id: None for name, run_id in used.items() if name in related - known.keys()}
+        return {name: tools for name, tools in known.items() if name in related & used.keys()} | unknown
+
+    def _allows(self, bundle: Bundle, tools: Tools) -> bool:
+        accepted = [each.evidence["shape"] for each in self.events() if each.act == RolloutAction.ACCEPT_TOOLS]
+        return shape_of(tools) in (shape_of(bundle.tools), *accepted)
+
+    def _id(self, tools: Tools) -> str:
+        offered = {name: [tool.description, tool.parameters] for name, tool in tools.items()}
+        return digest([self._log.workflow, self._log.scripted, offered])
+
+    def _is_due(self, name: str) -> bool:
+        if self._log.has(KIND, name):
+            return False
+        now = time.monotonic()
+        self._retry_at = {each: at for each, at in self._retry_at.copy().items() if at > now}
+        is_due = name not in self._retry_at and len(self._retry_at) < MOST_A_DAY
+        if is_due:
+            self._retry_at[name] = now + _RETRY_S
+        return is_due
+
+    def _record(self, name: str, bundle: Bundle, fitted: Bundle) -> None:
+        change, yesterday = self._change(RolloutAction.NEW_TOOLS, bundle, fitted), datetime.now(UTC) - timedelta(1)
+        try:
+            self._log.current()
+            if not self._log.has(KIND, name) and sum(each.at > yesterday for each in self.events()) < MOST_A_DAY:
+                self._log.write(KIND, name, change, "runfold", str(change.evidence["changes"]))
+        except RunfoldError as error:
+            logger.warning("The tools of %s have changed, which is not recorded yet. %s", bundle.workflow, error)
+
+    def _change(self, act: RolloutAction, before: Bundle, after: Bundle) -> RolloutChange:
+        evidence = {
+            "changes": " ".join(tool_changes(before.tools, after.tools))[:1000] or "They are the stable bundle's.",
+            "tools": f"{self._id(before.tools)}-{self._id(after.tools)}",
+            "shape": shape_of(after.tools),
+        }
+        whose = {"workflow": self._log.workflow, "scripted": self._log.scripted, "after": 0}
+        return RolloutChange.model_validate(whose | after.as_logged() | {"act": act, "evidence": evidence})
+
+
+def as_served(ledger: "Ledger", bundle: Bundle, *, scripted: bool) -> Bundle:
+    """Returns the bundle with the tools that the application has now, so that a retest needs no edit of its file.
+
+    It goes by the real rollout or by the rehearsal, as `scripted` says, and by the other where that one has not begun.
+    """
+    logs = [RolloutLog(ledger, bundle.workflow, scripted=each) for each in (scripted, not scripted)]
+    return next((Drift(each).current(bundle) for each in logs if each.current().stable), bundle)
+
+
+def _tools_in(stored: Mapping[str, Any]) -> Tools:
+    return {name: ToolSchema.model_construct(**tool) for name, tool in stored["tools"].items()}
