@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
 from fractions import Fraction
-from statistics import fmean
 from typing import Final, Literal, Self
 
 from pydantic import Field, computed_field
@@ -21,6 +20,8 @@ from runfold.schemas import RunfoldError
 BundleRole = Literal["candidate", "baseline"]
 
 SCRIPTED_NOTE: Final = "The scripted provider answered. This shows that the machinery works, and nothing of any model."
+
+_FAULT_PERCENT: Final = 5
 
 
 class EvaluationError(RunfoldError):
@@ -67,12 +68,13 @@ class EvaluatedJudge(View):
     """The model whose judgement its scores are. None for a function."""
     pair: bool
     required: bool
-    min_mean: float
-    max_drop: float | None
+    at_least: float
+    max_below_percent: float
 
     @classmethod
     def of(cls, judge: Judge) -> Self:
-        return cls.model_validate(judge, from_attributes=True)
+        limit = _FAULT_PERCENT if judge.max_below_percent is None else judge.max_below_percent
+        return cls.model_validate(dict(judge) | {"max_below_percent": limit})
 
     def title(self, name: str) -> str:
         return f"{name} (a model's judgement, by {self.model})" if self.model else name
@@ -208,15 +210,13 @@ class Evaluation(EvaluationPlan):
         return [each for each, given in found if given.value is None and given.error != "no_answer"]
 
     def faulted(self, result: TrialResult) -> list[str]:
-        """Returns the judges that gave the run less than the mean that they need, or could not score it."""
-        return [name for name, given in result.scores.items() if (given.value or 0) < self.judges[name].min_mean]
+        """Returns the judges that gave the run less than they need, or could not score it."""
+        return [name for name, given in result.scores.items() if (given.value or 0) < self.judges[name].at_least]
 
     def lacking_scores(self) -> Iterator[str]:
         """Yields what is missing of the scores that the verdict needs."""
         for name, judge in self.judges.items():
-            lacking = self.unscored("candidate", name)
-            lacking += [] if judge.max_drop is None else self.unscored("baseline", name)
-            if judge.required and lacking:
+            if judge.required and (lacking := self.unscored("candidate", name)):
                 causes = sorted({each.scores.get(name, Judgement()).error or "not asked" for each in lacking})
                 said = f"The judge {name} gave no score to {len(lacking):,} of its runs: {', '.join(causes)}."
                 yield f"{said} See: runfold show {lacking[0].trial.run_id}"
@@ -280,16 +280,12 @@ class Evaluation(EvaluationPlan):
             found.append(f"{said}, and it needs {least:g}%.")
         if theirs is not None and (theirs - ours) * 100 > Fraction(str(drop)):
             found.append(f"{said}, over {drop:g} points below the baseline's {float(theirs):.1%}.")
-        return found + [miss for name, judge in self.judges.items() if judge.required for miss in self._misses(name)]
-
-    def _misses(self, name: str) -> Iterator[str]:
-        judge = self.judges[name]
-        ours, theirs = ([value for _, value in self.scores(role, name)] for role in ("candidate", "baseline"))
-        if not ours:
-            yield f"The judge {name} found no accepted run with an answer to score."
-            return
-        said = f"Its mean score for {judge.title(name)} is {fmean(ours):.3g}"
-        if round(fmean(ours), 9) < judge.min_mean:
-            yield f"{said}, and it needs {judge.min_mean:g}."
-        if theirs and judge.max_drop is not None and round(fmean(theirs) - fmean(ours), 9) > judge.max_drop:
-            yield f"{said}, over {judge.max_drop:g} below the baseline's {fmean(theirs):.3g}."
+        for name, judge in self.judges.items():
+            scores = [value for _, value in self.scores("candidate", name)]
+            below = sum(value < judge.at_least for value in scores)
+            if judge.required and not scores:
+                found.append(f"The judge {name} found no accepted run with an answer to score.")
+            elif judge.required and below * 100 > Fraction(str(judge.max_below_percent)) * len(scores):
+                said = f"{below:,} of {len(scores):,} runs scored under {judge.at_least:g} for {judge.title(name)}"
+                found.append(f"{said}, over the {judge.max_below_percent:g}% allowed.")
+        return found

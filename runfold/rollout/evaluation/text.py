@@ -52,8 +52,8 @@ def spent_in_all(evaluation: Evaluation) -> str:
 
 
 def needed_by(judge: EvaluatedJudge) -> str:
-    drop = "" if judge.max_drop is None else f", and at most {judge.max_drop:g} below the baseline's"
-    return f"{judge.version}, " + (f"needs a mean of {judge.min_mean:g}{drop}" if judge.required else "not required")
+    limit = f"at most {judge.max_below_percent:g}% of runs under {judge.at_least:g}"
+    return f"{judge.version}, {limit if judge.required else 'not required'}"
 
 
 def gate(evaluation: Evaluation, role: BundleRole, which: Gate) -> str:

@@ -13,7 +13,8 @@ from runfold.schemas.scores import ScoreSource
 from runfold.util.config_files import Table, digest
 
 _FUNCTION: Final = re.compile(r"(.+\.py):(\w+)")
-_Share = Annotated[float, Field(strict=True, ge=0, le=1)]
+_PAIR_LOSS_PERCENT: Final = 60
+"""A candidate that is as good as the stable bundle loses up to half of its pairs."""
 
 
 class JudgeTable(Table):
@@ -25,9 +26,9 @@ class JudgeTable(Table):
     target: str | None = None
     pair: StrictBool = False
     required: StrictBool = True
-    min_mean: _Share | None = None
-    max_drop: _Share | None = None
-    """How far the candidate's mean may be below the stable bundle's."""
+    at_least: float = Field(0.5, strict=True, gt=0, le=1)
+    max_below_percent: float | None = Field(None, strict=True, ge=0, lt=100)
+    """How many runs may score less. By default such a run counts as one with a fault."""
     timeout_seconds: float = Field(60, strict=True, gt=0, le=600)
     allow_redacted: StrictBool = False
 
@@ -42,14 +43,11 @@ class JudgeTable(Table):
     def _is_of_one_kind(self) -> Self:
         if (self.function is None) == (self.rubric is None) or (self.rubric is None) != (self.target is None):
             raise ValueError("It is a function or a model. Give it either a function, or a rubric and a target.")
-        if self.pair and self.max_drop is not None:
-            raise ValueError("A pair's score is a comparison already. Remove max_drop, and set min_mean.")
         return self
 
 
 class Judge(JudgeTable):
     name: str
-    min_mean: float
     version: str
     """The digest of all that decides its scores. The limits are no part of it."""
     model: str | None
@@ -61,15 +59,14 @@ class Judge(JudgeTable):
         code = _code_of(folder, table.function) if table.function else ""
         target = targets[table.target] if table.target else None
         asked = target and [table.rubric, target.identity, target.options]
-        default = 0.4 if table.pair else 0.9
+        defaults = {"max_below_percent": _PAIR_LOSS_PERCENT} if table.pair else {}
         found = {
             "name": name,
-            "min_mean": default if table.min_mean is None else table.min_mean,
             "version": digest([table.function, code, asked, table.pair, table.allow_redacted]),
             "model": target and target.model,
             "code": code,
         }
-        return cls.model_validate(dict(table) | found)
+        return cls.model_validate(defaults | table.model_dump(exclude_unset=True) | found)
 
     @property
     def actor(self) -> str:

@@ -111,7 +111,7 @@ def test_a_changed_judge_is_a_new_version_and_its_limits_and_line_ends_are_not(l
     world.chat(ledger, "r", "You idiot.")
     assert world.judge(ledger, FUNCTION)("r").value == 0
     first = world.declared.version
-    same = world.manifest(FUNCTION + "min_mean = 0.5", "\ufeff" + POLITE.replace("\n", "\r\n"))
+    same = world.manifest(FUNCTION + "at_least = 0.7", "\ufeff" + POLITE.replace("\n", "\r\n"))
     assert same.judges["polite"].version == first
     assert world.judge(ledger, FUNCTION, "async def polite(run):\n    return 0.75\n")("r").value == 0.75
     assert sorted(each.value for each in ledger.wait("r").scores) == [0, 0.75]
@@ -257,9 +257,9 @@ def test_no_content_goes_to_a_target_that_the_manifest_rules_out(ledger, world):
         ('function = "os:system"', "Name a file and a function in it"),
         ('function = "../judges.py:polite"', "outside the workflow's folder"),
         ('function = "missing.py:polite"', "missing.py cannot be read"),
-        (FUNCTION + "min_mean = 90", "judges.polite.min_mean"),
-        (FUNCTION + "min_mean = nan", "judges.polite.min_mean"),
-        (FUNCTION + "pair = true\nmax_drop = 0.1", "a comparison already"),
+        (FUNCTION + "at_least = 90", "judges.polite.at_least"),
+        (FUNCTION + "at_least = nan", "judges.polite.at_least"),
+        (FUNCTION + "max_below_percent = 100", "judges.polite.max_below_percent"),
         (FUNCTION + '[judges."polite.error"]\n' + FUNCTION, "That cannot be a name"),
     ],
 )
@@ -267,3 +267,12 @@ def test_a_mistake_in_the_table_is_named(tmp_path, table, said):
     with pytest.raises(FileError) as raised:
         World(tmp_path, None).manifest(table)
     assert said in str(raised.value)
+
+
+def test_a_pair_compares_only_the_turns_that_were_shadowed(ledger, world):
+    history = world.chat(ledger, "stable", "One.", "Two.", "Three.", "Four.")
+    for turn in (1, 2):
+        world.chat(ledger, "shadow", f"Shadow {turn}.", history=history[: 2 * turn])
+    code = "def polite(ours, theirs):\n    return 1, ' '.join(ours.answers + theirs.answers)"
+    world.judge(ledger, FUNCTION + "pair = true", code)("shadow", "stable")
+    assert scores(ledger, "shadow")["polite"].comment == "Shadow 1. Shadow 2. Two. Three."
