@@ -1,7 +1,7 @@
 """What an evaluation set out to do, what came of each trial, and the verdict that follows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from fractions import Fraction
@@ -20,8 +20,6 @@ from runfold.schemas import RunfoldError
 BundleRole = Literal["candidate", "baseline"]
 
 SCRIPTED_NOTE: Final = "The scripted provider answered. This shows that the machinery works, and nothing of any model."
-
-_FAULT_PERCENT: Final = 5
 
 
 class EvaluationError(RunfoldError):
@@ -64,17 +62,18 @@ class EvaluatedBundle(View):
 
 class EvaluatedJudge(View):
     version: str
-    model: str | None
+    model: str | None = None
     """The model whose judgement its scores are. None for a function."""
     pair: bool
     required: bool
     at_least: float
-    max_below_percent: float
+    max_below_percent: float = 5
 
     @classmethod
-    def of(cls, judge: Judge) -> Self:
-        limit = _FAULT_PERCENT if judge.max_below_percent is None else judge.max_below_percent
-        return cls.model_validate(dict(judge) | {"max_below_percent": limit})
+    def among(cls, judges: Mapping[str, Judge], *, has_baseline: bool) -> dict[str, Self]:
+        """Returns those that can score an evaluation."""
+        usable = {name: judge for name, judge in judges.items() if has_baseline or not judge.pair}
+        return {name: cls.model_validate(judge.model_dump(exclude_none=True)) for name, judge in usable.items()}
 
     def title(self, name: str) -> str:
         return f"{name} (a model's judgement, by {self.model})" if self.model else name
@@ -110,6 +109,12 @@ class EvaluationSettings(View):
     @property
     def trials(self) -> int:
         return sum(self.fixtures.values()) * self.repeats * len(self.contenders)
+
+    def judge_changes(self, judges: Mapping[str, Judge]) -> Iterator[str]:
+        """Yields why the verdict says nothing of a judge that is required today."""
+        for name, judge in EvaluatedJudge.among(judges, has_baseline=bool(self.baseline)).items():
+            if judge.required and judge != self.judges.get(name):
+                yield f"The judge {name} {'or its limit has changed' if name in self.judges else 'is new'}."
 
 
 class EvaluationPlan(EvaluationSettings):
