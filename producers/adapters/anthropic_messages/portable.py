@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Final
 
+from runfold.producers.adapters.anthropic_messages.reply_writer import MessagesWriter
 from runfold.producers.adapters.portable.form import (
     COMMON_IMAGES,
     Capability,
@@ -31,6 +32,7 @@ DEFAULT_MAX_TOKENS: Final = 4096
 
 
 class MessagesForm(PortableForm):
+    path, writer = "/v1/messages", MessagesWriter
     capabilities = frozenset(
         {Capability.HOSTED_SEARCH, Capability.CODE_EXECUTION, Capability.CITATIONS, Capability.PROMPT_CACHING}
     )

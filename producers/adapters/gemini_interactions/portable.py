@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from runfold.producers.adapters.conversation import UNSIGNED
+from runfold.producers.adapters.gemini_interactions.reply_writer import InteractionsWriter
 from runfold.producers.adapters.portable.form import (
     Capability,
     PortableRequest,
@@ -26,6 +27,7 @@ from runfold.producers.adapters.wire.shapes import Json
 
 
 class InteractionsForm(GeminiForm):
+    path, writer = "/{revision}/interactions", InteractionsWriter
     capabilities = frozenset(Capability)
     hosted = {
         Capability.HOSTED_SEARCH: {"type": "google_search"},

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Final
 
+from runfold.producers.adapters.openai_chat.reply_writer import ChatWriter
 from runfold.producers.adapters.portable.form import (
     COMMON_IMAGES,
     Capability,
@@ -34,6 +35,7 @@ _AUDIO_FORMATS: Final = {"audio/wav": "wav", "audio/mpeg": "mp3"}
 
 
 class ChatForm(OpenAIForm):
+    path, writer = "/{revision}/chat/completions", ChatWriter
     capabilities = frozenset({Capability.HOSTED_SEARCH, Capability.CITATIONS, Capability.PROMPT_CACHING})
     media_types = {"image": COMMON_IMAGES, "audio": tuple(_AUDIO_FORMATS), "document": ("application/pdf",)}
     reserved = {

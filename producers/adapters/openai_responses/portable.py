@@ -3,6 +3,7 @@
 import mimetypes
 from collections.abc import Iterator
 
+from runfold.producers.adapters.openai_responses.reply_writer import ResponsesWriter
 from runfold.producers.adapters.portable.form import (
     COMMON_IMAGES,
     Capability,
@@ -28,6 +29,7 @@ from runfold.producers.adapters.wire.shapes import Json
 
 
 class ResponsesForm(OpenAIForm):
+    path, writer = "/{revision}/responses", ResponsesWriter
     capabilities = frozenset(Capability) - {Capability.MANAGED_AGENTS}
     media_types = {"image": COMMON_IMAGES, "document": None}
     hosted = {

@@ -8,8 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from runfold.producers.adapters.conversation import UNSIGNED
 from runfold.producers.adapters.gemini_generate_content.portable import read_content
 from runfold.producers.adapters.openai_chat.portable import read_message
+from runfold.producers.adapters.pieces import REASONING_TYPES
 from runfold.producers.adapters.portable.parts import Message, Value
 from runfold.producers.adapters.portable.transcript import NotPortableError, Transcript, as_items, as_text
 from runfold.producers.adapters.wire.shapes import Json, dig, objects
@@ -84,3 +86,26 @@ def _from_converse(block: Json) -> Json:
         media_type, data = mimetypes.guess_type(f"a.{block[kind]['format']}")[0], dig(block[kind], "source", "bytes")
         return {"type": kind, "source": {"media_type": media_type, "data": data}, "title": block[kind].get("name")}
     raise NotPortableError(f"a block with {', '.join(block)}")
+
+
+def without_reasoning(items: Any) -> Any:
+    """Returns a conversation in any API's form without the reasoning that a provider signed, or itself if it has none.
+
+    A function call of Gemini's keeps the placeholder for a signature.
+    """
+    if isinstance(items, str | None) or (kept := _unsigned(listed := as_items(plain(items)))) == listed:
+        return items
+    # Responses asks for the reasoning that came with an item which has its id.
+    return [{k: v for k, v in each.items() if k != "id" or not str(v).startswith(("fc_", "msg_"))} for each in kept]
+
+
+def _unsigned(items: list[Json]) -> list[Json]:
+    kept = []
+    for item in items:
+        inner = {key: _unsigned(objects(item[key])) for key in ("content", "parts") if objects(item.get(key))}
+        if item.get("type") not in REASONING_TYPES and not item.get("thought") and all(inner.values()):
+            is_call = item.get("type") == "function_call" or item.keys() & {"functionCall", "function_call"}
+            signed = item.keys() & {"thoughtSignature", "thought_signature", *(["signature"] if is_call else [])}
+            rest = {key: value for key, value in item.items() if key not in signed}
+            kept.append(rest | inner | dict.fromkeys(signed if is_call else (), UNSIGNED))
+    return kept

@@ -3,10 +3,16 @@
 import base64
 import mimetypes
 import os
+import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
+
+ID_FOR_ALL: Final = re.compile(r"[A-Za-z0-9_-]{1,40}")
+"""A tool call's id. Messages allows only these characters, and Chat Completions only this length."""
+FUNCTION_CALLS: Final = (None, "function", "function_call", "functionCall", "tool_use")
+"""The types of a tool request that a `ToolCall` can hold."""
 
 
 class Value(BaseModel):

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from runfold.producers.adapters.portable.parts import ToolCall
+from runfold.producers.adapters.portable.parts import FUNCTION_CALLS, ToolCall
 from runfold.projections.fold.facts import Fact
 from runfold.projections.views.builder import view_of_events
 from runfold.projections.views.models import CallView, ToolRequestView, UsageView
@@ -37,7 +37,6 @@ _BY_WORDS: Final = {
     ErrorKind.RATE_LIMIT: re.compile(r"rate_limit_e|resource_exhausted", re.I),
     ErrorKind.UNAVAILABLE: re.compile(r"overloaded_error|server_is_overloaded"),
 }
-_FUNCTION_CALLS: Final = (None, "function", "function_call", "functionCall", "tool_use")
 _COUNTS: Final = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
@@ -88,7 +87,7 @@ def tool_call(request: ToolRequestView) -> ToolCall | None:
 
     Where the provider gave no id, the ledger's serves.
     """
-    if request.type not in _FUNCTION_CALLS or not request.name or not isinstance(request.arguments, dict):
+    if request.type not in FUNCTION_CALLS or not request.name or not isinstance(request.arguments, dict):
         return None
     return ToolCall(id=request.call_id or request.id, name=request.name, arguments=request.arguments)
 

@@ -6,14 +6,14 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Final
 
-from runfold.producers.adapters.portable.any_form import plain
-from runfold.producers.adapters.portable.form import Capability
+from runfold.producers.adapters.portable.any_form import plain, without_reasoning
+from runfold.producers.adapters.portable.form import Capability, PortableForm
 from runfold.producers.adapters.portable.settings import settings_of
 from runfold.producers.adapters.portable.transcript import Transcript
 from runfold.producers.adapters.registry import conversation_form, portable_form
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.rollout.portable.options import at, nested, overlaid, used_by
-from runfold.rollout.portable.renderer import options_of, settings, unsupported
+from runfold.rollout.portable.renderer import options_of, render, settings, unsupported
 from runfold.rollout.portable.request import Request, UnsupportedError, refusing
 
 if TYPE_CHECKING:
@@ -51,10 +51,26 @@ def translated(api: str, given: Json, bundle: "Bundle") -> Request:
     return request
 
 
-def patched(given: Json, bundle: "Bundle", *, is_body: bool = False, instructions: str | None = None) -> Json:
+def request_for(api: str, body: Json, bundle: "Bundle", *, streamed: bool) -> tuple[str, Json]:
+    """Returns the path below the target's address, and the body, of a translated request. Raises `UnsupportedError`."""
+    target, form = bundle.target, portable_form(bundle.target.api)
+    arguments = _for_body(form, render(translated(api, body, bundle), target))
+    return form.posted(arguments, target.api_revision, streamed=streamed)
+
+
+def patched(
+    given: Json,
+    bundle: "Bundle",
+    *,
+    is_body: bool = False,
+    instructions: str | None = None,
+    keeps_reasoning: bool = True,
+) -> Json:
     """Returns `given` with the bundle's model, instructions, options, schema and limit. If it has them, it is no copy.
 
-    `instructions` are the application's, where `given` holds another bundle's. Raises `UnsupportedError`.
+    `instructions` are the application's, where `given` holds another bundle's. Signed reasoning is bound to its
+    account, and Anthropic's to what came before it, so a conversation that began elsewhere or under other instructions
+    cannot keep it. Raises `UnsupportedError`.
     """
     target, form = bundle.target, portable_form(bundle.target.api)
     with refusing():
@@ -65,10 +81,10 @@ def patched(given: Json, bundle: "Bundle", *, is_body: bool = False, instruction
             result = form.with_instructions(result, said or "", wanted or "", is_body=is_body)
         if "model" in given and str(given["model"]).removeprefix("models/") != target.model.removeprefix("models/"):
             result = result | {"model": target.model}
+        if not keeps_reasoning and (items := without_reasoning(result.get(form.key))) is not result.get(form.key):
+            result = result | {form.key: items}
         for changes in _changes(given, bundle):
-            if is_body and (names := form.outside_body(changes)):
-                raise UnsupportedError([f"The option {name} is no part of a request's body." for name in names])
-            result = overlaid(result, form.body(changes) if is_body else changes)
+            result = overlaid(result, form.body(_for_body(form, changes)) if is_body else changes)
     return given if result is unchanged else result
 
 
@@ -84,6 +100,12 @@ def application_instructions(said: str | None, bundles: Iterable["Bundle"]) -> s
             if inner != said and inner.join(around) == said:
                 return inner or None
     return said
+
+
+def _for_body(form: PortableForm, arguments: Json) -> Json:
+    if names := form.outside_body(arguments):
+        raise UnsupportedError([f"The option {name} is no part of a request's body." for name in names])
+    return arguments
 
 
 def _changes(given: Json, bundle: "Bundle") -> Iterator[Json]:

@@ -1,15 +1,10 @@
 """Puts a conversation in the one order that every API accepts."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
-from typing import Final
 
-from runfold.producers.adapters.portable.parts import Message, Part, Text, ToolCall, ToolOutput
+from runfold.producers.adapters.portable.parts import ID_FOR_ALL, Message, Part, Text, ToolCall, ToolOutput
 from runfold.util.config_files import digest
-
-# Messages allows only these characters, and Chat Completions only this length.
-_ID_FOR_ALL: Final = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 def arranged(messages: Sequence[Message], *, continues: bool) -> tuple[list[Message], list[str]]:
@@ -54,7 +49,7 @@ def _with_fit_id(call: ToolCall, taken: set[str]) -> ToolCall:
 
     A new id depends only on what came before, so that a longer conversation keeps its cached prefix.
     """
-    if call.id in taken or not _ID_FOR_ALL.fullmatch(call.id):
+    if call.id in taken or not ID_FOR_ALL.fullmatch(call.id):
         call = call.model_copy(update={"id": f"call_{digest([call.id, len(taken)])}"})
     taken.add(call.id)
     return call

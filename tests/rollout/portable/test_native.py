@@ -12,9 +12,12 @@ import pytest
 from google.genai import interactions
 from google.genai import types as google
 
-from runfold.producers.adapters.registry import portable_form
+from runfold.producers.adapters.registry import conversation_form, portable_form
 from runfold.rollout.portable import Request, ToolSpec, UnsupportedError, render, unsupported
 from runfold.rollout.portable.native import application_instructions, patched, translated
+from runfold.testing import Reply
+from runfold.testing import ToolCall as Asks
+from runfold.testing import render as scripted
 from tests.apis import SDK_APIS
 from tests.rollout.portable.samples import (
     CHAT,
@@ -321,6 +324,22 @@ def test_a_restored_conversation_moves_to_another_bundle():
     restored = patched(given, candidate)
     own = application_instructions(portable_form(CHAT).instructions_in(restored), [stable, candidate])
     assert patched(restored, stable, instructions=own) == given
+
+
+@pytest.mark.parametrize("api", SDK_APIS)
+def test_a_patch_can_leave_out_signed_reasoning(api):
+    reply = Reply("Wait.", reasoning="Hm.", signature="U0lHTkVE", tool_calls=[Asks("lookup", ARGUMENTS, id="a")])
+    form = conversation_form(api)
+    items = form.reply_items(json.loads(scripted(reply, api, streamed=False)[0]))
+    given = render(Request(messages="Hi"), at(api))
+    assert patched(given, bundle(api), keeps_reasoning=False) is given
+    given[form.key] += items
+
+    changed = patched(given, bundle(api), keeps_reasoning=False)
+
+    assert ("U0lHTkVE" in json.dumps(given), "U0lHTkVE" in json.dumps(changed)) == (api != CHAT, False)
+    assert '"fc_' not in json.dumps(changed)
+    assert Request(messages=changed[form.key]).messages == (user("Hi"), model("Wait.", call("a")))
 
 
 def test_a_patch_merges_options_in_the_spelling_that_it_finds():
