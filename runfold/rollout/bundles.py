@@ -15,6 +15,7 @@ from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.json_text import JsonError, parse_text
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.rollout.portable import Capability, Request, ToolSpec
+from runfold.rollout.portable.request import with_conversation
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
@@ -219,20 +220,19 @@ class Bundle(_Contents):
         `messages` are as `Request` takes them, `instructions` are the application's, and `capabilities` add to its own.
         """
         target, rendering = self.target, self.own_rendering
-        return Request.model_validate(
-            {
-                "instructions": self.instructions_for(instructions),
-                "messages": messages,
-                "output_schema": self.output_schema,
-                "tools": [
-                    ToolSpec(name=name, description=tool.description, parameters=tool.parameters)
-                    for name, tool in self.tools.items()
-                ],
-                "max_output_tokens": self.max_output_tokens,
-                "capabilities": sorted({*self.capabilities, *capabilities}),
-                "options": {target.api: rendering.options} if rendering.options else {},
-            }
-        )
+        fields = {
+            "instructions": instructions,
+            "messages": messages,
+            "output_schema": self.output_schema,
+            "tools": [
+                ToolSpec(name=name, description=tool.description, parameters=tool.parameters)
+                for name, tool in self.tools.items()
+            ],
+            "max_output_tokens": self.max_output_tokens,
+            "capabilities": sorted({*self.capabilities, *capabilities}),
+            "options": {target.api: rendering.options} if rendering.options else {},
+        }
+        return Request.model_validate(with_conversation(fields, self.instructions_for))
 
     def with_tools(self, tools: Mapping[str, ToolSchema]) -> Self:
         """Returns the version that offers these tools. No request shows a contract's version, so those stay."""

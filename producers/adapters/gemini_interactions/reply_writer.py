@@ -8,9 +8,8 @@ from runfold.producers.adapters.portable.reply_writer import ReplyWriter
 from runfold.producers.adapters.wire.json_text import dump
 from runfold.producers.adapters.wire.shapes import Json
 
-_STATUS: Final = {"done": "completed", "tools": "requires_action", "limit": "incomplete", "blocked": "failed"}
-_BLOCKED: Final = {"code": "content_filter", "message": "The model refused, or a filter blocked its reply."}
-"""The API has no status for this."""
+_STATUS: Final = {"done": "completed", "tools": "requires_action", "limit": "incomplete", "blocked": "incomplete"}
+"""The API has no status for a refusal."""
 
 
 class InteractionsWriter(ReplyWriter):
@@ -35,7 +34,6 @@ class InteractionsWriter(ReplyWriter):
             self._interaction(_STATUS[self.end])
             | {"steps": [said] * bool(self.text) + calls}
             | ({"usage": usage} if self.usage else {})
-            | ({"errors": [_BLOCKED]} if self.end == "blocked" else {})
         )
 
     def opening(self) -> Iterator[Json]:

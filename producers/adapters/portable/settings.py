@@ -114,7 +114,7 @@ def _controls(flat: Json) -> Json:
     config = snake(flat.pop("tool_config", {}))
     config.pop("include_server_side_tool_invocations", None)
     given = flat.pop("tool_choice", None) or snake(config.pop("function_calling_config", {}))
-    choice = {"type": given} if isinstance(given, str) else given.get("allowed_tools", given)
+    choice: Any = {"type": given} if isinstance(given, str) else given.get("allowed_tools", given)
     mode = _CHOICES.get(str(choice.get("mode") or choice.get("type") or "auto").lower())
     named = choice.get("name") or dig(choice, "function", "name")
     names = [named] if named else choice.get("tools") or choice.get("allowed_function_names") or []

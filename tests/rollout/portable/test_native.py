@@ -242,6 +242,14 @@ def test_a_request_takes_a_conversation_in_any_form(form):
     assert request.messages == (user("Hi"), model("Wait.", call("a")), user(output("a")))
 
 
+@pytest.mark.parametrize(
+    ("ours", "told"), [("", "Theirs."), ("Ours.", "Ours."), ("{application} Ours.", "Theirs. Ours.")]
+)
+def test_a_bundle_takes_a_system_message_as_the_applications_instructions(ours, told):
+    request = bundle(MESSAGES, instructions=ours).request([{"role": "system", "content": "Theirs."}, *HI])
+    assert (request.instructions, request.messages) == (told, (user("Hi"),))
+
+
 def test_converses_media_is_read():
     image = {"image": {"format": "png", "source": {"bytes": IMAGE.data}}}
     assert Request(messages=[{"role": "user", "content": [image]}]).messages == (user(IMAGE),)

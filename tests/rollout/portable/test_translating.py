@@ -180,7 +180,8 @@ def test_the_sdk_raises_for_a_reply_that_failed(api, streamed, reply):
 def test_a_refusal_is_no_normal_stop(api, target, streamed):
     made, data = written(api, target, Reply(refusal="I will not."), streamed)
     state, reason, _ = summary(drafts_of(api, made, data))["ending"]
-    assert state == "failed" if INTERACTIONS in (api, target) else reason in ("refusal", "content_filter")
+    assert state == "incomplete"
+    assert INTERACTIONS in (api, target) or reason in ("refusal", "content_filter")
 
 
 @pytest.mark.parametrize(("api", "target"), [(CHAT, RESPONSES), (RESPONSES, CHAT)])
