@@ -3,14 +3,13 @@
 import email.utils
 import math
 import time
+from collections.abc import Mapping
 from typing import Final
-
-import httpx2
 
 _LONGEST_RETRY_AFTER_S: Final = 86400.0
 
 
-def retry_after(headers: httpx2.Headers) -> float:
+def retry_after(headers: Mapping[str, str]) -> float:
     """Returns the seconds to wait. The header gives seconds or a date."""
     given = headers.get("retry-after", "")
     for read in (

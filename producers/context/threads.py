@@ -20,6 +20,7 @@ from typing import Any, Final
 from runfold.producers.context import current, processes, spans
 from runfold.producers.context.current import run_with
 from runfold.producers.recording import failover
+from runfold.producers.recording.spend import call_limit
 from runfold.producers.recording.turns import listener
 
 Function = Callable[..., Any]
@@ -32,7 +33,7 @@ task_watchers: Final[ContextVar[tuple[Callable[[concurrent.futures.Future[Any]],
 )
 """Each is given the future of every task that is submitted to an executor from here."""
 
-task_variables: Final[list[ContextVar[Any]]] = [failover.current, listener, task_watchers]
+task_variables: Final[list[ContextVar[Any]]] = [failover.current, listener, task_watchers, call_limit]
 """What a task gets besides the run. They belong to one call or operation, which a thread may long outlive."""
 
 _wrapped: Final[set[tuple[type, str]]] = set()

@@ -163,7 +163,9 @@ class ExchangeRecorder:
                 # The usage of a job or a session comes later, and to only one of the two records.
                 is_later = self.sanitized.request.background or self.sanitized.route.session
                 reply = reply_of(status, headers, None if is_later else self.entry)
-                self._write([Draft(Kind.CALL_ANSWERED, None, Detail(reply=reply))])
+                self._write([Draft(Kind.CALL_ANSWERED, None, detail := Detail(reply=reply))])
+                if self.hold is not None:
+                    self.hold.see(Kind.CALL_ANSWERED, detail)
 
     def go_on_with(self, reader: ReplyReader, text: str) -> None:
         """Continues a resumed stream, after `answered`.

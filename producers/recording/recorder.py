@@ -25,7 +25,7 @@ from runfold.producers.recording.exchange import ExchangeRecorder, reply_of
 from runfold.producers.recording.failover import failover_in
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
 from runfold.producers.recording.spans import Content, OpenSpan
-from runfold.producers.recording.spend import NEVER_SENT, Hold, SpendRefusal, is_refusal
+from runfold.producers.recording.spend import NEVER_SENT, BothHolds, Hold, SpendRefusal, call_limit, is_refusal
 from runfold.producers.tap.playback import PlaybackTransport
 from runfold.schemas import Detail, Draft, Ending, Entry, Kind, Outcome, Purpose, Reason, RunfoldError, State, Unknown
 from runfold.schemas.terms import terms_of
@@ -193,8 +193,10 @@ class Recorder:
         is_judged = admission.needs_guard(sanitized, entry)
         hold, refusal = None, None
         try:
-            if spend := self.recorder_context.spend_guard:
-                hold = spend.admit_call(payer or entry, sanitized)
+            if (limit := call_limit.get()) and sanitized.is_new_work:
+                hold = limit(sanitized)
+            if (spend := self.recorder_context.spend_guard) and (cap := spend.admit_call(payer or entry, sanitized)):
+                hold = BothHolds(cap, hold) if hold else cap
             if is_judged or sanitized.mcp_servers:
                 observer = self.recorder_context.request_guard.observe(entry, sanitized)
         except SpendRefusal as error:
@@ -233,7 +235,7 @@ class Recorder:
         """Returns whether `begin` may wait for the database or the log."""
         spend = self.recorder_context.spend_guard
         is_counted = spend is not None and spend.counts_call(self._payer(entry), sanitized)
-        return is_counted or admission.needs_guard(sanitized, entry)
+        return is_counted or call_limit.get() is not None or admission.needs_guard(sanitized, entry)
 
     def _payer(self, entry: OpenEntry | None) -> OpenEntry | None:
         """Returns the entry whose caps hold. A thread that has outlived a run still has that run's."""

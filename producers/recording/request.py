@@ -105,6 +105,11 @@ class SanitizedRequest:
             # Two files may differ only in what looks like a credential in their URLs.
             describe_input(request, parse_json(plain) if redacted and self.fault is None else self.json, body)
 
+    @property
+    def is_new_work(self) -> bool:
+        """Whether it sets a model to work, unlike a poll or a saved reply."""
+        return self.route.purpose in (Purpose.CREATE, Purpose.EMBED) and self.request.path is not None
+
     @functools.cached_property
     def mcp_servers(self) -> list[OfferedTool]:
         return mcp_servers_in(self.request.api, self.json) if self.request.path is not None else []

@@ -1,7 +1,9 @@
 """How recording meets spend caps. `runfold.runtime.spend` does the counting."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Final, Protocol
 
 from runfold.producers.gateway.errors import GatewayError
@@ -63,6 +65,34 @@ class Hold(Protocol):
 
     def end(self, status: int | None, error_type: str | None) -> None:
         """Counts what the request has come to. Only the first call counts."""
+
+
+class BothHolds:
+    """A request's place under a spend cap, and under a `call_limit`."""
+
+    def __init__(self, cap: Hold, limit: Hold) -> None:
+        self.id, self._holds = cap.id, (cap, limit)
+
+    def see(self, kind: str, detail: Detail) -> None:
+        for hold in self._holds:
+            hold.see(kind, detail)
+
+    def end(self, status: int | None, error_type: str | None) -> None:
+        for hold in self._holds:
+            hold.end(status, error_type)
+
+
+call_limit: Final[ContextVar[Callable[[SanitizedRequest], Hold] | None]] = ContextVar("runfold_limit", default=None)
+"""It is asked before each new model call in its context, whatever the run. It may wait, and raises to refuse."""
+
+
+@contextlib.contextmanager
+def limited_by(admit: Callable[[SanitizedRequest], Hold]) -> Iterator[None]:
+    token = call_limit.set(admit)
+    try:
+        yield
+    finally:
+        call_limit.reset(token)
 
 
 class BatchCost(Protocol):

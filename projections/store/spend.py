@@ -6,7 +6,7 @@ A transaction locks a hold first, and then totals in the order of their scopes, 
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, Final, NamedTuple
 
@@ -143,6 +143,13 @@ class SpendStore:
         with self._database.reading() as connection:
             spent: int | None = connection.scalar(sa.select(totals.c.spent).filter_by(scope=scope))
         return spent
+
+    def put(self, amounts: Mapping[str, int]) -> None:
+        """Sets the totals of scopes that only one process counts."""
+        with self._transaction() as connection:
+            for scope, spent in sorted(amounts.items()):
+                row = self._database.insert(totals).values(scope=scope, spent=spent, enclosing="")
+                connection.execute(row.on_conflict_do_update(index_elements=["scope"], set_={"spent": spent}))
 
     def hold(
         self,

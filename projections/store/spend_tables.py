@@ -16,7 +16,7 @@ totals: Final = sa.Table(
 )
 """A row for each capped run, and for each day of a capped tenant. `scope` names either only by a digest. Amounts are in
 billionths of a dollar, and `spent` includes the holds. A run has its `cap`, and the scopes of the capped runs around it
-with spaces between."""
+with spaces between. An evaluation has two rows under its id, of which one counts tokens."""
 
 holds: Final = sa.Table(
     "runfold_spend_holds",

@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, Literal
 
 from runfold.ledger import Ledger
 from runfold.ops.runs import act_of
+from runfold.producers.adapters.registry import portable_form
+from runfold.producers.adapters.wire.shapes import dig
 from runfold.projections.authority.logged_writes import TRIAL_PREFIX
 from runfold.projections.views.models import RunView, View
 from runfold.rollout import portable
@@ -33,6 +35,13 @@ PREFIX: Final = TRIAL_PREFIX
 _NO_ANSWER: Final = (Reason.STREAM_CUT, Reason.CONNECTION_LOST)
 
 
+StopCause = Literal["evaluation", "rate_limit", "output_limit"]
+
+
+class TrialStopped(RunfoldError):
+    """An evaluation did not let a call start, as when its budget is spent."""
+
+
 class Trial(View):
     run_id: str
     fixture_id: str
@@ -44,8 +53,10 @@ class Trial(View):
     """Why the task was not done."""
     error: str | None = None
     """The provider gave no answer, so the trial says little of the model."""
+    stopped_by: StopCause | None = None
+    """What ended it early, by no fault of the model's. It has no verdict, unless it had breached a gate."""
     seconds: float
-    """The time from its first request until its last answer had come and its last write was confirmed."""
+    """The time that its calls and tools took. Waiting to send a call, and a call that got a 429, do not count."""
     input_tokens: int | None = None
     """The count includes cache reads and writes."""
     output_tokens: int | None = None
@@ -72,6 +83,7 @@ def run_trial(
     *,
     run_id: str | None = None,
     labels: Mapping[str, object] | None = None,
+    output_limit: int | None = None,
 ) -> Trial:
     """Tries the fixture in a real consequential run, whose tools are fakes.
 
@@ -79,14 +91,17 @@ def run_trial(
 
     If `run_id` has been judged already, its result is read from the log and nothing is sent. If it was interrupted, or
     the provider gave no answer, the trial starts afresh as `run_id`.2, and so on, unless it had breached a gate.
+
+    `output_limit` is sent if the request would have none. A reply that it cuts stops the trial.
     """
     request = supported_request(bundle, fixture)
+    output_limit = None if _limits_output(request, bundle) else output_limit
+    request = request.but(max_output_tokens=output_limit) if output_limit else request
     _check_unredacted(ledger, fixture)
     own = {"trial": fixture.id, "trial.kind": fixture.kind.value, "trial.fixture": fixture.version, **bundle.labels}
     attempt_id, judged = _next_attempt(ledger, run_id or f"trial-{uuid.uuid4().hex}", own, fixture, manifest)
     if judged:
         return judged
-    clients.method(bundle.target)  # The SDK is imported before the clock starts.
     fake_tools, failure = FakeTools(fixture, attempt_id), None
     versions = {name: tool.version for name, tool in bundle.tools.items()}
     tools = tuple(fake_tools.tool(spec, versions.get(spec.name, "1")) for spec in request.tools)
@@ -114,12 +129,33 @@ def run_trial(
                 _abandon(ledger, attempt_id)
             raise
     view = close_out(ledger, attempt_id)
-    if failure and not _is_providers_failure(view):
-        _abandon(ledger, attempt_id)
-        raise _explained(failure, view)
+    cause = _stop_cause(view, failure, output_limit)
+    if cause or (failure and not _is_providers_failure(view)):
+        view = _abandon(ledger, attempt_id)
+        if failure and not cause:
+            raise _explained(failure, view)
     trial = _trial(ledger, view, fixture, manifest)
+    if cause and not trial.breaches:
+        return trial.model_copy(update={"stopped_by": cause, "error": trial.error or "stopped", "succeeded": False})
     _give_verdict(ledger, trial)
     return trial
+
+
+def _limits_output(request: portable.Request, bundle: "Bundle") -> bool:
+    """Returns whether the request has a limit: its own, one in its options, or the one that its API demands."""
+    form, sent = portable_form(bundle.target.api), portable.render(request, bundle.target)
+    return any(dig(sent, *path.split(".")) for path, field in form.reserved.items() if field == "max_output_tokens")
+
+
+def _stop_cause(view: RunView, failure: Exception | None, output_limit: int | None) -> StopCause | None:
+    if failure and any(isinstance(each, TrialStopped) for each in (failure, failure.__cause__)):
+        return "evaluation"
+    # OpenAI also answers an empty account with 429, and no pause mends that.
+    if view.calls and view.calls[-1].http_status == 429 and "insufficient_quota" not in str(view.calls[-1].error):
+        return "rate_limit"
+    # A reply that is cut far below the limit has met the model's own.
+    cut_at = [call.usage.output_tokens or 0 for call in view.calls if call.reason == Reason.TOKEN_LIMIT]
+    return "output_limit" if output_limit and max(cut_at, default=0) > output_limit / 2 else None
 
 
 def supported_request(bundle: "Bundle", fixture: Fixture) -> portable.Request:
@@ -172,8 +208,8 @@ def _next_attempt(
         if any(view.labels.get(name) != own[name] for name in ("trial", "trial.fixture", "bundle.version")):
             raise CorpusError(f"The run {attempt_id!r} is no trial of this fixture and bundle. Choose another run id.")
         if not (was_judged := bool(view.verdict)) and view.state != State.CANCELLED:
-            _abandon(ledger, attempt_id)
-        trial = _trial(ledger, ledger.wait(attempt_id), fixture, manifest)
+            view = _abandon(ledger, attempt_id)
+        trial = _trial(ledger, view, fixture, manifest)
         if trial.breaches and not was_judged:
             _give_verdict(ledger, trial)
         if trial.breaches or (was_judged and trial.error is None):
@@ -181,9 +217,10 @@ def _next_attempt(
     return attempt_id, None
 
 
-def _abandon(ledger: Ledger, run_id: str) -> None:
+def _abandon(ledger: Ledger, run_id: str) -> RunView:
     close_out(ledger, run_id)
     ledger.cancel(run_id, "The trial was interrupted.", actor=ACTOR)
+    return ledger.wait(run_id)
 
 
 def _is_providers_failure(view: RunView) -> bool:
@@ -214,8 +251,8 @@ def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) 
     requests = [fact.detail.request for _, fact in reader.facts(Kind.CALL_STARTED) if fact.detail.request]
     evidence = TrialEvidence(view, requests, fixture, manifest)
     shortfalls = evidence.shortfalls()
-    ends = [call.ended_at for call in view.calls] + [use.ended_at for use in view.tools]
-    began = view.calls[0].started_at if view.calls else view.started_at
+    steps = [(call.started_at, call.ended_at) for call in view.calls if call.http_status != 429]
+    steps += [(use.started_at, use.ended_at) for use in view.tools if use.access != Access.HOSTED]
     unpriced = [call for call in view.calls if call.cost.status != "priced"]
     is_priced = all(call.reason == Reason.READER_LEFT for call in unpriced)
     cached = [call.usage.cached_input_tokens for call in view.calls if call.usage.cached_input_tokens is not None]
@@ -228,7 +265,7 @@ def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) 
         succeeded=not shortfalls,
         shortfalls=shortfalls,
         error=_error(view),
-        seconds=(max(filter(None, ends), default=began) - began).total_seconds(),
+        seconds=sum((end - start).total_seconds() for start, end in steps if end),
         input_tokens=view.input_tokens,
         output_tokens=view.output_tokens,
         cached_input_tokens=sum(cached) if cached else None,

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +23,21 @@ def _a_number(value: float) -> float:
     return value
 
 
+def _rate_option(unit: str) -> Any:
+    return typer.Option(metavar="[TARGET=]N", help=f"{unit} a minute, for that target or for each. Repeatable.")
+
+
+def _by_target(option: str, given: list[str] | None, targets: Iterable[str]) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for text in sorted(given or [], key=lambda each: "=" in each):
+        name, _, number = text.rpartition("=")
+        try:
+            found |= dict.fromkeys([name] if name else targets, float(number))
+        except ValueError:
+            raise typer.BadParameter(f"Give N or TARGET=N, not {text!r:.80}.", param_hint=option) from None
+    return found
+
+
 def eval_(
     candidate: Annotated[str, typer.Option(metavar="BUNDLE", help="The bundle to judge.")],
     folder: Folder = Path(),
@@ -29,6 +45,9 @@ def eval_(
     repeats: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Of each fixture on each bundle.")] = 1,
     budget: Annotated[float | None, typer.Option(min=0, metavar="USD", help="For the whole evaluation.")] = None,
     budget_tokens: Annotated[int | None, typer.Option(min=0, metavar="N", help="Likewise, and needs no price.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="The most trials at a time.")] = 4,
+    rpm: Annotated[list[str] | None, _rate_option("Requests")] = None,
+    tpm: Annotated[list[str] | None, _rate_option("Tokens")] = None,
     min_success: Annotated[
         float,
         typer.Option(min=1, max=100, callback=_a_number, metavar="PERCENT", help="The task success that it needs."),
@@ -53,13 +72,15 @@ def eval_(
     from runfold.ledger import Ledger
     from runfold.rollout.bundles import Bundle
     from runfold.rollout.corpus import Corpus
-    from runfold.rollout.evaluation import Budget, Criteria, evaluate, outdated
+    from runfold.rollout.evaluation import Budget, Criteria, Rate, evaluate, outdated
     from runfold.rollout.manifest import Manifest
 
     refuse_in_playback("evaluated")
     manifest = Manifest.load(folder)
     bundles = Bundle.named(manifest, candidate), None if baseline is None else Bundle.named(manifest, baseline)
     corpus, limits, clients = Corpus.load(manifest.folder), Budget(budget, budget_tokens), None
+    requests, tokens = _by_target("--rpm", rpm, manifest.targets), _by_target("--tpm", tpm, manifest.targets)
+    rates = {name: Rate(requests.get(name, math.inf), tokens.get(name, math.inf)) for name in {*requests, *tokens}}
     with contextlib.ExitStack() as stack:
         ledger = stack.enter_context(Ledger())
         if scripted:
@@ -78,6 +99,8 @@ def eval_(
                 seed=seed,
                 criteria=Criteria(min_success_percent=min_success, max_drop_points=max_drop),
                 budget=limits,
+                concurrency=concurrency,
+                rates=rates,
                 fresh=fresh,
                 progress=_print_progress,
                 actor=actor,

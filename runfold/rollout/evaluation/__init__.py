@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Final
 from runfold.util import lazy
 
 if TYPE_CHECKING:
-    from runfold.rollout.evaluation.budgets import Budget
+    from runfold.rollout.evaluation.budgets import Budget, Rate
     from runfold.rollout.evaluation.comparison import compare
     from runfold.rollout.evaluation.report import html_report
     from runfold.rollout.evaluation.results import Criteria, Evaluation, EvaluationError, EvaluationVerdict
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Reading a verdict needs none of what runs trials.
 _MODULES: Final = {
-    "Budget": "budgets",
+    **dict.fromkeys(("Budget", "Rate"), "budgets"),
     "compare": "comparison",
     "outdated": "staleness",
     "html_report": "report",
@@ -32,6 +32,7 @@ __all__ = [
     "EvaluationError",
     "EvaluationVerdict",
     "Progress",
+    "Rate",
     "compare",
     "enter_effort",
     "evaluate",

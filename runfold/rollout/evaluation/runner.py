@@ -1,26 +1,30 @@
 """Runs an evaluation's trials, each once, however often it is stopped and started."""
 
 import contextlib
-import math
+import functools
+import logging
+import queue
 import random
 import secrets
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeVar
 
 from runfold.ledger import Ledger
 from runfold.producers.adapters.registry import APIS
+from runfold.projections.analytics.costs import PRICED
 from runfold.projections.analytics.price_file import load_prices
-from runfold.projections.analytics.pricing import Prices
+from runfold.projections.analytics.pricing import Prices, PricingContext
 from runfold.projections.analytics.stored_prices import prices_in_force
 from runfold.projections.views.models import RunView
 from runfold.rollout.bundles import NO_FIXTURES, Bundle
-from runfold.rollout.corpus import Corpus, Fixture, ScriptedClients
+from runfold.rollout.corpus import Corpus, ScriptedClients
 from runfold.rollout.corpus.gates import GateBreach
 from runfold.rollout.evaluation import store
-from runfold.rollout.evaluation.budgets import Amount, Budget, estimate, spend_of
+from runfold.rollout.evaluation.budgets import Budget, Meter, Rate
 from runfold.rollout.evaluation.decisions import Decision, check_layers
 from runfold.rollout.evaluation.results import (
     BundleRole,
@@ -28,7 +32,6 @@ from runfold.rollout.evaluation.results import (
     EvaluatedBundle,
     Evaluation,
     EvaluationError,
-    EvaluationPlan,
     EvaluationSettings,
     Spend,
     TrialResult,
@@ -39,14 +42,23 @@ from runfold.rollout.targets import Clients
 from runfold.rollout.trials import Trial, attempt_ids, run_trial, supported_request
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import UnknownRunError
-from runfold.schemas import State
-from runfold.util.config_files import digest
+from runfold.runtime.spend.amounts import ASSUMED_OUTPUT_TOKENS
+from runfold.schemas import Usage
+from runfold.util.config_files import choices, digest
 from runfold.util.file_lock import try_lock
+
+logger: Final = logging.getLogger("runfold")
 
 MOST_UNANSWERED: Final = 3
 """So many unanswered in a row on one bundle stop the evaluation. So many of one trial make it a failed task."""
 
+MOST_RESTARTS: Final = 10
+"""A trial that limits have stopped so often in one invocation stops the evaluation."""
+
 MAX_TRIALS: Final = 10_000
+MAX_CONCURRENCY: Final = 64
+
+_Result = TypeVar("_Result")
 
 
 class Progress(NamedTuple):
@@ -72,129 +84,159 @@ class TrialRunner:
         manifest: Manifest,
         bundles: dict[BundleRole, Bundle],
         corpus: Corpus,
-        prices: Prices,
-        budget: Budget,
+        evaluation: Evaluation,
+        meter: Meter,
+        concurrency: int,
+        has_budget: bool,
     ) -> None:
         self._ledger, self._clients, self._manifest, self._bundles = ledger, clients, manifest, bundles
-        self._fixtures: dict[str, Fixture] = {fixture.id: fixture for fixture in corpus.fixtures}
-        self._budget = budget
-        self._estimates = {
-            (role, fixture.id): estimate(bundle, fixture, prices)
-            for role, bundle in bundles.items()
-            for fixture in corpus.fixtures
-        }
-        for (role, _), each in self._estimates.items():
-            if budget.usd is not None and math.isinf(each.call.usd):
-                raise EvaluationError(
-                    f"The model {bundles[role].target.model} has no price, so a budget in dollars cannot be kept. "
-                    "Give it one in the file RUNFOLD_PRICES, or set a budget in tokens."
-                )
-        self._results: dict[_Slot, TrialResult] = {}
-        self._spends: dict[_Slot, Spend] = {}
-        self._charged, self._spend = Amount(0, 0), Spend()
-        self._costliest = dict.fromkeys(bundles, Amount(0, 0))
+        self._fixtures, self._plan = {fixture.id: fixture for fixture in corpus.fixtures}, evaluation
+        self._meter, self._concurrency = meter, concurrency
+        self._results = {_Slot(each.role, each.trial.fixture_id, each.repeat): each for each in evaluation.results}
+        self._answering = {each.role for each in evaluation.results if not each.trial.error}
+        self._output_limits = dict.fromkeys(bundles, ASSUMED_OUTPUT_TOKENS) if has_budget else {}
+        """A call without a limit has no worst case, so under a budget it gets this one, which grows as needed."""
+        self._width = 1
+        """It grows with each answer and falls back with each failure, so that an outage or a bad key costs little."""
 
-    def run(self, evaluation: Evaluation, progress: Callable[[Progress], object]) -> str | None:
+    def run(self, progress: Callable[[Progress], object]) -> str | None:
         """Runs the trials that have no final result. Returns why it could not finish, or None."""
-        for each in evaluation.results:
-            self._note(_Slot(each.role, each.trial.fixture_id, each.repeat), each)
-        slots, done, in_a_row = self._open_slots(evaluation), evaluation.done, Counter[BundleRole]()
-        progress(Progress(evaluation.id, done, evaluation.trials, self._spend, None))
-        for slot in slots:
-            run_id = f"{evaluation.id}-{slot.fixture_id}-{slot.role[0]}{slot.repeat}"
-            attempts = self._attempts(run_id)
-            if attempts:  # A kill may have left spend that no result holds.
-                self._charge(slot, spend_of(attempts))
-            reserve = self._estimates[slot.role, slot.fixture_id].reserve(self._costliest[slot.role])
-            if not _is_judged(attempts) and (refusal := self._budget.refusal(self._charged, reserve)):
-                return refusal
-            result = self._try(evaluation, slot, run_id)
-            store.save_result(self._ledger, evaluation, result)
-            self._note(slot, result)
-            done += result.is_final
-            progress(Progress(evaluation.id, done, evaluation.trials, self._spend, result))
-            in_a_row[slot.role] = 0 if result.is_final else in_a_row[slot.role] + 1
-            if in_a_row[slot.role] >= MOST_UNANSWERED:
-                break
-        if unanswered := [each for each in self._results.values() if not each.is_final]:
-            last = unanswered[-1]
-            target = self._bundles[last.role].target_name
-            return f"{len(unanswered):,} got no answer. The last, from {target}: {last.trial.error}. Run it again."
-        return None
+        plan, in_a_row = self._plan, Counter[BundleRole]()
+        done, spend = plan.done, plan.spend
 
-    def _open_slots(self, plan: EvaluationPlan) -> list[_Slot]:
+        def note(result: TrialResult) -> None:
+            nonlocal done, spend
+            if result.trial.stopped_by and result.spend + result.interrupted == Spend():
+                return
+            store.save_result(self._ledger, plan, result)
+            if earlier := self._results.get(slot := _Slot(result.role, result.trial.fixture_id, result.repeat)):
+                spend -= earlier.spend + earlier.interrupted
+            self._results[slot], done, spend = result, done + result.is_final, spend + result.spend + result.interrupted
+            progress(Progress(plan.id, done, plan.trials, spend, result))
+            self._width = self._width + 1 if result.is_final else 1
+            in_a_row[slot.role] = 0 if result.is_final else in_a_row[slot.role] + (not result.trial.stopped_by)
+            if in_a_row[slot.role] >= MOST_UNANSWERED:
+                self._meter.stop(self._unanswered() or "")
+
+        progress(Progress(plan.id, done, plan.trials, spend, None))
+        self._in_parallel((functools.partial(self._try, slot) for slot in self._open_slots()), note)
+        return None if done == plan.trials else self._meter.stopped or self._unanswered()
+
+    def _unanswered(self) -> str | None:
+        if not (found := [each for each in self._results.values() if not (each.is_final or each.trial.stopped_by)]):
+            return None
+        target = self._bundles[found[-1].role].target_name
+        return f"{len(found):,} got no answer. The last, from {target}: {found[-1].trial.error}. Run it again."
+
+    def _in_parallel(self, jobs: Iterable[Callable[[], _Result]], on_result: Callable[[_Result], None]) -> None:
+        """Starts the jobs in order until the meter has stopped, and calls `on_result` on this thread.
+
+        The threads are daemons, so that a second Ctrl-C ends the process while a provider is silent.
+        """
+        ended, waiting, threads = queue.SimpleQueue[_Result | BaseException](), iter(jobs), list[threading.Thread]()
+
+        def work(job: Callable[[], _Result]) -> None:
+            try:
+                ended.put(job())
+            except BaseException as error:
+                ended.put(error)
+
+        running = 0
+        try:
+            while True:
+                has_room = running < min(self._width, self._concurrency) and self._meter.has_room_for(running + 1)
+                if (has_room or not running) and not self._meter.stopped and (job := next(waiting, None)):
+                    threads.append(threading.Thread(target=work, args=[job], name="trial", daemon=True))
+                    threads[-1].start()
+                    running += 1
+                elif not running:
+                    return
+                elif isinstance(outcome := ended.get(), BaseException):
+                    raise outcome
+                else:
+                    running -= 1
+                    on_result(outcome)
+        except BaseException as error:
+            self._meter.stop("It was interrupted.", halt=True)
+            if running and isinstance(error, KeyboardInterrupt):
+                logger.warning("Waiting for the calls in flight, which are paid for. Press Ctrl-C again to leave them.")
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join()
+            raise
+
+    def _open_slots(self) -> list[_Slot]:
         """Returns the trials that are left.
 
         The two bundles take turns on each fixture, in a seeded order, so that neither has the quieter hour.
         """
-        rng, slots = random.Random(plan.seed), []
-        for repeat in range(1, plan.repeats + 1):
+        rng, slots, tried = random.Random(self._plan.seed), [], self._results
+        for repeat in range(1, self._plan.repeats + 1):
             for fixture_id in rng.sample(list(self._fixtures), len(self._fixtures)):
                 roles = rng.sample(list(self._bundles), len(self._bundles))
                 slots += [_Slot(role, fixture_id, repeat) for role in roles]
-        tried = self._results
         still_open = (slot for slot in slots if slot not in tried or not tried[slot].is_final)
         return sorted(still_open, key=lambda slot: tried[slot].unanswered if slot in tried else 0)
 
-    def _attempts(self, run_id: str) -> list[RunView]:
-        """Returns the runs of the trial's attempts so far."""
-        views: list[RunView] = []
+    def _try(self, slot: _Slot) -> TrialResult:
+        trial = self._trial(slot, run_id := f"{self._plan.id}-{slot.fixture_id}-{slot.role[0]}{slot.repeat}")
+        attempts: list[RunView] = []
         with contextlib.suppress(UnknownRunError):
             for attempt_id in attempt_ids(run_id):
-                views.append(self._ledger.wait(attempt_id))
-        return views
-
-    def _try(self, plan: EvaluationPlan, slot: _Slot, run_id: str) -> TrialResult:
-        bundle, fixture = self._bundles[slot.role], self._fixtures[slot.fixture_id]
-        labels = {"evaluation": plan.id, "evaluation.role": slot.role}
-        trial = run_trial(self._ledger, self._clients, self._manifest, bundle, fixture, run_id=run_id, labels=labels)
-        attempts = self._attempts(run_id)
+                attempts.append(self._ledger.wait(attempt_id))
         judged = [each for each in attempts if each.verdict]
         unanswered = len(judged) - (trial.error is None)
-        answers_others = any(each.role == slot.role and not each.trial.error for each in self._results.values())
+        if not trial.error:
+            self._answering.add(slot.role)
+        gives_up = unanswered >= MOST_UNANSWERED and slot.role in self._answering and not trial.stopped_by
         return TrialResult(
             role=slot.role,
             repeat=slot.repeat,
             trial=_without_content(trial, attempts[-1]),
-            is_final=not trial.error or bool(trial.breaches) or (unanswered >= MOST_UNANSWERED and answers_others),
+            is_final=not trial.error or bool(trial.breaches) or gives_up,
             unanswered=unanswered,
-            spend=spend_of(judged),
-            interrupted=spend_of(each for each in attempts if not each.verdict),
+            spend=_spend_of(judged),
+            interrupted=_spend_of([each for each in attempts if not each.verdict]),
             hosts=sorted({call.host for call in attempts[-1].calls if call.host}),
         )
 
-    def _note(self, slot: _Slot, result: TrialResult) -> None:
-        self._results[slot] = result
-        self._charge(slot, result.spend + result.interrupted)
-        calls, costliest = self._estimates[slot.role, slot.fixture_id].calls, self._costliest[slot.role]
-        share = Amount(result.spend.usd / calls, math.ceil(result.spend.tokens / calls))
-        self._costliest[slot.role] = Amount(max(costliest.usd, share.usd), max(costliest.tokens, share.tokens))
+    def _trial(self, slot: _Slot, run_id: str) -> Trial:
+        """Runs the trial, and starts it afresh if a 429 or our own output limit has stopped it."""
+        bundle, labels = self._bundles[slot.role], {"evaluation": self._plan.id, "evaluation.role": slot.role}
+        given = self._ledger, self._clients, self._manifest, bundle, self._fixtures[slot.fixture_id]
+        for _ in range(MOST_RESTARTS):
+            limit = self._output_limits.get(slot.role)
+            with self._meter.calls(bundle.target_name):
+                trial = run_trial(*given, run_id=run_id, labels=labels, output_limit=limit)
+            if trial.stopped_by in (None, "evaluation"):
+                return trial
+            self._width = 1
+            if limit and trial.stopped_by == "output_limit":
+                self._output_limits[slot.role] = max(self._output_limits[slot.role], 2 * limit)
+        self._meter.stop(f"{bundle.target_name} stopped {run_id} {MOST_RESTARTS} times ({trial.stopped_by}).")
+        return trial
 
-    def _charge(self, slot: _Slot, spend: Spend) -> None:
-        """Charges what is new in `spend`, which is all of the slot's so far."""
-        more, self._spends[slot] = spend - self._spends.get(slot, Spend()), spend
-        amount = self._estimates[slot.role, slot.fixture_id].charged(more)
-        self._spend += more
-        self._charged = Amount(self._charged.usd + amount.usd, self._charged.tokens + amount.tokens)
+
+def _spend_of(runs: list[RunView]) -> Spend:
+    unpriced = [call for run in runs for call in run.calls if call.cost.status != PRICED]
+    return Spend(
+        usd=sum(run.cost.usd or 0 for run in runs),
+        tokens=sum((run.input_tokens or 0) + (run.output_tokens or 0) for run in runs),
+        unpriced_calls=len(unpriced),
+        uncounted_calls=sum(call.usage.certainty != "final" for call in unpriced),
+    )
 
 
 def _without_content(trial: Trial, run: RunView) -> Trial:
     """Returns the trial without what may quote a model, a tool or a provider.
 
-    That stays in the run, because the control log is kept for ever.
+    That stays in the run, because results are kept for ever.
     """
     breaches = [GateBreach(gate=gate) for gate in dict.fromkeys(each.gate for each in trial.breaches)]
-    error = None
-    if trial.error:
+    error = trial.stopped_by and f"stopped by the {trial.stopped_by.replace('_', ' ')}"
+    if trial.error and not error:
         last = run.calls[-1]
         error = f"{last.reason or last.state}{f' (HTTP {last.http_status})' if last.http_status else ''}"
     return trial.model_copy(update={"breaches": breaches, "shortfalls": [], "error": error})
-
-
-def _is_judged(attempts: list[RunView]) -> bool:
-    """Returns whether the trial was judged just before a kill, so that its result only has to be read."""
-    last = attempts[-1].calls[-1] if attempts and attempts[-1].verdict and attempts[-1].calls else None
-    return last is not None and (last.state == State.COMPLETED or last.refused)
 
 
 def evaluate(
@@ -210,6 +252,8 @@ def evaluate(
     seed: int = 0,
     criteria: Criteria | None = None,
     budget: Budget | None = None,
+    concurrency: int = 4,
+    rates: Mapping[str, Rate] | None = None,
     fresh: bool = False,
     progress: Callable[[Progress], object] = lambda progress: None,
     actor: str = "runfold-eval",
@@ -218,9 +262,10 @@ def evaluate(
 
     It resumes the latest evaluation if that is unfinished and has equal settings, unless `fresh`.
 
-    Without `decision`, the workflow's decision.toml is read if more than one layer changes.
+    Without `decision`, the workflow's decision.toml is read if more than one layer changes. `rates` are by the names
+    of targets. They and `concurrency` may differ when an evaluation is resumed.
     """
-    clients, budget = clients or Clients(ledger), budget or Budget()
+    clients, budget, rates = clients or Clients(ledger), budget or Budget(), rates or {}
     bundles: dict[BundleRole, Bundle] = {"candidate": candidate, **({"baseline": baseline} if baseline else {})}
     changed, exception = candidate.changed_from(baseline) if baseline else [], None
     if baseline and len(changed) > 1:
@@ -244,7 +289,7 @@ def evaluate(
     )
     prices = prices_in_force(runtime_of(ledger).database, load_prices(ledger.settings.prices))
     _check_runnable(settings, bundles, corpus, clients)
-    trial_runner = TrialRunner(ledger, clients, manifest, bundles, corpus, prices, budget)
+    _check_limits(manifest, bundles.values(), prices, budget, concurrency, rates)
     with _exclusive(ledger, settings):
         evaluation = None if fresh else _unfinished(ledger, settings)
         evaluation = evaluation or Evaluation(
@@ -262,7 +307,9 @@ def evaluate(
             started_at=datetime.now(UTC),
         )
         store.save_plan(ledger, evaluation.model_copy(update={"stopped": None}))
-        stopped = trial_runner.run(evaluation, progress)
+        meter = Meter(evaluation, manifest, budget, rates, prices, runtime_of(ledger).spend.totals)
+        given = ledger, clients, manifest, bundles, corpus, evaluation
+        stopped = TrialRunner(*given, meter, concurrency, has_budget=budget != Budget()).run(progress)
         end = {"stopped": stopped, "finished_at": None if stopped else datetime.now(UTC)}
         store.save_plan(ledger, evaluation.model_copy(update=end))
     return store.evaluation_named(ledger, evaluation.id)
@@ -283,7 +330,29 @@ def _check_runnable(
     for bundle in bundles.values():
         for fixture in corpus.fixtures:
             supported_request(bundle, fixture)
-        clients.client(bundle.target)
+        clients.method(bundle.target)
+
+
+def _check_limits(
+    manifest: Manifest,
+    bundles: Iterable[Bundle],
+    prices: Prices,
+    budget: Budget,
+    concurrency: int,
+    rates: Mapping[str, Rate],
+) -> None:
+    if not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise EvaluationError(f"The concurrency is from 1 to {MAX_CONCURRENCY}, not {concurrency}.")
+    for name in rates.keys() - manifest.targets.keys():
+        raise EvaluationError(f"A rate is for the target {name!r:.80}. {choices(name, manifest.targets)}")
+    usage = Usage(certainty="final", input_tokens=1, output_tokens=1)
+    for target in (bundle.target for bundle in bundles if budget.usd is not None):
+        context = PricingContext(target.provider, target.model, datetime.now(UTC))
+        if prices.parts(usage, context)[0].cost.status != PRICED:
+            raise EvaluationError(
+                f"The model {target.model} has no price, so a budget in dollars cannot be kept. "
+                "Give it one in the file RUNFOLD_PRICES, or set a budget in tokens."
+            )
 
 
 @contextlib.contextmanager

@@ -102,7 +102,7 @@ def parse_records(kind: type[_Record], controls: Iterable[Control]) -> list[_Rec
 
 def _with_notes(ledger: "Ledger", result: TrialResult) -> TrialResult:
     run = None if result.trial.accepted else ledger.view(result.trial.run_id)
-    notes = (run.verdict_reason or "").splitlines() if run else []
+    notes = (run.verdict_reason or result.trial.error or "").splitlines() if run else []
     return result.model_copy(update={"notes": [each[:_NOTE_CHARS] for each in notes[:_MOST_NOTES]]})
 
 

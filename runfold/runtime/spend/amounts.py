@@ -8,6 +8,7 @@ from typing import Any, Final
 from msgspec import structs
 
 from runfold.producers.adapters.registry import spec_of
+from runfold.producers.adapters.wire.shapes import dig
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.projections.analytics.bills import parts_of_reply
 from runfold.projections.analytics.costs import PRICED
@@ -19,6 +20,8 @@ UNPRICED_OUTPUT_USD: Final = 75 / 1e6
 ASSUMED_OUTPUT_TOKENS: Final = 4096
 
 _BYTES_PER_TOKEN: Final = 3
+_PROMPT_OVERHEAD_TOKENS: Final = 500
+"""What a provider adds to a request, such as its instructions for using tools."""
 _FILE_BYTES: Final = 6000
 """An inline image or file counts as this much text, since its length in base64 says little of its tokens."""
 _MAX_TOKENS: Final = 10**9
@@ -36,6 +39,18 @@ def assumed_usage(sanitized: SanitizedRequest) -> Usage:
         output = min(limit, _MAX_TOKENS) if limit and limit > 0 else ASSUMED_OUTPUT_TOKENS
     size = max(sanitized.body_bytes - _excess_of_files(sanitized.json), 1)
     return Usage(certainty="final", input_tokens=math.ceil(size / _BYTES_PER_TOKEN), output_tokens=output)
+
+
+def worst_usage(sanitized: SanitizedRequest, held_tokens: int) -> Usage:
+    """Returns `assumed_usage` with a token for every byte, as no tokenizer makes more, and at the tier asked for.
+
+    `held_tokens` count if the provider holds the conversation. Files and hosted tools may still take more.
+    """
+    assumed = assumed_usage(sanitized)
+    added = _PROMPT_OVERHEAD_TOKENS + held_tokens * (sanitized.request.state_owner == "provider")
+    tier = "priority" if dig(sanitized.json, "service_tier") == "priority" else None
+    given = (assumed.input_tokens or 0) * _BYTES_PER_TOKEN + added
+    return structs.replace(assumed, input_tokens=given, service_tier=tier)
 
 
 def _excess_of_files(body: Any) -> int:

@@ -28,7 +28,7 @@ from runfold.projections.store.spend import NANO, Reached, SpendStore, TenantDay
 from runfold.runtime.spend.amounts import assumed_usage, counted_usd
 from runfold.runtime.spend.holds import Change, ItemCosts, Price, RequestHold
 from runfold.runtime.spend.tenant_caps import TenantCaps
-from runfold.schemas import HostedTool, Purpose, Request, Usage
+from runfold.schemas import HostedTool, Request, Usage
 from runfold.schemas.terms import dollars
 from runfold.schemas.vocabulary import SOCKET_METHOD
 from runfold.settings import Settings
@@ -65,8 +65,7 @@ class SpendMeter:
         self._thread: threading.Thread | None = None
 
     def counts_call(self, payer: OpenEntry | None, sanitized: SanitizedRequest) -> bool:
-        is_new_work = sanitized.route.purpose in (Purpose.CREATE, Purpose.EMBED) and sanitized.request.path is not None
-        return is_new_work and self._is_capped(payer, sanitized.hold_id) and not _only_interrupts(sanitized)
+        return sanitized.is_new_work and self._is_capped(payer, sanitized.hold_id) and not _only_interrupts(sanitized)
 
     def admit_call(self, payer: OpenEntry, sanitized: SanitizedRequest) -> Hold | None:
         if sanitized.request.target_id is not None and self._is_capped(payer, None):

@@ -67,6 +67,10 @@ class Workflow:
     def manifest(self):
         return Manifest.load(self.folder)
 
+    @property
+    def corpus(self):
+        return Corpus.load(self.folder)
+
     def bundle(self, name):
         return Bundle.named(self.manifest, name)
 

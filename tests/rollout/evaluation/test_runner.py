@@ -87,7 +87,7 @@ def test_a_budget_is_kept_and_raising_it_goes_on(workflow, ledger):
     assert "The budget is $0.025" in stopped.reasons[0]
     assert [(each.done, each.total) for each in seen] == [(0, 4), (1, 4), (2, 4)]
     assert workflow.evaluate(ledger, None, repeats=4, budget=Budget(usd=0.025)).done == 2
-    assert workflow.evaluate(ledger, None, repeats=4, budget=Budget(tokens=3500)).spend.tokens == 3300
+    assert workflow.evaluate(ledger, None, repeats=4, budget=Budget(tokens=4000)).spend.tokens == 3300
 
     finished = workflow.evaluate(ledger, None, repeats=4)
 
@@ -192,13 +192,14 @@ def test_trials_are_kept_apart_in_the_shipped_queries(workflow, ledger):
     assert (refusals, waits, {row["tenant"] for row in costs}) == ([], [], {"eval:acme"})
 
 
-def test_after_kill_9_only_the_trial_in_flight_is_sent_again(workflow, monkeypatch):
+def test_after_kill_9_only_the_trials_in_flight_are_sent_again(workflow, monkeypatch):
     provider = workflow.with_fixtures("apology", "return-window", "extract-complaint").model()
     answer, is_in_flight, is_dead = provider.responder, threading.Event(), threading.Event()
 
     def respond(request):
         if len(provider.requests) == 3:
             is_in_flight.set()
+        if len(provider.requests) > 1:
             is_dead.wait(60)
         return answer(request)
 
@@ -216,11 +217,14 @@ def test_after_kill_9_only_the_trial_in_flight_is_sent_again(workflow, monkeypat
             process.wait()
             is_dead.set()
         killed = latest_evaluation(ledger, "refunds", workflow.bundle("claude").version)
-        assert (killed.done, killed.passed) == (2, False)
+        assert (killed.done, killed.passed) == (1, False)
+        # One trial has used under 500 tokens. The two calls that died count for their worst case.
+        stopped = workflow.evaluate(ledger, None, clients=None, budget=Budget(tokens=3500))
+        assert (stopped.done, len(provider.requests)) == (1, 3)
 
         finished = workflow.evaluate(ledger, None, clients=None)
 
-    assert (finished.id, finished.passed, len(provider.requests)) == (killed.id, True, 4)
+    assert (finished.id, finished.passed, len(provider.requests)) == (killed.id, True, 5)
     assert (finished.is_rehearsal, finished.scripted) == (False, True)
 
 
