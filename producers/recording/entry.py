@@ -162,6 +162,9 @@ class EntryServing(Protocol):
     def begin(self, entry: "OpenEntry", tools: Sequence[Callable[..., object]]) -> None:
         """Takes note of the entry that has been opened. It may wait for the log and the database."""
 
+    def serves(self, model: object) -> bool:
+        """Returns whether a call that asks for this model is the bundle's to serve."""
+
     def refresh(self) -> object:
         """Moves the run to the stable bundle if it must. It may wait for the log and the database."""
 

@@ -136,8 +136,13 @@ class Assigner:
         except RolloutError as error:
             return str(error)
 
-    def released_models(self) -> set[str]:
-        return {self.bundle(each.version).target.model for each in self._log.cached().releases}
+    def releases_of(self, model: object) -> list[Bundle]:
+        """Returns the bundles that are or were stable and have this model. An SDK may add or drop a path."""
+        name, bundles = str(model).rpartition("/")[2], self._releases()
+        return [each for each in bundles if each.target.model.rpartition("/")[2] == name]
+
+    def _releases(self) -> list[Bundle]:
+        return [self.bundle(each.version) for each in self._log.cached().releases]
 
     def _pin_for(self, run_id: str) -> Pin | None:
         """Returns the run's pin, or that of the run that took over.

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Any, Final
 
 from runfold.log.records import LogError
 from runfold.producers.recording.entry import OpenEntry, Restriction
@@ -20,6 +20,7 @@ from runfold.rollout.stages.assignment import (
     stable_assignment,
 )
 from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.served_loop import ServedConversation
 from runfold.rollout.stages.shadows import Shadows
 from runfold.rollout.stages.state import BundleStoppedError, RolloutError
 from runfold.rollout.targets import Clients
@@ -30,6 +31,7 @@ from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.terms import terms_of
 from runfold.util.config_files import digest
 from runfold.workflows.authority.pins import is_blocked, pin_of, pinned, twin_id
+from runfold.workflows.loop.conversation import Conversation
 
 logger: Final = logging.getLogger("runfold")
 
@@ -154,10 +156,22 @@ class Serving:
 
         One that the loop or a portable request sends is not: it has its bundle or its target already.
         """
-        if not isinstance(model, str) or listener.get() is not None:
-            return False
-        released = self.attachment.assigner.released_models()  # An SDK may add or drop a path.
-        return model.rpartition("/")[2] in {each.rpartition("/")[2] for each in released}
+        return listener.get() is None and bool(self.attachment.assigner.releases_of(model))
+
+    def shares_client(self, model: object) -> bool:
+        """Returns whether the bundle's upstream is that of the release whose model the application asks for."""
+        upstreams = {each.target.upstream_name for each in self.attachment.assigner.releases_of(model)[:1]}
+        return self.bundle.target.upstream_name in upstreams
+
+    def conversation(self, *arguments: Any, **options: Any) -> tuple[Conversation, Callable[..., Any]]:
+        conversation = ServedConversation(self, *arguments, **options)
+        return conversation, conversation.create
+
+    @property
+    def earlier_bundle(self) -> Bundle | None:
+        """The bundle that the run has moved from."""
+        version = self.assignment.moved_from
+        return self.attachment.assigner.bundle(version) if version else None
 
     @property
     def hands_over(self) -> bool:

@@ -26,6 +26,8 @@ class CallEvents:
         self.events: list[Event] = []
         self.is_emitting = False
         """Whether the caller has a piece of text in hand. If it raises, this stays set."""
+        self.holds_text = False
+        """While it is set, no text is handed on, since the reply may yet be dropped."""
         self._emitted = 0
 
     @contextmanager
@@ -65,7 +67,7 @@ class CallEvents:
     def new_text(self) -> Iterator[list[str]]:
         """Gives the pieces of text that have come since the last time, unless the run's terms held the reply back."""
         self._entry.latest_turns()
-        fresh = self.events[self._emitted :]
+        fresh = [] if self.holds_text else self.events[self._emitted :]
         self._emitted += len(fresh)
         if any(each.detail and each.detail.closing and each.detail.closing.how in _HELD_BACK for each in fresh):
             fresh = []

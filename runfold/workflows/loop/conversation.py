@@ -149,7 +149,10 @@ class Conversation:
                 reply = None
                 continue
             requests = reply.requests if reply.state in WAITING else []
-            results, stop = yield from self._tools.executed(requests)
+            results, stop = yield from self._executed(requests)
+            if requests and not results:  # The reply is dropped, and the model is asked again.
+                reply = None
+                continue
             self._late = [late for late in self._late if not any(_are_same(late, each) for each in results)]
             asked_again = self._answers_while_waiting and any(map(self._tools.waited_before, results))
             if stop and not (self._has_news or asked_again):
@@ -157,6 +160,9 @@ class Conversation:
                 return (yield from self._outcome(reply, stop))
             self._go_on(reply, items, self._form.answer_items(items, answers_to(requests, results)) if results else [])
             reply = None
+
+    def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
+        return self._tools.executed(requests)
 
     @property
     def _has_news(self) -> bool:
@@ -265,12 +271,17 @@ class Conversation:
         return (yield from self._exchange(Poll(fetch)))
 
     def _ask(self) -> Generator[Step, Any, LoopReply]:
+        self._take_news()
+        yield Wait(self._check_lease)
+        return (yield from self._exchange(Ask(self._form.sdk_arguments(self._arguments()))))
+
+    def _take_news(self) -> None:
         if self._has_news:
             self._history, self._unsent = map(self._with_news, (self._history, self._unsent))
             self._added, self._late = [], []
-        yield Wait(self._check_lease)
-        request = self._form.sdk_arguments({**self._settings, **self._links, self._form.key: self._unsent})
-        return (yield from self._exchange(Ask(request)))
+
+    def _arguments(self) -> Json:
+        return {**self._settings, **self._links, self._form.key: self._unsent}
 
     def stream_of(self, reply: Any) -> Any:
         """Returns the stream in what the SDK's method returned, or that itself if it holds none."""

@@ -4,21 +4,39 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, Final
+from collections.abc import Callable, Generator
+from typing import Any, Final, Protocol, cast
 
-from runfold.producers.adapters.conversation import APPROVAL_REQUEST
+from runfold.producers.adapters.conversation import APPROVAL_REQUEST, ConversationForm
+from runfold.producers.adapters.registry import APIS
+from runfold.producers.context.current import current_entry
 from runfold.projections.views.models import ToolRequestView
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.invocation import in_thread
 from runfold.workflows.loop.conversation import Conversation
 from runfold.workflows.loop.outcome import Outcome
-from runfold.workflows.loop.reading import OnText, aread, read
+from runfold.workflows.loop.reading import OnText, aemit, aread, emit, read
 from runfold.workflows.loop.sdks import for_streaming, form_of, job_fetcher
-from runfold.workflows.loop.steps import Ask, Execute, LoopRun, Poll, Wait
+from runfold.workflows.loop.steps import Ask, Emit, Execute, LoopRun, Poll, Step, Wait
 from runfold.workflows.results import ToolResult
 
 DEFAULT_MAX_TURNS: Final = 10
+
+
+class LoopServing(Protocol):
+    """What an attached rollout gives the loop: a conversation under the run's bundle, and the method that it calls."""
+
+    def conversation(
+        self,
+        run: LoopRun,
+        form: ConversationForm,
+        create: Callable[..., Any],
+        request: dict[str, Any],
+        max_turns: int,
+        *,
+        append: Any,
+        is_async: bool,
+    ) -> tuple[Conversation, Callable[..., Any]]: ...
 
 
 def converse(
@@ -38,29 +56,45 @@ def converse(
     the run's latest conversation is restored from the ledger and goes on. `append` adds messages to that, and a
     conversation given with it is used only if the run has no call yet. `on_text` gets the model's text as it comes.
     """
-    conversation, create = _prepared(run, create, api, max_turns, append, request)
+    conversation, create = _prepared(run, create, api, max_turns, append, request, is_async=False)
     return drive(conversation, run, create, on_text)
 
 
 def _prepared(
-    run: LoopRun, create: Callable[..., Any], api: str | None, max_turns: int, append: Any, request: dict[str, Any]
+    run: LoopRun,
+    create: Callable[..., Any],
+    api: str | None,
+    max_turns: int,
+    append: Any,
+    request: dict[str, Any],
+    *,
+    is_async: bool,
 ) -> tuple[Conversation, Callable[..., Any]]:
     form = form_of(create, api)
     create, request = for_streaming(form, create, request)
+    entry = current_entry()
+    if entry and entry.serving and entry.serving.serves(request.get("model")) and APIS[form.api].portable:
+        serving = cast(LoopServing, entry.serving)
+        return serving.conversation(run, form, create, request, max_turns, append=append, is_async=is_async)
     return Conversation(run, form, request, max_turns, append=append, fetch_job=job_fetcher(form, create)), create
 
 
 def drive(conversation: Conversation, run: LoopRun, create: Callable[..., Any], on_text: OnText | None) -> Outcome:
-    steps, answer = conversation.steps(), None
+    steps, answer, error = conversation.steps(), None, None
     try:
-        while True:
+        while not isinstance(step := _next(steps, answer, error), Outcome):
             try:
-                step = steps.send(answer)
-            except StopIteration as end:
-                outcome: Outcome = end.value
-                return outcome
-            answer = _call(step, conversation, create, on_text) if isinstance(step, Ask | Poll) else _take(step, run)
+                error = None
+                answer = (
+                    _call(step, conversation, create, on_text)
+                    if isinstance(step, Ask | Poll)
+                    else _take(step, run, on_text)
+                )
+            except Exception as raised:
+                error = raised
+        return step
     finally:
+        steps.close()
         if conversation.lease:
             conversation.lease.release()
 
@@ -77,27 +111,39 @@ async def aconverse(
     **request: Any,
 ) -> Outcome:
     """Runs the loop as `converse` does, for an async client. `on_text` may be async too."""
-    conversation, create = _prepared(run, create, api, max_turns, append, request)
+    conversation, create = _prepared(run, create, api, max_turns, append, request, is_async=True)
     return await adrive(conversation, run, create, on_text)
 
 
 async def adrive(
     conversation: Conversation, run: LoopRun, create: Callable[..., Any], on_text: OnText | None
 ) -> Outcome:
-    steps, answer = conversation.steps(), None
+    steps, answer, error = conversation.steps(), None, None
     try:
-        while True:
+        while not isinstance(step := _next(steps, answer, error), Outcome):
             try:
-                step = steps.send(answer)
-            except StopIteration as end:
-                outcome: Outcome = end.value
-                return outcome
-            answer = await (
-                _acall(step, conversation, create, on_text) if isinstance(step, Ask | Poll) else _atake(step, run)
-            )
+                error = None
+                answer = await (
+                    _acall(step, conversation, create, on_text)
+                    if isinstance(step, Ask | Poll)
+                    else _atake(step, run, on_text)
+                )
+            except Exception as raised:
+                error = raised
+        return step
     finally:
+        steps.close()
         if conversation.lease:  # The thread finishes even if this task is cancelled again.
             await asyncio.wrap_future(in_thread(conversation.lease.release))
+
+
+def _next(steps: Generator[Step, Any, Outcome], answer: Any, error: Exception | None) -> Step | Outcome:
+    """Gives the conversation what came of its last step. It raises the error again unless it can go on."""
+    try:
+        return steps.send(answer) if error is None else steps.throw(error)
+    except StopIteration as end:
+        outcome: Outcome = end.value
+        return outcome
 
 
 def _call(step: Ask | Poll, conversation: Conversation, create: Callable[..., Any], on_text: OnText | None) -> Any:
@@ -121,7 +167,9 @@ async def _acall(
     return reply
 
 
-def _take(step: Execute | Wait, run: LoopRun) -> Any:
+def _take(step: Execute | Wait | Emit, run: LoopRun, on_text: OnText | None) -> Any:
+    if isinstance(step, Emit):
+        return emit(step.events, on_text)
     if isinstance(step, Wait):
         return step.work()
     if len(step.requests) == 1:
@@ -131,7 +179,9 @@ def _take(step: Execute | Wait, run: LoopRun) -> Any:
     return [future.result() for future in futures]
 
 
-async def _atake(step: Execute | Wait, run: LoopRun) -> Any:
+async def _atake(step: Execute | Wait | Emit, run: LoopRun, on_text: OnText | None) -> Any:
+    if isinstance(step, Emit):
+        return await aemit(step.events, on_text)
     if isinstance(step, Wait):
         return await asyncio.wrap_future(in_thread(step.work))
     results = await asyncio.gather(*(_aexecute(run, request) for request in step.requests), return_exceptions=True)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.projections.views.models import ToolRequestView
+from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.results import ToolResult
 
 
@@ -52,4 +53,11 @@ class Wait:
     work: Callable[[], Any]
 
 
-Step = Ask | Poll | Execute | Wait
+@dataclass(frozen=True)
+class Emit:
+    """Give `on_text` the text of this call, which was held back."""
+
+    events: CallEvents
+
+
+Step = Ask | Poll | Execute | Wait | Emit

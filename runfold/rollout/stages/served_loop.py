@@ -1,0 +1,316 @@
+"""The application's own call of the tool loop, under the bundle of its attached run.
+
+The conversation is kept in one API's form at a time, and is translated only when the next call goes to another. So
+it stays as it was on the wire for as long as it stays on one API, signed reasoning included.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Final
+
+from runfold.producers.adapters.conversation import ConversationForm
+from runfold.producers.adapters.registry import APIS, portable_form
+from runfold.producers.adapters.wire.shapes import Json
+from runfold.projections.views.models import ToolRequestView
+from runfold.rollout.portable.client import for_client
+from runfold.rollout.portable.history import RunHistory
+from runfold.rollout.portable.native import application_instructions, patched, translated
+from runfold.rollout.portable.renderer import render, settings
+from runfold.rollout.portable.request import Request, UnsupportedError
+from runfold.rollout.portable.turns import arranged
+from runfold.rollout.stages.agreement import Writes, disagreement, is_write, wanted_writes
+from runfold.rollout.stages.assignment import MOVED_LABEL
+from runfold.rollout.targets import TargetError
+from runfold.run import Run, open_entry_of
+from runfold.schemas import Api, Reason, State, ToolStatus
+from runfold.workflows.loop.call_events import CallEvents
+from runfold.workflows.loop.conversation import Conversation, LoopReply
+from runfold.workflows.loop.driver import adrive, drive
+from runfold.workflows.loop.outcome import Outcome
+from runfold.workflows.loop.resume import CannotResumeError
+from runfold.workflows.loop.sdks import form_of, job_fetcher
+from runfold.workflows.loop.steps import Ask, Emit, LoopRun, Step, Wait
+from runfold.workflows.loop.tool_runs import Stop
+from runfold.workflows.recorded_run import WAITING, RecordedRun
+from runfold.workflows.results import ToolResult
+
+if TYPE_CHECKING:
+    from runfold.rollout.stages.attached import Serving
+
+logger: Final = logging.getLogger("runfold")
+
+_CANNOT_SERVE: Final = (UnsupportedError, TargetError)
+_WITH_SYSTEM_MESSAGES: Final = (Api.OPENAI_CHAT, Api.OPENAI_RESPONSES)
+_FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
+"""They may hold a key, which must not go to another address."""
+
+Comparison = Future[Writes | None]
+"""The writes that the real run's turn wanted, once it has ended. None if it failed without any."""
+
+
+class ServedConversation(Conversation):
+    def __init__(
+        self,
+        serving: "Serving",
+        run: LoopRun,
+        form: ConversationForm,
+        create: Callable[..., Any],
+        request: Json,
+        max_turns: int,
+        *,
+        append: Any = None,
+        is_async: bool,
+        real: Comparison | None = None,
+    ) -> None:
+        """A shadow is given the `real` run's comparison, and a request that lists the tools already."""
+        fetch_job = job_fetcher(form, create)
+        super().__init__(run, form, request, max_turns, offers_tools=real is None, append=append, fetch_job=fetch_job)
+        self._serving, self._is_async, self._real = serving, is_async, real
+        self._own_form, self._own_create, self._own_settings, self._create = form, create, self._settings, create
+        self._streams = bool(request.get("stream")) or getattr(create, "__name__", "") == form.sdk_method.streaming
+        self._is_users_turn = bool(self._added) or self._unsent is not None
+        if self._unsent is not None:
+            self._take_conversation(self._unsent)
+        self._instructions = self._given_instructions = self._said()
+        """The application's own."""
+        self._asked_version: str | None = None
+        """Of the bundle that gave the latest reply. None for one that was restored."""
+        self._translated: Request | None = None
+        self._writes = Writes()
+        self._handed_over: Writes | None = None
+        self._comparison: Comparison | None = None
+
+    def create(self, **arguments: Any) -> Any:
+        return self._create(**arguments)
+
+    def _new_events(self) -> CallEvents:
+        events = super()._new_events()
+        events.holds_text = self._serving.hands_over
+        return events
+
+    def steps(self) -> Generator[Step, Any, Outcome]:
+        outcome = None
+        try:
+            outcome = yield from super().steps()
+        except Exception as error:
+            if self._real is not None and not isinstance(error, _CANNOT_SERVE):
+                yield Wait(lambda: self._compare_shadow("its call failed"))
+            raise
+        finally:
+            writes = self._writes if self._writes or (outcome and outcome.state != State.FAILED) else None
+            if self._comparison:
+                self._comparison.set_result(writes)
+            if self._handed_over and writes is not None and (fault := disagreement(self._handed_over, writes)):
+                self._serving.fault(fault)
+        if self._real is not None:
+            is_sound = outcome.state == State.COMPLETED or outcome.reason == "read_only"
+            ending = None if is_sound else f"it ended {outcome.state} ({outcome.reason})"
+            yield Wait(lambda: self._compare_shadow(ending))
+        if self._form is self._own_form:
+            return outcome
+        return replace(outcome, conversation=self._in_own_form(outcome.conversation))
+
+    def _compare_shadow(self, ending: str | None) -> None:
+        theirs = self._real.result() if self._real else None
+        if theirs is not None and (fault := ending or disagreement(self._writes, theirs)):
+            self._serving.fault(fault)
+
+    def _recorded(self) -> Generator[Step, Any, RecordedRun]:
+        """Returns the run, and takes on the form of its latest call, in which that is restored."""
+        recorded = yield from super()._recorded()
+        api = recorded.calls[-1].api if recorded.calls else None
+        if api in APIS and api != self._form.api and APIS[api].portable:
+            self._instructions = self._instructions or self._own((yield Wait(self._recorded_instructions)))
+            self._form, self._links, self._unsent = form_of(self.create, api), {}, None
+            self._settings, self._wire, self._added = {}, self._own_wire(), _in_form(self._added, api)
+        return recorded
+
+    def _own_wire(self) -> Json:
+        """Returns what asks for the application's output on the present API, for a reply that is only restored."""
+        with contextlib.suppress(*_CANNOT_SERVE):
+            if (bundle := self._serving.bundle).target.api == self._form.api:
+                own = settings(translated(self._own_form.api, self._own_settings, bundle), bundle.target)
+                return self._form.wire_body(self._form.with_tools(own, []))
+        return {}
+
+    def _recorded_instructions(self) -> str | None:
+        with contextlib.suppress(CannotResumeError):  # Restoring it then says why.
+            return RunHistory(
+                self._tool_context, self._tool_context.runtime.view(self._run.run_id)
+            ).request.instructions
+        return None
+
+    def _said(self) -> str | None:
+        form = portable_form(self._form.api)
+        return form.instructions_in(form.unpacked(self._arguments()))
+
+    def _own(self, said: str | None) -> str | None:
+        """Returns the application's instructions, from those that a bundle may have made of them in an earlier turn."""
+        bundle, earlier = self._serving.bundle, self._serving.earlier_bundle
+        own = application_instructions(said, [*filter(None, [earlier]), bundle])
+        is_replaced = earlier is not None and earlier.instructions_for("\0") == own
+        return (self._given_instructions or own) if is_replaced else own
+
+    def _in_own_form(self, items: list[Any]) -> list[Any]:
+        api = self._own_form.api
+        is_apart = api not in _WITH_SYSTEM_MESSAGES or self._own_settings.get("instructions") or not self._instructions
+        opening = [] if is_apart else [{"role": "system", "content": self._instructions}]
+        return [*opening, *_in_form(items, api)]
+
+    def _ask(self) -> Generator[Step, Any, LoopReply]:
+        """Asks the run's bundle, and then the stable one if the run must move."""
+        serving = self._serving
+        self._take_news()
+        if serving.must_move:
+            yield Wait(serving.refresh)
+        try:
+            arguments = self._under_bundle()
+        except _CANNOT_SERVE as error:
+            if self._real is not None:
+                raise
+            if (yield Wait(lambda: serving.move_to_stable("unsupported"))):
+                return (yield from self._ask())
+            logger.warning("The bundle %s cannot serve a call, so it is sent as it is. %s", serving.bundle.name, error)
+            arguments = self._as_the_applications()
+        self._start_shadow()
+        yield Wait(self._check_lease)
+        hands_over, serving.was_asked, self._asked_version = serving.hands_over, True, serving.bundle.version
+        try:
+            reply = yield from self._exchange(Ask(self._form.sdk_arguments(arguments)))
+        except Exception:
+            if not hands_over:
+                raise
+            was_refused = serving.restriction.write_refused.is_set()
+            return (yield from self._hand_over("unsupported" if was_refused else "failure"))
+        wanted = wanted_writes(self._run.tools, reply.requests)
+        if hands_over and any(is_write(self._run.tools, each) for each in reply.requests):
+            self._handed_over = wanted
+            return (yield from self._hand_over("write"))
+        if hands_over and not _is_usable(reply):
+            return (yield from self._hand_over("failure"))
+        self._writes |= wanted
+        self._events.holds_text = False
+        yield Emit(self._events)
+        return reply
+
+    def _hand_over(self, cause: Any) -> Generator[Step, Any, LoopReply]:
+        yield Wait(lambda: self._serving.move_to_stable(cause))
+        self._replaces = next(reversed(self._events.streams), None)
+        return (yield from self._ask())
+
+    def _as_the_applications(self) -> Json:
+        """Takes on the application's form and client, and returns the arguments that it would send."""
+        if self._form is not self._own_form:
+            self._form, self._links = self._own_form, {}
+            self._take_conversation(self._in_own_form(self._history))
+        self._settings, self._create = self._own_settings, self._own_create
+        self._wire = self._form.wire_body(self._settings)
+        return self._arguments()
+
+    def _under_bundle(self) -> Json:
+        """Takes on the form and the client of the bundle's target, and returns the next call's arguments."""
+        serving, own_api = self._serving, self._own_form.api
+        bundle, target, clients = serving.bundle, serving.bundle.target, serving.clients
+        method = functools.partial(clients.method, target, is_async=self._is_async, stream=self._streams)
+        if self._form is self._own_form:
+            self._instructions = self._own(self._said())
+        if target.api == own_api:
+            arguments = patched(self._as_the_applications(), bundle, instructions=self._instructions or "")
+            if not serving.shares_client(self._own_settings.get("model")):
+                if self._links:
+                    raise UnsupportedError(["Only the application's upstream holds the conversation so far."])
+                self._create = method()
+                arguments = {name: value for name, value in arguments.items() if name not in _FOR_OWN_CLIENT}
+            self._wire = self._form.wire_body(self._form.with_tools(arguments, []))
+            return arguments
+        if self._form is self._own_form:
+            given, spelling = self._arguments(), portable_form(own_api)
+            if (said := self._said()) != self._instructions:  # They were restored, as a bundle had made them.
+                given = spelling.with_instructions(given, said or "", self._instructions or "", is_body=False)
+            request = self._translated = translated(own_api, given, bundle)
+        elif self._asked_version == bundle.version and self._translated:
+            request = self._translated
+        else:
+            request = translated(own_api, self._own_settings, bundle)
+            request = self._translated = request.but(instructions=bundle.instructions_for(self._instructions))
+        self._create, form = method(), form_of(self.create, target.api)
+        arguments = for_client(clients.client(target, is_async=self._is_async), settings(request, target))
+        if form is not self._form:
+            messages = request.messages or Request(messages=self._history).messages
+            conversation = render(request.but(messages=messages), target)[form.key]
+            self._form, self._links = form, {}
+            self._take_conversation(conversation)
+        self._settings = form.with_tools(arguments | (form.stream_arguments(arguments) if self._streams else {}), [])
+        self._wire, spelling = form.wire_body(self._settings), portable_form(target.api)
+        if spelling.instructions_in_messages and (said := self._said()) != request.instructions:
+            return spelling.with_instructions(self._arguments(), said or "", request.instructions or "", is_body=False)
+        return self._arguments()
+
+    def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
+        """Runs the requests, up to a write that a bundle asked for which may not, and that has not begun."""
+        serving, allowed = self._serving, requests
+        if writes := {each.id for each in requests if is_write(self._run.tools, each)}:
+            yield Wait(serving.refresh)
+        is_restored = self._asked_version is None
+        is_stale = serving.assignment.moved if is_restored else self._asked_version != serving.bundle.version
+        if writes and (is_stale or serving.hands_over):
+            begun = writes & (yield Wait(self._begun))
+            allowed = list(itertools.takewhile(lambda each: each.id not in writes - begun, requests)) if begun else []
+            self._replaces = None if allowed else self._reply_id
+        results, stop = yield from self._tools.executed(allowed)
+        if stop and stop[1] in ("blocked", "read_only") and (yield Wait(serving.refresh)):
+            del self._tools.results[-len(results) :]
+            return (yield from self._executed(requests))
+        return results, stop
+
+    def _begun(self) -> set[str | None]:
+        """Returns the requests that have asked for an approval, or whose write may have been sent."""
+        uses = RecordedRun(self._tool_context, self._run.run_id).view.tools
+        return {use.request for use in uses if use.approval_id or use.status != ToolStatus.REFUSED}
+
+    def _start_shadow(self) -> None:
+        """Has the candidate answer the user's turn too, from the real conversation so far."""
+        serving, is_first = self._serving, self._asked_version is None
+        is_own_run = self._run.run_id == serving.entry.owner.run_id
+        if not (serving.shadow and is_first and self._is_users_turn and is_own_run):
+            return
+        if self._links.get("conversation") or self._wire.get("background"):
+            return
+        real = self._comparison = Comparison()
+        form, request = self._own_form, self._arguments()
+        if self._form is not form:
+            request = self._own_settings | {form.key: self._in_own_form(self._history)}
+
+        def shadow(run: Run) -> Any:
+            own: Any = open_entry_of(run).serving
+            conversation = ServedConversation(
+                own, run, form, self._own_create, request, self._max_turns, is_async=self._is_async, real=real
+            )
+            conversation._given_instructions = self._instructions
+            try:
+                conversation._under_bundle()
+            except _CANNOT_SERVE:
+                run.label({MOVED_LABEL: "unsupported"})
+                raise
+            return (adrive if self._is_async else drive)(conversation, run, conversation.create, None)
+
+        shadows = serving.attachment.shadows
+        (shadows.astart if self._is_async else shadows.start)(serving.shadow_run, shadow)
+
+
+def _is_usable(reply: LoopReply) -> bool:
+    return reply.state in (State.COMPLETED, *WAITING) or reply.reason in (Reason.PAUSED, Reason.BACKGROUND)
+
+
+def _in_form(items: list[Any], api: str) -> list[Any]:
+    """Returns part of a conversation in an API's form, without its instructions. It may end anywhere."""
+    if not items:
+        return []
+    messages, _ = arranged(Request(messages=items).messages, continues=True)
+    form = portable_form(api)
+    return list(form.arguments(Request(messages=messages), "")[form.key])
