@@ -81,6 +81,8 @@ class EntryOptions:
     restriction: Restriction | None = None
     """Set by a rollout, which has pinned the run already."""
     resumption: Resumption | None = None
+    is_attached: bool = True
+    """Whether a rollout that is attached to the workflow assigns the entry."""
     serving: EntryServing | None = None
     """Set for the shadow of an attached run, which is pinned already."""
 
@@ -226,9 +228,8 @@ class Run:
         elif self._adds_terms:  # Its id may reach another process before the next commit.
             self._runtime.commit()
         is_guarded = self._entered.entry.consequential or self._entered.restrictions or self._options.resumption
-        if self._serving:
-            self._serving.begin(self._entered, self.tools)
-        elif is_guarded and self._options.restriction is None and (self._may_exist or self._entered.restrictions):
+        is_pinned = self._serving or self._options.restriction
+        if is_guarded and not is_pinned and (self._may_exist or self._entered.restrictions):
             from runfold.workflows.authority.pins import bind
 
             bind(self._runtime.tool_context, self._entered, is_new=not self._may_exist)
@@ -248,7 +249,7 @@ class Run:
         None assigns an entry that names its bundle, as a trial does, nor one that is bound by the run around it.
         """
         attachment = self._runtime.attached.get(self._workflow)
-        if attachment is None or "bundle.version" in self._labels or self._options.serving:
+        if attachment is None or "bundle.version" in self._labels or not self._options.is_attached:
             return None, None
         if (outer := current_entry()) is None:
             return attachment, None
@@ -263,7 +264,9 @@ class Run:
         if attachment is not None and known.owner.workflow in (None, self._workflow):
             key = self._user or known.user or self._session or known.session or outer_key or self.run_id
             waits = self._consequential or known.owner.consequential or self._options.resumption is not None
-            self._serving = attachment.admit(self.run_id, key, has_begun=bool(known.owner.workflow), waits=waits)
+            self._serving = attachment.admit(
+                self.run_id, key, self.tools, has_begun=bool(known.owner.workflow), waits=waits
+            )
         return known, order
 
     def _read_history(self) -> tuple[KnownRun, Order]:
@@ -363,6 +366,8 @@ class Run:
         self._entry = recorder.open(self.run_id, entry, labels, before=place)
         is_same_work = outer is not None and (not parent or outer.entry.workflow == self._workflow)
         self._entry.serving = self._serving or (outer.serving if outer and is_same_work else None)
+        if self._serving:
+            self._serving.begin(self._entry)
         self._entry.hosted = hosted
         self._entry.stopped_by = outer.stopped_by if outer else None
         self._entry.enclosing_run_ids = ancestors

@@ -159,8 +159,8 @@ class EntryServing(Protocol):
     @property
     def labels(self) -> Mapping[str, str]: ...
 
-    def begin(self, entry: "OpenEntry", tools: Sequence[Callable[..., object]]) -> None:
-        """Takes note of the entry that has been opened. It may wait for the log and the database."""
+    def begin(self, entry: "OpenEntry") -> None:
+        """Takes note of the entry that has been opened."""
 
     def serves(self, model: object) -> bool:
         """Returns whether a call that asks for this model is the bundle's to serve."""

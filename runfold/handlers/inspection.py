@@ -23,6 +23,7 @@ from runfold.schemas.vocabulary import NOT_RUN
 from runfold.workflows.authority.approval_records import announce_decisions
 from runfold.workflows.authority.deadlines import Deadlines
 from runfold.workflows.authority.operations import announce_settlements
+from runfold.workflows.authority.pins import Pin
 from runfold.workflows.authority.store import Phase
 from runfold.workflows.guard import contracts_of
 
@@ -134,10 +135,17 @@ class Inspector:
             runs.c.run_id.in_(ancestors), runs.c.reason == Reason.OWNER_CANCELLED
         )
         with self._runtime.database.reading() as db:
-            pin = db.execute(pins.select().filter_by(run_id=run_id)).first()
+            row = db.execute(pins.select().filter_by(run_id=run_id)).first()
+            pin = Pin(*row) if row else None
             found = db.execute(blocks.select().where(blocks.c.scope.in_([*scopes, pin.scope if pin else ""]))).all()
-            if (pin and pin.read_only) or (ancestors and db.scalar(cancelled.limit(1))):
+            if (pin and pin.read_only and not pin.is_attached) or (ancestors and db.scalar(cancelled.limit(1))):
                 return Finding()
+        if pin and pin.is_attached:  # It goes on under the stable bundle, in a process that has the rollout attached.
+            if any(each.frees(pin) for each in self._runtime.attached.values()):
+                found = [each for each in found if each.scope != pin.scope]
+            elif pin.read_only:
+                return Finding(_BLOCKED_S)
+            pin = None
         if any(each.cause in _FOR_GOOD or (pin and each.scope == pin.scope) for each in found):
             return Finding()
         return Finding(_BLOCKED_S) if found else None

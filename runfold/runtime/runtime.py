@@ -118,6 +118,8 @@ class Runtime(RecorderContext):
         self.subscriptions: set[Subscriber] = set()
         self.attached: dict[str, Attachment] = {}
         """The attached rollouts, by workflow."""
+        self.before_closing: set[Callable[[], None]] = set()
+        """Each ends work of runfold's own that still records, such as shadows."""
         self.tails = Tails(self.backend.offset_log, self.controls)
         secret = settings.reply_secret
         self.reply_tokens = ReplyTokens(secret.get_secret_value() if secret else None, self.database)
@@ -410,8 +412,8 @@ class Runtime(RecorderContext):
         """
         if self._remaining is not None:
             return self._remaining
-        for attachment in () if from_signal else self.attached.values():
-            attachment.close()
+        for end in () if from_signal else self.before_closing.copy():
+            end()
         self._is_closing = True
         self.recorder.close(cause or LedgerClosedError("The ledger was closed while the run was open."))
         timeout = self.settings.log_timeout

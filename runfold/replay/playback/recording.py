@@ -14,13 +14,14 @@ from runfold.producers.adapters import JsonError, Route, parse_json, route
 from runfold.producers.adapters.wire import eventstream
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.producers.tap.playback import PlaybackError
+from runfold.projections.times import to_datetime
 from runfold.runtime.runtime import Runtime, UnknownRunError
 from runfold.schemas import Access, Closing, Detail, Draft, Ending, Event, Kind, Reply, Request, ToolStatus, Use
 from runfold.schemas.batches import ITEM_RUN_PREFIX
 from runfold.schemas.frames import frames_of
 from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.vocabulary import BATCH_APIS
-from runfold.workflows.authority.pins import ROLE_LABEL, ROLLOUT, twin_id
+from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL, ROLLOUT, twin_id
 from runfold.workflows.hosted.requests import TOOL as HOSTED_REQUEST
 
 _CONTROLS_TIMEOUT_S: Final = 2.0
@@ -303,7 +304,7 @@ def offered_in(recording: Recording) -> dict[str, dict[str, Any]]:
 
 
 def served_in(runtime: Runtime, recording: Recording) -> list[dict[str, Any]]:
-    """Returns the runs that a rollout began, in that order, each with its bundle if the control log has it.
+    """Returns the runs that a rollout began, in that order, with the bundles that the control log has.
 
     A `Rollout` needs them to serve a recorded run again, since a playback's ledger has no control log.
     """
@@ -311,17 +312,27 @@ def served_in(runtime: Runtime, recording: Recording) -> list[dict[str, Any]]:
     bundles = _bundles(runtime) if runs else {}
     return [
         run.model_dump(include={"run_id", "workflow", "labels"})
-        | {"bundle": bundles.get((run.workflow, run.labels.get("bundle.version")))}
+        | {"bundles": bundles.get(run.workflow, {}), "moved_after": _moved_after(runtime, run.run_id, run.labels)}
         for run in sorted(runs, key=lambda run: run.started_at)
     ]
 
 
-def _bundles(runtime: Runtime) -> dict[tuple[str | None, str | None], object]:
+def _moved_after(runtime: Runtime, run_id: str, labels: dict[str, str]) -> int | None:
+    """Returns how many model calls and tool uses came before an attached run moved to the stable bundle."""
+    if MOVED_LABEL not in labels:
+        return None
+    reader, view = runtime.reader(run_id), runtime.view(run_id)
+    facts = [fact for kind in (Kind.ENTRY_OPENED, Kind.LABELLED) for _, fact in reader.facts(kind)]
+    at = to_datetime(min(fact.at for fact in facts if MOVED_LABEL in (fact.detail.labels or {})))
+    return sum(each.started_at < at for each in view.calls) + sum(each.started_at < at for each in view.tools)
+
+
+def _bundles(runtime: Runtime) -> dict[str | None, dict[str, object]]:
     with contextlib.suppress(LogError):
         runtime.controls.sync(timeout=min(runtime.settings.log_timeout, _CONTROLS_TIMEOUT_S), retries=False)
-    bundles = {}
+    bundles: dict[str | None, dict[str, object]] = {}
     for control in runtime.controls.in_order(ROLLOUT):
         with contextlib.suppress(ValueError, LookupError, TypeError):  # Most events hold no bundle.
             event = json.loads(control.value or "")
-            bundles[event["workflow"], event["version"]] = event["bundle"]
+            bundles.setdefault(event["workflow"], {})[event["version"]] = event["bundle"]
     return bundles

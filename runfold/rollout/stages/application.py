@@ -1,31 +1,28 @@
 """The application's side of a rollout: serves its work in a run on the right bundle, with any shadow or handover."""
 
-import asyncio
-import concurrent.futures
 import contextlib
-import logging
-import threading
+import functools
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, Self, TypedDict, TypeVar, Unpack, cast
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypedDict, TypeVar, Unpack, cast
 
 import anyio
 
 from runfold.producers.recording.entry import Restriction
 from runfold.rollout import portable
-from runfold.rollout.bundles import Bundle
-from runfold.rollout.stages.assignment import REDO, Assigner, Assignment, RunRole, stop_reason
+from runfold.rollout.bundles import Bundle, schemas_of
+from runfold.rollout.stages.assignment import REDO, Assigner, Assignment, RunRole
 from runfold.rollout.stages.attached import Attachment
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.shadows import Shadows
+from runfold.rollout.stages.shadows import Shadows, suppress_failure
 from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError
 from runfold.rollout.targets import Clients
 from runfold.run import EntryOptions, Run, entry_options_of, set_entry_options
+from runfold.runtime.access import runtime_of
 from runfold.schemas.names import TWIN_LABEL, checked_name
 from runfold.settings import Capture
 from runfold.workflows.authority.pins import twin_id
-from runfold.workflows.invocation import in_thread
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS
 
 if TYPE_CHECKING:
@@ -35,11 +32,6 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 Tools = Iterable[Callable[..., Any]]
 
-logger: Final = logging.getLogger("runfold")
-
-MAX_SHADOWS: Final = 16
-"""The most shadows at once in a process. A run that would be one more gets none."""
-
 
 class RunOptions(TypedDict, total=False):
     """The options of `Ledger.run`, and `key`."""
@@ -48,13 +40,15 @@ class RunOptions(TypedDict, total=False):
     key: str | None
     """Runs with one key get one bundle, such as a customer's. By default the run's id."""
     tenant: str | None
+    session: str | None
+    user: str | None
     labels: Mapping[str, object] | None
     consequential: bool
     """True by default."""
     capture: Capture | None
     principal: str | None
     tools: Tools | Callable[[Bundle], Tools]
-    """Exactly the bundle's. Where two bundles differ in them, a function that is given the bundle."""
+    """Where two bundles differ in them, a function that is given the bundle."""
     hosted: "HostedPolicy | None"
     takes_over: bool
     starts_over: bool
@@ -62,6 +56,8 @@ class RunOptions(TypedDict, total=False):
     credential: str | None
     job_timeout: float | None
     may_cancel: Iterable[str]
+    approval_timeout: float | None
+    spend_cap: float | None
 
 
 @dataclass(frozen=True)
@@ -72,11 +68,18 @@ class Session:
     run: Run
     clients: Clients
     bundle: Bundle
-    role: RunRole
-    capabilities: tuple[str, ...]
-    """The capabilities that were enabled beside the bundle's own."""
+    assignment: Assignment
     handed_over_from: str | None = None
     """The read-only run whose work this one does again."""
+
+    @property
+    def role(self) -> RunRole:
+        return self.assignment.role
+
+    @property
+    def capabilities(self) -> tuple[str, ...]:
+        """The capabilities that were enabled beside the bundle's own."""
+        return self.assignment.capabilities
 
     def request(self, messages: Any = None) -> portable.Request:
         return self.bundle.request(() if messages is None else messages, capabilities=self.capabilities)
@@ -122,16 +125,19 @@ class _ServeRequest(NamedTuple):
     key: str
     options: dict[str, Any]
 
+    def tools_for(self, bundle: Bundle) -> Tools:
+        tools = self.options.get("tools", ())
+        return tuple(tools(bundle) if callable(tools) else tools)
+
 
 class RolloutApplication:
     def __init__(self, rollout_log: RolloutLog, clients: Clients, assigner: Assigner) -> None:
         self._log, self._clients, self._assigner = rollout_log, clients, assigner
-        self._shadows: set[concurrent.futures.Future[None] | asyncio.Task[None]] = set()
-        self._lock = threading.Lock()
+        self._shadows = Shadows(runtime_of(rollout_log.ledger))
 
     def attach(self) -> Self:
         """Serves every run of the workflow that this ledger enters from now on, by `Ledger.run` or a handler."""
-        attachment = Attachment(self._log, self._clients, self._assigner, Shadows())
+        attachment = Attachment(self._log, self._clients, self._assigner, self._shadows)
         if attachment.runtime.attached.setdefault(self._log.workflow, attachment) is not attachment:
             raise RolloutError(f"A rollout of {self._log.workflow} is attached to this ledger already.")
         return self
@@ -152,68 +158,48 @@ class RolloutApplication:
     def serve(self, work: Callable[[Session], Value], **options: Unpack[RunOptions]) -> Served[Value]:
         """Calls `work` in a run on the right bundle. It is called once more for a shadow, or for a handover, so every
         effect that it has must go through a guarded tool."""
-        request = _serve_request(options)
-        run_id, assignment, shadow = self._assigner.assign(request.run_id, request.key)
+        session, shadow = self._assign(request := _serve_request(options))
         if shadow:
-            self._start_shadow(lambda: in_thread(lambda: self._shadow(work, request, shadow)))
-        session = self._session(request, run_id, assignment)
-        if assignment.role != "read_only":
-            return self._run_work(work, session)
-        with _suppress_failure(session.run.run_id):
-            served = self._run_work(work, session)
-            if _may_answer(session, served.value):
+            self._shadows.spawn(lambda: self._work(work, shadow()))
+        if session.role != "read_only":
+            return self._work(work, session)
+        with suppress_failure():
+            if _may_answer(session, served := self._work(work, session)):
                 return served
-        return self._run_work(work, self._successor(request, session))
+        return self._work(work, self._successor(request, session))
 
     async def aserve(self, work: Callable[[Session], Awaitable[Value]], **options: Unpack[RunOptions]) -> Served[Value]:
         """Does what `serve` does, for async work. A shadow is a task on the running asyncio loop."""
-        request = _serve_request(options)
-        run_id, assignment, shadow = await anyio.to_thread.run_sync(self._assigner.assign, request.run_id, request.key)
+        session, shadow = await anyio.to_thread.run_sync(self._assign, request := _serve_request(options))
+
+        async def shadow_work(make: Callable[[], Session]) -> None:
+            await self._awork(work, await anyio.to_thread.run_sync(make))
+
         if shadow:
-            self._start_shadow(lambda: asyncio.get_running_loop().create_task(self._ashadow(work, request, shadow)))
-        session = self._session(request, run_id, assignment)
-        if assignment.role != "read_only":
-            return await self._arun_work(work, session)
-        with _suppress_failure(session.run.run_id):
-            served = await self._arun_work(work, session)
-            if _may_answer(session, served.value):
+            self._shadows.aspawn(functools.partial(shadow_work, shadow))
+        if session.role != "read_only":
+            return await self._awork(work, session)
+        with suppress_failure():
+            if _may_answer(session, served := await self._awork(work, session)):
                 return served
-        return await self._arun_work(work, await anyio.to_thread.run_sync(self._successor, request, session))
+        return await self._awork(work, await anyio.to_thread.run_sync(self._successor, request, session))
 
     def wait_for_shadows(self, timeout: float = 60) -> bool:
-        """Waits for the shadows of `serve`, and returns whether all have ended.
-
-        Call it before the ledger closes, which fails any that is open.
-        """
-        threads = [each for each in self._shadows.copy() if isinstance(each, concurrent.futures.Future)]
-        return not concurrent.futures.wait(threads, timeout).not_done
+        """Waits for the shadows of sync work, and returns whether all have ended."""
+        return self._shadows.wait(timeout)
 
     async def await_shadows(self, timeout: float = 60) -> bool:
-        """Waits for the shadows of `aserve` on this loop, and returns whether all have ended."""
-        loop = asyncio.get_running_loop()
-        tasks = [each for each in self._shadows.copy() if isinstance(each, asyncio.Task) and each.get_loop() is loop]
-        return not (tasks and (await asyncio.wait(tasks, timeout=timeout))[1])
+        """Waits for the shadows of async work on this loop, and returns whether all have ended."""
+        return await self._shadows.await_(timeout)
 
-    def _start_shadow(self, start: Callable[[], concurrent.futures.Future[None] | asyncio.Task[None]]) -> None:
-        with self._lock, contextlib.suppress(RuntimeError):  # No thread or task to be had.
-            if len(self._shadows) < MAX_SHADOWS:
-                self._shadows.add(shadow := start())
-                shadow.add_done_callback(self._shadows.discard)
+    def _assign(self, request: _ServeRequest) -> tuple[Session, Callable[[], Session] | None]:
+        """Returns the run's session, and what makes its shadow's if it gets one."""
 
-    def _shadow(self, work: Callable[[Session], object], request: _ServeRequest, assignment: Assignment) -> None:
-        with _suppress_failure(run_id := twin_id(request.run_id, "shadow")):
-            if self._assigner.pin(run_id, assignment) == assignment:
-                self._run_work(work, self._session(request, run_id, assignment))
+        def admits(bundle: Bundle) -> bool:
+            return self._assigner.drift.admits(bundle, schemas_of(request.tools_for(bundle)))
 
-    async def _ashadow(
-        self, work: Callable[[Session], Awaitable[object]], request: _ServeRequest, assignment: Assignment
-    ) -> None:
-        with _suppress_failure(run_id := twin_id(request.run_id, "shadow")):
-            try:
-                if await anyio.to_thread.run_sync(self._assigner.pin, run_id, assignment) == assignment:
-                    await self._arun_work(work, self._session(request, run_id, assignment))
-            except SystemExit as error:  # From a task, it would stop the application's loop.
-                raise RuntimeError("It tried to exit.") from error
+        run_id, assignment, shadow = self._assigner.assign(request.run_id, request.key, admits)
+        return self._session(request, run_id, assignment), shadow and functools.partial(self._shadow, request, shadow)
 
     def _successor(self, request: _ServeRequest, earlier: Session) -> Session:
         """Returns the session that takes a read-only run's work over.
@@ -221,62 +207,50 @@ class RolloutApplication:
         The read-only run had no effect, so the stable bundle can do the work from its start.
         """
         run_id = earlier.run.run_id
-        return self._session(
-            request, twin_id(run_id, "stable"), self._assigner.successor(run_id), handed_over_from=run_id
-        )
+        session = self._session(request, twin_id(run_id, "stable"), self._assigner.successor(run_id))
+        return replace(session, handed_over_from=run_id)
 
-    def _run_work(self, work: Callable[[Session], Value], session: Session) -> Served[Value]:
-        with session.run as run:
-            session.bundle.check_tools(run.tools)
+    def _shadow(self, request: _ServeRequest, assignment: Assignment) -> Session:
+        if self._assigner.pin(run_id := twin_id(request.run_id, "shadow"), assignment) != assignment:
+            raise RolloutError("The shadow's bundle is stopped, or its run has another.")
+        return self._session(request._replace(options=request.options | {"session": None}), run_id, assignment)
+
+    def _work(self, work: Callable[[Session], Value], session: Session) -> Served[Value]:
+        with session.run as run, self._shadows.watching(run, session.role):
             served = Served(work(session), run.run_id, session.bundle, session.role)
             if self._is_rolled_back(session):
                 _cancel_rolled_back(session)
             return served
 
-    async def _arun_work(self, work: Callable[[Session], Awaitable[Value]], session: Session) -> Served[Value]:
+    async def _awork(self, work: Callable[[Session], Awaitable[Value]], session: Session) -> Served[Value]:
         async with session.run as run:
-            session.bundle.check_tools(run.tools)
-            served = Served(await work(session), run.run_id, session.bundle, session.role)
+            with self._shadows.watching(run, session.role):
+                served = Served(await work(session), run.run_id, session.bundle, session.role)
             if self._is_rolled_back(session):
                 await anyio.to_thread.run_sync(_cancel_rolled_back, session)
             return served
 
     def _is_rolled_back(self, session: Session) -> bool:
         with contextlib.suppress(RolloutError):  # The work is done, and nothing says that it was in vain.
-            return self._log.cached().stopped.get(session.bundle.version) == ROLLED_BACK
+            return self._log.cached().stopped.get(session.assignment.version) == ROLLED_BACK
         return False
 
-    def _session(
-        self, request: _ServeRequest, run_id: str, assignment: Assignment, handed_over_from: str | None = None
-    ) -> Session:
-        rollout_log = self._log
-        bundle, options = self._assigner.bundle(assignment.version), dict(request.options)
-        if callable(tools := options.get("tools")):
-            options["tools"] = tools(bundle)
+    def _session(self, request: _ServeRequest, run_id: str, assignment: Assignment) -> Session:
+        ledger, version, options = self._log.ledger, assignment.version, dict(request.options)
+        options["tools"] = tools = request.tools_for(self._assigner.bundle(version))
+        bundle, labels = self._assigner.drift.fit(self._assigner.bundle(version), schemas_of(tools))
         twin = {TWIN_LABEL: request.run_id} if run_id != request.run_id else {}
-        options["labels"] = {**(options.get("labels") or {}), **bundle.labels, **assignment.labels, **twin}
-        options["consequential"] = (
-            options["consequential"] or assignment.is_read_only
-        )  # So every entry looks for its pin.
-        run = rollout_log.ledger.run(rollout_log.workflow, run_id=run_id, **options)
-        scope = rollout_log.scope(assignment.version)
-        restriction = Restriction(
-            scope, assignment.is_read_only, lambda: self._stop_reason(assignment.version), bundle.labels
-        )
+        options["labels"] = {**options["labels"], **labels, **assignment.labels, **twin}
+        options["consequential"] |= assignment.is_read_only  # So that every entry looks for its pin.
+        run = ledger.run(self._log.workflow, run_id=run_id, **options)
+        halted = functools.partial(self._assigner.stop_reason, run_id, assignment)
+        restriction = Restriction(self._log.scope(version), assignment.is_read_only, halted, labels)
         set_entry_options(run, EntryOptions(restriction=restriction))
-        return Session(
-            rollout_log.ledger, run, self._clients, bundle, assignment.role, assignment.capabilities, handed_over_from
-        )
-
-    def _stop_reason(self, version: str) -> str | None:
-        try:
-            return stop_reason(self._log.cached(), version)
-        except RolloutError as error:
-            return str(error)
+        return Session(ledger, run, self._clients, bundle, assignment)
 
 
 def _serve_request(given: RunOptions) -> _ServeRequest:
-    options: dict[str, Any] = {"consequential": True, **given}
+    options: dict[str, Any] = {**given, "consequential": bool(given.get("consequential", True))}
     run_id, key = options.pop("run_id", None), options.pop("key", None)
     run_id = uuid.uuid4().hex if run_id is None else checked_name("run id", run_id)
     for name in options.keys() & {"tools", "output_tools", "may_cancel"}:
@@ -309,16 +283,7 @@ def _cancel_rolled_back(session: Session) -> None:
     )
 
 
-def _may_answer(session: Session, value: object) -> bool:
+def _may_answer(session: Session, served: Served[Any]) -> bool:
     """Returns whether a read-only run wanted no effect, and met no error of the provider's."""
-    has_failed = isinstance(value, portable.Outcome | portable.Reply) and value.error is not None
+    has_failed = isinstance(served.value, portable.Outcome | portable.Reply) and served.value.error is not None
     return not (has_failed or cast(Restriction, entry_options_of(session.run).restriction).write_refused.is_set())
-
-
-@contextlib.contextmanager
-def _suppress_failure(run_id: str) -> Iterator[None]:
-    """Logs and suppresses the exception of a run without effects. The ledger has its failure."""
-    try:
-        yield
-    except Exception as error:
-        logger.info("The candidate's run %r raised %s.", run_id, type(error).__name__)

@@ -10,18 +10,21 @@ from runfold.producers.tap.playback import PlaybackError, PlaybackTransport
 from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.manifest import Manifest
+from runfold.rollout.stages.drift import ORIGIN_LABEL, Drift
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError, RolloutState, Stage
 from runfold.runtime.access import runtime_of
 from runfold.schemas.names import TWIN_LABEL
 from runfold.util.config_files import FileError
+from runfold.workflows.authority.pins import MOVED_LABEL as MOVED_LABEL
 from runfold.workflows.authority.pins import ROLE_LABEL, Pin, pin_of, pinned, twin_id
 
 RunRole = Literal["stable", "shadow", "read_only", "canary"]
 MoveCause = Literal["write", "failure", "unsupported", "stopped"]
+Admits = Callable[[Bundle], bool]
+"""Whether a candidate may serve with the application's tools."""
 
 STEP_LABEL: Final = "rollout.step"
-MOVED_LABEL: Final = "rollout.moved"
 MOVED_TO_LABEL: Final = "rollout.moved_to"
 FAULT_LABEL: Final = "rollout.fault"
 ATTACHED_LABEL: Final = "rollout.attached"
@@ -35,7 +38,7 @@ _ROLES: Final[dict[Stage, RunRole]] = {
     Stage.CANARY: "canary",
     Stage.CAPABILITIES: "canary",
 }
-_CONTROL_AGE_S: Final = 5.0
+CONTROL_AGE_S: Final = 5.0
 
 logger: Final = logging.getLogger("runfold")
 
@@ -69,8 +72,12 @@ class Assignment(View):
     @classmethod
     def named_in(cls, labels: Mapping[str, str]) -> Self:
         capabilities = tuple(filter(None, labels.get(_CAPABILITIES_LABEL, "").split(",")))
-        named = {"version": labels.get("bundle.version"), "role": labels[ROLE_LABEL], "step": labels.get(STEP_LABEL)}
+        named = {"version": _version_in(labels), "role": labels[ROLE_LABEL], "step": labels.get(STEP_LABEL)}
         return cls.model_validate(named | {"capabilities": capabilities})
+
+
+def _version_in(labels: Mapping[str, str]) -> str:
+    return labels.get(ORIGIN_LABEL) or labels["bundle.version"]
 
 
 def stable_assignment(state: RolloutState) -> Assignment:
@@ -103,15 +110,19 @@ class Assigner:
 
     def __init__(self, rollout_log: RolloutLog) -> None:
         self._log, self._tool_context = rollout_log, runtime_of(rollout_log.ledger).tool_context
+        self.drift = Drift(rollout_log)
 
-    def assign(self, run_id: str, key: str) -> tuple[str, Assignment, Assignment | None]:
-        """Returns the run to enter, its assignment, and that of its shadow if it gets one."""
+    def check_shared(self) -> None:
         if not self._tool_context.is_shared:
             raise RolloutError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
-        state = self._log.current(within=_CONTROL_AGE_S)
+
+    def assign(self, run_id: str, key: str, admits: Admits) -> tuple[str, Assignment, Assignment | None]:
+        """Returns the run to enter, its assignment, and that of its shadow if it gets one."""
+        self.check_shared()
+        self._log.current(within=CONTROL_AGE_S)
         if pin := self._pin_for(run_id):
             return pin.run_id, self._resumed(pin), None
-        assignment = candidate_assignment(state, key)
+        assignment = self.candidate(run_id, key, admits)
         if assignment and runtime_of(self._log.ledger).owner(run_id).workflow:
             assignment = None  # It began before the rollout, or beside it.
         if assignment and assignment.role != "shadow" and (held := self.pin(run_id, assignment)):
@@ -125,23 +136,26 @@ class Assigner:
     def bundle(self, version: str) -> Bundle:
         return self._log.bundle(self._log.cached(), version)
 
+    def candidate(self, run_id: str, key: str, admits: Admits) -> Assignment | None:
+        assignment = candidate_assignment(self._log.cached(), key)
+        return assignment if assignment and admits(self.bundle(assignment.version)) else None
+
     def stable(self, run_id: str) -> Assignment:
-        """Returns the assignment that an attached run would move to."""
         return stable_assignment(self._log.cached())
 
-    def stop_reason(self, version: str) -> str | None:
-        """Returns why the bundle may start no write. It answers from memory."""
+    def stop_reason(self, run_id: str, assignment: Assignment) -> str | None:
+        """Returns why the run may start no write on this bundle. It answers from memory."""
         try:
-            return stop_reason(self._log.cached(), version)
+            return stop_reason(self._log.cached(), assignment.version)
         except RolloutError as error:
             return str(error)
 
     def releases_of(self, model: object) -> list[Bundle]:
         """Returns the bundles that are or were stable and have this model. An SDK may add or drop a path."""
-        name, bundles = str(model).rpartition("/")[2], self._releases()
+        name, bundles = str(model).rpartition("/")[2], self.releases()
         return [each for each in bundles if each.target.model.rpartition("/")[2] == name]
 
-    def _releases(self) -> list[Bundle]:
+    def releases(self) -> list[Bundle]:
         return [self.bundle(each.version) for each in self._log.cached().releases]
 
     def _pin_for(self, run_id: str) -> Pin | None:
@@ -153,7 +167,7 @@ class Assigner:
         return pin if pin and not pin.read_only else pin_of(self._tool_context, twin_id(run_id, "stable")) or pin
 
     def _stable(self, run_id: str) -> Assignment:
-        for within in (_CONTROL_AGE_S, 0):  # A block can be ahead of what this process has read of the log.
+        for within in (CONTROL_AGE_S, 0):  # A block can be ahead of what this process has read of the log.
             state = self._log.current(within=within)
             if state.stable and (assignment := self.pin(run_id, stable_assignment(state))):
                 return assignment
@@ -190,7 +204,10 @@ class _RecordedRun(View):
     run_id: str
     workflow: str | None
     labels: dict[str, str]
-    bundle: dict[str, Any] | None
+    bundles: dict[str, dict[str, Any]]
+    """All of its workflow's, by version."""
+    moved_after: int | None
+    """How many model calls and tool uses came before an attached run moved."""
 
 
 class PlaybackAssigner(Assigner):
@@ -210,7 +227,36 @@ class PlaybackAssigner(Assigner):
             )
         self._in_turn = itertools.cycle(self._requests.values())
 
-    def assign(self, run_id: str, key: str) -> tuple[str, Assignment, Assignment | None]:
+    def _recorded(self, run_id: str) -> _RecordedRun:
+        return self._runs.get(run_id) or next(iter(self._runs.values()))
+
+    def candidate(self, run_id: str, key: str, admits: Admits) -> Assignment | None:
+        """An attached shadow is played in the real run's place, where the recording refuses its write."""
+        own = Assignment.named_in(self._recorded(run_id).labels)
+        return own.model_copy(update={"role": "canary"}) if own.role == "shadow" else own
+
+    def stable(self, run_id: str) -> Assignment:
+        labels = self._recorded(run_id).labels
+        return Assignment(version=labels.get(MOVED_TO_LABEL) or _version_in(labels), role="stable")
+
+    def stop_reason(self, run_id: str, assignment: Assignment) -> str | None:
+        """Stops an attached run's bundle once the played run has got as far as the recorded one had."""
+        run = self._recorded(run_id)
+        was_stopped = run.labels.get(MOVED_LABEL) in ("stopped", "unsupported")
+        if not was_stopped or run.moved_after is None or assignment.version != _version_in(run.labels):
+            return None
+        played = self._log.ledger.view(run_id)
+        is_due = (len(played.calls) + len(played.tools) if played else 0) >= run.moved_after
+        return "The recorded run left its bundle here." if is_due else None
+
+    def releases(self) -> list[Bundle]:
+        runs = [run for run in self._runs.values() if ATTACHED_LABEL in run.labels]
+        if not runs or runs[0].bundles:
+            return [Bundle.model_validate(each) for run in runs[:1] for each in run.bundles.values()]
+        manifest = self._manifest()
+        return [Bundle.load(path, manifest) for path in sorted((manifest.folder / "bundles").glob("*.toml"))]
+
+    def assign(self, run_id: str, key: str, admits: Admits) -> tuple[str, Assignment, Assignment | None]:
         """Returns the recorded assignments.
 
         An id that was not recorded may be new at each start, so it stands for the next one that was.
@@ -243,9 +289,11 @@ class PlaybackAssigner(Assigner):
 
         An imported run comes without its control log, and then the workflow's folder stands in.
         """
-        run = next(each for each in self._runs.values() if each.labels["bundle.version"] == version)
-        if run.bundle is not None:
-            return Bundle.model_validate(run.bundle)
+        run = next((each for each in self._runs.values() if _version_in(each.labels) == version), self._recorded(""))
+        if version in run.bundles:
+            return Bundle.model_validate(run.bundles[version])
+        if same := [each for each in self.releases() if each.version == version]:
+            return same[0]
         try:
             bundle = Bundle.named(self._manifest(), name := run.labels["bundle"])
         except FileError as error:

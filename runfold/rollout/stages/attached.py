@@ -1,9 +1,8 @@
 """A rollout that is attached to a ledger: it assigns every entry of its workflow, and moves runs between bundles."""
 
 import contextlib
-import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from runfold.log.records import LogError
@@ -11,13 +10,13 @@ from runfold.producers.recording.entry import OpenEntry, Restriction
 from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.turns import listener
 from runfold.projections.store.database import DatabaseError
+from runfold.rollout.bundles import Bundle, ToolSchema, schemas_of
 from runfold.rollout.stages.assignment import (
+    CONTROL_AGE_S,
     FAULT_LABEL,
     Assigner,
     Assignment,
     MoveCause,
-    candidate_assignment,
-    stable_assignment,
 )
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.served_loop import ServedConversation
@@ -30,88 +29,96 @@ from runfold.schemas import Detail, Kind
 from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.terms import terms_of
 from runfold.util.config_files import digest
-from runfold.workflows.authority.pins import is_blocked, pin_of, pinned, twin_id
+from runfold.workflows.authority.pins import Pin, is_blocked, pin_of, pinned, twin_id
+from runfold.workflows.errors import WorkflowError
 from runfold.workflows.loop.conversation import Conversation
 
-logger: Final = logging.getLogger("runfold")
+Tools = Sequence[Callable[..., Any]]
 
-_CONTROL_AGE_S: Final = 5.0
 _CONTROL_WAIT_S: Final = 0.25
 
 
 class Attachment:
     def __init__(self, rollout_log: RolloutLog, clients: Clients, assigner: Assigner, shadows: Shadows) -> None:
+        assigner.check_shared()
         self.log, self.clients, self.assigner, self.shadows = rollout_log, clients, assigner, shadows
         self.runtime, self._has_read = runtime_of(rollout_log.ledger), False
-        if not self.runtime.tool_context.is_shared:
-            raise RolloutError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
 
-    def admit(self, run_id: str, key: str, *, has_begun: bool, waits: bool) -> "Serving | None":
+    def admit(self, run_id: str, key: str, tools: Tools, *, has_begun: bool, waits: bool) -> "Serving | None":
         """Assigns and pins the run. Without a fresh control log or the database, the stable bundle serves it."""
-        is_fresh, state = self._sync(_CONTROL_AGE_S), self.log.cached()
-        if state.stable is None:
+        is_fresh, assigner, own = self._sync(CONTROL_AGE_S), self.assigner, {"attached": digest(run_id)}
+        if not assigner.releases():
             return None
-        own = {"attached": digest(run_id)}
-        stable = stable_assignment(state).model_copy(update=own)
-        candidate = candidate_assignment(state, key) if is_fresh else None
+        schemas = _schemas(tools)
+
+        def admits(bundle: Bundle) -> bool:
+            return not schemas or assigner.drift.admits(bundle, schemas)
+
+        stable = assigner.stable(run_id).model_copy(update=own)
+        candidate = assigner.candidate(run_id, key, admits) if is_fresh else None
         candidate = candidate and candidate.model_copy(update=own)
         shadow = candidate if candidate and candidate.role == "shadow" else None
         wanted = [stable] if candidate is None or shadow or has_begun else [candidate, stable]
         try:
             waits = waits or not self.runtime.settings.database_url
-            held = self.runtime.look_up(lambda: self._held(run_id, wanted), waits=waits)
+            held = self.runtime.look_up(lambda: self.held(run_id, wanted), waits=waits)
+            if held and held.version != stable.version and held.role != "stable":
+                held = held if admits(assigner.bundle(held.version)) else self.moved(run_id, held, "unsupported")
         except DatabaseError:
-            return Serving(self, run_id, stable, is_pinned=False)
-        return held and Serving(self, run_id, held, shadow if held.version == stable.version else None)
+            return Serving(self, run_id, tools, stable, is_pinned=False)
+        return held and Serving(self, run_id, tools, held, shadow if held.version == stable.version else None)
 
-    def _held(self, run_id: str, wanted: list[Assignment]) -> Assignment | None:
+    def held(self, run_id: str, wanted: list[Assignment]) -> Assignment | None:
         """Returns the run's assignment, or None if `serve` or another rollout has pinned it."""
         context = self.runtime.tool_context
-        pins = (pinned(context, self.assigner.pin_with(run_id, each)) for each in wanted)
-        if (pin := pin_of(context, run_id) or next(filter(None, pins), None)) is None:
-            return self.moved(run_id, wanted[-1], None)
+        free = (each for each in wanted if not self.assigner.stop_reason(run_id, each))
+        pins = (pinned(context, self.assigner.pin_with(run_id, each)) for each in free)
+        pin = pin_of(context, run_id) or next(filter(None, pins), None)
+        return self._going_on(pin) if pin else self.moved(run_id, wanted[-1], None)
+
+    def _going_on(self, pin: Pin) -> Assignment | None:
         held = Assignment.model_validate_json(pin.terms) if pin.is_attached else None
         if held is None or pin.scope != self.log.scope(held.version) or held.role == "shadow":
             return None
         if held.version not in self.log.cached().bundles:
             self._sync(0)  # Another process is ahead of this one.
-        return self.moved(run_id, held, "stopped") if self.is_stopped(held) else held
+        return self.moved(pin.run_id, held, "stopped") if self.is_stopped(pin.run_id, held) else held
 
-    def is_stopped(self, assignment: Assignment) -> bool:
+    def frees(self, pin: Pin) -> bool:
+        with contextlib.suppress(RolloutError):
+            return self._going_on(pin) is not None
+        return False
+
+    def is_stopped(self, run_id: str, held: Assignment) -> bool:
         """Returns whether its bundle is stopped. The database may know that before this process has read the log."""
-        version = assignment.version
-        return version in self.log.cached().stopped or is_blocked(self.runtime.tool_context, self.log.scope(version))
+        scope = self.log.scope(held.version)
+        return bool(self.assigner.stop_reason(run_id, held)) or is_blocked(self.runtime.tool_context, scope)
 
     def moved(self, run_id: str, held: Assignment, cause: MoveCause | None) -> Assignment:
         """Pins the run and its children to the stable bundle, unless another process has moved them first."""
         self._sync(0)
-        state = self.log.cached()
         change = {"attached": held.attached, "moved": held.moved or cause, "moved_from": cause and held.version}
-        wanted, pin_with = stable_assignment(state).model_copy(update=change), self.assigner.pin_with
-        if wanted.version not in state.stopped and (
-            pin := pinned(self.runtime.tool_context, pin_with(run_id, wanted), replacing=pin_with(run_id, held))
-        ):
+        wanted, pin_with = self.assigner.stable(run_id).model_copy(update=change), self.assigner.pin_with
+        stop = self.assigner.stop_reason(run_id, wanted)
+        if not stop and (pin := pinned(self.runtime.tool_context, pin_with(run_id, wanted), pin_with(run_id, held))):
             return Assignment.model_validate_json(pin.terms)
-        name = state.name_of(wanted.version)
-        raise BundleStoppedError(
-            f"No run of {self.log.workflow} can go on.", f"The bundle {name} is stopped.", "Roll it back, or revive it."
-        )
+        stop = stop or "The stable bundle is blocked."
+        raise BundleStoppedError(f"No run of {self.log.workflow} can go on.", stop, "Roll it back, or revive it.")
 
     def _sync(self, within: float) -> bool:
         """Returns whether the control log could be read. Once it has been, an entry hardly waits for it."""
-        timeout = _CONTROL_WAIT_S if self._has_read and within else None
+        timeout = (_CONTROL_WAIT_S if within else CONTROL_AGE_S) if self._has_read else None
         with contextlib.suppress(LogError):
             self.runtime.controls.sync(within=within, timeout=timeout, retries=False)
             self._has_read = True
             return True
         return False
 
-    def can_serve(self) -> bool:
-        state = self.log.cached()
-        return state.stable is not None and state.stable.version not in state.stopped
 
-    def close(self) -> None:
-        self.shadows.close()
+def _schemas(tools: Tools) -> Mapping[str, ToolSchema]:
+    with contextlib.suppress(WorkflowError):  # An MCP server that is down fails only the calls that need it.
+        return schemas_of(tools)
+    return {}
 
 
 class Serving:
@@ -121,35 +128,39 @@ class Serving:
         self,
         attachment: Attachment,
         run_id: str,
+        tools: Tools,
         assignment: Assignment,
         shadow: Assignment | None = None,
         *,
         is_pinned: bool = True,
     ) -> None:
-        self.attachment, self.clients, self._run_id, self._is_pinned = attachment, attachment.clients, run_id, is_pinned
+        self.attachment, self.clients, self.tools = attachment, attachment.clients, tools
+        self._run_id, self._is_pinned, self._lock = run_id, is_pinned, threading.RLock()
         self.shadow = shadow
         """The assignment of its shadow, if it gets one."""
         self.was_asked = False
         """Whether its bundle's model has been called in this entry. Whoever sends a call sets it."""
         self.restriction = Restriction("", False, self._halted, before_write=self._before_write)
-        self._lock = threading.RLock()
         self._take(assignment)
 
     def _take(self, assignment: Assignment) -> None:
         assigner, restriction = self.attachment.assigner, self.restriction
-        self.assignment, self.bundle = assignment, assigner.bundle(assignment.version)
-        pin = assigner.pin_with(self._run_id, assignment)
-        restriction.scope, restriction.read_only, restriction.labels = pin.scope, pin.read_only, self.bundle.labels
+        bundle, pin = assigner.bundle(assignment.version), assigner.pin_with(self._run_id, assignment)
+        restriction.labels = (
+            assigner.drift.fit(bundle, each).labels if (each := _schemas(self.tools)) else bundle.labels
+        )
+        self.assignment, self.bundle = assignment, bundle
+        restriction.scope, restriction.read_only = pin.scope, pin.read_only
         restriction.pin_terms = "" if assignment.role == "shadow" else pin.terms
 
     @property
     def labels(self) -> dict[str, str]:
         if not self._is_pinned:  # The run may have another bundle, whose labels must stay.
             return {}
-        return self.assignment.labels if self.assignment.moved else self.bundle.labels | self.assignment.labels
+        return self.assignment.labels | ({} if self.assignment.moved else dict(self.restriction.labels))
 
-    def begin(self, entry: OpenEntry, tools: Sequence[Callable[..., object]]) -> None:
-        self.entry, self._tools = entry, tools
+    def begin(self, entry: OpenEntry) -> None:
+        self.entry = entry
 
     def serves(self, model: object) -> bool:
         """Returns whether a call that asks for this model is the bundle's to serve.
@@ -189,7 +200,7 @@ class Serving:
         with self._lock, contextlib.suppress(DatabaseError, RolloutError):  # It stays, and cannot write.
             if self.hands_over and self.restriction.write_refused.is_set():
                 return self.move_to_stable("write")
-            return self.attachment.is_stopped(self.assignment) and self.move_to_stable("stopped")
+            return self.attachment.is_stopped(self._run_id, self.assignment) and self.move_to_stable("stopped")
         return False
 
     def move_to_stable(self, cause: MoveCause) -> bool:
@@ -215,7 +226,7 @@ class Serving:
         self.entry.append(Kind.LABELLED, Detail(labels={FAULT_LABEL: cause}))
 
     def _halted(self) -> str | None:
-        return self.attachment.assigner.stop_reason(self.assignment.version)
+        return self.attachment.assigner.stop_reason(self._run_id, self.assignment)
 
     def _before_write(self) -> None:
         """Lets through a write that no candidate has had a say in, and sees to the pin by which a kill stops it."""
@@ -223,14 +234,14 @@ class Serving:
             if self.hands_over and not self.was_asked:
                 self.move_to_stable("write")
             if not self._is_pinned:
-                held = self.attachment._held(self._run_id, [self.assignment])
+                held = self.attachment.held(self._run_id, [self.assignment])
                 if held and (held.version != self.assignment.version or held.is_read_only):
                     held = self.attachment.moved(self._run_id, held, "unsupported")
                 self._take(held or self.assignment)
                 self._is_pinned = True
                 self.entry.append(Kind.LABELLED, Detail(labels=self.labels))
 
-    def shadow_run(self) -> Run | None:
+    def shadow_run(self, output_tools: Sequence[str] = ()) -> Run | None:
         """Pins `ID~shadow` and returns an entry into it, or None if it is to have none. It waits for the database.
 
         It has the real run's terms, and neither its session nor its user. Enter it in work given to `Shadows`.
@@ -245,11 +256,13 @@ class Serving:
             labels={TWIN_LABEL: self._run_id},
             consequential=True,
             principal=real.principal,
-            tools=self._tools,
-            output_tools=real.output_tools,
+            tools=self.tools,
+            output_tools=[*real.output_tools, *output_tools],
         )
-        serving = Serving(self.attachment, run_id, self.shadow)
-        set_entry_options(run, EntryOptions(headers=RunHeaders(terms=terms_of(real)), serving=serving))
+        serving = Serving(self.attachment, run_id, self.tools, self.shadow)
+        set_entry_options(
+            run, EntryOptions(headers=RunHeaders(terms=terms_of(real)), is_attached=False, serving=serving)
+        )
         return run
 
 

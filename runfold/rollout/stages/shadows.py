@@ -10,8 +10,9 @@ from typing import Final
 
 from runfold.producers.context import current, spans
 from runfold.producers.recording.turns import listener
-from runfold.rollout.stages.assignment import MOVED_LABEL
+from runfold.rollout.stages.assignment import MOVED_LABEL, RunRole
 from runfold.run import Run
+from runfold.runtime.runtime import Runtime
 from runfold.schemas import RunfoldError
 from runfold.workflows.invocation import in_thread
 
@@ -25,54 +26,72 @@ _Shadow = concurrent.futures.Future[None] | asyncio.Task[None]
 
 
 class Shadows:
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._running: set[_Shadow] = set()
         self._open: set[Run] = set()
-        self._lock = threading.Lock()
+        self._lock, self._runtime = threading.Lock(), runtime
 
-    def start(self, run: Callable[[], Run | None], work: Callable[[Run], object], *, is_apart: bool = True) -> None:
-        """Calls `work` in a thread, inside the entry that `run` returns. If it `is_apart`, that has no parent."""
+    def start(self, run: Callable[[], Run | None], work: Callable[[Run], object]) -> None:
+        """Calls `work` in a thread, inside the entry that `run` returns, which is no child of the real run."""
 
         def shadow() -> None:
-            with suppress_failure():
-                _leave_real_run(is_apart)
-                if entry := run():
-                    with entry, self._watched(entry):
-                        work(entry)
+            _leave_real_run()
+            if entry := run():
+                with entry, self.watching(entry):
+                    work(entry)
 
-        self._add(lambda: in_thread(shadow))
+        self.spawn(shadow)
 
-    def astart(
-        self, run: Callable[[], Run | None], work: Callable[[Run], Awaitable[object]], *, is_apart: bool = True
-    ) -> None:
+    def astart(self, run: Callable[[], Run | None], work: Callable[[Run], Awaitable[object]]) -> None:
         """Does what `start` does, in a task on the running asyncio loop."""
 
         async def shadow() -> None:
+            _leave_real_run()
+            if entry := await asyncio.to_thread(run):
+                async with entry:
+                    with self.watching(entry):
+                        await work(entry)
+
+        self.aspawn(shadow)
+
+    def spawn(self, work: Callable[[], object]) -> None:
+        def shadow() -> None:
+            with suppress_failure():
+                work()
+
+        self._add(lambda: in_thread(shadow))
+
+    def aspawn(self, work: Callable[[], Awaitable[object]]) -> None:
+        async def shadow() -> None:
             with suppress_failure(SystemExit):  # From a task, it would stop the application's loop.
-                _leave_real_run(is_apart)
-                if entry := await asyncio.to_thread(run):
-                    async with entry:
-                        with self._watched(entry):
-                            await work(entry)
+                await work()
 
         self._add(lambda: asyncio.get_running_loop().create_task(shadow()))
 
     def _add(self, start: Callable[[], _Shadow]) -> None:
         with self._lock, contextlib.suppress(RuntimeError):  # No thread or task to be had.
             if len(self._running) < MAX_SHADOWS:
+                self._runtime.before_closing.add(self._close)
                 self._running.add(shadow := start())
                 shadow.add_done_callback(self._running.discard)
 
     @contextlib.contextmanager
-    def _watched(self, run: Run) -> Iterator[None]:
-        self._open.add(run)
+    def watching(self, run: Run, role: RunRole = "shadow") -> Iterator[None]:
+        """Ends a shadow as cancelled if its task is, or if the ledger closes first."""
+        self._open.update([run] if role == "shadow" else [])
         try:
             yield
         except asyncio.CancelledError:
-            _abandon(run)
+            self._abandon(run)
             raise
         finally:
             self._open.discard(run)
+
+    def _abandon(self, run: Run) -> None:
+        if run in self._open:
+            with contextlib.suppress(RunfoldError):
+                run.label({MOVED_LABEL: "stopped"})  # So that it does not count against the candidate.
+                run.cancel("Its process ended before it did.", actor="runfold")
 
     def wait(self, timeout: float) -> bool:
         threads = [each for each in self._running.copy() if isinstance(each, concurrent.futures.Future)]
@@ -83,25 +102,17 @@ class Shadows:
         tasks = [each for each in self._running.copy() if isinstance(each, asyncio.Task) and each.get_loop() is loop]
         return not (tasks and (await asyncio.wait(tasks, timeout=timeout))[1])
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.wait(_CLOSING_WAIT_S)
         for run in self._open.copy():
-            _abandon(run)
+            self._abandon(run)
 
 
-def _leave_real_run(is_apart: bool) -> None:
+def _leave_real_run() -> None:
     """Takes this thread or task out of the real run. The application's own context variables stay."""
     listener.set(None)
-    if is_apart:
-        current.links.set(())
-        spans.scopes.set(())
-
-
-def _abandon(run: Run) -> None:
-    """Ends a shadow that its process cannot wait for, so that it does not count against the candidate."""
-    with contextlib.suppress(RunfoldError):
-        run.label({MOVED_LABEL: "stopped"})
-        run.cancel("Its process ended before it did.", actor="runfold")
+    current.links.set(())
+    spans.scopes.set(())
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from runfold.workflows.context import ToolContext
 ROLLOUT: Final = "rollout"
 """The kind of the controls that are a rollout's events."""
 ROLE_LABEL: Final = "rollout.role"
+MOVED_LABEL: Final = "rollout.moved"
 _ATTACHED: Final = '"attached":'
 IS_ATTACHED: Final = pins.c.terms.contains(_ATTACHED)
 """Selects the pins of attached runs and their children. Those move to the stable bundle when their own is stopped."""

@@ -8,8 +8,7 @@ import pytest
 
 from runfold import Ledger
 from runfold.rollout import Rollout, RolloutError
-from runfold.rollout.bundles import BundleError
-from runfold.rollout.stages import application
+from runfold.rollout.stages import shadows
 from runfold.rollout.stages.assignment import candidate_assignment
 from runfold.rollout.stages.state import RolloutAction
 from runfold.testing import HttpError, Reply, ToolCall
@@ -137,7 +136,7 @@ def test_the_candidates_failure_never_reaches_the_application(at, converse, prov
 
 
 def test_shadows_that_hang_hold_nothing_up_and_are_bounded(at, ledger, refund, monkeypatch):
-    monkeypatch.setattr(application, "MAX_SHADOWS", 2)
+    monkeypatch.setattr(shadows, "MAX_SHADOWS", 2)
     rollout, released = at("shadow"), threading.Event()
 
     def work(session):
@@ -177,10 +176,7 @@ def test_a_rehearsal_moves_no_real_traffic(at, ledger, folder, refund):
     assert real.serve(bundle_of, tools=[refund]).value == "old"
 
 
-def test_tools_that_are_not_the_bundles_are_refused_before_a_model_is_paid(at, provider, shop, refund):
-    with pytest.raises(BundleError, match=r"tools\.refund\.version differs"):
-        at("canary").converse("Hi.", tools=[shop.refund_tool(version="2")])
-    assert provider.requests == []
+def test_tools_may_be_a_function_of_the_bundle(at, refund):
     assert at("canary").serve(lambda session: session.run.tools, tools=lambda bundle: [refund]).value == (refund,)
 
 

@@ -1,0 +1,352 @@
+"""An application that keeps its own `ledger.run` and tool loop, with a rollout attached."""
+
+import asyncio
+
+import pytest
+
+from runfold import Ledger
+from runfold.log.records import LogError
+from runfold.projections.store.database import DatabaseError
+from runfold.replay.playback import Playback
+from runfold.rollout import BundleStoppedError, Rollout, RolloutError
+from runfold.rollout.stages import attached, shadows
+from runfold.testing import HttpError, Reply, Stall, ToolCall
+from runfold.workflows import ToolRefusedError, aconverse, converse
+from tests.log.kafka.support import eventually, settings_for
+from tests.rollout.stages.staging import AGENT, BY, put_at
+from tests.sdks import Sdks
+
+RULES = "You work for a tea shop."
+WORDS = ("Hello", "Refund 900", "Refund 9000", "News?", "re_1")
+
+
+def respond(request):
+    """Either model. It goes by what the conversation ends with."""
+    body = request.body.decode()
+    last = max(WORDS, key=lambda word: body.rfind(word if word == "re_1" else f'{word}"'))
+    if last.startswith("Refund"):
+        call = ToolCall("refund", {"order": "1042", "cents": int(last.split()[1])})
+        return Reply(f"Asking, says {request.model}.", tool_calls=[call])
+    return Reply(f"{'Refunded' if last == 're_1' else 'Hi'}, says {request.model}.")
+
+
+class Chat:
+    """The application. It knows of no rollout."""
+
+    def __init__(self, ledger, provider, tools, api="responses", is_async=False):
+        self.ledger, self.tools, self.api, self.is_async = ledger, tools, api, is_async
+        self.url, self.heard, self.rollout = provider.url, [], None
+
+    def arguments(self, sdks, said):
+        client = sdks.async_openai if self.is_async else sdks.openai
+        common = {"model": "old-model", "append": said, "stream": True, "on_text": self.heard.append}
+        if self.api == "responses":
+            return client.responses.create, common | {"instructions": RULES}
+        opening = {"messages": [{"role": "system", "content": RULES}]} if said else {}
+        return client.chat.completions.create, common | opening
+
+    def handler(self, run):
+        create, arguments = self.arguments(Sdks(self.ledger, self.url), None)
+        converse(run, create, **arguments)
+
+    def say(self, said=None, run_id="t", more=None, **options):
+        create, arguments = self.arguments(Sdks(self.ledger, self.url), said)
+        run = self.ledger.run("refunds", run_id=run_id, session="s", tools=self.tools, **AGENT, **options)
+        arguments |= more or {}
+
+        async def asay():
+            async with run:
+                outcome = await aconverse(run, create, **arguments)
+            assert await self.rollout.await_shadows()
+            return outcome
+
+        if self.is_async:
+            return asyncio.run(asay())
+        with run:
+            outcome = converse(run, create, **arguments)
+        assert self.rollout is None or self.rollout.wait_for_shadows()
+        return outcome
+
+
+@pytest.fixture
+def chat_at(ledger, provider, refund, folder):
+    provider.responder = respond
+
+    def chat_at(stage, api="responses", candidate="anthropic.messages", instructions=None, on=ledger, **options):
+        manifest = (folder / "manifest.toml").read_text()
+        manifest = manifest.replace("openai.responses", f"openai.{api}").replace("anthropic.messages", candidate)
+        (folder / "manifest.toml").write_text(manifest)
+        if instructions:
+            (path := folder / "bundles/new.toml").write_text(f"instructions = '{instructions}'\n{path.read_text()}")
+        chat = Chat(on, provider, [refund], api, **options)
+        chat.rollout = put_at(on, folder, stage).attach()
+        return chat
+
+    return chat_at
+
+
+def labels_of(ledger, run_id="t"):
+    labels = ledger.wait(run_id).labels
+    return tuple(labels.get(name) for name in ("rollout.role", "rollout.moved", "rollout.fault"))
+
+
+def models(provider):
+    return [request.model[:3] for request in provider.requests]
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    ("stage", "heard", "labels"),
+    [
+        ("shadow", "old old old", ("stable", None, None)),
+        ("read_only", "new old old", ("read_only", "write", None)),
+        ("canary", "new new new", ("canary", None, None)),
+    ],
+)
+def test_a_chat_pays_once_and_completes_at_each_stage(chat_at, ledger, shop, stage, heard, labels, is_async):
+    chat = chat_at(stage, is_async=is_async)
+    chat.say("Hello")
+    outcome = chat.say("Refund 900")
+    expected = [
+        f"{word}, says {who}-model." for word, who in zip(("Hi", "Asking", "Refunded"), heard.split(), strict=True)
+    ]
+    assert (chat.heard, outcome.state, shop.sends) == (expected, "completed", 1)
+    assert (ledger.wait("t").state, labels_of(ledger)) == ("completed", labels)
+    assert [item.get("role") or item["type"] for item in outcome.conversation[:2]] == ["user", "assistant"]
+    assert "function_call_output" in [item.get("type") for item in outcome.conversation]
+    assert [run.run_id for run in ledger.runs(session="s")] == ["t"]
+    assert [turn.text for turn in ledger.conversation("t") if turn.role == "user"] == ["Hello", "Refund 900"]
+    if stage == "shadow":
+        shadow = ledger.wait("t~shadow")
+        assert (len(shadow.calls), shadow.parent_run_id, shadow.tenant) == (2, None, "acme")
+        assert labels_of(ledger, "t~shadow") == ("shadow", None, None)
+
+
+def test_without_a_bundle_or_for_another_model_nothing_changes(ledger, provider, refund, folder, chat_at):
+    with Ledger() as other:
+        chat = Chat(other, provider, [refund])
+        rollout = Rollout(other, folder).attach()
+        assert (chat.say("Hello").text, other.wait("t").labels) == ("Hi, says old-model.", {})
+        with pytest.raises(RolloutError, match="attached to this ledger already"):
+            rollout.attach()
+    assert chat_at("canary").say("Hello", "u", more={"model": "small"}).text == "Hi, says small."
+
+
+def test_on_the_same_api_only_what_the_bundle_sets_changes(chat_at, provider):
+    chat = chat_at("canary", "chat", "openai.chat", "{application} Be brief.")
+    chat.say("Hello", more={"seed": 7})
+    chat.say("News?", more={"seed": 7})
+    first, second = (request.json for request in provider.requests)
+    assert (first["model"], first["seed"], first["max_completion_tokens"]) == ("new-model", 7, 500)
+    assert second["messages"][0] == first["messages"][0] == {"role": "system", "content": f"{RULES} Be brief."}
+    assert provider.requests[0].headers["authorization"].startswith("Bearer sk-test")
+
+
+@pytest.mark.parametrize(
+    ("api", "candidate"),
+    [
+        ("responses", "anthropic.messages"),
+        ("responses", "openai.chat"),
+        ("responses", "gemini.generate_content"),
+        ("chat", "gemini.interactions"),
+        ("chat", "openai.chat"),
+    ],
+)
+def test_a_kill_between_a_grant_and_the_resume_loses_no_approval(chat_at, ledger, provider, shop, api, candidate):
+    chat = chat_at("canary", api, candidate, "{application} Be rude.")
+    waiting = chat.say("Refund 9000")
+    assert chat.say("News?").text == "Hi, says new-model."
+    assert [request.body.count(f"{RULES} Be rude.".encode()) for request in provider.requests] == [1, 1]
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="bob")
+    chat.rollout.kill("new", **BY)
+
+    assert chat.say().text == "Refunded, says old-model."
+
+    assert (provider.requests[-1].body.count(RULES.encode()), b"rude" in provider.requests[-1].body) == (1, False)
+    assert (ledger.wait("t").state, labels_of(ledger)) == ("completed", ("canary", "stopped", None))
+    assert (shop.sends, len({use.approval_id for use in ledger.wait("t").tools})) == (1, 1)
+
+
+def test_a_handler_goes_on_after_a_rollback_with_the_approval_that_was_open(
+    chat_at, ledger, provider, shop, refund, folder
+):
+    chat = chat_at("canary")
+    waiting = chat.say("Refund 9000")
+    chat.rollout.roll_back("new", **BY)
+    ledger.approvals.grant(waiting.waiting_on.approval_id, actor="bob")
+    with Ledger() as other:
+        Rollout(other, workflow="refunds", scripted=True).attach()
+        other.handler("refunds", tools=[refund])(Chat(other, provider, [refund]).handler)
+        with other.resuming():
+            eventually(lambda: ledger.view("t").state == "completed")
+    assert (shop.sends, models(provider), chat.say("Hello").text) == (1, ["new", "old"], "Hi, says old-model.")
+
+
+def test_so_does_one_whose_approval_was_opened_after_a_handover(chat_at, ledger, shop, refund):
+    chat = chat_at("read_only")
+    ledger.handler("refunds", tools=[refund])(chat.handler)
+    ledger.approvals.grant(chat.say("Refund 9000").waiting_on.approval_id, actor="bob")
+    with ledger.resuming():
+        eventually(lambda: ledger.view("t").state == "completed")
+    assert (shop.sends, labels_of(ledger)) == (1, ("read_only", "write", None))
+
+
+def test_a_write_that_a_candidate_asks_for_as_it_is_killed_is_not_made(chat_at, ledger, provider, shop):
+    chat = chat_at("canary")
+
+    def killed_meanwhile(request):
+        provider.responder = respond
+        chat.rollout.kill("new", **BY)
+        return Reply(tool_calls=[ToolCall("refund", {"order": "1", "cents": 4999})])
+
+    provider.responder = killed_meanwhile
+    assert chat.say("Refund 900").text == "Refunded, says old-model."
+    assert ([each[1:] for each in shop.refunds], ledger.wait("t").state) == ([("1042", 900)], "completed")
+
+
+@pytest.mark.parametrize("stage", ["shadow", "read_only"])
+def test_a_write_that_the_stable_bundle_did_not_want_is_a_fault(chat_at, ledger, provider, shop, stage):
+    chat, wrong = chat_at(stage), Reply(tool_calls=[ToolCall("refund", {"order": "1042", "cents": 901})])
+    provider.responder = lambda request: wrong if request.model == "new-model" else respond(request)
+    chat.say("Refund 900")
+    fault = labels_of(ledger, "t~shadow" if stage == "shadow" else "t")[2]
+    assert fault == "it wanted a refund that the stable bundle did not"
+    assert ([each[2] for each in shop.refunds], ledger.wait("t").state) == ([900], "completed")
+
+
+@pytest.mark.parametrize("answer", [HttpError(400), Reply("Half", cut=True)], ids=["error", "cut"])
+@pytest.mark.parametrize(
+    ("stage", "run_id", "labels"),
+    [("read_only", "t", ("read_only", "failure")), ("shadow", "t~shadow", ("shadow", None))],
+)
+def test_a_candidate_without_effects_never_fails_the_user(chat_at, ledger, provider, answer, stage, run_id, labels):
+    chat = chat_at(stage)
+    provider.responder = lambda request: answer if request.model == "new-model" else respond(request)
+    chat.say("Hello", consequential=True)
+    assert (chat.heard, ledger.wait("t").state) == (["Hi, says old-model."], "completed")
+    assert labels_of(ledger, run_id)[:2] == labels
+    assert stage == "read_only" or labels_of(ledger, run_id)[2]
+
+
+def test_a_handover_needs_no_recorded_content(chat_at, ledger, shop):
+    chat = chat_at("read_only")
+    assert chat.say("Refund 900", capture="metadata").text == "Refunded, says old-model."
+    assert (ledger.wait("t").state, shop.sends) == ("completed", 1)
+
+
+def test_a_shadow_keeps_no_more_than_the_real_run(chat_at, ledger):
+    chat_at("shadow").say("Hello", capture="metadata")
+    assert [(call.state, call.text) for call in ledger.wait("t~shadow").calls] == [("completed", "")]
+
+
+def test_what_another_api_cannot_carry_is_served_by_the_stable_bundle(chat_at, ledger, provider):
+    chat_at("canary").say(more={"input": "Hello", "previous_response_id": "resp_0"})
+    assert (models(provider), labels_of(ledger)) == (["old"], ("canary", "unsupported", None))
+
+
+def test_a_read_only_run_may_write_only_what_its_candidate_has_had_no_say_in(chat_at, ledger, provider, refund, shop):
+    chat = chat_at("read_only")
+    with ledger.run("refunds", run_id="before", **AGENT):
+        refund("1", 5)
+    with ledger.run("refunds", run_id="after", **AGENT) as run:
+        converse(run, Sdks(ledger, provider.url).openai.responses.create, model="old-model", input="Hello")
+        with pytest.raises(ToolRefusedError):
+            refund("2", 5)
+    assert (shop.sends, chat.say("News?", "after").text) == (1, "Hi, says old-model.")
+
+
+def test_children_move_with_their_run(chat_at, ledger, refund, shop):
+    chat = chat_at("canary")
+    with ledger.run("refunds", run_id="t", **AGENT):
+        assert chat.say("Hello", "t-same").text == "Hi, says new-model."
+        with ledger.run("payments", run_id="t-other"):
+            pass
+    chat.rollout.roll_back("new", **BY)
+    with ledger.run("refunds", run_id="t", **AGENT), ledger.run("payments", run_id="t-other"):
+        refund("1", 5)
+    assert (shop.sends, chat.say("News?", "t-same").text) == (1, "Hi, says old-model.")
+
+
+def test_one_user_gets_one_bundle(ledger, folder):
+    put_at(ledger, folder, "canary", percent=25).attach()
+    for user in "abcdefghijklmnopqrstuvwxyz" * 2:
+        with ledger.run("refunds", user=user):
+            pass
+    chosen = {(run.user, run.labels["bundle"]) for run in ledger.runs(limit=99)}
+    assert (len(chosen), {bundle for _, bundle in chosen}) == (26, {"old", "new"})
+
+
+def test_no_run_starts_while_the_stable_bundle_is_killed(chat_at):
+    chat = chat_at("evaluation")
+    chat.rollout.kill("old", **BY)
+    with pytest.raises(BundleStoppedError, match="old was killed"):
+        chat.say("Hello")
+
+
+def fails(error):
+    def fail(*arguments, **options):
+        raise error
+
+    return fail
+
+
+def test_without_the_control_log_new_runs_get_the_stable_bundle(chat_at, ledger, monkeypatch, shop):
+    chat = chat_at("canary")
+    monkeypatch.setattr(ledger._runtime.controls, "sync", fails(LogError("It is down.")))
+    assert chat.say("Hello").text == "Hi, says old-model."
+
+
+def test_without_the_database_so_do_all_runs_and_a_kill_still_stops_their_writes(
+    chat_at, ledger, monkeypatch, refund, shop
+):
+    chat = chat_at("canary")
+    with monkeypatch.context() as patch:
+        patch.setattr(attached, "pin_of", fails(DatabaseError("It is down.")))
+        assert chat.say("Hello").text == "Hi, says old-model."
+        run = ledger.run("refunds", **AGENT).__enter__()
+    refund("1", 5)
+    chat.rollout.kill("old", **BY)
+    monkeypatch.setattr(chat.rollout._assigner, "stop_reason", lambda *_: None)  # As if it had not read the log yet.
+    with pytest.raises(ToolRefusedError):
+        refund("2", 5)
+    run.__exit__(None, None, None)
+    assert shop.sends == 1
+
+
+def test_a_shadow_that_outlasts_its_ledger_is_cancelled(chat_at, ledger, provider, monkeypatch):
+    monkeypatch.setattr(shadows, "_CLOSING_WAIT_S", 0)
+    stall = Stall()
+    with Ledger() as other:
+        chat = chat_at("shadow", on=other)
+        provider.responder = lambda request: Reply("Hi.", stall=stall if request.model == "new-model" else None)
+        chat.rollout = None
+        assert chat.say("Hello").text == "Hi."
+        stall.wait()
+    assert (ledger.wait("t~shadow").state, labels_of(ledger, "t~shadow")[1]) == ("cancelled", "stopped")
+
+
+@pytest.mark.parametrize("stage", ["shadow", "read_only", "canary"])
+def test_an_attached_run_is_played_back_as_it_was(chat_at, ledger, provider, refund, stage):
+    chat = chat_at(stage)
+    chat.say("Hello")
+    if stage == "canary":
+        chat.rollout.roll_back("new", **BY)
+    chat.say("Refund 900")
+    with Playback(ledger._runtime, "t") as playback, Ledger(replay=playback.url) as replaying:
+        Rollout(replaying, workflow="refunds").attach()
+        again = Chat(replaying, provider, [refund])
+        again.say("Hello"), again.say("Refund 900")
+        assert playback.summary().is_same, playback.summary()
+    assert again.heard == chat.heard
+
+
+def test_on_kafka_a_handover_needs_no_worker_and_a_second_process_keeps_the_move(
+    chat_at, surroundings, kafka, topic_prefix, postgres_url, tmp_path, provider, refund, shop
+):
+    settings = settings_for(kafka, topic_prefix, tmp_path, database_url=postgres_url, policy=tmp_path / "policy.cedar")
+    with Ledger(settings) as one, Ledger(settings) as two:
+        chat = chat_at("read_only", on=one)
+        outcome = chat.say(more={"input": "Refund 900"}, consequential=True)
+        assert (outcome.text, shop.sends) == ("Refunded, says old-model.", 1)
+        Rollout(two, workflow="refunds", scripted=True).attach()
+        assert Chat(two, provider, [refund]).say(more={"input": "Hello"}).text == "Hi, says old-model."
