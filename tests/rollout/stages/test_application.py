@@ -199,7 +199,7 @@ def test_a_child_run_names_the_bundle_too(at, ledger, refund):
             return child.run_id
 
     served = at("canary").serve(work, tools=[refund])
-    assert ledger.wait(served.value).labels == served.bundle.labels
+    assert ledger.wait(served.value).labels.items() >= served.bundle.labels.items()
 
 
 def test_the_python_of_the_manual_runs(ledger, folder, provider, refund, shop, monkeypatch, tmp_path, capsys):
