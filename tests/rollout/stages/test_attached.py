@@ -172,7 +172,7 @@ def test_a_handler_goes_on_after_a_rollback_with_the_approval_that_was_open(
 ):
     chat = chat_at("canary")
     waiting = chat.say("Refund 9000")
-    chat.rollout.roll_back("new", **BY)
+    chat.rollout.kill("new", **BY)
     ledger.approvals.grant(waiting.waiting_on.approval_id, actor="bob")
     with Ledger() as other:
         Rollout(other, workflow="refunds", scripted=True).attach()
