@@ -15,6 +15,7 @@ from runfold.projections.store.notifications import Notification, unknown_type
 from runfold.projections.store.writer import PartitionBatch
 from runfold.schemas import Kind, Reason, RunSnapshot, State
 from runfold.schemas.batches import ITEM_RUN_PREFIX
+from runfold.schemas.names import JUDGE_PREFIX
 
 _SHADOW: Final = "~shadow"
 _VERIFYING: Final = "runfold.verify"
@@ -33,9 +34,10 @@ def news_in(part: PartitionBatch) -> Iterator[FoldedNews]:
 
 
 def _is_an_experiment(run: RunSnapshot) -> bool:
-    """Returns whether it is a trial, a probe or a shadow, or a child of one. Their own reports count their failures."""
+    """Returns whether it is a trial, a probe, a judge's, a shadow or a child of one. Their reports count failures."""
     is_shadow = any((run_id or "").endswith(_SHADOW) for run_id in (run.run_id, run.parent_run_id))
-    return is_shadow or run.workflow == _VERIFYING or (run.tenant or "").startswith(TRIAL_PREFIX)
+    is_runfolds = run.workflow == _VERIFYING or (run.workflow or "").startswith(JUDGE_PREFIX)
+    return is_shadow or is_runfolds or (run.tenant or "").startswith(TRIAL_PREFIX)
 
 
 def _failure(partition: int, run: RunSnapshot, increment: Increment) -> FoldedNews:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from runfold.projections.store.notifications import APPROVAL_OPENED, UNKNOWN_TYPE
+from runfold.projections.store.notifications import APPROVAL_OPENED, ROLLED_BACK, UNKNOWN_TYPE
 from runfold.projections.store.spend import CAP_REACHED
 
 WRITE_DUPLICATED: Final = "write.duplicated"
@@ -24,6 +24,12 @@ class NotificationType(NamedTuple):
 TYPES: Final[Mapping[str, NotificationType]] = {
     WRITE_DUPLICATED: NotificationType(
         "A write had more than one effect", "writes had more than one effect", "operations?run={run_id}", "operations"
+    ),
+    ROLLED_BACK: NotificationType(
+        "A candidate was rolled back",
+        "candidates were rolled back",
+        "rollout?workflow={workflow}&scripted={scripted}",
+        "rollouts",
     ),
     APPROVAL_OPENED: NotificationType(
         "An approval is waiting", "approvals are waiting", "approvals?run={run_id}", "approvals"

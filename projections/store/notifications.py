@@ -19,6 +19,7 @@ KEPT_DAYS: Final = 7
 KEPT: Final = KEPT_DAYS * 86_400_000_000
 
 APPROVAL_OPENED: Final = "approval.opened"
+ROLLED_BACK: Final = "rollout.rolled_back"
 UNKNOWN_TYPE: Final = "unknown_type.seen"
 
 _SILENCING: Final = ("forgotten", "imported")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from runfold.rollout.manifest import Manifest
     from runfold.rollout.routing import NoRouteError, Router, route
     from runfold.rollout.stages.application import Served, Session
+    from runfold.rollout.stages.bar import ScoreBar
     from runfold.rollout.stages.rollout import Rollout
     from runfold.rollout.stages.state import BundleStoppedError, RolloutError, Stage
     from runfold.rollout.targets import Clients, Target
@@ -30,6 +31,7 @@ __all__ = [
     "Rollout",
     "RolloutError",
     "Router",
+    "ScoreBar",
     "Served",
     "Session",
     "Stage",
@@ -52,6 +54,7 @@ _MODULES = {
     "Rollout": "stages.rollout",
     "RolloutError": "stages.state",
     "Router": "routing",
+    "ScoreBar": "stages.bar",
     "Served": "stages.application",
     "Session": "stages.application",
     "Stage": "stages.state",

@@ -3,6 +3,7 @@
 import contextlib
 import pkgutil
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +18,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import RunfoldError
 
 if TYPE_CHECKING:
-    from runfold.rollout import Rollout
+    from runfold.rollout import Rollout, ScoreBar
 
 app = typer.Typer(name="rollout", help="Move a workflow to another bundle in stages, or back.", no_args_is_help=True)
 
@@ -30,6 +31,10 @@ Capability = Annotated[str, typer.Option(metavar="NAME", help="Such as prompt_ca
 Scripted = Annotated[bool, typer.Option("--scripted", help="The rehearsal on the scripted provider, not real traffic.")]
 Workflow = Annotated[
     str | None, typer.Option(callback=options.name, metavar="NAME", help="Its name, so that no folder is needed.")
+]
+Reconciling = Annotated[
+    list[str] | None,
+    typer.Option("--tools", metavar="MODULE:NAME", help="A guarded tool or a list of them, for writes in doubt."),
 ]
 
 _HERE = Path()
@@ -92,13 +97,21 @@ def start(
     reason: Reason,
     min_runs: Annotated[int, typer.Option(metavar="N", help="Runs that each step with traffic needs.")] = 20,
     max_fault_percent: Annotated[float, typer.Option(metavar="N", help="Of those, how many may have a fault.")] = 5,
+    score: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[,KEY=VALUE...]",
+            help="A score that the bar requires. Keys: at_least, passing, max_below_percent, min_count.",
+        ),
+    ] = None,
     scripted: Scripted = False,
     as_json: options.Json = False,
 ) -> None:
     """Make a bundle the candidate, if its target shows parity."""
+    scores = list(map(_score_bar, score or ()))
     with _rollout(folder, scripted, judges=True) as rollout:
         event = rollout.start(
-            bundle, actor=actor, reason=reason, min_runs=min_runs, max_fault_percent=max_fault_percent
+            bundle, actor=actor, reason=reason, min_runs=min_runs, max_fault_percent=max_fault_percent, scores=scores
         )
         print_event(rollout, event, as_json)
 
@@ -224,10 +237,7 @@ def rollback(
     bundle: Known,
     actor: Actor,
     reason: Reason,
-    tools: Annotated[
-        list[str] | None,
-        typer.Option(metavar="MODULE:NAME", help="A guarded tool or a list of them, to reconcile writes in doubt."),
-    ] = None,
+    tools: Reconciling = None,
     workflow: Workflow = None,
     scripted: Scripted = False,
     as_json: options.Json = False,
@@ -243,6 +253,51 @@ def rollback(
     if report.remaining:
         terminal.note("The rollback holds. Repeat it once what remains is seen to.")
         raise typer.Exit(1)
+
+
+@app.command()
+def watch(
+    folder: Folder = _HERE, *, tools: Reconciling = None, workflow: Workflow = None, scripted: Scripted = False
+) -> None:
+    """Have the candidate's runs judged, and roll it back if it breaks its bar, until interrupted.
+
+    Every process that serves the rollout does the same. This is for those that are short-lived.
+    """
+    from runfold.workflows.guard import contracts_of
+
+    contracts_of(given := [tool for name in tools or () for tool in _tools_in(name)])
+    with _rollout(folder, scripted, workflow) as rollout, contextlib.suppress(KeyboardInterrupt):
+        if not rollout.history():
+            raise RunfoldError(
+                f"This ledger has no such rollout of {rollout.workflow!r}. A rehearsal needs --scripted."
+            )
+        if not rollout.watcher.start(given):
+            raise RunfoldError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
+        terminal.note(f"Watching the rollout of {rollout.workflow}. Press Ctrl-C to stop.")
+        while True:
+            time.sleep(3600)
+
+
+def _score_bar(text: str) -> "ScoreBar":
+    from pydantic import ValidationError
+
+    from runfold.rollout import ScoreBar
+
+    name, *pairs = map(str.strip, text.split(","))
+    fields: dict[str, Any] = dict(pair.partition("=")[::2] for pair in pairs)
+    if "=" in name or fields.keys() - {"at_least", "passing", "max_below_percent", "min_count"}:
+        raise typer.BadParameter(
+            "Give a name, then any of at_least, passing, max_below_percent and min_count, as in "
+            "thumbs,passing=up/fine,max_below_percent=20.",
+            param_hint="--score",
+        )
+    if "passing" in fields:
+        fields["passing"] = fields["passing"].split("/")
+    try:
+        return ScoreBar(name=name, **fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise typer.BadParameter(f"{first['loc'][0]}: {first['msg']}.", param_hint="--score") from None
 
 
 def _tools_in(name: str) -> list[Callable[..., Any]]:

@@ -1,6 +1,7 @@
 """Shows a rollout's status, history and events."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Final
 
@@ -11,8 +12,10 @@ from runfold.cli.output.phrases import listed
 if TYPE_CHECKING:
     from runfold.rollout import Rollout
     from runfold.rollout.stages.admin import BundleStatus, RolloutStatus
+    from runfold.rollout.stages.bar import ScoreBar
     from runfold.rollout.stages.rollback import RollbackReport
     from runfold.rollout.stages.state import RolloutEvent
+    from runfold.rollout.stages.traffic import ScoreCount
 
 _SCRIPTED: Final = ("Scripted provider: this is a rehearsal, and says nothing of real providers.", "yellow")
 _COLUMNS: Final = (Column("EVENT"), Column("AT", optional=True), Column("ACTOR"), Column("ACT"), Column("REASON"))
@@ -39,10 +42,18 @@ def print_status(status: "RolloutStatus", as_json: bool) -> None:
     if (traffic := status.traffic) and status.bar:
         counts = f"{len(traffic.sound):,} sound, {len(traffic.faults):,} with a fault, {traffic.pending:,} pending"
         counts += f", {traffic.idle:,} without a call to its model" if traffic.idle else ""
+        counts += f", {len(traffic.excused):,} not its fault" if traffic.excused else ""
         bar = f"{status.bar.min_runs:,} must end, at most {status.bar.max_fault_percent:g}% with a fault"
         field("runs", f"{counts} ({bar})")
         for run_id, fault in itertools.islice(traffic.faults.items(), _MOST_FAULTS):
             field("fault", f"{run_id}: {fault}")
+        for why, runs in Counter(traffic.excused.values()).most_common(_MOST_FAULTS):
+            field("excused", f"{runs:,}: {why}")
+        for warning in traffic.warnings:
+            field("warning", (warning, "bold yellow"))
+    counted = {each.name: each for each in traffic.scores} if traffic else {}
+    for score in status.bar.scores if status.bar else ():
+        field("score", _score(score, counted.get(score.name)))
     field("next", f"{status.stage.next}: {'not yet' if status.objections else 'ready'}")
     for objection in status.objections:
         field("", f"- {objection}")
@@ -81,6 +92,19 @@ def print_rollback(report: "RollbackReport", as_json: bool) -> None:
     field("settled", listed(*(f"{name} is {state}" for name, state in report.settled_operations.items())))
     for each in report.remaining:
         field("remaining", (each, "bold yellow"))
+
+
+def _score(bar: "ScoreBar", count: "ScoreCount | None") -> str:
+    passing, most = " or ".join(bar.passing) or f"at least {bar.at_least:g}", bar.max_below_percent
+    rule = listed(
+        f"{passing} passes",
+        "a run that fails has a fault" if most is None else f"at most {most:g}% may fail",
+        bar.min_count and f"{bar.min_count:,} needed",
+    )
+    if count is None:
+        return f"{bar.title}: not at this stage ({rule})"
+    errors = (f"{runs:,} without a score ({cause})" for cause, runs in count.errors.items())
+    return f"{bar.title}: {listed(f'{count.below:,} of {count.scored:,} fail', *errors)} ({rule})"
 
 
 def _heading(text: str, scripted: bool) -> None:

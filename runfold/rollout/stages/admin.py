@@ -9,10 +9,10 @@ from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle, schemas_of, tool_changes
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, ToolSpec
-from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.bar import ScoreBar, TrafficCriteria
 from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.rollback import Rollback, RollbackReport
+from runfold.rollout.stages.rollback import RollbackReport, finish_rollback, mirror
 from runfold.rollout.stages.state import (
     WITH_TRAFFIC,
     Candidate,
@@ -24,6 +24,7 @@ from runfold.rollout.stages.state import (
     Stage,
 )
 from runfold.rollout.stages.traffic import TrafficReport
+from runfold.rollout.stages.watcher import load_judges
 from runfold.rollout.targets import Clients
 from runfold.runtime.access import runtime_of
 from runfold.util.config_files import choices
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
 FIRST_PERCENT: Final = {Stage.SHADOW: 10.0, Stage.READ_ONLY: 5.0, Stage.CANARY: 5.0}
 NARROW_PERCENT: Final = 25.0
 """The most that a canary may begin with."""
-
-_BLOCK_CAUSE: Final = "its bundle was stopped"
 
 
 class BundleStatus(View):
@@ -118,13 +117,25 @@ class RolloutAdmin:
         return self._log.append(self._log.change(self._log.current(), RolloutAction.ADOPT, **whole), actor, reason)
 
     def start(
-        self, bundle: str, *, actor: str, reason: str, min_runs: int = 20, max_fault_percent: float = 5
+        self,
+        bundle: str,
+        *,
+        actor: str,
+        reason: str,
+        min_runs: int = 20,
+        max_fault_percent: float = 5,
+        scores: Iterable[ScoreBar] = (),
     ) -> RolloutEvent:
-        """Makes a bundle the candidate, if its target shows parity. Each step with traffic must then meet this bar."""
+        """Makes a bundle the candidate, if its target shows parity. Each step with traffic must then meet this bar.
+
+        The bar has the manifest's required judges. A score with a judge's name sets other limits for it.
+        """
         if not (1 <= min_runs <= 1000 and 0 <= max_fault_percent < 100):
             raise RolloutError("A step needs from 1 to 1,000 runs, and allows from 0 to under 100% of faults.")
-        state, candidate = self._log.current(), Bundle.named(self._manifest(), bundle)
-        bar = TrafficCriteria(min_runs=min_runs, max_fault_percent=max_fault_percent)
+        state, candidate = self._log.current(), Bundle.named(manifest := self._manifest(), bundle)
+        bars = _bars(manifest, list(scores))
+        bar = TrafficCriteria(min_runs=min_runs, max_fault_percent=max_fault_percent, scores=bars)
+        load_judges(self._log, manifest, self._clients, bar)
         change = self._log.change(state, RolloutAction.START, stage=Stage.PARITY, bar=bar, **candidate.as_logged())
         checks = self._new_checks(state, candidate)
         checks.check_changed_layers()
@@ -193,7 +204,7 @@ class RolloutAdmin:
         """Undoes a kill. A bundle that was rolled back may then `start` again."""
         state = self._log.current()
         if (version := self._version(state, bundle)) not in state.stopped:
-            self._mirror(version)  # An earlier revival may have died before it lifted the block.
+            mirror(self._log, version)  # An earlier revival may have died before it lifted the block.
         return self._mirrored(self._switch(RolloutAction.REVIVE, bundle, actor, reason))
 
     def roll_back(
@@ -204,18 +215,7 @@ class RolloutAdmin:
         Writes in doubt are reconciled with `tools`. None is sent, and none is undone.
         """
         contracts_of(tools := tuple(tools))
-        version = self._switch(RolloutAction.ROLL_BACK, bundle, actor, reason).version or ""
-        rollout_log, state = self._log, self._log.cached()
-        restored = state.name_of(state.releases[-1].version)
-        report = RollbackReport(
-            bundle=state.name_of(version), version=version, restored=restored, scripted=rollout_log.scripted
-        )
-        if state.releases[-1].version in state.stopped:
-            report.remaining.append(f"{restored} is killed, so no run starts on it. Revive it, or roll it back too.")
-        if not runtime_of(rollout_log.ledger).tool_context.is_shared:
-            report.remaining.append("Its runs are in PostgreSQL. Set RUNFOLD_DATABASE_URL, and roll back again.")
-            return report
-        return Rollback(rollout_log.ledger, rollout_log.scope(version), tools, actor, reason).end_runs(report)
+        return finish_rollback(self._log, self._switch(RolloutAction.ROLL_BACK, bundle, actor, reason), tools)
 
     def history(self) -> list[RolloutEvent]:
         """Returns the events in the order of the log, with those that were void and each change of tools."""
@@ -265,7 +265,7 @@ class RolloutAdmin:
         version = self._version(state, bundle)
         event = self._log.append(self._log.change(state, act, version=version), actor, reason)
         try:
-            self._mirror(version)
+            mirror(self._log, version)
         except DatabaseError as error:
             raise _unmirrored(event, f"Repeat it later. {error}") from None
         return event
@@ -274,19 +274,6 @@ class RolloutAdmin:
         if not runtime_of(self._log.ledger).tool_context.is_shared:
             raise _unmirrored(event, "Set RUNFOLD_DATABASE_URL, and repeat it.")
         return event
-
-    def _mirror(self, version: str) -> None:
-        """Makes the database's block agree with the log.
-
-        The block stops writes at once, where the log takes a second. Whoever changes it last has read the log's last
-        word, so rivals cannot leave the two apart.
-        """
-        tool_context, mirrored = runtime_of(self._log.ledger).tool_context, None
-        while tool_context.is_shared and mirrored != (is_stopped := version in self._log.current().stopped):
-            (tool_context.authority.block if is_stopped else tool_context.authority.unblock)(
-                self._log.scope(version), _BLOCK_CAUSE
-            )
-            mirrored = is_stopped
 
     def _version(self, state: RolloutState, bundle: str) -> str:
         """Returns the version of the bundle with that name or version, from the log alone.
@@ -312,6 +299,19 @@ def _unmirrored(event: RolloutEvent, remedy: str) -> DatabaseError:
     A run that is entered by its id, and not through a Rollout, goes by the database alone.
     """
     return DatabaseError(f"The log has the {event.act}, and every Rollout follows it. The database lacks it. {remedy}")
+
+
+def _bars(manifest: Manifest, scores: list[ScoreBar]) -> tuple[ScoreBar, ...]:
+    bars = {each.name: each for each in scores}
+    if len(bars) < len(scores):
+        raise RolloutError("A bar names each score once.")
+    for name, judge in manifest.judges.items():
+        if judge.required or name in bars:
+            limits = judge.model_dump(include={"name", "at_least", "max_below_percent"})
+            limits |= bars[name].model_dump(exclude_unset=True) if name in bars else {}
+            kind = "function" if judge.function else "model"
+            bars[name] = ScoreBar.model_validate(limits | {"judge": kind, "actor": judge.actor, "pair": judge.pair})
+    return tuple(bars.values())
 
 
 def _require_adopted(state: RolloutState, rollout_log: RolloutLog) -> None:

@@ -17,6 +17,7 @@ from runfold.rollout.stages.attached import Attachment
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.shadows import Shadows, suppress_failure
 from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError
+from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
 from runfold.run import EntryOptions, Run, entry_options_of, set_entry_options
 from runfold.runtime.access import runtime_of
@@ -131,6 +132,8 @@ class _ServeRequest(NamedTuple):
 
 
 class RolloutApplication:
+    watcher: Watcher
+
     def __init__(self, rollout_log: RolloutLog, clients: Clients, assigner: Assigner) -> None:
         self._log, self._clients, self._assigner = rollout_log, clients, assigner
         self._shadows = Shadows(runtime_of(rollout_log.ledger))
@@ -245,6 +248,7 @@ class RolloutApplication:
         run = ledger.run(self._log.workflow, run_id=run_id, **options)
         halted = functools.partial(self._assigner.stop_reason, run_id, assignment)
         restriction = Restriction(self._log.scope(version), assignment.is_read_only, halted, labels)
+        self.watcher.start(run.tools)
         set_entry_options(run, EntryOptions(restriction=restriction))
         return Session(ledger, run, self._clients, bundle, assignment)
 

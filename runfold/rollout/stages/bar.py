@@ -1,16 +1,17 @@
 """The bar that a candidate's traffic must meet."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from runfold.projections.views.models import View
+from runfold.schemas.scores import ScoreSource
 
 
 class ScoreBar(View):
     """What a bar asks of the scores with one name."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
     name: str = Field(min_length=1, max_length=255)
     at_least: float = 0.5
@@ -23,12 +24,18 @@ class ScoreBar(View):
     """How many of each step's runs must have it."""
     judge: Literal["function", "model"] | None = None
     """The kind of the manifest's judge that gives it. Then no run is sound without it."""
+    actor: str | None = None
+    """That judge and its version, as its scores name them."""
     pair: bool = False
     """Whether that judge compares two runs, and so scores only shadows."""
 
     @property
     def title(self) -> str:
         return self.name + " (a model's judgement)" * (self.judge == "model")
+
+    def is_given_by(self, actor: str | None, source: str) -> bool:
+        """Returns whether such a score counts. An application can take a judge's name, and cannot take its source."""
+        return not self.judge or (actor == self.actor and source in (self.judge, ScoreSource.SCRIPTED))
 
     def is_met_by(self, value: float | str) -> bool:
         return value in self.passing if isinstance(value, str) else value >= self.at_least
@@ -39,10 +46,4 @@ class TrafficCriteria(View):
 
     min_runs: int = Field(default=20, ge=1, le=1000)
     max_fault_percent: float = Field(default=5, ge=0, lt=100)
-    scores: tuple[ScoreBar, ...] = Field(default=(), max_length=20)
-
-    @model_validator(mode="after")
-    def _names_each_score_once(self) -> Self:
-        if len({each.name for each in self.scores}) < len(self.scores):
-            raise ValueError("It names a score twice.")
-        return self
+    scores: tuple[ScoreBar, ...] = ()

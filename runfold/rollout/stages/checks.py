@@ -14,7 +14,8 @@ from runfold.rollout.portable import is_scripted
 from runfold.rollout.routing.ranking import FixedHostClients, route
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import Candidate, RolloutChange, RolloutError, RolloutState
-from runfold.rollout.stages.traffic import TrafficReport, await_fold, callers_of, traffic_of
+from runfold.rollout.stages.traffic import TrafficReport, await_fold, judged_runs, report_on
+from runfold.rollout.stages.watcher import watch_warnings
 from runfold.rollout.targets import Clients
 from runfold.rollout.verifying import observations
 from runfold.runtime.access import runtime_of
@@ -94,13 +95,16 @@ class StageChecks:
             self._evidence["decision"] = {"id": record.id, "owner": record.owner}
 
     def check_traffic(self, candidate: Candidate) -> None:
-        self.traffic = traffic = traffic_of(self._log, candidate, self._bundle.target.model)
+        runs = judged_runs(self._log, candidate, self._bundle.target.model, [candidate.step])
+        warnings = watch_warnings(self._log, candidate.bar)
+        self.traffic = traffic = report_on(self._log, candidate, runs).model_copy(update={"warnings": warnings})
         self.objections += traffic.objections(candidate.bar)
         sound = () if self._is_rehearsal else traffic.sound[: candidate.bar.min_runs]
-        vouching = callers_of(self._ledger, candidate.step, self._bundle.target.model)
+        vouching = {each.run.run_id: each.outcome.callers for each in runs}
         if run_id := next((each for run in sound for each in vouching[run] if is_scripted(self._ledger, each)), None):
             self._note_source(f"The run {run_id}", is_scripted=True)
         counts = {"sound": len(traffic.sound), "faults": len(traffic.faults), "pending": traffic.pending}
+        counts |= {"excused": len(traffic.excused)} if traffic.excused else {}
         self._evidence["runs"] = {"step": candidate.step, **counts}
 
     def _note_source(self, what: str, *, is_scripted: bool) -> None:

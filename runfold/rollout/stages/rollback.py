@@ -16,11 +16,15 @@ from runfold.producers.recording.entry import SystemEntry
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import approvals, operations, pins, watchers
 from runfold.projections.views.models import RunSummary, View
-from runfold.rollout.stages.traffic import IN_FLIGHT, await_fold
+from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.outcomes import IN_FLIGHT
+from runfold.rollout.stages.state import RolloutEvent
+from runfold.rollout.stages.traffic import await_fold
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Entry, Reason, State
 from runfold.upstreams import Upstreams
 from runfold.workflows.authority.approvals import ApprovalConflictError
+from runfold.workflows.authority.pins import IS_ATTACHED
 from runfold.workflows.authority.store import Phase
 from runfold.workflows.guard import Guard, contracts_of
 from runfold.workflows.invocation import Invoker
@@ -28,6 +32,7 @@ from runfold.workflows.invocation import Invoker
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
 
+_BLOCK_CAUSE: Final = "its bundle was stopped"
 _UNSETTLED: Final = (Phase.RUNNING, Phase.IN_DOUBT, Phase.UNCONFIRMED, Phase.DUPLICATED)
 
 
@@ -48,12 +53,42 @@ class RollbackReport(View):
     """What is not finished, each with its remedy. Roll back again once that is seen to."""
 
 
+def mirror(rollout_log: RolloutLog, version: str) -> None:
+    """Makes the database's block agree with the log.
+
+    The block stops writes at once, where the log takes a second. Whoever changes it last has read the log's last
+    word, so rivals cannot leave the two apart.
+    """
+    tool_context, mirrored = runtime_of(rollout_log.ledger).tool_context, None
+    while tool_context.is_shared and mirrored != (is_stopped := version in rollout_log.current().stopped):
+        (tool_context.authority.block if is_stopped else tool_context.authority.unblock)(
+            rollout_log.scope(version), _BLOCK_CAUSE
+        )
+        mirrored = is_stopped
+
+
+def finish_rollback(
+    rollout_log: RolloutLog, event: RolloutEvent, tools: Iterable[Callable[..., Any]]
+) -> RollbackReport:
+    state, version = rollout_log.cached(), event.version or ""
+    restored = state.name_of(state.releases[-1].version)
+    report = RollbackReport(bundle=state.name_of(version), version=version, restored=restored, scripted=event.scripted)
+    if state.releases[-1].version in state.stopped:
+        report.remaining.append(f"{restored} is killed, so no run starts on it. Revive it, or roll it back too.")
+    if not runtime_of(rollout_log.ledger).tool_context.is_shared:
+        report.remaining.append("Its runs are in PostgreSQL. Set RUNFOLD_DATABASE_URL, and roll back again.")
+        return report
+    rollback = Rollback(rollout_log.ledger, rollout_log.scope(version), tools, event.actor, event.reason or "")
+    return rollback.end_runs(report)
+
+
 class Rollback:
     def __init__(
         self, ledger: "Ledger", scope: str, tools: Iterable[Callable[..., Any]], actor: str, reason: str
     ) -> None:
         self._ledger, self._runtime, self._tool_context = ledger, runtime_of(ledger), runtime_of(ledger).tool_context
         self._pinned = sa.select(pins.c.run_id).where(pins.c.scope == scope)
+        self._ending = self._pinned.where(~IS_ATTACHED)  # An attached run goes on, with the stable bundle.
         self._tools, self._actor, self._reason = tuple(tools), actor, f"Its bundle was rolled back. {reason}"
 
     def end_runs(self, report: RollbackReport) -> RollbackReport:
@@ -62,12 +97,12 @@ class Rollback:
             report.remaining.append(f"No run was cancelled, since one that has ended may not read so yet. {behind}")
         runs, jobs = tables.runs.c, tables.objects.c
         may_go_on = runs.state.in_(IN_FLIGHT) | (runs.reason == Reason.EXPIRED)  # An expiry is void if it does.
-        unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), may_go_on))
+        unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._ending), may_go_on))
         for run_id in () if behind else unended:  # Before a denial or a receipt can change how they read.
             self._ledger.cancel(run_id, self._reason, actor=self._actor)
             report.cancelled_runs.append(run_id)
         self._deny_approvals(report)
-        for run_id in self._ids(sa.select(jobs.run_id).where(jobs.running, jobs.run_id.in_(self._pinned))):
+        for run_id in self._ids(sa.select(jobs.run_id).where(jobs.running, jobs.run_id.in_(self._ending))):
             self._cancel_jobs(run_id, report)
         self._reconcile(report)
         self._runtime.make_durable("The rollback holds, but telling its runs")
@@ -83,7 +118,7 @@ class Rollback:
     def _deny_approvals(self, report: RollbackReport) -> None:
         """Denies the runs' approvals, except any that a run on another bundle waits for too."""
         met = sa.select(watchers.c.run_id).where(watchers.c.subject_id == approvals.c.id)
-        ours, others = watchers.c.run_id.in_(self._pinned), watchers.c.run_id.not_in(self._pinned)
+        ours, others = watchers.c.run_id.in_(self._ending), watchers.c.run_id.not_in(self._ending)
         live = sa.select(approvals.c.id).where(approvals.c.state.in_(["open", "granted", "expired"]))
         for approval_id in self._ids(live.where(met.where(ours).exists(), ~met.where(others).exists())):
             for decide in (self._ledger.approvals.deny, self._ledger.approvals.revoke):

@@ -10,6 +10,7 @@ from runfold.rollout.stages.application import RolloutApplication
 from runfold.rollout.stages.assignment import Assigner, PlaybackAssigner
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import RolloutError
+from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
 from runfold.runtime.access import runtime_of
 from runfold.schemas.names import checked_name
@@ -23,6 +24,7 @@ class Rollout(RolloutApplication, RolloutAdmin):
 
     Bundles come from the log. So with the `workflow`'s name no file is needed to serve, or to flag, kill or roll back.
     `scripted` selects a rehearsal: a rollout apart from the real one, and the only kind that takes scripted evidence.
+    With `watch`, a process that serves it also has its runs judged, and rolls a bad candidate back.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class Rollout(RolloutApplication, RolloutAdmin):
         workflow: str | None = None,
         clients: Clients | None = None,
         scripted: bool = False,
+        watch: bool = True,
     ) -> None:
         folder = os.path.abspath(folder)
         self.workflow = Manifest.load(folder).workflow if workflow is None else checked_name("workflow", workflow)
@@ -41,6 +44,7 @@ class Rollout(RolloutApplication, RolloutAdmin):
         manifest = functools.partial(_manifest_of, self.workflow, folder)
         playback = runtime_of(ledger).recorder.playback
         assigner = PlaybackAssigner(rollout_log, playback, manifest) if playback else Assigner(rollout_log)
+        self.watcher = Watcher(rollout_log, manifest, clients, is_on=watch)
         RolloutApplication.__init__(self, rollout_log, clients, assigner)
         RolloutAdmin.__init__(self, rollout_log, clients, manifest)
 

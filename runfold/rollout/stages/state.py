@@ -192,7 +192,9 @@ def apply_event(state: RolloutState, event: RolloutEvent) -> RolloutState:
 def _takes_risk_away(state: RolloutState, event: RolloutEvent) -> bool:
     if event.act == RolloutAction.SHARE:
         return state.candidate is not None and (event.percent or 0) < state.candidate.percent
-    return event.act in (RolloutAction.FLAG_OFF, RolloutAction.KILL, RolloutAction.ROLL_BACK, RolloutAction.DISABLE)
+    if event.act == RolloutAction.ROLL_BACK:  # One that rests on evidence holds only for the state that it judged.
+        return not event.evidence
+    return event.act in (RolloutAction.FLAG_OFF, RolloutAction.KILL, RolloutAction.DISABLE)
 
 
 def _introduced(state: RolloutState, event: RolloutEvent, version: str) -> RolloutState:

@@ -1,32 +1,35 @@
-"""Judges the candidate's runs since the last step, by the ledger."""
+"""Judges the candidate's runs since the last step by their outcomes and scores."""
 
 import time
-from collections import defaultdict
-from typing import TYPE_CHECKING, Final
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
 from runfold.ops.lag import lag
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import pins
-from runfold.projections.views.models import RunSummary, RunView, View
-from runfold.rollout.stages.assignment import STEP_LABEL
-from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.projections.store.database import among
+from runfold.projections.views.models import RunSummary, View
+from runfold.rollout.stages.assignment import MOVED_LABEL, STEP_LABEL
+from runfold.rollout.stages.bar import ScoreBar, TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import Candidate
+from runfold.rollout.stages.outcomes import Outcome, Outcomes
+from runfold.rollout.stages.state import Candidate, Stage
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import Runtime
-from runfold.schemas import Access, Reason, State
-from runfold.schemas.names import TWIN_LABEL
-from runfold.workflows.authority.pins import ROLE_LABEL, twin_id
-from runfold.workflows.authority.store import READ_ONLY
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
+from runfold.schemas import Reason
+from runfold.schemas.scores import ScoreSource
 
 LATEST_RUNS: Final = 1000
 _MOST_NAMED: Final = 5
-IN_FLIGHT: Final = (State.CREATED, State.IN_PROGRESS, State.WAITING_FOR_APPROVAL, State.WAITING_FOR_TOOL)
+_MOST_UNSCORED_PERCENT: Final = 10
+_CLOCK_SKEW: Final = timedelta(hours=1)
+
+_outcomes: Final[weakref.WeakKeyDictionary[RolloutLog, Outcomes]] = weakref.WeakKeyDictionary()
 
 
 class ScoreCount(View):
@@ -35,6 +38,18 @@ class ScoreCount(View):
     """function or model, for a judge's score."""
     scored: int
     below: int
+    errors: dict[str, int] = {}
+    """How many runs the judge has failed to score, by cause."""
+
+    def objections(self, bar: ScoreBar) -> list[str]:
+        found, failed, most = [], sum(self.errors.values()), bar.max_below_percent
+        if most is not None and self.below * 100 > most * self.scored:
+            found.append(f"{self.below:,} of {self.scored:,} runs fail {bar.title}, over the {most:g}% allowed.")
+        if self.scored < bar.min_count:
+            found.append(f"{self.scored:,} of the {bar.min_count:,} runs that this step needs have {bar.title}.")
+        if failed * 100 > _MOST_UNSCORED_PERCENT * (failed + self.scored):  # They may be the worst.
+            found.append(f"The judge {bar.name} could not score {failed:,} runs: {', '.join(self.errors)}.")
+        return found
 
 
 class TrafficReport(View):
@@ -43,7 +58,7 @@ class TrafficReport(View):
     faults: dict[str, str]
     """What went wrong, by run id."""
     pending: int
-    """Runs that have not ended, or whose twin has not."""
+    """Runs that have not ended, whose twin has not, or that a required judge has not scored."""
     idle: int = 0
     """Runs without a fault that never called the candidate's model, and so say nothing of it."""
     alarms: list[str]
@@ -51,9 +66,9 @@ class TrafficReport(View):
     excused: dict[str, str] = {}
     """What went wrong in the runs that count neither for the candidate nor against it, by run id."""
     scores: list[ScoreCount] = []
-    """One for each score of the bar."""
+    """One for each score of the bar that this stage's runs can get."""
     warnings: list[str] = []
-    """That no watcher is alive, or that a judge gives no scores."""
+    """That no watcher is alive, or that none runs the judges."""
 
     def objections(self, bar: TrafficCriteria) -> list[str]:
         found, judged = list(self.alarms), len(self.sound) + len(self.faults)
@@ -66,100 +81,114 @@ class TrafficReport(View):
         if judged < bar.min_runs:
             idle = f" {self.idle:,} more never called the candidate's model." if self.idle else ""
             found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.{idle}")
-        return found
+        bars = {each.name: each for each in bar.scores}
+        return found + [each for count in self.scores for each in count.objections(bars[count.name])]
+
+
+class Mark(NamedTuple):
+    """What one score of the bar says of a run. It is false if any of the actors who gave it has the run fail."""
+
+    passes: bool
+    at: datetime
+
+
+class JudgedRun(NamedTuple):
+    run: RunSummary
+    outcome: Outcome
+    marks: dict[str, Mark]
+    errors: dict[str, str]
+    """Why a judge gave no score, by its name."""
+    is_to_be_scored: bool
+
+
+def behind_since(runtime: Runtime, began: float) -> str | None:
+    """Returns what is amiss, unless all that the log held at that monotonic time is folded."""
+    waited, behind = time.monotonic() - began, lag(runtime) if runtime.settings.kafka else None
+    if behind is None or behind.events == 0 or (behind.seconds is not None and behind.seconds < waited):
+        return None
+    return str(behind)
 
 
 def await_fold(runtime: Runtime) -> str | None:
     """Waits until all that the log held at the start is folded. Returns what is amiss if that takes too long."""
     runtime.refresh()
     began = time.monotonic()
-    while runtime.settings.kafka:
-        waited, behind = time.monotonic() - began, lag(runtime)
-        if behind.events == 0 or (behind.seconds is not None and behind.seconds < waited):
-            break
-        if waited > runtime.settings.log_timeout:
-            return str(behind)
+    while (behind := behind_since(runtime, began)) and time.monotonic() - began < runtime.settings.log_timeout:
         time.sleep(0.2)
-    return None
+    return behind
+
+
+def scores_at(candidate: Candidate) -> list[ScoreBar]:
+    """Returns the scores that the stage's runs can get. No user sees a shadow, and only a shadow has a pair."""
+    is_shadow = candidate.stage == Stage.SHADOW
+    return [each for each in candidate.bar.scores if (each.judge if is_shadow else not each.pair)]
+
+
+def judged_runs(
+    rollout_log: RolloutLog, candidate: Candidate, model: str, steps: Sequence[str], limit: int = LATEST_RUNS
+) -> list[JudgedRun]:
+    """Returns the latest runs of the candidate's steps, the latest to start first."""
+    queries, runs = runtime_of(rollout_log.ledger).queries, list[RunSummary]()
+    for step in reversed([each for each in rollout_log.cached().history if each.id in steps]):
+        if room := limit - len(runs):
+            wanted, since = {STEP_LABEL: step.id}, step.at - _CLOCK_SKEW
+            runs += queries.runs(workflow=rollout_log.workflow, labels=wanted, since=since, limit=room)
+    outcomes = _outcomes.get(rollout_log) or _outcomes.setdefault(rollout_log, Outcomes(queries))
+    bars, scores, given = scores_at(candidate), tables.scores.c, defaultdict(list)
+    own = [run.run_id for run in runs if MOVED_LABEL not in run.labels]  # The rest end with the stable bundle's words.
+    with queries.database.reading() as db:
+        for row in db.execute(sa.select(tables.scores).where(among(db, scores.run_id, own))) if bars else ():
+            if row.source != ScoreSource.SCRIPTED or rollout_log.scripted:
+                given[row.run_id].append(row)
+    return [
+        _with_scores(run, outcome, bars, given[run.run_id])
+        for run, outcome in zip(runs, outcomes.of(runs, model), strict=True)
+    ]
+
+
+def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row]) -> JudgedRun:  # type: ignore[type-arg]
+    """Returns the run as its scores leave it. They can give it a fault or hold it back, and never clear one."""
+    marks, errors, is_to_be_scored = {}, {}, outcome.kind == "sound" and MOVED_LABEL not in run.labels
+    for bar in bars if outcome.callers else ():
+        its = [each for each in given if bar.is_given_by(each.actor, each.source)]
+        error = next((each.category for each in its if each.name == f"{bar.name}.error"), None)
+        if its := [each for each in its if each.name == bar.name]:
+            passes = all(bar.is_met_by(each.category if each.value is None else each.value) for each in its)
+            marks[bar.name] = Mark(passes, min(each.scored_at for each in its))
+            if not passes and bar.max_below_percent is None and outcome.kind != "fault":
+                outcome = Outcome("fault", f"it fails {bar.title}", callers=outcome.callers)
+        elif bar.judge and is_to_be_scored and error != "no_answer":  # It ended at a write, before it said anything.
+            outcome = outcome._replace(kind="pending") if outcome.kind == "sound" else outcome
+            errors |= {bar.name: error} if error else {}
+    return JudgedRun(run, outcome, marks, errors, is_to_be_scored)
 
 
 def traffic_of(rollout_log: RolloutLog, candidate: Candidate, model: str) -> TrafficReport:
-    ledger, sound, faults, pending, idle = rollout_log.ledger, [], {}, 0, 0
-    runs = ledger.runs(labels={STEP_LABEL: candidate.step}, limit=LATEST_RUNS)
-    callers = callers_of(ledger, candidate.step, model)
-    for run in runs:
-        try:
-            fault = _fault_of(ledger, run)
-        except _Pending:
-            pending += 1
-            continue
-        if fault:
-            faults[run.run_id] = fault
-        elif run.run_id in callers:
-            sound.append(run.run_id)
-        else:
-            idle += 1
-    alarms = _alarms(ledger, rollout_log.scope(candidate.version))
-    return TrafficReport(sound=sound, faults=faults, pending=pending, idle=idle, alarms=alarms)
+    return report_on(rollout_log, candidate, judged_runs(rollout_log, candidate, model, [candidate.step]))
 
 
-def callers_of(ledger: "Ledger", step: str, model: str) -> defaultdict[str, list[str]]:
-    """Returns, for each run of the step that asked the model, itself or those of its children that did."""
-    runs, calls, labels = tables.runs.c, tables.calls.c, tables.labels.c
-    asked = sa.select(labels.run_id, calls.run_id, calls.requested_model).distinct()
-    asked = asked.where(labels.name == STEP_LABEL, labels.value == step)
-    own = asked.where(calls.run_id == labels.run_id)
-    childrens = asked.where(runs.parent_run_id == labels.run_id, calls.run_id == runs.run_id)
-    callers: defaultdict[str, list[str]] = defaultdict(list)
-    with runtime_of(ledger).database.transaction() as db:
-        for run_id, caller, requested in (*db.execute(own), *db.execute(childrens)):
-            if (requested or "").rpartition("/")[2] == model.rpartition("/")[2]:  # An SDK may add or drop a path.
-                callers[run_id].append(caller)
-    return callers
+def report_on(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[JudgedRun]) -> TrafficReport:
+    of_kind, counts = defaultdict[str, dict[str, str]](dict), []
+    for each in runs:
+        of_kind[each.outcome.kind][each.run.run_id] = each.outcome.why
+    for bar in scores_at(candidate):
+        passes = Counter(each.marks[bar.name].passes for each in runs if bar.name in each.marks)
+        errors = Counter(each.errors[bar.name] for each in runs if bar.name in each.errors)
+        counts.append(
+            ScoreCount(name=bar.name, judge=bar.judge, scored=passes.total(), below=passes[False], errors=errors)
+        )
+    return TrafficReport(
+        sound=list(of_kind["sound"]),
+        faults=of_kind["fault"],
+        excused=of_kind["excused"],
+        pending=len(of_kind["pending"]),
+        idle=len(of_kind["idle"]),
+        alarms=_alarms(runtime_of(rollout_log.ledger), rollout_log.scope(candidate.version)),
+        scores=counts,
+    )
 
 
-class _Pending(Exception):
-    """The run cannot be judged yet."""
-
-
-def _fault_of(ledger: "Ledger", run: RunSummary) -> str | None:
-    if run.state in IN_FLIGHT:
-        raise _Pending
-    ending = None if run.state == State.COMPLETED else f"it reads {run.state} ({run.reason})"
-    role, queries = run.labels.get(ROLE_LABEL), runtime_of(ledger).queries
-    if role == "canary" or (role == "read_only" and not ending):
-        return ending
-    view = queries.view(run.run_id)
-    if view is None:
-        raise _Pending
-    held = [use for use in view.tools if use.error and use.error.code == READ_ONLY.code]
-    if ending and not (held and (run.reason == Reason.WRITE_DENIED or _raised_the_refusal(view))):
-        return ending
-    if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
-        return "a request of its own was held back, so it shows nothing"
-    twin = queries.view(run.labels[TWIN_LABEL] if role == "shadow" else twin_id(run.run_id, "stable"))
-    if twin is None or twin.state in (State.CREATED, State.IN_PROGRESS):
-        raise _Pending
-    ours, theirs = _writes(view), _writes(twin)
-    if twin.state == State.FAILED and not theirs:  # The stable bundle never got as far.
-        return None
-    if ours - theirs:
-        return f"it wanted a {min(ours - theirs)[0]} that the stable bundle did not"
-    return f"it left out the stable bundle's {min(theirs)[0]}" if theirs and not held else None
-
-
-def _raised_the_refusal(run: RunView) -> bool:
-    raised = {each.error.type for each in run.entries if each.standing and each.error}
-    return run.reason == Reason.ENTRY_RAISED and raised == {"ToolRefusedError"}
-
-
-def _writes(run: RunView) -> set[tuple[str, str, int]]:
-    """Returns the run's writes. Two writes agree if they have one business key and one amount. Free text may differ."""
-    writes = (use for use in run.tools if use.access == Access.WRITE)
-    return {(use.tool, use.operation_id, use.asked_amount) for use in writes if use.operation_id}
-
-
-def _alarms(ledger: "Ledger", scope: str) -> list[str]:
+def _alarms(runtime: Runtime, scope: str) -> list[str]:
     """Returns the alarms among all the bundle's runs and their children, so that a new step drops none."""
     runs = tables.runs.c
     ours = runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope))
@@ -168,9 +197,10 @@ def _alarms(ledger: "Ledger", scope: str) -> list[str]:
             runs.in_doubt > 0, runs.reason.is_distinct_from(Reason.TOOL_RUNNING)
         ),
         "has a write that is not confirmed. See: runfold operations": runs.reason == Reason.EFFECT_UNCONFIRMED,
+        "has a write with more than one effect. See: runfold operations": runs.reason == Reason.EFFECT_DUPLICATED,
         "met an unknown event. See: runfold quarantine list": runs.quarantined > 0,
     }
-    with runtime_of(ledger).database.transaction() as db:
+    with runtime.database.transaction() as db:
         return [
             f"The run {run_id} {trouble}"
             for trouble, has_it in troubles.items()

@@ -35,8 +35,8 @@ def write_folder(folder, tools):
     return folder
 
 
-def put_at(ledger, folder, stage, percent=100, scripted=True):
-    rollout = Rollout(ledger, folder, scripted=scripted)
+def put_at(ledger, folder, stage, percent=100, scripted=True, watch=False, **bar):
+    rollout = Rollout(ledger, folder, scripted=scripted, watch=watch)
     rollout_log, bundle = rollout._log, Bundle.named(Manifest.load(folder), "new")
 
     def write(act, **fields):
@@ -47,7 +47,7 @@ def put_at(ledger, folder, stage, percent=100, scripted=True):
         write(
             RolloutAction.START,
             bundle=bundle.model_dump(mode="json"),
-            bar=TrafficCriteria(min_runs=2, max_fault_percent=0),
+            bar=TrafficCriteria(**{"min_runs": 2, "max_fault_percent": 0} | bar),
         )
     while (candidate := rollout_log.current().candidate) and candidate.stage != Stage(stage):
         write(RolloutAction.ADVANCE, stage=candidate.stage.next, percent=percent)

@@ -17,8 +17,7 @@ from runfold.log.records import EventBatch, LogError
 from runfold.projections.store.database import Database, DatabaseError
 from runfold.projections.store.writer import Store
 from runfold.rollout import BundleStoppedError, Rollout, RolloutError
-from runfold.rollout.stages import rollback
-from runfold.rollout.stages.admin import RolloutAdmin
+from runfold.rollout.stages import admin, rollback
 from runfold.rollout.stages.state import RolloutAction
 from runfold.schemas.codec import encode
 from runfold.testing import HttpError, Reply
@@ -75,7 +74,7 @@ def any_ledger(request, surroundings, monkeypatch):
 
 def test_a_kill_on_the_embedded_log_reaches_another_ledger_unasked(at, refund, monkeypatch):
     rollout = at("canary")
-    monkeypatch.setattr(RolloutAdmin, "_mirror", lambda self, version: None)
+    monkeypatch.setattr(admin, "mirror", lambda rollout_log, version: None)
     with Ledger() as other:
         serve = Rollout(other, workflow="refunds", scripted=True).serve
         assert serve(bundle_of, tools=[refund]).value == "new"
@@ -143,7 +142,7 @@ def test_a_kill_holds_if_its_operator_died_before_reaching_the_database(
     at, refund, shop, ledger, provider, monkeypatch
 ):
     rollout = at("canary")
-    monkeypatch.setattr(RolloutAdmin, "_mirror", lambda self, version: None)
+    monkeypatch.setattr(admin, "mirror", lambda rollout_log, version: None)
 
     def work(session):
         rollout.kill("new", **BY)
@@ -233,9 +232,9 @@ def test_a_rollback_that_died_at_each_step_in_turn_is_finished_by_the_same_again
 ):
     rollout = at("canary")
     leave_in_flight(rollout, ledger, provider, shop, refund)
-    for step in ("_mirror", "end_runs", "_deny_approvals", "_cancel_jobs", "_reconcile"):
+    for step in ("mirror", "end_runs", "_deny_approvals", "_cancel_jobs", "_reconcile"):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
-            patch.setattr(RolloutAdmin if step == "_mirror" else rollback.Rollback, step, lambda *_: sys.exit())
+            patch.setattr(admin if step == "mirror" else rollback.Rollback, step, lambda *_: sys.exit())
             rollout.roll_back("new", tools=[refund], **BY)
 
     assert rollout.roll_back("new", tools=[refund], **BY).remaining == []

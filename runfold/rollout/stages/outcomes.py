@@ -1,0 +1,248 @@
+"""Tells how one of the candidate's runs went, and whose fault it is if it went badly."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Final, Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from runfold.projections.store import tables
+from runfold.projections.store.database import among
+from runfold.projections.views.models import CallView, RunSummary, RunView
+from runfold.projections.views.queries import Queries
+from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL, MOVED_LABEL
+from runfold.schemas import Access, Reason, State
+from runfold.schemas.names import TWIN_LABEL
+from runfold.schemas.vocabulary import BAD_STATES
+from runfold.workflows.authority.pins import ROLE_LABEL, twin_id
+from runfold.workflows.authority.store import READ_ONLY
+
+WORKING: Final = (State.CREATED, State.IN_PROGRESS)
+IN_FLIGHT: Final = (*WORKING, State.WAITING_FOR_APPROVAL, State.WAITING_FOR_TOOL)
+
+_NO_MODELS_DOING: Final = {
+    cause: why
+    for why, causes in {
+        "it was cancelled": "owner_cancelled reader_left reader_cancelled interrupted CancelledError Cancelled "
+        "GeneratorExit BrokenPipeError ClientDisconnect WebSocketDisconnect",
+        "its process ended": "expired writer_died KeyboardInterrupt SystemExit Terminated LedgerClosedError",
+        "nobody approved its write": "approval_denied approval_expired own_approval",
+        "it reached a spend cap": "spend_cap",
+        "it was stopped": "blocked BundleStoppedError LeaseLostError",
+        "the ledger or a system of record did not answer": "unavailable DatabaseError LogError",
+    }.items()
+    for cause in causes.split()
+}
+"""By a state's reason, a tool's error code or an exception's type."""
+_CANNOT_ASK: Final = ("UnsupportedError", "NotPortableError", "BundleError", "TargetError")
+_OUTAGES: Final = (Reason.CONNECTION_FAILED, Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.PROVIDER_ERROR)
+_BOTH_SIDES: Final = "the stable bundle failed too"
+_NEIGHBOURS: Final = 20
+_PERIOD: Final = timedelta(hours=1)
+_G_BEYOND_CHANCE: Final = 11.0
+"""Two sides with one rate of failure differ by so much, one way, once in 2,000 times."""
+
+_runs: Final = tables.runs.c
+
+
+class Cause(NamedTuple):
+    what: str
+    provider: tuple[str | None, str | None] | None = None
+
+
+class Outcome(NamedTuple):
+    kind: Literal["sound", "fault", "excused", "idle", "pending"]
+    why: str = ""
+    cause: Cause | None = None
+    """Of a fault that the stable side may have too."""
+    at: datetime | None = None
+    """When the entry that had it began."""
+    callers: tuple[str, ...] = ()
+    """The run and those of its children that asked the candidate's model."""
+
+
+_SOUND, _PENDING = Outcome("sound"), Outcome("pending")
+
+
+class Outcomes:
+    """Reads each run once for each of its revisions. Threads may share it."""
+
+    def __init__(self, queries: Queries) -> None:
+        self._queries = queries
+        self._outcome = functools.lru_cache(20_000)(self._read)
+        self._cause = functools.lru_cache(20_000)(lambda run_id, _: (run := queries.view(run_id)) and _cause_of(run))
+
+    def of(self, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
+        twins = list(map(twin_of, runs))
+        with self._queries.database.reading() as db:
+            found = db.execute(sa.select(_runs.run_id, _runs.revision).where(among(db, _runs.run_id, twins)))
+            revisions = {row.run_id: row.revision for row in found}
+        outcomes = [
+            self._outcome(run.run_id, model, (run.started_at, run.revision, revisions.get(twin)))
+            for run, twin in zip(runs, twins, strict=True)
+        ]
+        shared = set(self._shared(runs[0].workflow, outcomes)) if runs else ()
+        return [Outcome("excused", _BOTH_SIDES) if each in shared else each for each in outcomes]
+
+    def _read(self, run_id: str, model: str, _revisions: object) -> Outcome:
+        asked = sa.select(tables.calls.c.run_id, tables.calls.c.requested_model).distinct()
+        family = sa.select(_runs.run_id).where((_runs.run_id == run_id) | (_runs.parent_run_id == run_id))
+        with self._queries.database.reading() as db:
+            calls = db.execute(asked.where(tables.calls.c.run_id.in_(family))).all()
+        callers = tuple(caller for caller, requested in calls if _is_model(requested, model))
+        if (run := self._queries.summary(run_id)) is None:
+            return _PENDING
+        outcome = self._by_labels(run) or self._by_view(run, model, callers)
+        return Outcome("idle") if outcome == _SOUND and not callers else outcome._replace(callers=callers)
+
+    def _by_labels(self, run: RunSummary) -> Outcome | None:
+        moved = run.labels.get(MOVED_LABEL)
+        if fault := run.labels.get(FAULT_LABEL):
+            return Outcome("fault", fault)
+        if moved in ("unsupported", "stopped"):
+            return Outcome("excused", f"it moved to the stable bundle ({moved})")
+        if moved == "write":
+            return _PENDING if run.state in WORKING else _SOUND
+        answers = run.labels.get(ROLE_LABEL) != "shadow"
+        return _SOUND if answers and not moved and run.state == State.COMPLETED else None
+
+    def _by_view(self, summary: RunSummary, model: str, callers: Collection[str]) -> Outcome:
+        if (run := self._queries.view(summary.run_id)) is None:
+            return _PENDING
+        if MOVED_LABEL in run.labels:
+            return _failed_over(run)
+        role = run.labels.get(ROLE_LABEL)
+        if run.state in IN_FLIGHT:
+            goes_on = role != "shadow" and run.state in WORKING and len(run.entries) > 1 and not run.bad_calls
+            return _SOUND if goes_on and not any(each.error for each in run.entries) else _PENDING
+        twin = None if role == "canary" else self._queries.view(twin_of(run))
+        held = [use for use in run.tools if use.error and use.error.code == READ_ONLY.code]
+        if (twin.state in WORKING) if twin else (role == "shadow" or held):
+            return _PENDING
+        if run.state != State.COMPLETED and not (held and _ended_at_a_refusal(run)):
+            return _failed(run, twin, model, callers)
+        if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
+            return Outcome("fault", "a request of its own was held back, so it shows nothing")
+        fault = twin and _disagreement(run, twin, was_held=bool(held))
+        return Outcome("fault", fault) if fault else _SOUND
+
+    def _shared(self, workflow: str | None, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+        """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
+        by_cause, ended = defaultdict(list), sum(each.kind in ("sound", "fault") for each in outcomes)
+        for each in outcomes:
+            if each.cause and each.at:
+                by_cause[each.cause].append((each, self._stable_runs_around(workflow, each.at)))
+        for cause, faults in by_cause.items():
+            stable = {run_id: its for _, around in faults for run_id, its in around.items()}
+            if not _is_clearly_more(len(faults), ended, list(stable.values()).count(cause), len(stable)):
+                yield from (fault for fault, around in faults if cause in around.values())
+
+    def _stable_runs_around(self, workflow: str | None, at: datetime) -> dict[str, Cause | None]:
+        stable = sa.select(_runs.run_id, _runs.revision, _runs.state).filter_by(workflow=workflow).limit(_NEIGHBOURS)
+        stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state + "" != State.IN_PROGRESS)
+        before = stable.where(_runs.started_at.between(at - _PERIOD, at)).order_by(_runs.started_at.desc())
+        after = stable.where(_runs.started_at.between(at, at + _PERIOD)).order_by(_runs.started_at)
+        with self._queries.database.reading() as db:
+            rows = [*db.execute(before), *db.execute(after)]
+        return {id: self._cause(id, revision) if state in BAD_STATES else None for id, revision, state in rows}
+
+
+def twin_of(run: RunSummary) -> str:
+    """Returns the id of the stable bundle's run of the same request, which only a shadow or a hand-over has."""
+    return run.labels.get(TWIN_LABEL) or twin_id(run.run_id, "stable")
+
+
+def _is_model(requested: str | None, model: str) -> bool:
+    return (requested or "").rpartition("/")[2] == model.rpartition("/")[2]  # An SDK may add or drop a path.
+
+
+def _bad_calls(run: RunView) -> list[CallView]:
+    """Returns the bad calls that stand, except where the application stopped reading. Its exception says why it did."""
+    left = (Reason.READER_LEFT, Reason.READER_CANCELLED)
+    return [call for call in run.calls if call.standing and call.state in BAD_STATES and call.reason not in left]
+
+
+def _cause_of(run: RunView) -> Cause:
+    """Returns what is behind a bad ending. An exception is often only how a call's or a tool's failure left the run."""
+    if run.reason in (Reason.OWNER_CANCELLED, Reason.EXPIRED, Reason.REJECTED, Reason.EFFECT_DUPLICATED):
+        return Cause(run.reason)
+    if calls := _bad_calls(run):
+        return _cause_of_call(calls[-1])
+    codes = [use.error.code for use in run.tools if use.standing and use.error and use.error.code]
+    raised = [each.error.type for each in run.entries if each.standing and each.error and each.error.type]
+    found = codes or raised or [run.reason or run.state]
+    return Cause(min(found, key=_NO_MODELS_DOING.__contains__))
+
+
+def _cause_of_call(call: CallView) -> Cause:
+    status, provider = call.http_status or 0, (call.provider, call.host)
+    if call.reason in _OUTAGES or (call.reason == Reason.HTTP_ERROR and (status in (408, 429) or status >= 500)):
+        return Cause("outage", provider)
+    return Cause(f"http {status}", provider) if call.reason == Reason.HTTP_ERROR else Cause(call.reason or call.state)
+
+
+def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[str]) -> Outcome:
+    cause, bad = _cause_of(run), _bad_calls(run)
+    entry = next((each for each in reversed(run.entries) if each.standing and each.error), None)
+    at = max((each.opened_at for each in ([entry] if entry else run.entries)), default=run.started_at)
+    if why := _NO_MODELS_DOING.get(cause.what):
+        return Outcome("excused", why)
+    if twin and twin.state in BAD_STATES and _cause_of(twin).what == cause.what:
+        return Outcome("excused", _BOTH_SIDES)
+    if bad and not any(_is_model(call.requested_model, model) for call in bad) and cause.provider:
+        return Outcome("excused", "a call to another model failed")
+    was_asked = set(callers) - {run.run_id} or any(
+        call.started_at >= at and _is_model(call.requested_model, model) for call in run.calls
+    )
+    is_only_raised = entry and entry.error and entry.error.type == cause.what
+    if cause.what not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
+        return Outcome("excused", "it failed before it called the model")
+    return Outcome("fault", f"it reads {run.state} ({run.reason})", cause, at)
+
+
+def _failed_over(run: RunView) -> Outcome:
+    """Judges a run that moved to the stable bundle, because the candidate had failed in it."""
+    if run.state in WORKING:
+        return _PENDING
+    if run.state == State.FAILED and run.bad_calls != 1:
+        return Outcome("excused", _BOTH_SIDES)
+    call = next((each for each in run.calls if each.state in BAD_STATES), None)
+    cause, at = (_cause_of_call(call), call.started_at) if call else (None, None)
+    if cause and (why := _NO_MODELS_DOING.get(cause.what)):
+        return Outcome("excused", why)
+    return Outcome("fault", "it failed, and the stable bundle took over", cause, at)
+
+
+def _ended_at_a_refusal(run: RunView) -> bool:
+    raised = {each.error.type for each in run.entries if each.standing and each.error}
+    return run.reason == Reason.WRITE_DENIED or (run.reason == Reason.ENTRY_RAISED and raised == {"ToolRefusedError"})
+
+
+def _disagreement(run: RunView, twin: RunView, *, was_held: bool) -> str | None:
+    if ATTACHED_LABEL in run.labels:  # Its process compared the two, turn by turn.
+        return None
+    ours, theirs = _writes(run), _writes(twin)
+    if twin.state == State.FAILED and not theirs:  # The stable bundle never got as far.
+        return None
+    if ours - theirs:
+        return f"it wanted a {min(ours - theirs)[0]} that the stable bundle did not"
+    return f"it left out the stable bundle's {min(theirs)[0]}" if theirs and not was_held else None
+
+
+def _writes(run: RunView) -> set[tuple[str, str, int]]:
+    """Returns the run's writes. Two writes agree if they have one business key and one amount. Free text may differ."""
+    writes = (use for use in run.tools if use.access == Access.WRITE)
+    return {(use.tool, use.operation_id, use.asked_amount) for use in writes if use.operation_id}
+
+
+def _is_clearly_more(bad: int, runs: int, stable_bad: int, stable_runs: int) -> bool:
+    """Returns whether the candidate's share is above the stable side's by more than chance, by a G-test."""
+    if bad * stable_runs <= stable_bad * runs:
+        return False
+    pooled = (bad + stable_bad) / (runs + stable_runs)
+    counts = (bad, runs - bad, stable_bad, stable_runs - stable_bad)
+    expected = (runs * pooled, runs * (1 - pooled), stable_runs * pooled, stable_runs * (1 - pooled))
+    return 2 * sum(n * math.log(n / e) for n, e in zip(counts, expected, strict=True) if n) > _G_BEYOND_CHANCE

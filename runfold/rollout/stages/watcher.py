@@ -1,0 +1,247 @@
+"""The threads that have a candidate's runs judged, and that roll it back when it breaks its bar or a hard gate.
+
+Leases spare the processes from all doing the same. Nothing rests on them: the control log lets one rollback hold.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any, Final
+
+import sqlalchemy as sa
+
+from runfold.projections.store import tables
+from runfold.projections.store.notifications import KEPT_DAYS, ROLLED_BACK, Notification, queue
+from runfold.projections.times import to_micros
+from runfold.rollout.manifest import Manifest
+from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.outcomes import WORKING, twin_of
+from runfold.rollout.stages.rollback import finish_rollback, mirror
+from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutAction, RolloutError, RolloutEvent, Stage
+from runfold.rollout.stages.stopping import stop_for
+from runfold.rollout.stages.traffic import behind_since, judged_runs
+from runfold.rollout.targets import Clients
+from runfold.runtime.access import runtime_of
+from runfold.runtime.leases import ChoreLease
+from runfold.runtime.runtime import LedgerClosedError
+from runfold.schemas import RunfoldError
+from runfold.util.process import idle_for_ever
+from runfold.workflows.guard import RemoteTool, contracts_of
+from runfold.workflows.invocation import in_thread
+
+if TYPE_CHECKING:
+    from runfold.rollout.judges.scoring import Judges
+
+logger: Final = logging.getLogger("runfold")
+
+ACTOR: Final = "runfold"
+LOOK_EVERY_S: float = 1.0
+RETRY_S: float = 15.0
+MOST_LAG_S: float = 30.0
+"""How long a stop waits for a worker, which may be yet to fold what excuses the candidate."""
+_JUDGED_AT_ONCE: Final = 4
+_BATCH: Final = 100
+
+
+def is_watched(rollout_log: RolloutLog, chore: str = "watch") -> bool:
+    return ChoreLease(runtime_of(rollout_log.ledger), rollout_log.scope(chore)).is_taken()
+
+
+def watch_warnings(rollout_log: RolloutLog, bar: TrafficCriteria) -> list[str]:
+    if not is_watched(rollout_log):
+        return ["No watcher is alive, so nothing is judged or rolled back. See: runfold rollout watch"]
+    if (judges := [each.name for each in bar.scores if each.judge]) and not is_watched(rollout_log, "judge"):
+        return [f"No watcher can run {', '.join(judges)}, so runs stay pending. To see why: runfold rollout watch"]
+    return []
+
+
+def load_judges(rollout_log: RolloutLog, manifest: Manifest, clients: Clients, bar: TrafficCriteria) -> "Judges":
+    """Returns the manifest's judges, or raises unless they can work and those of the bar are among them."""
+    from runfold.rollout.judges.scoring import Judges
+
+    for each in bar.scores:
+        if each.judge and (each.name not in manifest.judges or manifest.judges[each.name].actor != each.actor):
+            raise RolloutError(f"The manifest lacks the judge {each.name} as the bar has it. Restore it, or roll back.")
+    (judges := Judges(rollout_log.ledger, manifest, clients, scripted=rollout_log.scripted)).check()
+    return judges
+
+
+class Watcher:
+    """Making one does no I/O."""
+
+    def __init__(self, rollout_log: RolloutLog, manifest: Callable[[], Manifest], clients: Clients, *, is_on: bool):
+        self._log, self._manifest, self._clients = rollout_log, manifest, clients
+        self._runtime = runtime = runtime_of(rollout_log.ledger)
+        self._is_on = is_on and runtime.tool_context.is_shared and not runtime.recorder.playback
+        self._tools: dict[str, Callable[..., Any]] = {}
+        self._finish_at: dict[tuple[str, int], float] = {}
+        self.disown()
+
+    def disown(self) -> None:
+        """Forgets the threads and the leases, as a forked child must."""
+        self._started, self._closing = threading.Lock(), threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._leases: dict[str, ChoreLease] = {}
+        self._judges: tuple[TrafficCriteria, Manifest, Judges] | None = None
+        self._judge_at: dict[tuple[str, int], float] = {}
+        self._may_judge, self._suspected_at = False, math.inf
+        self._progress: dict[str, object] = {}
+
+    def start(self, tools: Iterable[Callable[..., Any]] = ()) -> bool:
+        """Starts the threads unless they run, and returns whether it is on. A rollback reconciles with the tools."""
+        for tool in tools:  # A remote tool would ask its server for the contract.
+            self._tools[tool.__name__ if isinstance(tool, RemoteTool) else next(iter(contracts_of([tool])))] = tool
+        if self._is_on and self._started.acquire(blocking=False):
+            self._runtime.subscriptions.add(self)
+            for turn in (self._watch, self._judge, self._finish):
+                thread = threading.Thread(target=self._repeat, args=(turn,), name="runfold-rollout", daemon=True)
+                with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                    thread.start()
+                    self._threads.append(thread)
+        return self._is_on
+
+    def close(self) -> None:
+        self._closing.set()
+        for thread in self._threads:
+            thread.join(0.5)  # A judge or a tool may hang.
+        for lease in list(self._leases.values()):
+            with contextlib.suppress(RunfoldError):
+                lease.release()
+
+    def _repeat(self, turn: Callable[[], None]) -> None:
+        closing, trouble, pause = self._closing, None, 0.0
+        while not closing.wait(pause):
+            if closing is not self._closing:
+                idle_for_ever()
+            began = time.thread_time()
+            try:
+                turn()
+                trouble, pause = None, min(max(LOOK_EVERY_S, 20 * (time.thread_time() - began)), 5)
+            except Exception as error:
+                if closing.wait(LOOK_EVERY_S) or isinstance(error, LedgerClosedError):
+                    return
+                if trouble != (trouble := str(error)):
+                    is_ours = isinstance(error, RunfoldError)
+                    logger.warning(
+                        "The watcher of %s will try again. %s", self._log.workflow, error, exc_info=not is_ours
+                    )
+                pause = 4 * LOOK_EVERY_S
+
+    def _holds(self, chore: str) -> bool:
+        return self._leases.setdefault(chore, ChoreLease(self._runtime, self._log.scope(chore))).take()
+
+    def _candidate(self) -> Candidate | None:
+        candidate = self._log.current(within=5).candidate
+        return candidate if candidate and candidate.stage in WITH_TRAFFIC else None
+
+    def _folded(self) -> object:
+        """Returns what changes whenever a look could find something new."""
+        self._runtime.refresh()
+        with self._runtime.database.reading() as db:
+            return self._log.cached().revision, db.scalar(sa.select(sa.func.sum(tables.positions.c.next_offset)))
+
+    def _watch(self) -> None:
+        if self._candidate() is None:
+            return
+        self._may_judge = self._judges is not None and self._holds("judge")  # Renewed here, as a judge may be slow.
+        if not self._holds("watch") or self._progress.get("watch") == (folded := self._folded()):
+            return
+        if stop_for(self._log, self._log.cached()) is None:
+            self._progress["watch"], self._suspected_at = folded, math.inf
+            return
+        # What excuses the candidate can end a moment later, or lie in a partition that lags.
+        waited = time.monotonic() - (since := min(self._suspected_at, time.monotonic()))
+        self._suspected_at = since
+        if waited >= LOOK_EVERY_S and (waited > MOST_LAG_S or not behind_since(self._runtime, since)):
+            self.look()
+            self._suspected_at = math.inf
+
+    def look(self) -> RolloutEvent | None:
+        """Rolls the candidate back if the ledger shows that it must be, and returns the event if it was this call's."""
+        self._runtime.refresh()
+        state = self._log.current()
+        if state.candidate is None or (stop := stop_for(self._log, state)) is None:
+            return None
+        evidence, version = {"stop": stop.model_dump(exclude_none=True)}, state.candidate.version
+        with contextlib.suppress(RolloutError):  # Somebody acted first.
+            change = self._log.change(state, RolloutAction.ROLL_BACK, version=version, evidence=evidence)
+            event = self._log.append(change, ACTOR, str(stop))
+            logger.warning("The bundle %s of %s is rolled back. %s", state.name_of(version), event.workflow, stop)
+            self._announce(event)
+            return event
+        return None
+
+    def _announce(self, event: RolloutEvent) -> None:
+        mirror(self._log, event.version or "")
+        data = {"workflow": event.workflow, "bundle": self._log.cached().name_of(event.version)}
+        more = {"cause": event.reason, "scripted": str(event.scripted).lower()}
+        news = Notification(ROLLED_BACK, (event.id,), None, {**data, **more}, to_micros(event.at))
+        with self._runtime.database.transaction(writes=True) as db:
+            queue(self._runtime.database, db, news)
+
+    def _finish(self) -> None:
+        """Sees the automatic rollbacks through, whoever began them. Processes with other tools each have a turn."""
+        state, tools = self._log.current(within=5), self._tools.copy()
+        turns = (each for each in state.history if "stop" in each.evidence or each.act == RolloutAction.REVIVE)
+        for event in {each.version: each for each in turns if not each.void}.values():
+            is_recent = datetime.now(UTC) - event.at < timedelta(days=KEPT_DAYS)
+            is_due = self._finish_at.get(key := (event.id, len(tools)), 0) <= time.monotonic()
+            if "stop" in event.evidence and is_recent and is_due and self._holds(chore := f"finish {sorted(tools)}"):
+                self._finish_at[key] = time.monotonic() + RETRY_S
+                self._announce(event)
+                if not finish_rollback(self._log, event, tools.values()).remaining:
+                    self._finish_at[key] = math.inf
+                    self._leases[chore].release()
+
+    def _judge(self) -> None:
+        if (candidate := self._candidate()) is None:
+            return
+        if self._judges is None or self._judges[0] != candidate.bar:
+            self._judges = None
+            self._judges = self._load_judges(candidate.bar)
+        folded, retry_at = self._folded() if self._may_judge else None, min(self._judge_at.values(), default=math.inf)
+        if folded and (self._progress.get("judge") != folded or retry_at <= time.monotonic()) and not self.judge():
+            self._progress["judge"] = folded
+
+    def _load_judges(self, bar: TrafficCriteria) -> "tuple[TrafficCriteria, Manifest, Judges] | None":
+        try:
+            manifest = self._manifest()
+        except RunfoldError:  # A process without the folder leaves the judges to others.
+            if any(each.judge for each in bar.scores):
+                raise
+            return None
+        return bar, manifest, load_judges(self._log, manifest, self._clients, bar)
+
+    def judge(self) -> int:
+        """Has the manifest's judges score the step's latest runs that they have not, and returns how many it tried."""
+        self._runtime.refresh()
+        candidate = self._candidate()
+        loaded = candidate and (self._judges or self._load_judges(candidate.bar))
+        if not (candidate and loaded and loaded[1].judges):
+            return 0
+        _, manifest, judges = loaded
+        able = [each for each in manifest.judges.values() if candidate.stage == Stage.SHADOW or not each.pair]
+        model, now = self._log.bundle(self._log.cached(), candidate.version).target.model, time.monotonic()
+        runs = judged_runs(self._log, candidate, model, [candidate.step])
+        ended = {(r.run.run_id, r.run.call_count): r for r in runs if r.is_to_be_scored and r.run.state not in WORKING}
+        self._judge_at = due_at = {key: self._judge_at.get(key, 0) for key in ended}
+        due = [key for key in ended if due_at[key] <= now][:_BATCH]
+
+        def score(keys: list[tuple[str, int]]) -> None:
+            for key in itertools.takewhile(lambda _: not self._closing.is_set(), keys):
+                due_at[key] = time.monotonic() + RETRY_S
+                judgements = [judges.score(each, key[0], twin_of(ended[key].run)) for each in able]
+                if all(each.is_final for each in judgements):
+                    due_at[key] = math.inf
+
+        shares = (due[::-1][place::_JUDGED_AT_ONCE] for place in range(min(len(due), _JUDGED_AT_ONCE)))
+        for work in [in_thread(functools.partial(score, share)) for share in shares]:
+            work.result()
+        return len(due)
