@@ -32,7 +32,7 @@ DEFAULT_MAX_TOKENS: Final = 4096
 
 
 class MessagesForm(PortableForm):
-    path, writer = "/v1/messages", MessagesWriter
+    writer = MessagesWriter
     capabilities = frozenset(
         {Capability.HOSTED_SEARCH, Capability.CODE_EXECUTION, Capability.CITATIONS, Capability.PROMPT_CACHING}
     )

@@ -52,7 +52,7 @@ _USERS_KEYS: Final = (
 
 
 class GenerateContentForm(GeminiForm):
-    path, writer = "/{revision}/models/{model}:generateContent", GenerateContentWriter
+    writer = GenerateContentWriter
     capabilities = frozenset(
         {Capability.HOSTED_SEARCH, Capability.CODE_EXECUTION, Capability.CITATIONS, Capability.PROMPT_CACHING}
     )
@@ -113,10 +113,6 @@ class GenerateContentForm(GeminiForm):
         beside = {name: generation.pop(name) for name in _BESIDE_GENERATION if name in generation}
         extra = dig(_table(config.get("http_options")), "extra_body") or {}
         return {**_camel(as_json(rest)), **beside, **given(generationConfig=generation), **extra}
-
-    def posted(self, arguments: Json, revision: str | None, *, streamed: bool) -> tuple[str, Json]:
-        path, body = super().posted(arguments, revision, streamed=False)
-        return path.replace(":generateContent", ":streamGenerateContent?alt=sse") if streamed else path, body
 
     def outside_body(self, arguments: Json) -> list[str]:
         return [name for name in _http_settings(arguments) or () if name not in ("extra_body", "timeout")]

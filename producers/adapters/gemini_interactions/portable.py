@@ -27,7 +27,7 @@ from runfold.producers.adapters.wire.shapes import Json
 
 
 class InteractionsForm(GeminiForm):
-    path, writer = "/{revision}/interactions", InteractionsWriter
+    writer = InteractionsWriter
     capabilities = frozenset(Capability)
     hosted = {
         Capability.HOSTED_SEARCH: {"type": "google_search"},

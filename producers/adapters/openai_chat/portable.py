@@ -35,7 +35,7 @@ _AUDIO_FORMATS: Final = {"audio/wav": "wav", "audio/mpeg": "mp3"}
 
 
 class ChatForm(OpenAIForm):
-    path, writer = "/{revision}/chat/completions", ChatWriter
+    writer = ChatWriter
     capabilities = frozenset({Capability.HOSTED_SEARCH, Capability.CITATIONS, Capability.PROMPT_CACHING})
     media_types = {"image": COMMON_IMAGES, "audio": tuple(_AUDIO_FORMATS), "document": ("application/pdf",)}
     reserved = {
@@ -117,6 +117,7 @@ def read_message(transcript: Transcript, message: Json) -> None:
     if message.get("audio"):
         raise NotPortableError("the model's own audio")
     transcript.read_item({"role": message.get("role"), "content": message.get("content") or message.get("refusal")})
+    transcript.left_behind += ["The names of those who speak are left out."] * bool(message.get("name"))
     legacy = [{"function": message["function_call"]}] if message.get("function_call") else []
     for call in objects(message.get("tool_calls")) + legacy:
         if "function" not in call:

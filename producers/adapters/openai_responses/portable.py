@@ -29,7 +29,7 @@ from runfold.producers.adapters.wire.shapes import Json
 
 
 class ResponsesForm(OpenAIForm):
-    path, writer = "/{revision}/responses", ResponsesWriter
+    writer = ResponsesWriter
     capabilities = frozenset(Capability) - {Capability.MANAGED_AGENTS}
     media_types = {"image": COMMON_IMAGES, "document": None}
     hosted = {

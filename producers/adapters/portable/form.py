@@ -83,9 +83,8 @@ class PortableRequest(Protocol):
 class PortableForm(ABC):
     """Options are further arguments of the SDK's method. A path names one of them, with dots between its keys."""
 
-    path: ClassVar[str]
-    """Where a call is posted, below the upstream's address. It may hold `{revision}` and `{model}`."""
     writer: ClassVar[type[ReplyWriter]]
+    """Spells a reply that another API gave."""
     capabilities: ClassVar[frozenset[Capability]]
     media_types: ClassVar[Mapping[str, tuple[str, ...] | None]]
     """By modality. None where the API's own list is open."""
@@ -137,17 +136,11 @@ class PortableForm(ABC):
         sent = as_json({name: value for name, value in arguments.items() if name not in outside})
         return {name: value for name, value in self._conversation.wire_body(sent).items() if name != "extra_body"}
 
-    def posted(self, arguments: Json, revision: str | None, *, streamed: bool) -> tuple[str, Json]:
-        """Returns the path, with any query, and the body of the request that the SDK makes of these arguments."""
-        path = self.path.format(revision=revision or "v1", model=_quoted(arguments.get("model", "")))
-        streaming = {"stream": True, **self._conversation.stream_arguments(arguments)} if streamed else {}
-        return path, self.body(arguments) | streaming
-
     def path_with(self, path: str, model: str) -> str:
         """Returns a request's path with this model, if it names one, as Google's, Bedrock's and Azure's do."""
         if not (found := _MODEL_IN_PATH.search(path)) or unquote(found[1]) == model.removeprefix("models/"):
             return path
-        return path[: found.start(1)] + _quoted(model) + path[found.end(1) :]
+        return path[: found.start(1)] + quote(model.removeprefix("models/"), safe="@") + path[found.end(1) :]
 
     def outside_body(self, arguments: Json) -> list[str]:
         """Returns the arguments that matter to the provider, and that `body` leaves out."""
@@ -235,10 +228,6 @@ def is_serial(request: PortableRequest) -> bool:
 
 def given(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None and value != [] and value != {}}
-
-
-def _quoted(model: str) -> str:
-    return quote(model.removeprefix("models/"), safe="@")
 
 
 def url_of(part: Media) -> str:

@@ -4,13 +4,16 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import ClassVar, Final, Literal
 
 from runfold.producers.adapters.portable.parts import ToolCall
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Usage
 
 End = Literal["done", "tools", "limit", "blocked"]
+
+MADE_UP: Final = "runfold_"
+"""In the id of a reply that the caller's provider never saw, after the API's own prefix."""
 
 
 class ReplyWriter(ABC):
@@ -27,11 +30,16 @@ class ReplyWriter(ABC):
     def __init__(self, request: Json, model: str) -> None:
         self.request, self.model, self.created = request, model, int(time.time())
         self.token = secrets.token_hex(12)
-        self.id = f"{self.id_prefix}runfold_{self.token}"
+        self.source_id: str | None = None
         self.text = self.refusal = ""
         self.calls: list[ToolCall] = []
         self.usage: Usage | None = None
         self.end: End = "done"
+
+    @property
+    def id(self) -> str:
+        """It holds the id that the other API gave, so that a request which names the reply can be traced to it."""
+        return f"{self.id_prefix}{MADE_UP}{self.source_id or self.token}"
 
     @abstractmethod
     def body(self) -> Json:

@@ -18,6 +18,7 @@ _READ: Final = frozenset(
     | {"format", "output_format", "response_format", "response_mime_type", "response_schema", "response_json_schema"}
     | {*_LIMITS, *_TABLES}
 )
+_OF_FUNCTION: Final = ("type", "name", "description", "parameters", "input_schema", "parameters_json_schema")
 _HARMLESS: Final = frozenset(
     # How one model is tuned. Another model has options of its own.
     {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "verbosity", "prediction"}
@@ -83,8 +84,8 @@ def _tools(form: PortableForm, flat: Json, transcript: Transcript) -> Json:
     capabilities: set[Capability] = set()
     for tool in objects(flat.get("tools")):
         tools += map(_function, functions := form.functions_in(tool))
-        if any(each.get("strict") for each in functions):
-            transcript.left_behind.append("The provider does not enforce the schemas of the tools.")
+        unread = {name for each in functions for name, value in each.items() if value and name not in _OF_FUNCTION}
+        transcript.left_behind += [f"The setting {name} of a tool is left out." for name in sorted(unread)]
         rest = {name: value for name, value in snake(tool).items() if name != "function_declarations"}
         if capability := capability_of(tool):
             capabilities.add(capability)
@@ -130,11 +131,15 @@ def _controls(flat: Json) -> Json:
 def _standard(schema: Any) -> Any:
     """Rewrites a schema as standard JSON Schema.
 
-    Google's own dialect has types in capitals, `nullable`, an order of properties, and bounds as strings.
+    Google's own dialect has types in capitals, `nullable`, an order of properties, bounds as strings and no `$`.
     """
     for _, node in nodes(schema):
         node.pop("propertyOrdering", None)
         node.pop("property_ordering", None)
+        if "defs" in node:
+            node["$defs"] = node.pop("defs")
+        if str(node.get("ref")).startswith("#/defs/"):
+            node["$ref"] = node.pop("ref").replace("#/defs/", "#/$defs/", 1)
         for name in [name for name in node if name.startswith(("any_", "min_", "max_", "additional_"))]:
             first, _, second = name.partition("_")
             node[first + second.title()] = node.pop(name)

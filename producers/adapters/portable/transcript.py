@@ -117,6 +117,7 @@ class Transcript:
         Their type names do not collide.
         """
         kind, speaker = str(item.get("type", "message" if "content" in item else "text")), item.get("role")
+        self.left_behind += ["The cache markers in the conversation are left out."] * bool(item.get("cache_control"))
         if speaker in ("system", "developer") or kind == "system_input":
             (self._later if self._turns else self._opening).append(text_of(item.get("content")))
             if self._turns:

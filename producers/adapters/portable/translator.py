@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Final
 
+from runfold.producers.adapters.portable.error_kinds import ErrorKind, error_kind
 from runfold.producers.adapters.portable.parts import FUNCTION_CALLS, ID_FOR_ALL, ToolCall
 from runfold.producers.adapters.portable.reply_writer import End
 from runfold.producers.adapters.reader import ReplyReader
@@ -25,6 +26,8 @@ _ENDS: Final[dict[str, End]] = {
     **dict.fromkeys((Reason.REFUSAL, Reason.CONTENT_FILTER), "blocked"),
 }
 """By a call's reason, or its state if it has none. Any other ending is an error to the caller."""
+_CODES: Final = {ErrorKind.TOO_LONG: "context_length_exceeded", ErrorKind.QUOTA: "insufficient_quota"}
+"""OpenAI's, on which applications act. The other APIs' errors have no such codes."""
 _PASSED_ON: Final = ("retry-after", "retry-after-ms", "x-should-retry", SCRIPTED_HEADER)
 _REQUEST_IDS: Final = ("x-request-id", "request-id")
 _RETRY_DELAY: Final = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,6}(?:\.\d+)?)s"')
@@ -124,7 +127,9 @@ class ReplyTranslator:
             elif detail and detail.outcome:
                 self._outcome = detail.outcome if draft.kind == Kind.TERMINAL else None  # A status voids a terminal.
                 self.writer.model = detail.outcome.model or self.writer.model
-        if not (self._is_stream and drafts):
+                if not self._is_open:
+                    self.writer.source_id = detail.outcome.object_id or self.writer.source_id
+        if not (self._is_stream and (texts or self.writer.source_id)):
             return b""
         deltas = (self.writer.delta(texts[index], is_first=not index) for index in range(known, len(texts)))
         return self._frames([*self._opening(), *(frame for frames in deltas for frame in frames)])
@@ -152,6 +157,7 @@ class ReplyTranslator:
         code = str((fault and (fault.code or fault.type)) or cause)
         message = (self._error and self._error.text) or f"runfold: The model's reply did not end well ({cause})."
         status = self._status if self._status >= 400 else 502
+        code = _CODES.get(error_kind(status, fault.type if fault else None, code, message), code)
         error = PROVIDERS[provider_name(self._api)].error_body(status, code, message)
         if not self._is_stream:
             self._status = status

@@ -1,13 +1,13 @@
 """Makes a reply from what the tap recorded of a call. It folds in memory, so it waits for no worker and no capture."""
 
-import re
 from typing import Final
 
+from runfold.producers.adapters.portable.error_kinds import ErrorKind, error_kind
 from runfold.producers.adapters.portable.parts import FUNCTION_CALLS, ToolCall
 from runfold.projections.fold.facts import Fact
 from runfold.projections.views.builder import view_of_events
 from runfold.projections.views.models import CallView, ToolRequestView, UsageView
-from runfold.rollout.portable.reply import ErrorKind, Failure, Reply
+from runfold.rollout.portable.reply import Failure, Reply
 from runfold.rollout.portable.request import Held
 from runfold.schemas import Api, Event, Reason, RunfoldError, State
 from runfold.schemas.text import joined
@@ -16,27 +16,6 @@ from runfold.workflows.errors import WorkflowError
 from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.loop.conversation import UNSEEN
 
-_BY_STATUS: Final = {
-    401: ErrorKind.AUTHENTICATION,
-    402: ErrorKind.QUOTA,
-    403: ErrorKind.PERMISSION,
-    404: ErrorKind.NOT_FOUND,
-    408: ErrorKind.TIMEOUT,
-    413: ErrorKind.TOO_LONG,
-    429: ErrorKind.RATE_LIMIT,
-    503: ErrorKind.UNAVAILABLE,
-    504: ErrorKind.TIMEOUT,
-    529: ErrorKind.UNAVAILABLE,
-}
-# Where the status is 200, or says too little: Gemini answers a bad key with 400, and OpenAI an empty account with 429.
-_BY_WORDS: Final = {
-    ErrorKind.TOO_LONG: re.compile(r"context_length_exceeded|prompt is too long|input token count .*exceeds", re.I),
-    ErrorKind.QUOTA: re.compile(r"insufficient_quota|billing_error|credit balance is too low", re.I),
-    ErrorKind.AUTHENTICATION: re.compile(r"API key not valid|API key expired", re.I),
-    ErrorKind.NOT_FOUND: re.compile(r"model_not_found|previous_response_not_found"),
-    ErrorKind.RATE_LIMIT: re.compile(r"rate_limit_e|resource_exhausted", re.I),
-    ErrorKind.UNAVAILABLE: re.compile(r"overloaded_error|server_is_overloaded"),
-}
 _COUNTS: Final = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
@@ -106,10 +85,8 @@ def _failure(call: CallView, raised: Exception | None) -> Failure | None:
         return None
     code = (error.code or error.type) if error else None
     message = (error.message if error else None) or call.reason or call.state
-    words = f"{error.type} {error.code} {message[:2000]}" if error else ""
     if call.provider_status is None and (status or 200) < 300 and (status is None or call.state != State.FAILED):
         kind = ErrorKind.TIMEOUT if "Timeout" in str(code) else ErrorKind.CONNECTION
     else:
-        otherwise = ErrorKind.INVALID_REQUEST if 300 <= (status or 0) < 500 else ErrorKind.PROVIDER
-        kind = next((k for k, said in _BY_WORDS.items() if said.search(words)), _BY_STATUS.get(status or 0, otherwise))
+        kind = error_kind(status, error.type, error.code, message) if error else error_kind(status, None, None, "")
     return Failure(kind=kind, message=message, status=status, code=code)

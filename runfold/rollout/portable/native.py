@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Final
 
 from runfold.producers.adapters.portable.any_form import plain, without_reasoning
-from runfold.producers.adapters.portable.form import Capability, PortableForm
+from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.settings import settings_of
 from runfold.producers.adapters.portable.transcript import Transcript
 from runfold.producers.adapters.registry import conversation_form, portable_form
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.rollout.portable.options import at, nested, overlaid, used_by
-from runfold.rollout.portable.renderer import options_of, render, settings, unsupported
+from runfold.rollout.portable.renderer import options_of, settings, unsupported
 from runfold.rollout.portable.request import Request, UnsupportedError, refusing
 
 if TYPE_CHECKING:
@@ -51,13 +51,6 @@ def translated(api: str, given: Json, bundle: "Bundle") -> Request:
     return request
 
 
-def request_for(api: str, body: Json, bundle: "Bundle", *, streamed: bool) -> tuple[str, Json]:
-    """Returns the path below the target's address, and the body, of a translated request. Raises `UnsupportedError`."""
-    target, form = bundle.target, portable_form(bundle.target.api)
-    arguments = _for_body(form, render(translated(api, body, bundle), target))
-    return form.posted(arguments, target.api_revision, streamed=streamed)
-
-
 def patched(
     given: Json,
     bundle: "Bundle",
@@ -73,6 +66,8 @@ def patched(
     cannot keep it. Raises `UnsupportedError`.
     """
     target, form = bundle.target, portable_form(bundle.target.api)
+    if isinstance(given.get(form.key), Iterator):
+        given = given | {form.key: list(given[form.key])}
     with refusing():
         result = given if is_body else form.unpacked(given)
         unchanged, said = result, form.instructions_in(result)
@@ -84,7 +79,9 @@ def patched(
         if not keeps_reasoning and (items := without_reasoning(result.get(form.key))) is not result.get(form.key):
             result = result | {form.key: items}
         for changes in _changes(given, bundle):
-            result = overlaid(result, form.body(_for_body(form, changes)) if is_body else changes)
+            if is_body and (names := form.outside_body(changes)):
+                raise UnsupportedError([f"The option {name} is no part of a request's body." for name in names])
+            result = overlaid(result, form.body(changes) if is_body else changes)
     return given if result is unchanged else result
 
 
@@ -93,19 +90,13 @@ def application_instructions(said: str | None, bundles: Iterable["Bundle"]) -> s
 
     Those that a bundle replaced cannot be told from its own, which are then returned.
     """
-    for bundle in bundles if said else ():
+    for bundle in bundles:
         before, *others = around = (bundle.instructions_for("\0") or "").split("\0")
         if said and others:
             inner = said[len(before) :][: (len(said) - sum(map(len, around))) // len(others)]
             if inner != said and inner.join(around) == said:
-                return inner or None
+                return inner
     return said
-
-
-def _for_body(form: PortableForm, arguments: Json) -> Json:
-    if names := form.outside_body(arguments):
-        raise UnsupportedError([f"The option {name} is no part of a request's body." for name in names])
-    return arguments
 
 
 def _changes(given: Json, bundle: "Bundle") -> Iterator[Json]:

@@ -1,25 +1,11 @@
 """What came of one call, whichever API it went to."""
 
-from enum import StrEnum
 from typing import Any
 
+from runfold.producers.adapters.portable.error_kinds import ErrorKind
 from runfold.producers.adapters.portable.parts import Message, Text, ToolCall, Value
 from runfold.projections.views.models import CitationView, ToolRequestView, UsageView
 from runfold.rollout.portable.request import Held
-
-
-class ErrorKind(StrEnum):
-    AUTHENTICATION = "authentication"
-    PERMISSION = "permission"
-    NOT_FOUND = "not_found"
-    INVALID_REQUEST = "invalid_request"
-    TOO_LONG = "too_long"
-    QUOTA = "quota"
-    RATE_LIMIT = "rate_limit"
-    UNAVAILABLE = "unavailable"
-    TIMEOUT = "timeout"
-    CONNECTION = "connection"
-    PROVIDER = "provider"
 
 
 class Failure(Value):

@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue, ValidationError, field_serializer, field_
 
 from runfold.producers.adapters.portable.any_form import is_portable, read_any
 from runfold.producers.adapters.portable.form import Capability
-from runfold.producers.adapters.portable.parts import Media, Message, Value
+from runfold.producers.adapters.portable.parts import Media, Message, Text, Value
 from runfold.producers.adapters.portable.transcript import NotPortableError
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Api, RunfoldError
@@ -37,7 +37,7 @@ def refusing() -> Iterator[None]:
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, each['loc']))} ({each['msg']})" for each in error.errors()[:3]]
         raise UnsupportedError([f"Its {error.title} has no portable {fault}." for fault in faults]) from None
-    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise UnsupportedError([f"The request has no shape that its API takes ({type(error).__name__})."]) from error
 
 
@@ -54,11 +54,8 @@ def with_conversation(fields: Json, rewrite: Callable[[str | None], str | None] 
         said = read_any(given)
         opening = rewrite("\n\n".join(filter(None, [instructions, said.opening])) or None)
         notes = tuple(dict.fromkeys([*fields.get("left_behind", ()), *said.left_behind]))
-        return fields | {
-            "instructions": said.instructions_after(opening),
-            "messages": said.messages,
-            "left_behind": notes,
-        }
+        messages = said.messages or [Message(role="user", parts=(Text(text=""),))]  # With none, a loop would resume.
+        return fields | {"instructions": said.instructions_after(opening), "messages": messages, "left_behind": notes}
 
 
 def _checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:

@@ -1,8 +1,10 @@
 """Requests and conversations in an API's own form: read, translated and patched."""
 
+import contextlib
 import copy
 import itertools
 import json
+import random
 
 import anthropic
 import httpx2
@@ -36,24 +38,11 @@ from tests.rollout.portable.samples import (
     user,
 )
 from tests.rollout.portable.sdk_types import misfits
-from tests.rollout.portable.wire import bundle, sdk_call
+from tests.rollout.portable.wire import bundle, sent
 
 ASKED = Request(instructions="Be kind.", messages="Where is it?", tools=[LOOKUP], max_output_tokens=99)
 HI = [{"role": "user", "content": "Hi"}]
 MARKER = {"cache_control": {"type": "ephemeral"}}
-
-
-def sent(api, arguments):
-    """Returns the body that the official SDK sends for these arguments."""
-    bodies = []
-
-    def refuse(request):
-        bodies.append(json.loads(request.content))
-        return httpx2.Response(400, json={"error": {"message": "Seen."}})
-
-    with pytest.raises(Exception, match="Seen"):
-        sdk_call(api, refuse, arguments)
-    return bodies[0]
 
 
 def said(request):
@@ -146,6 +135,30 @@ def test_a_control_is_carried_or_refused_and_never_dropped(source, target, contr
 def test_what_would_change_the_meaning_is_refused(api, more, reason):
     with pytest.raises(UnsupportedError, match=reason):
         translated(api, render(ASKED, at(api)) | more, bundle(CHAT if api == MESSAGES else MESSAGES))
+
+
+@pytest.mark.parametrize("api", SDK_APIS)
+def test_a_body_of_any_shape_is_served_or_refused(api):
+    def places(value):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield value, key
+            yield from places(each) if isinstance(each, dict | list) else ()
+
+    body, chance = sent(api, render(FULL.but(required_tool="lookup"), at(api))), random.Random(21)
+    same, other = bundle(api, instructions="{application}!", max_output_tokens=50), bundle(CHAT)
+    for _ in range(150):
+        table, key = chance.choice(list(places(given := copy.deepcopy(body))))
+        table[key] = chance.choice([None, 1, "x", True, [], [1], ["x"], [{}], {}, {"type": []}])
+        with contextlib.suppress(UnsupportedError):
+            assert isinstance(patched(given, same, is_body=True), dict)
+        with contextlib.suppress(UnsupportedError):
+            assert render(translated(api, given, other), at(CHAT))["messages"]
+
+
+def test_a_conversation_that_says_nothing_is_not_taken_for_none():
+    with pytest.raises(UnsupportedError, match="no message that says anything"):
+        render(request := Request(messages=[{"role": "user", "content": ""}]), at(CHAT))
+    assert request.messages
 
 
 def test_what_is_harmless_is_left_and_named():
@@ -326,10 +339,11 @@ def test_only_the_opening_messages_are_instructions(api, key):
     assert changed == {"model": "m", key: [{"role": "developer", "content": "One.\n\nTwo. Three."}, *rest]}
 
 
-def test_a_restored_conversation_moves_to_another_bundle():
-    given = {"model": "m", "messages": [{"role": "system", "content": "Ours."}, *HI]}
+@pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Ours."}]])
+def test_a_restored_conversation_moves_to_another_bundle(opening):
+    given = {"model": "m", "messages": [*opening, *HI]}
     candidate, stable = bundle(CHAT, "m2", instructions="<{application}> Again: {application}"), bundle(CHAT)
-    restored = patched(given, candidate)
+    restored = patched(given | {"messages": iter(given["messages"])}, candidate)
     own = application_instructions(portable_form(CHAT).instructions_in(restored), [stable, candidate])
     assert patched(restored, stable, instructions=own) == given
 

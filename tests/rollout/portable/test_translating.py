@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import re
+from types import SimpleNamespace
 
 import anthropic
 import httpx2
@@ -13,7 +15,7 @@ from runfold.producers.adapters import ReplyReader, Route
 from runfold.producers.adapters.portable.translator import ReplyTranslator
 from runfold.producers.adapters.registry import conversation_form, portable_form
 from runfold.rollout.portable import Request, render
-from runfold.rollout.portable.native import request_for
+from runfold.rollout.portable.native import translated
 from runfold.schemas import Kind, Purpose
 from runfold.testing import Reply, Stop, Usage
 from runfold.testing import ToolCall as Asks
@@ -21,7 +23,7 @@ from runfold.testing import render as scripted
 from tests.apis import SDK_APIS
 from tests.rollout.portable.rules import refusals
 from tests.rollout.portable.samples import CHAT, GENERATE, INTERACTIONS, LOOKUP, MESSAGES, RESPONSES, at
-from tests.rollout.portable.wire import bundle, sdk_call
+from tests.rollout.portable.wire import bundle, sdk_call, sent
 
 PAIRS = list(itertools.permutations(SDK_APIS, 2))
 ASKED = Request(instructions="Be kind.", messages="Where is it?", tools=[LOOKUP])
@@ -110,7 +112,7 @@ def test_the_callers_adapter_reads_what_the_targets_did(api, target, streamed):
 
 @pytest.mark.parametrize(("api", "target"), PAIRS)
 @pytest.mark.parametrize("streamed", [False, True])
-def test_the_sdk_reads_tool_calls_and_their_results_reach_the_target(provider, api, target, streamed):
+def test_the_sdk_reads_tool_calls_and_their_results_reach_the_target(api, target, streamed):
     asks = [Asks(each.name, each.arguments, id=None) for each in CALLS] if target == GENERATE else CALLS
     reply = written(api, target, Reply(["Wa", "it."], tool_calls=asks), streamed)
     items = through_sdk(api, lambda _: response(*reply), streamed)
@@ -124,12 +126,8 @@ def test_the_sdk_reads_tool_calls_and_their_results_reach_the_target(provider, a
     own = len(render(ASKED, at(api))[key])
     outputs = 2 if api in (RESPONSES, CHAT, INTERACTIONS) else 1
     given[key][own:-outputs] = items
-    path, body = request_for(api, given, bundle(target, "m2"), streamed=streamed)
-    provider.script(Reply("Done."))
-    with httpx2.Client(trust_env=False, verify=False) as http:
-        assert http.post(provider.url + path, json=body).status_code == 200
-    seen = provider.requests[-1]
-    assert (seen.api, seen.streamed, seen.model, refusals(seen)) == (target, streamed, "m2", [])
+    body = sent(target, render(translated(api, given, bundle(target)), at(target)))
+    assert refusals(SimpleNamespace(api=target, json=body, body=json.dumps(body).encode())) == []
     returned = Request(messages=body[portable_form(target).key]).messages[-1].parts
     assert [(each.call_id, each.content) for each in returned] == [(each.id, each.id) for each in said.tool_calls]
 
@@ -138,9 +136,9 @@ def test_the_sdk_reads_tool_calls_and_their_results_reach_the_target(provider, a
 def test_text_is_passed_on_as_it_comes(api, target):
     made = translator(api, target, streamed=True)
     for chunk in scripted(Reply(["one", "two"]), target):
-        sent = made.feed(chunk)
+        passed_on = made.feed(chunk)
         if b'"one"' in chunk:
-            assert b'"one"' in sent
+            assert b'"one"' in passed_on
             return
     pytest.fail("No frame had the first piece.")
 
@@ -205,6 +203,20 @@ def test_a_providers_error_keeps_its_status_and_its_hint(api, raised):
     assert made.head({"Retry-After": "9"})[1]["retry-after"] == "9"
     with pytest.raises(raised, match="Slow down"):
         through_sdk(api, lambda _: response(made, data), streamed=True)
+
+
+def test_openais_callers_get_the_code_that_they_act_on():
+    error = {"type": "error", "error": {"type": "invalid_request_error", "message": "prompt is too long: 9 > 8"}}
+    made = translator(CHAT, MESSAGES, streamed=False, status=400)
+    data = made.feed(json.dumps(error).encode()) + made.finish(clean=True)
+    assert json.loads(data)["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("target", SDK_APIS[1:])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_reply_has_one_id_which_holds_the_targets(target, streamed):
+    _, data = written(RESPONSES, target, Reply("Hi", id="theirs"), streamed)
+    assert set(re.findall(rb'"(resp_\w+)"', data)) == {b"resp_runfold_theirs"}
 
 
 def test_generate_content_streams_an_array_if_asked():

@@ -1,11 +1,13 @@
 """Bundles without files, and the official SDKs over a transport that a test answers."""
 
 import functools
+import json
 import operator
 
 import anthropic
 import httpx2
 import openai
+import pytest
 from google import genai
 
 from runfold.producers.adapters.registry import conversation_form
@@ -35,3 +37,16 @@ def sdk_call(api, answer, arguments, path=None):
     _answering[:] = [answer]
     method = operator.attrgetter(path or conversation_form(api).sdk_method.path)
     return method(_client(api.partition(".")[0]))(**arguments)
+
+
+def sent(api, arguments):
+    """Returns the body that the official SDK sends for these arguments."""
+    bodies = []
+
+    def refuse(request):
+        bodies.append(json.loads(request.content))
+        return httpx2.Response(400, json={"error": {"message": "Seen."}})
+
+    with pytest.raises(Exception, match="Seen"):
+        sdk_call(api, refuse, arguments)
+    return bodies[0]
