@@ -39,6 +39,9 @@ class ScoreSource(StrEnum):
     """The scripted provider, in the place of a judge's model."""
 
 
+JUDGES_SOURCES: Final = (ScoreSource.FUNCTION, ScoreSource.MODEL, ScoreSource.SCRIPTED)
+
+
 def is_score_stream(stream_id: str) -> bool:
     return stream_id.startswith(STREAM_PREFIX)
 

@@ -81,7 +81,7 @@ def caveats(evaluation: Evaluation) -> list[str]:
     if not evaluation.complete:
         found.append("Not every trial has run, so the figures may yet change.")
     for name, judge in evaluation.judges.items():
-        if lacking := sum(len(evaluation.unscored(role, name)) for role in evaluation.contenders):
+        if lacking := sum(evaluation.lacks_score(each, name) for each in evaluation.results):
             found.append(f"The figures of {name} leave out {lacking:,} of the accepted runs, which it did not score.")
         if judge.model:
             found.append(f"The scores of {name} are a model's judgement, by {judge.model}, and it can be wrong.")

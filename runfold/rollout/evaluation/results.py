@@ -9,13 +9,14 @@ from typing import Final, Literal, Self
 
 from pydantic import Field, computed_field
 
-from runfold.projections.views.models import View
+from runfold.projections.views.models import RunView, View
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.judges.declared import Judge
-from runfold.rollout.judges.scoring import Judgement
+from runfold.rollout.judges.scoring import ERROR_SUFFIX, Judgement
 from runfold.rollout.trials import Trial
 from runfold.schemas import RunfoldError
+from runfold.schemas.scores import JUDGES_SOURCES
 
 BundleRole = Literal["candidate", "baseline"]
 
@@ -174,6 +175,10 @@ class TrialResult(View):
     notes: list[str] = []
     """Why it was not accepted. `evaluation_named` reads them from the run, and they are stored nowhere else."""
 
+    @property
+    def total_spend(self) -> Spend:
+        return self.spend + self.interrupted + self.judging
+
 
 class Review(View):
     format: Literal[1] = 1
@@ -207,21 +212,30 @@ class Evaluation(EvaluationPlan):
         found = ((each, each.scores.get(judge, Judgement()).value) for each in self.of(role))
         return [(each, value) for each, value in found if value is not None]
 
-    def unscored(self, role: BundleRole, judge: str) -> list[TrialResult]:
-        """Returns the accepted runs that lack the judge's score, although there is something to judge."""
-        if role == "baseline" and self.judges[judge].pair:
-            return []
-        found = ((each, each.scores.get(judge, Judgement())) for each in self.of(role) if each.trial.accepted)
-        return [each for each, given in found if given.value is None and given.error != "no_answer"]
+    def lacks_score(self, result: TrialResult, judge: str) -> bool:
+        """Returns whether the run is accepted and lacks the judge's score, although there is something to judge."""
+        given = result.scores.get(judge, Judgement())
+        is_judged = result.trial.accepted and (result.role == "candidate" or not self.judges[judge].pair)
+        return is_judged and given.value is None and given.error != "no_answer"
 
     def faulted(self, result: TrialResult) -> list[str]:
         """Returns the judges that gave the run less than they need, or could not score it."""
         return [name for name, given in result.scores.items() if (given.value or 0) < self.judges[name].at_least]
 
+    def judges_comments(self, result: TrialResult, run: RunView) -> list[str]:
+        """Returns what the judges that faulted the run said. It is content, so only the run has it."""
+        versions = {name: self.judges[name].version for name in self.faulted(result)}
+        return [
+            f"{it.name}: {it.comment}"
+            for it in run.scores
+            if it.comment and it.source in JUDGES_SOURCES
+            if (it.actor or "").rpartition("@")[2] == versions.get(it.name.removesuffix(ERROR_SUFFIX))
+        ]
+
     def lacking_scores(self) -> Iterator[str]:
         """Yields what is missing of the scores that the verdict needs."""
         for name, judge in self.judges.items():
-            if judge.required and (lacking := self.unscored("candidate", name)):
+            if judge.required and (lacking := [it for it in self.of("candidate") if self.lacks_score(it, name)]):
                 causes = sorted({each.scores.get(name, Judgement()).error or "not asked" for each in lacking})
                 said = f"The judge {name} gave no score to {len(lacking):,} of its runs: {', '.join(causes)}."
                 yield f"{said} See: runfold show {lacking[0].trial.run_id}"
@@ -234,8 +248,8 @@ class Evaluation(EvaluationPlan):
     @property
     def scripted(self) -> bool:
         """Whether the scripted provider answered. One scripted trial is enough."""
-        answers = (it for each in self.results for it in (each.trial, *each.scores.values()))
-        return self.is_rehearsal or any(each.scripted for each in answers)
+        is_judge_scripted = any(it.scripted for each in self.results for it in each.scores.values())
+        return self.is_rehearsal or is_judge_scripted or any(each.trial.scripted for each in self.results)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -245,7 +259,7 @@ class Evaluation(EvaluationPlan):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def spend(self) -> Spend:
-        return sum((each.spend + each.interrupted + each.judging for each in self.results), Spend())
+        return sum((each.total_spend for each in self.results), Spend())
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -30,6 +30,7 @@ from runfold.rollout.evaluation.results import (
     BundleRole,
     Criteria,
     EvaluatedBundle,
+    EvaluatedJudge,
     Evaluation,
     EvaluationError,
     EvaluationSettings,
@@ -37,9 +38,10 @@ from runfold.rollout.evaluation.results import (
     TrialResult,
 )
 from runfold.rollout.evaluation.staleness import policy_version
+from runfold.rollout.judges.scoring import TRIES, Judges
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.targets import Clients
-from runfold.rollout.trials import Trial, attempt_ids, run_trial, supported_request
+from runfold.rollout.targets import Clients, Target
+from runfold.rollout.trials import Trial, TrialStopped, attempt_ids, run_trial, supported_request
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import UnknownRunError
 from runfold.runtime.spend.amounts import ASSUMED_OUTPUT_TOKENS
@@ -58,6 +60,7 @@ MOST_RESTARTS: Final = 10
 MAX_TRIALS: Final = 10_000
 MAX_CONCURRENCY: Final = 64
 
+_SILENT: Final = ("timeout", "provider")
 _Result = TypeVar("_Result")
 
 
@@ -92,6 +95,7 @@ class TrialRunner:
         self._ledger, self._clients, self._manifest, self._bundles = ledger, clients, manifest, bundles
         self._fixtures, self._plan = {fixture.id: fixture for fixture in corpus.fixtures}, evaluation
         self._meter, self._concurrency = meter, concurrency
+        self._judges, self._unanswered_by = Judges(ledger, manifest, clients, scripted=True), Counter[str]()
         self._results = {_Slot(each.role, each.trial.fixture_id, each.repeat): each for each in evaluation.results}
         self._answering = {each.role for each in evaluation.results if not each.trial.error}
         self._output_limits = dict.fromkeys(bundles, ASSUMED_OUTPUT_TOKENS) if has_budget else {}
@@ -110,8 +114,8 @@ class TrialRunner:
                 return
             store.save_result(self._ledger, plan, result)
             if earlier := self._results.get(slot := _Slot(result.role, result.trial.fixture_id, result.repeat)):
-                spend -= earlier.spend + earlier.interrupted
-            self._results[slot], done, spend = result, done + result.is_final, spend + result.spend + result.interrupted
+                spend, done = spend - earlier.total_spend, done - earlier.is_final
+            self._results[slot], done, spend = result, done + result.is_final, spend + result.total_spend
             progress(Progress(plan.id, done, plan.trials, spend, result))
             self._width = self._width + 1 if result.is_final else 1
             in_a_row[slot.role] = 0 if result.is_final else in_a_row[slot.role] + (not result.trial.stopped_by)
@@ -120,7 +124,29 @@ class TrialRunner:
 
         progress(Progress(plan.id, done, plan.trials, spend, None))
         self._in_parallel((functools.partial(self._try, slot) for slot in self._open_slots()), note)
-        return None if done == plan.trials else self._meter.stopped or self._unanswered()
+        if done < plan.trials:
+            return self._meter.stopped or self._unanswered()
+        unscored = sorted(filter(self._judges_left, self._results), key=lambda slot: len(self._results[slot].scores))
+        self._in_parallel((functools.partial(self._score, slot) for slot in unscored), note)
+        is_lacking = any(plan.model_copy(update={"results": list(self._results.values())}).lacking_scores())
+        return (self._meter.stopped or "Run it again to ask the judges again.") if is_lacking else None
+
+    def _judges_left(self, slot: _Slot) -> list[str]:
+        return [name for name in self._plan.judges if self._plan.lacks_score(self._results[slot], name)]
+
+    def _score(self, slot: _Slot) -> TrialResult:
+        """Has the judges score a trial. One that has not answered about several trials in a row is asked no more."""
+        result, twin = self._results[slot], self._results.get(slot._replace(role="baseline"))
+        scores, ids = dict(result.scores), (result.trial.run_id, twin.trial.run_id if twin else None)
+        with contextlib.suppress(TrialStopped), self._meter.calls():
+            for name in (each for each in self._judges_left(slot) if self._unanswered_by[each] < MOST_UNANSWERED):
+                for _ in range(TRIES):
+                    scores[name] = given = self._judges.score(self._manifest.judges[name], *ids, again=True)
+                    if given.is_final:
+                        break
+                self._unanswered_by[name] = self._unanswered_by[name] + 1 if given.error in _SILENT else 0
+        runs = self._judges.runs_about(result.trial.run_id)
+        return result.model_copy(update={"scores": scores, "judging": _spend_of(runs)})
 
     def _unanswered(self) -> str | None:
         if not (found := [each for each in self._results.values() if not (each.is_final or each.trial.stopped_by)]):
@@ -286,10 +312,13 @@ def evaluate(
         policy_version=policy_version(ledger, manifest.workflow),
         retention_version=manifest.retention_version,
         is_rehearsal=isinstance(clients, ScriptedClients),
+        judges=EvaluatedJudge.among(manifest.judges, has_baseline=bool(baseline)),
     )
     prices = prices_in_force(runtime_of(ledger).database, load_prices(ledger.settings.prices))
     _check_runnable(settings, bundles, corpus, clients)
-    _check_limits(manifest, bundles.values(), prices, budget, concurrency, rates)
+    Judges(ledger, manifest, clients).check()
+    targets = [manifest.target(judge.target) for judge in manifest.judges.values() if judge.target]
+    _check_limits(manifest, [*targets, *(each.target for each in bundles.values())], prices, budget, concurrency, rates)
     with _exclusive(ledger, settings):
         evaluation = None if fresh else _unfinished(ledger, settings)
         evaluation = evaluation or Evaluation(
@@ -335,7 +364,7 @@ def _check_runnable(
 
 def _check_limits(
     manifest: Manifest,
-    bundles: Iterable[Bundle],
+    targets: Iterable[Target],
     prices: Prices,
     budget: Budget,
     concurrency: int,
@@ -346,7 +375,7 @@ def _check_limits(
     for name in rates.keys() - manifest.targets.keys():
         raise EvaluationError(f"A rate is for the target {name!r:.80}. {choices(name, manifest.targets)}")
     usage = Usage(certainty="final", input_tokens=1, output_tokens=1)
-    for target in (bundle.target for bundle in bundles if budget.usd is not None):
+    for target in targets if budget.usd is not None else ():
         context = PricingContext(target.provider, target.model, datetime.now(UTC))
         if prices.parts(usage, context)[0].cost.status != PRICED:
             raise EvaluationError(

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import numbers
 import sys
-import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Final
 
@@ -17,6 +16,7 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.producers.recording.headers import RunHeaders
 from runfold.projections.views.models import RunView, ScoreView, View
 from runfold.rollout import portable
+from runfold.rollout.judges.attempts import Attempt
 from runfold.rollout.judges.declared import Judge
 from runfold.rollout.judges.rubrics import questions
 from runfold.rollout.judges.subjects import NoScore, Subject, subject_of
@@ -41,7 +41,7 @@ ERROR_SUFFIX: Final = ".error"
 
 _LASTING: Final = ("not_captured", "redacted", "damaged", "gone", "no_answer", "too_long")
 _MOST_STUCK: Final = 4
-_COMMENT_CHARS: Final = 1000
+_COMMENT_CHARS: Final = 3000
 
 _Scored = tuple[float, str | None, ScoreSource]
 
@@ -85,12 +85,14 @@ class Judges:
         self._ledger, self._manifest, self._scripted = ledger, manifest, scripted
         self._clients = clients or Clients(ledger)
         self._modules: dict[str, types.ModuleType] = {}
-        self._stuck: defaultdict[str, list[threading.Thread]] = defaultdict(list)
+        self._stuck: defaultdict[str, list[Attempt]] = defaultdict(list)
 
     def check(self) -> None:
         """Raises JudgeError if a judge could score no run at all. It sends nothing."""
         for judge in self._manifest.judges.values():
             try:
+                if judge.required and runtime_of(self._ledger).redactor and not judge.allow_redacted:
+                    raise NoScore("redacted", "The ledger redacts. To judge redacted text, set allow_redacted.")
                 self._in_time(judge, self._function if judge.function else self._check_target)
             except NoScore as error:
                 raise JudgeError(f"The judge {judge.name} cannot work. {error}") from None
@@ -98,7 +100,7 @@ class Judges:
     def score(self, judge: Judge, run_id: str, twin_id: str | None = None, *, again: bool = False) -> Judgement:
         """Returns the judgement of the run, and makes one try at it unless that is final. A pair needs `twin_id`.
 
-        With `again`, it also tries where it has given up. Only the ledger's own errors are raised.
+        With `again`, it also tries where it has given up. It raises only the ledger's errors, and a budget's refusal.
         """
         runtime = runtime_of(self._ledger)
         run = self._view(run_id)
@@ -125,6 +127,11 @@ class Judges:
         give_score(runtime, run_id, draft, f"{_basis(run)}-{tries}-")
         return found
 
+    def runs_about(self, run_id: str) -> list[RunView]:
+        """Returns the runs in which models have judged that run."""
+        found = (self._view(judge_run_id(each, run_id)) for each in self._manifest.judges.values() if each.rubric)
+        return list(filter(None, found))
+
     def _view(self, run_id: str) -> RunView | None:
         """Returns the run with all that this process wrote, so that a worker that lags has nothing judged twice."""
         with contextlib.suppress(LookupError):
@@ -139,26 +146,14 @@ class Judges:
         raise NoScore("gone", "The run, or the one to compare it with, is not in the ledger.")
 
     def _in_time(self, judge: Judge, work: Callable[..., Any], *arguments: object) -> Any:
-        """Returns `work(judge, *arguments)`, from a thread that is in no run. Any failure is a NoScore."""
         stuck = self._stuck[judge.name] = [each for each in self._stuck[judge.name] if each.is_alive()]
         if len(stuck) >= _MOST_STUCK:  # Python cannot end a thread.
             raise NoScore("timeout", f"It has not returned from {len(stuck)} earlier runs.")
-        result: Future[Any] = Future()
-
-        def call() -> None:
-            try:
-                result.set_result(work(judge, *arguments))
-            except BaseException as error:
-                said = NoScore("raised", f"{type(error).__name__}: {error}")
-                result.set_exception(error if isinstance(error, NoScore) else said)
-
-        thread = threading.Thread(target=call, name="runfold-judge", daemon=True)
-        thread.start()
+        attempt = Attempt(functools.partial(work, judge, *arguments), judge.timeout_seconds)
         try:
-            return result.result(judge.timeout_seconds)
-        except TimeoutError:
-            self._stuck[judge.name].append(thread)
-            raise NoScore("timeout", f"It took over {judge.timeout_seconds:g} s.") from None
+            return attempt.result()
+        finally:
+            self._stuck[judge.name] += [attempt] if attempt.is_alive() else []
 
     def _function(self, judge: Judge) -> Callable[..., Any]:
         file, _, name = (judge.function or "").rpartition(":")
@@ -216,9 +211,7 @@ class Judges:
                 values.append(worth[reply.output["verdict"]])
                 replies.append(reply)
         source = ScoreSource.SCRIPTED if any(each.scripted for each in replies) else ScoreSource.MODEL
-        reasons = [
-            each.output["reason"][: _COMMENT_CHARS // 3] if judge.pair else each.output["reason"] for each in replies
-        ]
+        reasons = [each.output["reason"][: _COMMENT_CHARS // 3] for each in replies]
         comment = "With this run first: {} With it second: {}".format(*reasons) if judge.pair else reasons[0]
         return sum(values) / len(values), comment, source
 

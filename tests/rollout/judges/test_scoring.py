@@ -226,6 +226,8 @@ def test_content_that_is_missing_or_changed_is_not_judged(ledger, world):
     world.chat(ledger, "silent")
     with Ledger(redact=lambda text: text.replace("idiot", "[word]")) as private:
         world.chat(private, "hooked", "You idiot.")
+        with pytest.raises(JudgeError, match="set allow_redacted"):
+            Judges(private, world.manifest(FUNCTION)).check()
     score = world.judge(ledger, RUBRIC)
     found = [score(run_id) for run_id in ("bare", "long", "silent", "hooked")]
     assert [each.error for each in found] == ["not_captured", "too_long", "no_answer", "redacted"]
