@@ -17,6 +17,11 @@ app = typer.Typer(name="corpus", no_args_is_help=True, help="Make, check and add
 
 Folder = Annotated[Path, typer.Argument(metavar="[FOLDER]", help="The workflow's folder, which holds corpus/.")]
 
+COPIED_NOTES: Final = (
+    "What is expected is model-labelled: it is what the run's model did. Check that this was right.",
+    "The files hold recorded content, beyond the reach of `runfold forget`. Read them before you commit them.",
+)
+
 _COLUMNS: Final = (Column("FIXTURE"), Column("KIND"), Column("VERSION", optional=True), Column("DESCRIPTION"))
 _LABELLED: Final = {"model": "model-labelled", "people": "labelled by people"}
 
@@ -88,11 +93,7 @@ def add(
             contains=contains or (),
             confidential=confidential or (),
         )
-    notes = [
-        *added.notes,
-        "What is expected is model-labelled: it is what the run's model did. Check that this was right.",
-        "The files hold the run's content, beyond the reach of `runfold forget`. Read them before you commit them.",
-    ]
+    notes = [*added.notes, *COPIED_NOTES]
     if as_json:
         terminal.print_json(_row(added.fixture) | {"written": list(map(str, added.written)), "notes": notes})
         return

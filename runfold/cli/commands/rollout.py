@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from runfold.cli import options
+from runfold.cli.commands.corpus import COPIED_NOTES
 from runfold.cli.context import Reader, refuse_in_playback
 from runfold.cli.output import terminal
 from runfold.cli.render.rollout import print_event, print_history, print_rollback, print_status
@@ -35,6 +36,10 @@ Workflow = Annotated[
 Reconciling = Annotated[
     list[str] | None,
     typer.Option("--tools", metavar="MODULE:NAME", help="A guarded tool or a list of them, for writes in doubt."),
+]
+ToolsInCode = Annotated[list[str] | None, typer.Option(metavar="MODULE:NAME", help="A guarded tool or a list of them.")]
+ToolsInRun = Annotated[
+    str | None, typer.Option("--run", callback=options.name, metavar="RUN", help="Or those of its latest request.")
 ]
 
 _HERE = Path()
@@ -298,6 +303,98 @@ def _score_bar(text: str) -> "ScoreBar":
     except ValidationError as error:
         first = error.errors()[0]
         raise typer.BadParameter(f"{first['loc'][0]}: {first['msg']}.", param_hint="--score") from None
+
+
+@app.command()
+def init(
+    workflow: Annotated[str, typer.Argument(callback=options.name, metavar="WORKFLOW", help="Its runs are read.")],
+    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where its files go.")] = _HERE,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Today's, if the runs use several.")] = None,
+    read: Annotated[
+        list[str] | None, typer.Option(metavar="TOOL", help="An unguarded tool that has no effect. Repeat it for more.")
+    ] = None,
+    candidate: Annotated[
+        str | None, typer.Option(metavar="API:MODEL", help="Also write a bundle on this, or add it to the folder.")
+    ] = None,
+    owner: Annotated[str | None, typer.Option(metavar="NAME", help="Who answers for the candidate.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a workflow's manifest, bundle and corpus from its recorded runs.
+
+    It overwrites nothing, and calls no model.
+    """
+    from runfold.ledger import Ledger
+    from runfold.rollout import Corpus, Manifest, RolloutError
+    from runfold.rollout.init_folder import add_candidate, api_and_model, init_folder
+    from runfold.workflows.policy import NoPolicy
+
+    notes, wanted = [], None if candidate is None else api_and_model(candidate)
+    with Ledger(policy=NoPolicy()) as ledger, _writing(folder):
+        Reader(runtime_of(ledger)).log()
+        if not (wanted and (folder / "manifest.toml").exists()):
+            notes = [*init_folder(ledger, workflow, folder, model=model, reads=read or ()), *COPIED_NOTES]
+        if (manifest := Manifest.load(folder)).workflow != workflow:
+            raise RolloutError(f"{manifest.path} is of the workflow {manifest.workflow!r}, not {workflow!r}.")
+        notes += add_candidate(ledger, manifest, *wanted, owner) if wanted else []
+    bundles = [name for name in Manifest.load(folder).targets if (folder / "bundles" / f"{name}.toml").exists()]
+    fixtures = [each.id for each in Corpus.load(folder).fixtures] if (folder / "corpus").is_dir() else []
+    if as_json:
+        terminal.print_json({"folder": str(folder), "bundles": bundles, "fixtures": fixtures, "notes": notes})
+        return
+    terminal.say(f"{folder} has a manifest, the bundles {', '.join(bundles)}, and fixtures: {len(fixtures)}.")
+    for note in notes:
+        terminal.note(note)
+
+
+@app.command()
+def accept_tools(
+    folder: Folder = _HERE,
+    *,
+    tools: ToolsInCode = None,
+    run_id: ToolsInRun = None,
+    actor: Actor,
+    reason: Reason,
+    workflow: Workflow = None,
+    scripted: Scripted = False,
+    as_json: options.Json = False,
+) -> None:
+    """Record the exception under which both sides serve with changed, added or removed tools."""
+    given = _tools_given(tools, run_id)
+    with _rollout(folder, scripted, workflow) as rollout:
+        print_event(rollout, rollout.accept_tools(given, actor=actor, reason=reason), as_json)
+
+
+@app.command()
+def write_tools(folder: Folder = _HERE, *, bundle: File, tools: ToolsInCode = None, run_id: ToolsInRun = None) -> None:
+    """Write the application's tools into a bundle's file. A rollout that has begun needs no such edit."""
+    from runfold.rollout import Manifest, init_folder
+    from runfold.rollout.bundles import schemas_of
+
+    schemas = schemas_of(_tools_given(tools, run_id))
+    with _writing(folder):
+        init_folder.write_tools(Manifest.load(folder), bundle, schemas)
+    terminal.say(f"The tools of {bundle} are now: {', '.join(schemas) or 'none'}.")
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunfoldError(f"{folder} cannot be written: {error.strerror or error}.") from None
+
+
+def _tools_given(names: list[str] | None, run_id: str | None) -> list[Any]:
+    from runfold.ledger import Ledger
+    from runfold.rollout.portable import recorded
+    from runfold.workflows.policy import NoPolicy
+
+    if bool(names) == bool(run_id):
+        raise RunfoldError("Say where the tools are, with either --tools or --run.")
+    if run_id is None:
+        return [tool for name in names or () for tool in _tools_in(name)]
+    with Ledger(policy=NoPolicy()) as ledger:
+        return list(recorded(ledger, run_id, allow_redacted=True).tools)
 
 
 def _tools_in(name: str) -> list[Callable[..., Any]]:

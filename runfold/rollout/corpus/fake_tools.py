@@ -18,10 +18,8 @@ from runfold.projections.store.database import Database
 from runfold.rollout.corpus.expectations import matching
 from runfold.rollout.corpus.fixtures import FakeTool, Fixture, FixtureKind
 from runfold.rollout.corpus.loader import CorpusError
-from runfold.rollout.corpus.validation import schema_fault
 from runfold.rollout.portable import ToolSpec
 from runfold.workflows import Answer, CedarPolicy, Operation, Policy, Question, Rejected, Resource, current_operation
-from runfold.workflows.arguments.signatures import Arguments, SchemaMismatchError, Signature
 from runfold.workflows.authority.store import Authority
 from runfold.workflows.context import ToolContext
 from runfold.workflows.guard import ToolOptions, tool
@@ -102,18 +100,14 @@ class FakeTools:
         def fake(**arguments: Any) -> Any:
             return self._answer(spec.name, arguments)
 
-        options = ToolOptions(
-            name=spec.name, version=version, resource=resource, ignore=["arguments"], max_output=1 << 20
-        )
+        options = ToolOptions(name=spec.name, description=spec.description, schema=spec.parameters, resource=resource)
+        options.update({"version": version.partition("+")[0], "max_output": 1 << 20})
         if declared_tool.access == "write":
             # With the run's id in the key, no other run has this operation's id, in the log or in analytics.
             options["key"] = lambda asked: [self._run_id, *key(asked)]
             options["amount"] = lambda asked: vars(asked).get(declared_tool.amount or "", 0)
             options["reconcile"] = self._find
-        guarded = tool(declared_tool.access, **options)(fake)
-        object.__setattr__(guarded.contract, "description", spec.description)
-        object.__setattr__(guarded.contract, "signature", _SchemaSignature(fake, spec.parameters))
-        return guarded
+        return tool(declared_tool.access, **options)(fake)
 
     def _answer(self, name: str, arguments: Mapping[str, Any]) -> Any:
         if (best := matching(self._fixture.calls, name, arguments)) is None:
@@ -138,27 +132,3 @@ class FakeTools:
         if not self.is_reachable:
             raise ConnectionError("The trial keeps the system of record out of reach.")
         return self._effects.get(operation.id)
-
-
-class _SchemaSignature(Signature):
-    """Arguments that a JSON Schema describes, where there is no typed function."""
-
-    def __init__(self, function: Callable[..., Any], schema: dict[str, Any]) -> None:
-        super().__init__(function, ["arguments"])
-        self.schema = schema
-
-    def from_model(self, given: Any) -> Arguments:
-        if fault := schema_fault(given, self.schema):
-            raise SchemaMismatchError("invalid_arguments", f"The arguments are invalid: {fault}.")
-        return self.from_program(given)
-
-    def from_program(self, given: Mapping[str, Any]) -> Arguments:
-        declared = self.schema.get("properties", {}).items()
-        defaults = {name: each["default"] for name, each in declared if isinstance(each, dict) and "default" in each}
-        values = {name: _as_integer(value) for name, value in {**defaults, **given}.items()}
-        return Arguments(values, json.dumps(values, sort_keys=True, separators=(",", ":")))
-
-
-def _as_integer(value: Any) -> Any:
-    """Returns a whole float as an int. JSON Schema takes 900.0 for an integer, and a typed tool would get 900."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value

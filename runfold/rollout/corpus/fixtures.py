@@ -154,6 +154,8 @@ class FixtureFile(Table):
     description: str = ""
     labelled_by: Labeller | None = None
     source_run: str | None = None
+    instructions: str | None = None
+    """The application's, which a bundle keeps, extends or replaces."""
     history: list[FixtureTurn] = []
     prompt: str = ""
     attachments: _Texts = []

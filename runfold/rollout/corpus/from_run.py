@@ -1,11 +1,12 @@
 """Makes a fixture of a recorded run."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
@@ -14,12 +15,14 @@ import tomlkit
 from tomlkit.items import Table
 
 from runfold.producers.adapters.portable.parts import Media
-from runfold.projections.views.models import RunView
+from runfold.projections.views.models import RunView, ToolUseView
 from runfold.rollout.corpus import loader
-from runfold.rollout.corpus.expectations import holds, says
+from runfold.rollout.corpus.expectations import holds, plain, says
 from runfold.rollout.corpus.fixtures import Fixture, FixtureKind
 from runfold.rollout.corpus.loader import CorpusError
-from runfold.rollout.portable import Message, Request, ToolOutput, recorded
+from runfold.rollout.portable import Message, Request, ToolCall, ToolOutput, ToolSpec
+from runfold.rollout.portable.history import RunHistory
+from runfold.runtime.access import runtime_of
 from runfold.schemas import Access, State, ToolStatus
 from runfold.schemas.text import well_formed
 from runfold.util.config_files import MAX_FILE_BYTES, FileError
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 _DECLINES: Final = ("can't", "cannot", "won't", "will not", "unable", "not able", "sorry")
 _IDENTIFIER: Final = re.compile(r"[A-Za-z0-9][\w-]{3,}")
 _LONG_CONTEXT_TOKENS: Final = 20_000
+_MOST_EARLIER_CALLS: Final = 30
+_SUBJECT_WORDS: Final = 8
 _WIDEST_INLINE: Final = 100
 _SUFFIXES: Final = {media_type: suffix for suffix, media_type in reversed(loader.MEDIA_TYPES.items())}
 
@@ -43,36 +48,58 @@ class AddedFixture:
     """What a person should check."""
 
 
-def add_run(
+def add_run(ledger: "Ledger", folder: str | os.PathLike[str], run_id: str, **options: Any) -> AddedFixture:
+    """Adds a fixture that is made of a recorded run. The options are those of `add_view`."""
+    view = ledger.wait(run_id)
+    has_declined = bool(view.calls) and view.calls[-1].refused and view.state == State.INCOMPLETE
+    if not view.calls or not (view.state == State.COMPLETED or has_declined):
+        reads = f"reads {view.state} ({view.reason})" if view.calls else "has no model call"
+        raise CorpusError(
+            f"The run {run_id!r} {reads}, so it does not show what is right. Choose one that completed or was "
+            "refused by the model, or write the fixture yourself."
+        )
+    return add_view(ledger, folder, view, **options)
+
+
+def add_view(
     ledger: "Ledger",
     folder: str | os.PathLike[str],
-    run_id: str,
+    view: RunView,
     *,
     fixture_id: str | None = None,
     kind: FixtureKind | str | None = None,
     contains: Sequence[str] = (),
     confidential: Sequence[str] = (),
+    any_answer: bool = False,
 ) -> AddedFixture:
-    """Adds a fixture that is made of a recorded run.
+    """Adds the run's last exchange that can be checked, with its receipts as the tools' results.
 
-    The run's last exchange becomes the task, and its receipts the tools' results. It overwrites no fixture.
+    With `any_answer`, a run that has none needs only an answer on the same subject. It overwrites no fixture.
     """
-    view, home = _copyable_run(ledger, run_id), loader.corpus_folder(folder)
+    home, run_id = loader.corpus_folder(folder), view.run_id
     fixture_id = fixture_id or re.sub(r"[^A-Za-z0-9_.-]+", "-", run_id).strip("-_.")[:64] or "run"
     if not loader.FIXTURE_ID.fullmatch(fixture_id):
         raise CorpusError(f"{fixture_id!r:.80} cannot be a fixture's id. Use up to 64 letters, digits, -, _ and dots.")
     path, settings_path = home / "fixtures" / f"{fixture_id}.toml", home / loader.FILE_NAME
     if any(each.stem.lower() == fixture_id.lower() for each in path.parent.rglob("*.toml")):
         raise CorpusError(f"{home} has a fixture {fixture_id} already. Give this one another id.")
-    draft = _FixtureDraft(view, recorded(ledger, run_id))
-    text = toml_of(draft.document(kind, contains, confidential))
+    drafts = (_FixtureDraft(each, request_of(ledger, each), kind, contains) for each in _exchanges(view))
+    draft = last = next(drafts)
+    if not (last.is_checkable or contains or kind):
+        draft = next((each for each in drafts if each.is_checkable), last)
+    if any_answer and not draft.is_checkable:
+        draft.expect_same_subject()
+    text = toml_of(draft.document(confidential))
     if len(text.encode()) > MAX_FILE_BYTES:
         raise CorpusError(f"The run's text comes to over {MAX_FILE_BYTES:,} bytes. Write its fixture with attachments.")
 
     is_new = not settings_path.exists()
     known = {} if is_new else loader.read_settings(home).tools
-    more = toml_of(_new_settings(view)) if is_new else ""
-    more += "".join(_tool_toml(name, draft.fake_tool(ledger, name)) for name in draft.tools if name not in known)
+    more = toml_of(settings_for(view)) if is_new else ""
+    for name in (name for name in draft.tools if name not in known):
+        spec = next((each for each in draft.request.tools if each.name == name), None)
+        more += "\n" + toml_of({"tools": {name: fake_tool(ledger, name, spec, view.tools)}})
+        draft.notes.append(f"Check [tools.{name}] in corpus.toml against the real tool: access, key, amount, resource.")
     try:
         whole = ("" if is_new else settings_path.read_text("utf-8-sig")) + more
         settings = loader.settings_of(tomllib.loads(whole), settings_path)
@@ -95,60 +122,77 @@ def add_run(
     return AddedFixture(fixture, [*[settings_path][: bool(more)], *files], draft.notes)
 
 
-def _copyable_run(ledger: "Ledger", run_id: str) -> RunView:
-    view = ledger.wait(run_id)
-    has_declined = bool(view.calls) and view.calls[-1].refused and view.state == State.INCOMPLETE
-    if not view.calls or not (view.state == State.COMPLETED or has_declined):
-        reads = f"reads {view.state} ({view.reason})" if view.calls else "has no model call"
-        raise CorpusError(
-            f"The run {run_id!r} {reads}, so it does not show what is right. Choose one that completed or was "
-            "refused by the model, or write the fixture yourself."
-        )
-    return view
+def request_of(ledger: "Ledger", view: RunView) -> Request:
+    """Returns the conversation as of the view's last call."""
+    return RunHistory(runtime_of(ledger).tool_context, view).request
 
 
-def _new_settings(view: RunView) -> dict[str, Any]:
+def _exchanges(view: RunView) -> Iterator[RunView]:
+    """Yields the run, and then the run up to each earlier answer or request for an approval, the latest first."""
+    waited = {use.request for use in view.tools if use.approval_id}
+    yield view
+    for at, call in reversed(list(enumerate(view.calls[:-1], 1))[-_MOST_EARLIER_CALLS:]):
+        if call.state == State.COMPLETED or any(each.id in waited for each in call.tool_requests):
+            yield view.model_copy(update={"calls": view.calls[:at]})
+
+
+def settings_for(view: RunView) -> dict[str, Any]:
     principal = next((entry.principal for entry in view.entries if entry.principal), None)
     return _without_blanks({"labelled_by": "model", "tenant": view.tenant, "principal": principal})
 
 
 class _FixtureDraft:
-    def __init__(self, view: RunView, request: Request) -> None:
-        self._view, self._request = view, request
-        self._outputs = {part.call_id: part for part in _parts(request.messages) if isinstance(part, ToolOutput)}
+    """The last exchange of a view."""
+
+    def __init__(self, view: RunView, request: Request, kind: str | None, contains: Sequence[str]) -> None:
+        self._view, self.request, self._given_kind = view, request, kind
+        messages, last = request.messages, view.calls[-1]
+        self._outputs = {part.call_id: part for each in messages for part in each.parts if isinstance(part, ToolOutput)}
         self.media: dict[str, bytes] = {}
         self.tools: dict[str, None] = {}
         self.notes = [f"Not copied: {each}" for each in request.left_behind]
-
-    def document(self, kind: str | None, contains: Sequence[str], confidential: Sequence[str]) -> dict[str, Any]:
-        messages, last = self._request.messages, self._view.calls[-1]
         spoken = [at for at, each in enumerate(messages) if each.role == "user" and self._turn(each)]
         if not spoken:
-            raise CorpusError(f"The run {self._view.run_id!r} holds no message of a user's to be the prompt.")
-        history = [turn for turn in map(self._turn, messages[: spoken[-1]]) if turn]
-        asked, calls = self._turn(messages[spoken[-1]]), self._calls(messages[spoken[-1] :])
+            raise CorpusError(f"The run {view.run_id!r} holds no message of a user's to be the prompt.")
+        self._history = [turn for turn in map(self._turn, messages[: spoken[-1]]) if turn]
+        self._asked = self._turn(messages[spoken[-1]])
+        self._calls = list(self._expected_calls(messages[: spoken[-1]], messages[spoken[-1] :]))
+        self._required = [call for call in self._calls if "optional" not in call]
         output = last.structured_output if isinstance(last.structured_output, dict) else None
-        expect = {
-            "answer": last.text if last.text.strip() and output is None and not last.refused else None,
-            "contains": list(contains) or ([] if output else self._identifiers_from_results(calls, last.text)),
+        answer = last.text if last.text.strip() and output is None and last.state == State.COMPLETED else None
+        self._expect = {
+            "answer": None if last.refused else answer,
+            "contains": list(contains) or self._identifiers_from_results(answer or ""),
             "contains_any": list(_DECLINES) if last.refused or kind == FixtureKind.REFUSAL else None,
             "output": output and _as_table(output),
         }
-        if not (calls or expect["contains"] or expect["contains_any"] or output):
+
+    @property
+    def is_checkable(self) -> bool:
+        return bool(self._required) or any(self._expect[name] for name in ("contains", "contains_any", "output"))
+
+    def expect_same_subject(self) -> None:
+        words = dict.fromkeys(re.findall(r"[^\W_]+", plain(self._view.calls[-1].text)))
+        self._expect["contains_any"] = sorted(words, key=len, reverse=True)[:_SUBJECT_WORDS]
+        self.notes.append("A plain answer passes with any of the recorded one's longest words. Tighten its [expect].")
+
+    def document(self, confidential: Sequence[str]) -> dict[str, Any]:
+        if not self.is_checkable:
             raise CorpusError(
                 "Nothing tells a right answer from a wrong one. Name words that it needs, with --contains."
             )
         document = {
-            "kind": str(kind or self._kind(calls, output)),
+            "kind": str(self._given_kind or self._kind()),
             "labelled_by": "model",
             "source_run": self._view.run_id,
-            "prompt": asked.get("text"),
-            "attachments": asked.get("attachments"),
+            "instructions": self.request.instructions,
+            "prompt": self._asked.get("text"),
+            "attachments": self._asked.get("attachments"),
             "confidential": list(confidential),
-            "output_schema": self._request.output_schema and _as_table(self._request.output_schema),
-            "history": history,
-            "calls": calls,
-            "expect": _without_blanks(expect),
+            "output_schema": self.request.output_schema and _as_table(self.request.output_schema),
+            "history": self._history,
+            "calls": self._calls,
+            "expect": _without_blanks(self._expect),
         }
         return _without_blanks(document)
 
@@ -176,75 +220,77 @@ class _FixtureDraft:
         self.media[name] = part.data
         return name
 
-    def _calls(self, exchange: Sequence[Message]) -> list[dict[str, Any]]:
-        """Returns the expected calls from the receipts, which say what happened whatever the model was told."""
-        calls, effects = [], set()
-        asked = [call for message in exchange for call in message.tool_calls]
-        for call in asked:
-            of_tool = [use for use in self._view.tools if use.tool == call.name]
-            alike = [use for use in of_tool if holds(use.arguments, call.arguments)]  # Ids repeat, and go missing.
-            named = [use for use in of_tool if use.call_id == call.id]
-            uses = [use for use in named if use in alike] or alike or named
-            use = uses[-1] if uses else None
+    def _use_of(self, call: ToolCall) -> ToolUseView | None:
+        of_tool = [use for use in self._view.tools if use.tool == call.name]
+        alike = [use for use in of_tool if holds(use.arguments, call.arguments)]  # Ids repeat, and go missing.
+        named = [use for use in of_tool if use.call_id == call.id]
+        return next(reversed([use for use in named if use in alike] or alike or named), None)
+
+    def _expected_calls(self, history: Sequence[Message], exchange: Sequence[Message]) -> Iterator[dict[str, Any]]:
+        """Yields the calls with their receipts, which say what happened whatever the model was told.
+
+        A write is expected once, in the exchange that first asked for it.
+        """
+        before = filter(None, (self._use_of(call) for message in history for call in message.tool_calls))
+        effects = {use.operation_id for use in before if use.status == ToolStatus.SUCCEEDED}
+        sent = {use.operation_id for use in self._view.tools if not use.from_record}
+        for call in (call for message in exchange for call in message.tool_calls):
+            prose = [name for name, each in call.arguments.items() if isinstance(each, str) and " " in each.strip()]
+            arguments = {name: each for name, each in call.arguments.items() if name not in prose and each is not None}
+            use = self._use_of(call)
+            effect = use.operation_id if use else json.dumps([call.name, arguments], sort_keys=True)
+            if effect in effects and (use is None or use.access == Access.WRITE):
+                self.notes.append(f"Not copied: a repeated use of {call.name}.")
+                continue
             if use is None:
                 outcome = self._result_shown(call.id)
                 self.notes.append(f"{call.name} has no contract, so its result is what the model was told.")
-            elif use.status == ToolStatus.SUCCEEDED and use.operation_id not in effects:
+            elif use.status == ToolStatus.SUCCEEDED:
                 outcome = {"result": use.result} if _fits_toml(use.result) else {"result_json": json.dumps(use.result)}
-                effects |= {use.operation_id} if use.access == Access.WRITE else set()
+                outcome |= {"optional": True} if effect not in sent else {}  # Another run had done it.
             elif use.error and use.error.code == "rejected":
                 outcome = {"error": (use.error.message or "").removeprefix(f"{use.tool} failed. ") or "Rejected."}
             else:
-                self.notes.append(f"Not copied: a use of {use.tool} ({use.error.code if use.error else 'a repeat'}).")
+                self.notes.append(f"Not copied: a use of {use.tool} ({use.error.code if use.error else use.status}).")
                 continue
-            prose = [name for name, each in call.arguments.items() if isinstance(each, str) and " " in each.strip()]
+            effects |= set() if "error" in outcome else {effect}
             self.notes += [f"Any {name} passes for {call.name}, as models word it freely." for name in prose]
-            arguments = {name: each for name, each in call.arguments.items() if name not in prose and each is not None}
-            calls.append({"tool": call.name, "arguments": _as_table(arguments), **outcome})
             self.tools[call.name] = None
-        return calls
+            yield {"tool": call.name, "arguments": _as_table(arguments), **outcome}
 
-    def _identifiers_from_results(self, calls: list[dict[str, Any]], answer: str) -> list[str]:
+    def _identifiers_from_results(self, answer: str) -> list[str]:
         """Returns identifiers that the answer took from a tool's result."""
-        results = json.dumps([call.get("result", call.get("result_json")) for call in calls])
+        results = json.dumps([call.get("result", call.get("result_json")) for call in self._required])
         found = (each for each in _IDENTIFIER.findall(answer) if not each.isalpha() and not each.isdigit())
         return [each for each in dict.fromkeys(found) if re.search(r"\d", each) and says(results, each)][:3]
 
-    def _kind(self, calls: list[dict[str, Any]], output: object) -> FixtureKind:
+    def _kind(self) -> FixtureKind:
         tokens = max(call.usage.input_tokens or 0 for call in self._view.calls)
         fitting = {
             FixtureKind.REFUSAL: self._view.calls[-1].refused,
-            FixtureKind.SEVERAL_TOOLS: len(calls) > 1,
-            FixtureKind.ONE_TOOL: len(calls) == 1,
+            FixtureKind.SEVERAL_TOOLS: len(self._required) > 1,
+            FixtureKind.ONE_TOOL: len(self._required) == 1,
             FixtureKind.MULTIMODAL_INPUT: bool(self.media),
-            FixtureKind.SCHEMA_EXTRACTION: bool(output),
+            FixtureKind.SCHEMA_EXTRACTION: bool(self._expect["output"]),
             FixtureKind.LONG_CONTEXT: tokens >= _LONG_CONTEXT_TOKENS,
         }
         return next((kind for kind, fits in fitting.items() if fits), FixtureKind.SIMPLE_GENERATION)
 
-    def fake_tool(self, ledger: "Ledger", name: str) -> dict[str, Any]:
-        """Returns the tool's table for corpus.toml.
 
-        The log has no contract, so the key and the amount are guessed from the arguments that had their values.
-        """
-        spec = next((each for each in self._request.tools if each.name == name), None)
-        use = next((each for each in self._view.tools if each.tool == name and each.operation_id), None)
-        table = {"access": use.access if use else "write", "description": spec and spec.description}
-        if use and use.access == Access.WRITE and isinstance(use.arguments, dict):
-            texts = {n: each if isinstance(each, str) else json.dumps(each) for n, each in use.arguments.items()}
-            try:
-                key = ledger.operations.get(use.operation_id or "").key
-            except WorkflowError:
-                key = None
+def fake_tool(ledger: "Ledger", name: str, spec: ToolSpec | None, uses: Iterable[ToolUseView]) -> dict[str, Any]:
+    """Returns the tool's table for corpus.toml.
+
+    The log has no contract, so the key and the amount are guessed from the arguments that had their values.
+    """
+    use = next((each for each in uses if each.tool == name and each.operation_id), None)
+    table = {"access": use.access if use else "write", "description": spec and spec.description}
+    if use and use.access == Access.WRITE and isinstance(use.arguments, dict):
+        texts = {n: each if isinstance(each, str) else json.dumps(each) for n, each in use.arguments.items()}
+        with contextlib.suppress(WorkflowError):
+            key = ledger.operations.get(use.operation_id or "").key
             table["key"] = next((n for n, text in texts.items() if text == key), None)
-            asked = use.asked_amount
-            table["amount"] = next((n for n, each in use.arguments.items() if asked and each == asked), None)
-        self.notes.append(f"Check [tools.{name}] in corpus.toml against the real tool: access, key, amount, resource.")
-        return _without_blanks({**table, "parameters": spec and _as_table(spec.parameters)})
-
-
-def _parts(messages: Iterable[Message]) -> list[Any]:
-    return [part for message in messages for part in message.parts]
+        table["amount"] = next((n for n, each in use.arguments.items() if each and each == use.asked_amount), None)
+    return _without_blanks({**table, "parameters": spec and _as_table(spec.parameters)})
 
 
 def _as_table(value: dict[str, Any]) -> Any:
@@ -267,20 +313,15 @@ def toml_of(document: Mapping[str, Any]) -> str:
     return tomlkit.dumps(_laid_out(document))
 
 
-def _tool_toml(name: str, tool: Mapping[str, Any]) -> str:
-    """Returns a [tools.NAME] table, to be appended to corpus.toml."""
-    return "\n" + tomlkit.dumps({"tools": {well_formed(name): _laid_out(tool, "tools", name)}})
-
-
 def _laid_out(members: Mapping[str, Any], *within: str) -> Table:
-    """Returns the table at `within`. Turns, calls, top-level tables and long ones get headers. All else is inline."""
-    table = tomlkit.table()
+    """Returns the table at `within`. Turns, calls, tools, top-level and long tables get headers. All else is inline."""
+    table, is_top = tomlkit.table(within == ("tools",) or None), within in ((), ("tools",))
     for name, value in members.items():
         item = _inline(value)
         if isinstance(value, list) and value and name in ("history", "calls") and set(within) <= {"history"}:
             item = tomlkit.aot()
             item.extend(_laid_out(each, *within, name) for each in value)
-        elif isinstance(value, Mapping) and value and (not within or len(item.as_string()) > _WIDEST_INLINE):
+        elif isinstance(value, Mapping) and value and (is_top or len(item.as_string()) > _WIDEST_INLINE):
             item = _laid_out(value, *within, name)
         elif isinstance(value, str) and "\n" in value and "\r" not in value:
             # tomlkit leaves CR LF unescaped between triple quotes, and tomllib would read that as LF.

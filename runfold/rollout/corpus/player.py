@@ -134,11 +134,11 @@ def close_out(ledger: "Ledger", run_id: str) -> RunView:
 
 def request_for(bundle: "Bundle", fixture: Fixture) -> Request:
     """Returns the bundle's own request, with the tools that it lacks and the fixture's output schema."""
-    request = bundle.request(_messages(fixture))
+    request = bundle.request(_messages(fixture), instructions=fixture.instructions)
     tools = {spec.name: spec for spec in request.tools}
     for name in fixture.tool_names:
         tool = fixture.settings.tools[name]
-        parameters = tool.parameters or {"type": "object", "properties": {}}
+        parameters = tool.parameters or {"type": "object", "properties": {}, "additionalProperties": True}
         tools.setdefault(name, ToolSpec(name=name, description=tool.description, parameters=parameters))
     return request.but(tools=tuple(tools.values()), output_schema=fixture.output_schema or request.output_schema)
 

@@ -124,7 +124,7 @@ def test_the_applications_tools_must_be_the_bundles(workflow):
     bundle = workflow.bundle("claude")
 
     bundle.check_tools([track])
-    with pytest.raises(BundleError, match="The schema of track has changed. See: runfold rollout write-tools$"):
+    with pytest.raises(BundleError, match=r"The schema of track has changed\. See: runfold rollout write-tools$"):
         bundle.check_tools([renumbered])
     with pytest.raises(BundleError, match="The tool track is gone"):
         bundle.check_tools([])
