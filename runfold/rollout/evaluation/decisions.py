@@ -28,6 +28,7 @@ from runfold.rollout.evaluation.staleness import TRIGGERS, outdated
 from runfold.rollout.manifest import Manifest, checked_url
 from runfold.rollout.routing import route
 from runfold.rollout.routing.ranking import FixedHostClients
+from runfold.rollout.stages.drift import as_served
 from runfold.rollout.targets import Clients
 from runfold.rollout.verifying.records import TEXT, declarations, observations
 from runfold.runtime.access import runtime_of
@@ -106,7 +107,8 @@ def decide(
         if names and decision.candidate not in names:
             problem, remedy = f"There is no bundle {decision.candidate!r:.60}.", choices(decision.candidate, names)
             raise FileError(manifest.folder / FILE_NAME, Mistake("candidate", problem, remedy))
-    bundle, now = Bundle.named(manifest, decision.candidate), datetime.now(UTC)
+    bundle = as_served(ledger, Bundle.named(manifest, decision.candidate), scripted=bool(scripted))
+    now = datetime.now(UTC)
     evaluation = store.latest_evaluation(ledger, manifest.workflow, bundle.version, scripted=scripted)
     if evaluation is None:
         raise DecisionError(f"{bundle.name} has no evaluation at its version {bundle.version}.", "See: runfold eval")

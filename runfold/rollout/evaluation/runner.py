@@ -40,6 +40,7 @@ from runfold.rollout.evaluation.results import (
 from runfold.rollout.evaluation.staleness import policy_version
 from runfold.rollout.judges.scoring import TRIES, Judges
 from runfold.rollout.manifest import Manifest
+from runfold.rollout.stages.drift import as_served
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.trials import Trial, TrialStopped, attempt_ids, run_trial, supported_request
 from runfold.runtime.access import runtime_of
@@ -292,6 +293,8 @@ def evaluate(
     of targets. They and `concurrency` may differ when an evaluation is resumed.
     """
     clients, budget, rates = clients or Clients(ledger), budget or Budget(), rates or {}
+    candidate = as_served(ledger, candidate, scripted=isinstance(clients, ScriptedClients))
+    baseline = baseline and as_served(ledger, baseline, scripted=isinstance(clients, ScriptedClients))
     bundles: dict[BundleRole, Bundle] = {"candidate": candidate, **({"baseline": baseline} if baseline else {})}
     changed, exception = candidate.changed_from(baseline) if baseline else [], None
     if baseline and len(changed) > 1:
