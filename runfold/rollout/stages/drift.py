@@ -6,6 +6,7 @@ processes with old and new code write it once. Runs' labels, and no record, say 
 """
 
 import concurrent.futures
+import contextlib
 import logging
 import secrets
 import time
@@ -34,6 +35,7 @@ RECENT_RUNS: Final = 20
 MOST_A_DAY: Final = 20
 """An application may word its tools anew for each request, and the control log is kept for ever."""
 
+_WAIT_S: Final = 1
 _RETRY_S: Final = 60
 _ACCEPT: Final = "runfold rollout accept-tools"
 
@@ -66,7 +68,8 @@ class Drift:
         before, after = self._id(bundle.tools), self._id(tools)
         fitted, name = bundle if before == after else bundle.with_tools(tools), f"{before}-{after}"
         if before != after and self._is_due(name):
-            concurrent.futures.wait([in_thread(lambda: self._record(name, bundle, fitted))], 1)
+            with contextlib.suppress(RuntimeError):  # No thread to be had.
+                concurrent.futures.wait([in_thread(lambda: self._record(name, bundle, fitted))], _WAIT_S)
         return Fitted(fitted, fitted.labels | {ORIGIN_LABEL: bundle.version, TOOLS_LABEL: name})
 
     def accept(self, stable: Bundle, tools: Tools, actor: str, reason: str) -> RolloutEvent:
@@ -116,8 +119,9 @@ class Drift:
         return {name: tools for name, tools in known.items() if name in related & used.keys()} | unknown
 
     def _allows(self, bundle: Bundle, tools: Tools) -> bool:
-        accepted = [each.evidence["shape"] for each in self.events() if each.act == RolloutAction.ACCEPT_TOOLS]
-        return shape_of(tools) in (shape_of(bundle.tools), *accepted)
+        if self._id(tools) == self._id(bundle.tools) or (shape := shape_of(tools)) == shape_of(bundle.tools):
+            return True
+        return any(each.act == RolloutAction.ACCEPT_TOOLS and each.evidence["shape"] == shape for each in self.events())
 
     def _id(self, tools: Tools) -> str:
         offered = {name: [tool.description, tool.parameters] for name, tool in tools.items()}
