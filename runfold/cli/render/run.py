@@ -57,7 +57,8 @@ def print_run(
     field("verdict", listed(run.verdict, run.verdict_reason, between=": "))
     for score in run.scores:
         said = f"{score.name}={phrases.score(score.value)}"
-        given = listed(said, _JUDGEMENTS.get(score.source), score.actor and f"by {score.actor}", between=" ")
+        kind = None if isinstance(score.value, str) else _JUDGEMENTS.get(score.source)  # Or it says why there is none.
+        given = listed(said, kind, score.actor and f"by {score.actor}", between=" ")
         field("score", listed(given, score.comment, between=": "))
     field("parent", run.parent_run_id)
     for child in run.child_run_ids:

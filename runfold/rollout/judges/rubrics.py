@@ -5,11 +5,10 @@ cannot end it, so an answer can pass neither for the rubric nor for another turn
 """
 
 import json
-from collections.abc import Sequence
 from typing import Final
 
-from runfold.rollout.judges.subjects import Subject
-from runfold.rollout.portable import Request
+from runfold.rollout.portable import Request, unsupported
+from runfold.rollout.targets import Target
 
 MAX_OUTPUT_TOKENS: Final = 4096
 
@@ -23,26 +22,24 @@ _ONE: Final = "pass if every one of those turns meets the rubric, and otherwise 
 _PAIR: Final = "first or second for the conversation that meets the rubric better, or tie. Their order means nothing."
 
 
-def questions(rubric: str, subjects: Sequence[Subject]) -> list[tuple[Request, dict[str, float]]]:
-    """Returns each request, and what each verdict is worth to the first subject.
+def questions(rubric: str, target: Target, *transcripts: object) -> list[tuple[Request, dict[str, float]]]:
+    """Returns each request, and what each verdict is worth to the first transcript.
 
     A pair is asked in both orders, so a model that favours one place gives a tie.
     """
-    ours, *others = (each.transcript() for each in subjects)
-    if not others:
-        return [_question(rubric, _ONE, {"conversation": ours}, {"pass": 1, "fail": 0})]
+
+    def question(task: str, data: object, worth: dict[str, float]) -> tuple[Request, dict[str, float]]:
+        fields = {"reason": {"type": "string"}, "verdict": {"type": "string", "enum": list(worth)}}
+        request = Request(instructions=f"{LEAD} {_DATA}: {task}\n\nThe rubric:\n{rubric}").but(
+            messages=json.dumps(data, ensure_ascii=False).encode(errors="replace").decode(),
+            output_schema={"type": "object", "properties": fields, "required": list(fields)},
+        )
+        limited = request.but(max_output_tokens=MAX_OUTPUT_TOKENS)
+        return request if unsupported(limited, target) else limited, worth  # The target may have a limit of its own.
+
+    if len(transcripts) == 1:
+        return [question(_ONE, {"conversation": transcripts[0]}, {"pass": 1, "fail": 0})]
     return [
-        _question(rubric, _PAIR, {"first": first, "second": second}, {"first": won, "second": 1 - won, "tie": 0.5})
-        for first, second, won in ((ours, others[0], 1), (others[0], ours, 0))
+        question(_PAIR, {"first": first, "second": second}, {"first": won, "second": 1 - won, "tie": 0.5})
+        for (first, second), won in ((transcripts, 1), (transcripts[::-1], 0))
     ]
-
-
-def _question(rubric: str, task: str, data: object, worth: dict[str, float]) -> tuple[Request, dict[str, float]]:
-    fields = {"reason": {"type": "string"}, "verdict": {"type": "string", "enum": list(worth)}}
-    request = {
-        "instructions": f"{LEAD} {_DATA}: {task}\n\nThe rubric:\n{rubric}",
-        "messages": json.dumps(data, ensure_ascii=False).encode(errors="replace").decode(),
-        "output_schema": {"type": "object", "properties": fields, "required": list(fields)},
-        "max_output_tokens": MAX_OUTPUT_TOKENS,
-    }
-    return Request.model_validate(request), worth

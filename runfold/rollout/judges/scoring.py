@@ -22,7 +22,7 @@ from runfold.rollout.judges.rubrics import questions
 from runfold.rollout.judges.subjects import NoScore, Subject, subject_of
 from runfold.rollout.manifest import DATA_TERMS, Manifest
 from runfold.rollout.routing.ranking import _conflicts, _RequirementChecker
-from runfold.rollout.targets import Clients
+from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying.records import declarations
 from runfold.run import EntryOptions, set_entry_options
 from runfold.runtime.access import runtime_of
@@ -93,7 +93,7 @@ class Judges:
             try:
                 if judge.required and runtime_of(self._ledger).redactor and not judge.allow_redacted:
                     raise NoScore("redacted", "The ledger redacts. To judge redacted text, set allow_redacted.")
-                self._in_time(judge, self._function if judge.function else self._check_target)
+                self._in_time(judge, self._function if judge.function else self._target)
             except NoScore as error:
                 raise JudgeError(f"The judge {judge.name} cannot work. {error}") from None
 
@@ -117,7 +117,7 @@ class Judges:
             draft = draft_of(judge.name, value, comment and comment[:_COMMENT_CHARS], judge.actor, source)
             found = Judgement(value=value, scripted=source == ScoreSource.SCRIPTED)
         except NoScore as error:
-            name, source = judge.name + ERROR_SUFFIX, judge.sources(scripted=self._scripted)[-1]
+            name, source = judge.name + ERROR_SUFFIX, judge.sources(scripted=False)[0]
             draft = draft_of(name, error.cause, str(error)[:_COMMENT_CHARS], judge.actor, source)
             found = Judgement(error=error.cause, is_final=error.cause in _LASTING or tries >= TRIES)
         if runtime.summary(run_id) is None:  # It was forgotten meanwhile, perhaps before the copy could be found.
@@ -175,17 +175,19 @@ class Judges:
             raise NoScore("bad_value", f"It returned {value!r:.80}, and a score is a boolean or a number from 0 to 1.")
         return float(value), None if comment is None else str(comment), ScoreSource.FUNCTION
 
-    def _check_target(self, judge: Judge) -> None:
+    def _target(self, judge: Judge) -> Target:
         manifest, name = self._manifest, judge.target or ""
         checker = _RequirementChecker(manifest, name, declarations(manifest, name), datetime.now(UTC))
         needs = (each for each in manifest.requirements if each.level == "required" and each.fact in DATA_TERMS)
         if found := [*filter(None, map(checker.objection, needs)), *_conflicts(manifest, manifest.target(name), None)]:
             raise NoScore("ruled_out", f"The manifest lets no content go to {name}. {' '.join(found)}")
-        self._clients.client(manifest.target(name))
+        self._clients.method(target := manifest.target(name))
+        portable.render(questions(judge.rubric or "", target, [])[0][0], target)
+        return target
 
     def _ask(self, judge: Judge, subjects: Sequence[Subject]) -> _Scored:
-        self._check_target(judge)
-        asked, judged = questions(judge.rubric or "", subjects), subjects[0].view
+        target, judged = self._target(judge), subjects[0].view
+        asked = questions(judge.rubric or "", target, *(each.transcript() for each in subjects))
         known = [runtime_of(self._ledger).known_runs.get(each.view.run_id, waits=True) for each in subjects]
         terms = strictest(each.terms or Terms(metadata_only=True) for each in known)
         run = self._ledger.run(
@@ -201,7 +203,7 @@ class Judges:
         values, replies = [], []
         with run:
             for request, worth in asked:
-                reply = portable.send(run, self._clients, self._manifest.target(judge.target or ""), request)
+                reply = portable.send(run, self._clients, target, request)
                 if reply.error:
                     raise NoScore("provider", f"{reply.error.kind}: {reply.error.message}")
                 if reply.state != State.COMPLETED or reply.output is None:

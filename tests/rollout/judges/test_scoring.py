@@ -8,9 +8,12 @@ import pytest
 
 from runfold import Ledger
 from runfold.rollout import Clients, FileError, Manifest, Target
+from runfold.rollout.judges.rubrics import questions
 from runfold.rollout.judges.scoring import TRIES, JudgeError, Judges, judge_run_id, judgement_of
+from runfold.rollout.portable import caveats, render
 from runfold.testing import HttpError, Reply, ScriptedProvider
 from runfold.upstreams import Upstream
+from tests.apis import SDK_APIS
 
 MANIFEST = """
 workflow = "support"
@@ -174,7 +177,13 @@ def test_a_rubric_is_asked_in_a_run_of_its_own_that_forget_reaches(ledger, world
 def test_a_run_that_is_forgotten_before_the_judges_run_begins_takes_that_along(ledger, world, monkeypatch):
     score = world.judge(ledger, RUBRIC)
     world.chat(ledger, "r", "Hello.")
-    monkeypatch.setattr(world.judges, "_check_target", lambda judge: ledger.forget("r", actor="ann", reason="Asked."))
+    begin = ledger.run
+
+    def forget_first(*arguments, **options):
+        ledger.forget("r", actor="ann", reason="Asked.")
+        return begin(*arguments, **options)
+
+    monkeypatch.setattr(ledger, "run", forget_first)
     assert score("r").error == "gone"
     assert ledger.runs() == []
 
@@ -278,3 +287,12 @@ def test_a_pair_compares_only_the_turns_that_were_shadowed(ledger, world):
     code = "def polite(ours, theirs):\n    return 1, ' '.join(ours.answers + theirs.answers)"
     world.judge(ledger, FUNCTION + "pair = true", code)("shadow", "stable")
     assert scores(ledger, "shadow")["polite"].comment == "Shadow 1. Shadow 2. Two. Three."
+
+
+def test_every_api_takes_a_rubric_strictly_and_a_target_keeps_its_own_limit():
+    for target in (Target(api=api, model="m") for api in SDK_APIS):
+        for request, _ in [*questions("Kind.", target, []), *questions("Kind.", target, [], [])]:
+            assert "4096" in str(render(request, target))
+            assert caveats(request, target) == []
+    target = Target(api="anthropic.messages", model="m", options={"max_tokens": 9000})
+    assert render(questions("Kind.", target, [])[0][0], target)["max_tokens"] == 9000
