@@ -20,6 +20,7 @@ from runfold.producers.adapters.portable.parts import (
     Text,
     ToolCall,
     ToolOutput,
+    own_items,
 )
 from runfold.producers.adapters.portable.strictness import beyond_anthropic, beyond_anthropic_tools, closed
 from runfold.producers.adapters.portable.transcript import (
@@ -82,7 +83,7 @@ class MessagesForm(PortableForm):
         if choice_of(request) == "required" and dig(options, "thinking", "type") == "enabled":
             yield "cannot think when it must call a tool."
         is_in_turn = any(isinstance(part, ToolOutput) for last in request.messages[-1:] for part in last.parts)
-        if is_in_turn and dig(options, "thinking", "type") == "enabled":
+        if is_in_turn and dig(options, "thinking", "type") == "enabled" and not own_items(request.messages, self.api):
             yield (
                 "cannot think in the middle of a tool turn whose signed thinking it does not get back. "
                 "Use adaptive thinking, or let converse hold the whole turn."

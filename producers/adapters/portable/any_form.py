@@ -4,17 +4,23 @@ import base64
 import mimetypes
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, Final
 
 from pydantic import BaseModel
 
 from runfold.producers.adapters.conversation import UNSIGNED
 from runfold.producers.adapters.gemini_generate_content.portable import read_content
+from runfold.producers.adapters.gemini_interactions.adapter import CONTENTS, STEPS
 from runfold.producers.adapters.openai_chat.portable import read_message
 from runfold.producers.adapters.pieces import REASONING_TYPES
-from runfold.producers.adapters.portable.parts import Message, Value
+from runfold.producers.adapters.portable.instructions import opening_messages
+from runfold.producers.adapters.portable.parts import Message, OwnMessages, Value
 from runfold.producers.adapters.portable.transcript import NotPortableError, Transcript, as_items, as_text
 from runfold.producers.adapters.wire.shapes import Json, dig, objects
+from runfold.schemas import Api
+
+_OF_CHAT: Final = frozenset({"text", "image_url", "input_audio", "file", "refusal"})
+_OF_RESPONSES: Final = frozenset({"input_text", "output_text", "input_image", "input_file", "refusal"})
 
 
 def plain(value: Any) -> Any:
@@ -45,25 +51,58 @@ def is_portable(item: Any) -> bool:
     return all(isinstance(part, str | Value) or dig(part, "type") for part in parts)
 
 
-def read_any(conversation: Any) -> Transcript:
-    """Reads one item, or a list of them, as JSON or as an SDK's objects. Raises `NotPortableError`."""
-    transcript = Transcript()
+def read_any(conversation: Any) -> tuple[Transcript, tuple[Message, ...]]:
+    """Reads one item, or a list of them, as JSON or as an SDK's objects. Raises `NotPortableError`.
+
+    If the items are in the form of exactly one API, the messages are `OwnMessages`.
+    """
+    transcript, apis, kept = Transcript(), set(Api), []
     for given in conversation if isinstance(conversation, list | tuple | Iterator) else [conversation]:
         if is_portable(given):
-            message = Message.model_validate(given)
+            message, apis = Message.model_validate(given), set()
             for part in message.parts:
                 transcript.add(message.role, part)
             continue
-        for item in as_items(plain(given)):
-            if "type" in item:
-                transcript.read_item(item)
-            elif "parts" in item or not item.keys() & {"role", "content"}:
-                read_content(transcript, item)
-            elif any("type" not in block for block in objects(item.get("content"))):
-                transcript.read_item(item | {"content": list(map(_from_converse, as_items(item["content"])))})
-            else:
-                read_message(transcript, item)
-    return transcript
+        for item in as_items(whole := plain(given)):
+            _read_item(transcript, item)
+        if not opening_messages([whole]):
+            apis &= _apis_of(whole) if isinstance(whole, dict) else set()
+            kept.append(given)
+    if len(apis) != 1:
+        return transcript, transcript.messages
+    messages = OwnMessages(transcript.messages)
+    messages.api, messages.items = apis.pop(), kept
+    return transcript, messages
+
+
+def _read_item(transcript: Transcript, item: Json) -> None:
+    if "type" in item:
+        transcript.read_item(item)
+    elif "parts" in item or not item.keys() & {"role", "content"}:
+        read_content(transcript, item)
+    elif any("type" not in block for block in objects(item.get("content"))):
+        transcript.read_item(item | {"content": list(map(_from_converse, as_items(item["content"])))})
+    else:
+        read_message(transcript, item)
+
+
+def _apis_of(item: Json) -> set[Api]:
+    """Returns the APIs that take an item of a conversation as it is."""
+    kind, blocks = item.get("type", "message"), objects(item.get("content"))
+    if "parts" in item:
+        return {Api.GEMINI_GENERATE_CONTENT} if objects(item["parts"]) == item["parts"] else set()
+    if kind in STEPS - CONTENTS and (kind != "function_call" or "call_id" not in item):
+        return {Api.GEMINI_INTERACTIONS}
+    if kind != "message":
+        return {Api.OPENAI_RESPONSES} if kind == "reasoning" or "call" in kind else set()
+    kinds, is_bare = {block.get("type") for block in blocks}, item.keys() == {"role", "content"}
+    is_marked = any(block.keys() & {"cache_control", "citations"} for block in blocks)
+    fits = {
+        Api.OPENAI_CHAT: "type" not in item and kinds <= _OF_CHAT and not is_marked and "role" in item,
+        Api.OPENAI_RESPONSES: (is_bare or "type" in item) and kinds <= _OF_RESPONSES and "usage" not in item,
+        Api.ANTHROPIC_MESSAGES: is_bare and not kinds & ({None, *_OF_CHAT, *_OF_RESPONSES} - {"text"}),
+    }
+    return {api for api, does in fits.items() if does}
 
 
 def _from_converse(block: Json) -> Json:

@@ -4,6 +4,7 @@ import base64
 import mimetypes
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
@@ -147,3 +148,14 @@ class Message(Value):
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class OwnMessages(tuple[Message, ...]):
+    """Messages that were read from one API's own form. That API is sent `items`, with what no portable part holds."""
+
+    api: str
+    items: list[Any]
+
+
+def own_items(messages: Sequence[Message], api: str) -> list[Any] | None:
+    return messages.items if isinstance(messages, OwnMessages) and messages.api == api else None

@@ -26,6 +26,7 @@ Role = Literal["user", "assistant"]
 
 REASONING: Final = "The model's reasoning and its signatures stay with the provider that made them."
 HOSTED: Final = "The steps and results of hosted tools are left out. What the model said of them is kept."
+MOVED: Final = "Instructions from the middle of the conversation now come before it."
 CITATIONS: Final = "The citations of earlier replies are left out."
 
 
@@ -121,7 +122,7 @@ class Transcript:
         if speaker in ("system", "developer") or kind == "system_input":
             (self._later if self._turns else self._opening).append(text_of(item.get("content")))
             if self._turns:
-                self.left_behind.append("Instructions from the middle of the conversation now come before it.")
+                self.left_behind.append(MOVED)
         elif kind in ("message", "user_input", "model_output"):
             if speaker not in (None, "user", "assistant", "model"):
                 raise NotPortableError(f"a message with the role {speaker!r:.40}")

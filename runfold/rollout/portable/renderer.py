@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from runfold.producers.adapters.portable.form import Capability, PortableForm
+from runfold.producers.adapters.portable.parts import own_items
+from runfold.producers.adapters.portable.transcript import MOVED
 from runfold.producers.adapters.registry import portable_form
 from runfold.producers.adapters.wire.shapes import Json, dig
 from runfold.rollout.portable.options import applied, conflicts, foreign_option_faults, merged
@@ -38,13 +40,18 @@ def unsupported(request: Request, target: Target) -> list[str]:
 
 def caveats(request: Request, target: Target) -> list[str]:
     """Returns what is weaker on this target than the request or its recording was, and yet no reason to refuse."""
+    if own_items(request.messages, target.api):
+        request = request.but(messages=(), left_behind=[note for note in request.left_behind if note == MOVED])
     return [*request.left_behind, *portable_form(target.api).caveats(request)]
 
 
 def render(request: Request, target: Target) -> dict[str, Any]:
     """Returns the arguments of the SDK's method. Raises `UnsupportedError`."""
     messages, faults = arranged(request.messages, continues=request.continues is not None)
-    return _rendered(request.model_copy(update={"messages": tuple(messages)}), target, faults)
+    if not (items := own_items(request.messages, target.api)):
+        return _rendered(request.model_copy(update={"messages": tuple(messages)}), target, faults)
+    arguments, key = _rendered(request, target, faults, with_messages=False), portable_form(target.api).key
+    return arguments | {key: [*arguments.get(key, ()), *items]}
 
 
 def settings(request: Request, target: Target) -> Json:
@@ -53,11 +60,11 @@ def settings(request: Request, target: Target) -> Json:
     return {name: value for name, value in arguments.items() if name != portable_form(target.api).key}
 
 
-def _rendered(request: Request, target: Target, faults: list[str]) -> Json:
+def _rendered(request: Request, target: Target, faults: list[str], *, with_messages: bool = True) -> Json:
     if reasons := unsupported(request, target) + faults:
         raise UnsupportedError(reasons)
-    form = portable_form(target.api)
-    return applied(form, copy.deepcopy(form.arguments(request, target.model)), options_of(request, target))
+    form, said = portable_form(target.api), request if with_messages else request.model_copy(update={"messages": ()})
+    return applied(form, copy.deepcopy(form.arguments(said, target.model)), options_of(request, target))
 
 
 def options_of(request: Request, target: Target) -> Json:

@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue, ValidationError, field_serializer, field_
 
 from runfold.producers.adapters.portable.any_form import is_portable, read_any
 from runfold.producers.adapters.portable.form import Capability
-from runfold.producers.adapters.portable.parts import Media, Message, Text, Value
+from runfold.producers.adapters.portable.parts import Media, Message, OwnMessages, Text, Value
 from runfold.producers.adapters.portable.transcript import NotPortableError
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Api, RunfoldError
@@ -51,10 +51,10 @@ def with_conversation(fields: Json, rewrite: Callable[[str | None], str | None] 
     if isinstance(given, list | tuple) and all(map(is_portable, given)):
         return fields | {"instructions": rewrite(instructions), "messages": given}
     with refusing():
-        said = read_any(given)
+        said, messages = read_any(given)
         opening = rewrite("\n\n".join(filter(None, [instructions, said.opening])) or None)
         notes = tuple(dict.fromkeys([*fields.get("left_behind", ()), *said.left_behind]))
-        messages = said.messages or [Message(role="user", parts=(Text(text=""),))]  # With none, a loop would resume.
+        messages = messages or (Message(role="user", parts=(Text(text=""),)),)  # With none, a loop would resume.
         return fields | {"instructions": said.instructions_after(opening), "messages": messages, "left_behind": notes}
 
 
@@ -134,6 +134,11 @@ class Request(Value):
     @classmethod
     def _in_portable_form(cls, fields: Any) -> Any:
         return with_conversation(fields) if isinstance(fields, dict) else fields
+
+    @field_validator("messages", mode="wrap")
+    @classmethod
+    def _keeps_own_form(cls, given: Any, checked: Callable[[Any], Any]) -> Any:
+        return given if isinstance(given, OwnMessages) else checked(given)
 
     @field_validator("output_schema")
     @classmethod

@@ -15,7 +15,7 @@ from google.genai import interactions
 from google.genai import types as google
 
 from runfold.producers.adapters.registry import conversation_form, portable_form
-from runfold.rollout.portable import Request, ToolSpec, UnsupportedError, render, unsupported
+from runfold.rollout.portable import Request, ToolSpec, UnsupportedError, caveats, render, unsupported
 from runfold.rollout.portable.native import application_instructions, patched, translated
 from runfold.testing import Reply
 from runfold.testing import ToolCall as Asks
@@ -261,6 +261,30 @@ def test_a_request_takes_a_conversation_in_any_form(form):
 def test_a_bundle_takes_a_system_message_as_the_applications_instructions(ours, told):
     request = bundle(MESSAGES, instructions=ours).request([{"role": "system", "content": "Theirs."}, *HI])
     assert (request.instructions, request.messages) == (told, (user("Hi"),))
+
+
+@pytest.mark.parametrize("form", CONVERSATIONS)
+@pytest.mark.parametrize("api", SDK_APIS)
+def test_a_conversation_goes_to_its_own_api_as_it_is_and_to_others_translated(form, api):
+    items = CONVERSATIONS[form]
+    if form == "generate_content":
+        items = [google.UserContent(items[0]), items[1], google.UserContent(items[2])]
+    request = bundle(api, instructions="Ours.").request([{"role": "system", "content": "Theirs."}, *items])
+    portable, key = request.but(messages=list(request.messages)), portable_form(api).key
+
+    if api.endswith(f".{form}"):
+        opening = [{"role": "system", "content": "Ours."}] * (api == CHAT)
+        assert render(request.but(tools=()), at(api)) == render(portable, at(api)) | {key: [*opening, *items]}
+        assert caveats(request, at(api)) == []
+    else:
+        assert render(request, at(api)) == render(portable, at(api))
+    assert Request.model_validate_json(request.model_dump_json()) == request == copy.deepcopy(request)
+
+
+def test_anthropic_thinks_on_in_a_tool_turn_of_its_own_form():
+    request, target = Request(messages=CONVERSATIONS["messages"]), at(MESSAGES, thinking={"type": "enabled"})
+    assert unsupported(request, target) == []
+    assert unsupported(request.but(messages=list(request.messages)), target) != []
 
 
 def test_converses_media_is_read():
