@@ -15,6 +15,7 @@ from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.stages.assignment import REDO, Assigner, Assignment, RunRole
 from runfold.rollout.stages.attached import Attachment
 from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.served_loop import ServedConversation
 from runfold.rollout.stages.shadows import Shadows, suppress_failure
 from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError
 from runfold.rollout.stages.watcher import Watcher
@@ -140,7 +141,7 @@ class RolloutApplication:
 
     def attach(self) -> Self:
         """Serves every run of the workflow that this ledger enters from now on, by `Ledger.run` or a handler."""
-        attachment = Attachment(self._log, self._clients, self._assigner, self._shadows)
+        attachment = Attachment(self._log, self._clients, self._assigner, self._shadows, ServedConversation)
         if attachment.runtime.attached.setdefault(self._log.workflow, attachment) is not attachment:
             raise RolloutError(f"A rollout of {self._log.workflow} is attached to this ledger already.")
         return self

@@ -1,14 +1,19 @@
 """A rollout that is attached to a ledger: it assigns every entry of its workflow, and moves runs between bundles."""
 
 import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
+
+import sqlalchemy as sa
 
 from runfold.log.records import LogError
 from runfold.producers.recording.entry import OpenEntry, Restriction
 from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.turns import listener
+from runfold.projections.store import tables
 from runfold.projections.store.database import DatabaseError
 from runfold.rollout.bundles import Bundle, ToolSchema, schemas_of
 from runfold.rollout.stages.assignment import (
@@ -19,28 +24,39 @@ from runfold.rollout.stages.assignment import (
     MoveCause,
 )
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.served_loop import ServedConversation
 from runfold.rollout.stages.shadows import Shadows
 from runfold.rollout.stages.state import BundleStoppedError, RolloutError
 from runfold.rollout.targets import Clients
 from runfold.run import EntryOptions, Run, set_entry_options
 from runfold.runtime.access import runtime_of
-from runfold.schemas import Detail, Kind
+from runfold.schemas import Access, Detail, Kind
 from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.terms import terms_of
 from runfold.util.config_files import digest
 from runfold.workflows.authority.pins import Pin, is_blocked, pin_of, pinned, twin_id
 from runfold.workflows.errors import WorkflowError
+from runfold.workflows.hosted.requests import TOOL as HOSTED_REQUEST
 from runfold.workflows.loop.conversation import Conversation
 
 Tools = Sequence[Callable[..., Any]]
 
 _CONTROL_WAIT_S: Final = 0.25
+_RECENT_RUNS: Final = 1000
+_RECENT_S: Final = 10.0
 
 
 class Attachment:
-    def __init__(self, rollout_log: RolloutLog, clients: Clients, assigner: Assigner, shadows: Shadows) -> None:
+    def __init__(
+        self,
+        rollout_log: RolloutLog,
+        clients: Clients,
+        assigner: Assigner,
+        shadows: Shadows,
+        new_conversation: Callable[..., Any],
+    ) -> None:
         assigner.check_shared()
+        self.new_conversation = new_conversation
+        self._written: tuple[float, set[str]] = -math.inf, set()
         self.log, self.clients, self.assigner, self.shadows = rollout_log, clients, assigner, shadows
         self.runtime, self._has_read = runtime_of(rollout_log.ledger), False
 
@@ -56,6 +72,8 @@ class Attachment:
 
         stable = assigner.stable(run_id).model_copy(update=own)
         candidate = assigner.candidate(run_id, key, admits) if is_fresh else None
+        if candidate and candidate.role == "read_only" and self._recent_writes() - {HOSTED_REQUEST, *schemas}:
+            candidate = candidate.model_copy(update={"role": "shadow"})
         candidate = candidate and candidate.model_copy(update=own)
         shadow = candidate if candidate and candidate.role == "shadow" else None
         wanted = [stable] if candidate is None or shadow or has_begun else [candidate, stable]
@@ -67,6 +85,26 @@ class Attachment:
         except DatabaseError:
             return Serving(self, run_id, tools, stable, is_pinned=False)
         return held and Serving(self, run_id, tools, held, shadow if held.version == stable.version else None)
+
+    def _recent_writes(self) -> set[str]:
+        """Returns the tools that the workflow's latest runs wrote with.
+
+        One that the model is not offered is called by the application's own code. A read-only run would refuse that
+        write, with nobody to do its work again, so such a workflow gets shadows instead.
+        """
+        runs, uses = tables.runs.c, tables.tool_uses.c
+        latest = sa.select(runs.run_id).filter_by(workflow=self.log.workflow).order_by(runs.started_at.desc())
+        query = sa.select(uses.tool).where(uses.run_id.in_(latest.limit(_RECENT_RUNS)), uses.access == Access.WRITE)
+
+        def read() -> None:
+            self.runtime.refresh()
+            with self.runtime.database.reading() as db:
+                self._written = time.monotonic(), self._written[1] | set(db.scalars(query.distinct()))
+
+        if time.monotonic() - self._written[0] > _RECENT_S:
+            with contextlib.suppress(DatabaseError):
+                self.runtime.look_up(read, waits=not self.runtime.settings.database_url)
+        return self._written[1]
 
     def held(self, run_id: str, wanted: list[Assignment]) -> Assignment | None:
         """Returns the run's assignment, or None if `serve` or another rollout has pinned it."""
@@ -175,7 +213,7 @@ class Serving:
         return self.bundle.target.upstream_name in upstreams
 
     def conversation(self, *arguments: Any, **options: Any) -> tuple[Conversation, Callable[..., Any]]:
-        conversation = ServedConversation(self, *arguments, **options)
+        conversation = self.attachment.new_conversation(self, *arguments, **options)
         return conversation, conversation.create
 
     @property
@@ -183,6 +221,11 @@ class Serving:
         """The bundle that the run has moved from."""
         version = self.assignment.moved_from
         return self.attachment.assigner.bundle(version) if version else None
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        """Those that may have made the conversation so far, the earlier first."""
+        return [*filter(None, [self.earlier_bundle]), self.bundle]
 
     @property
     def hands_over(self) -> bool:
@@ -236,7 +279,7 @@ class Serving:
             if not self._is_pinned:
                 held = self.attachment.held(self._run_id, [self.assignment])
                 if held and (held.version != self.assignment.version or held.is_read_only):
-                    held = self.attachment.moved(self._run_id, held, "unsupported")
+                    held = self.attachment.moved(self._run_id, held, self.assignment.moved or "unsupported")
                 self._take(held or self.assignment)
                 self._is_pinned = True
                 self.entry.append(Kind.LABELLED, Detail(labels=self.labels))

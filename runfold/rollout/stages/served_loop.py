@@ -11,12 +11,13 @@ import logging
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final, cast
 
 from runfold.producers.adapters.conversation import ConversationForm
+from runfold.producers.adapters.portable.any_form import without_reasoning
 from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.shapes import Json
-from runfold.projections.views.models import ToolRequestView
+from runfold.projections.views.models import ToolRequestView, ToolUseView
 from runfold.rollout.portable.client import for_client
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.native import application_instructions, patched, translated
@@ -24,10 +25,13 @@ from runfold.rollout.portable.renderer import render, settings
 from runfold.rollout.portable.request import Request, UnsupportedError
 from runfold.rollout.portable.turns import arranged
 from runfold.rollout.stages.agreement import Writes, disagreement, is_write, wanted_writes
-from runfold.rollout.stages.assignment import MOVED_LABEL
-from runfold.rollout.targets import TargetError
+from runfold.rollout.stages.assignment import MOVED_LABEL, MoveCause
+from runfold.rollout.stages.attached import Serving, serving_of
+from runfold.rollout.targets import Target, TargetError
 from runfold.run import Run, open_entry_of
 from runfold.schemas import Api, Reason, State, ToolStatus
+from runfold.schemas.vocabulary import BAD_STATES
+from runfold.workflows.hosted.requests import TOOL as HOSTED_REQUEST
 from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.loop.conversation import Conversation, LoopReply
 from runfold.workflows.loop.driver import adrive, drive
@@ -39,9 +43,6 @@ from runfold.workflows.loop.tool_runs import Stop
 from runfold.workflows.recorded_run import WAITING, RecordedRun
 from runfold.workflows.results import ToolResult
 
-if TYPE_CHECKING:
-    from runfold.rollout.stages.attached import Serving
-
 logger: Final = logging.getLogger("runfold")
 
 _CANNOT_SERVE: Final = (UnsupportedError, TargetError)
@@ -50,13 +51,13 @@ _FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
 """They may hold a key, which must not go to another address."""
 
 Comparison = Future[Writes | None]
-"""The writes that the real run's turn wanted, once it has ended. None if it failed without any."""
+"""The writes that the real run's turn wanted, once it has ended. None if it ended badly without any."""
 
 
 class ServedConversation(Conversation):
     def __init__(
         self,
-        serving: "Serving",
+        serving: Serving,
         run: LoopRun,
         form: ConversationForm,
         create: Callable[..., Any],
@@ -102,18 +103,20 @@ class ServedConversation(Conversation):
                 yield Wait(lambda: self._compare_shadow("its call failed"))
             raise
         finally:
-            writes = self._writes if self._writes or (outcome and outcome.state != State.FAILED) else None
+            is_sound = outcome is not None and outcome.state not in BAD_STATES and outcome.reason != "turn_limit"
+            writes = self._writes if self._writes or is_sound else None
             if self._comparison:
                 self._comparison.set_result(writes)
             if self._handed_over and writes is not None and (fault := disagreement(self._handed_over, writes)):
                 self._serving.fault(fault)
         if self._real is not None:
-            is_sound = outcome.state == State.COMPLETED or outcome.reason == "read_only"
-            ending = None if is_sound else f"it ended {outcome.state} ({outcome.reason})"
+            is_held_back = outcome.reason in ("read_only", Reason.WRITE_DENIED)  # In this turn, or an earlier one.
+            ending = None if is_sound or is_held_back else f"it ended {outcome.state} ({outcome.reason})"
             yield Wait(lambda: self._compare_shadow(ending))
-        if self._form is self._own_form:
-            return outcome
-        return replace(outcome, conversation=self._in_own_form(outcome.conversation))
+        if self._form is not self._own_form:
+            with contextlib.suppress(UnsupportedError):  # It ends with a reply that no API would take back.
+                return replace(outcome, conversation=self._in_own_form(outcome.conversation))
+        return outcome
 
     def _compare_shadow(self, ending: str | None) -> None:
         theirs = self._real.result() if self._real else None
@@ -124,16 +127,21 @@ class ServedConversation(Conversation):
         """Returns the run, and takes on the form of its latest call, in which that is restored."""
         recorded = yield from super()._recorded()
         api = recorded.calls[-1].api if recorded.calls else None
+        if self._serving.assignment.moved and any(map(_may_have_run, recorded.view.tools)):
+            raise CannotResumeError(
+                f"A provider's tool may have run in the run {self._run.run_id!r}, and under another bundle its request "
+                "would count as a new one. Nothing was sent. Settle it first: runfold operations"
+            )
         if api in APIS and api != self._form.api and APIS[api].portable:
             self._instructions = self._instructions or self._own((yield Wait(self._recorded_instructions)))
             self._form, self._links, self._unsent = form_of(self.create, api), {}, None
-            self._settings, self._wire, self._added = {}, self._own_wire(), _in_form(self._added, api)
+            self._wire = yield Wait(self._own_wire)
         return recorded
 
     def _own_wire(self) -> Json:
         """Returns what asks for the application's output on the present API, for a reply that is only restored."""
-        with contextlib.suppress(*_CANNOT_SERVE):
-            if (bundle := self._serving.bundle).target.api == self._form.api:
+        for bundle in (each for each in self._serving.bundles if each.target.api == self._form.api):
+            with contextlib.suppress(UnsupportedError):
                 own = settings(translated(self._own_form.api, self._own_settings, bundle), bundle.target)
                 return self._form.wire_body(self._form.with_tools(own, []))
         return {}
@@ -151,9 +159,8 @@ class ServedConversation(Conversation):
 
     def _own(self, said: str | None) -> str | None:
         """Returns the application's instructions, from those that a bundle may have made of them in an earlier turn."""
-        bundle, earlier = self._serving.bundle, self._serving.earlier_bundle
-        own = application_instructions(said, [*filter(None, [earlier]), bundle])
-        is_replaced = earlier is not None and earlier.instructions_for("\0") == own
+        own = application_instructions(said, self._serving.bundles)
+        is_replaced = own in (each.instructions_for("\0") for each in self._serving.bundles)
         return (self._given_instructions or own) if is_replaced else own
 
     def _in_own_form(self, items: list[Any]) -> list[Any]:
@@ -165,17 +172,23 @@ class ServedConversation(Conversation):
     def _ask(self) -> Generator[Step, Any, LoopReply]:
         """Asks the run's bundle, and then the stable one if the run must move."""
         serving = self._serving
+        if self._added and self._form is not self._own_form:
+            try:
+                self._added = _appended(self._added, self._form.api)
+            except UnsupportedError:
+                self._as_the_applications()
         self._take_news()
         if serving.must_move:
             yield Wait(serving.refresh)
         try:
-            arguments = self._under_bundle()
+            arguments = yield Wait(self._under_bundle)  # It may import an SDK.
         except _CANNOT_SERVE as error:
+            logger.warning("The bundle %s cannot serve a call of %r. %s", serving.bundle.name, self._run.run_id, error)
             if self._real is not None:
+                cast(Run, self._run).label({MOVED_LABEL: "unsupported"})
                 raise
             if (yield Wait(lambda: serving.move_to_stable("unsupported"))):
                 return (yield from self._ask())
-            logger.warning("The bundle %s cannot serve a call, so it is sent as it is. %s", serving.bundle.name, error)
             arguments = self._as_the_applications()
         self._start_shadow()
         yield Wait(self._check_lease)
@@ -198,7 +211,7 @@ class ServedConversation(Conversation):
         yield Emit(self._events)
         return reply
 
-    def _hand_over(self, cause: Any) -> Generator[Step, Any, LoopReply]:
+    def _hand_over(self, cause: MoveCause) -> Generator[Step, Any, LoopReply]:
         yield Wait(lambda: self._serving.move_to_stable(cause))
         self._replaces = next(reversed(self._events.streams), None)
         return (yield from self._ask())
@@ -219,6 +232,8 @@ class ServedConversation(Conversation):
         method = functools.partial(clients.method, target, is_async=self._is_async, stream=self._streams)
         if self._form is self._own_form:
             self._instructions = self._own(self._said())
+        if self._asked_version != bundle.version and _unbinds_reasoning(serving):
+            self._history, self._unsent = map(without_reasoning, (self._history, self._unsent))
         if target.api == own_api:
             arguments = patched(self._as_the_applications(), bundle, instructions=self._instructions or "")
             if not serving.shares_client(self._own_settings.get("model")):
@@ -229,10 +244,7 @@ class ServedConversation(Conversation):
             self._wire = self._form.wire_body(self._form.with_tools(arguments, []))
             return arguments
         if self._form is self._own_form:
-            given, spelling = self._arguments(), portable_form(own_api)
-            if (said := self._said()) != self._instructions:  # They were restored, as a bundle had made them.
-                given = spelling.with_instructions(given, said or "", self._instructions or "", is_body=False)
-            request = self._translated = translated(own_api, given, bundle)
+            request = self._translated = translated(own_api, self._saying(self._instructions), bundle)
         elif self._asked_version == bundle.version and self._translated:
             request = self._translated
         else:
@@ -246,10 +258,15 @@ class ServedConversation(Conversation):
             self._form, self._links = form, {}
             self._take_conversation(conversation)
         self._settings = form.with_tools(arguments | (form.stream_arguments(arguments) if self._streams else {}), [])
-        self._wire, spelling = form.wire_body(self._settings), portable_form(target.api)
-        if spelling.instructions_in_messages and (said := self._said()) != request.instructions:
-            return spelling.with_instructions(self._arguments(), said or "", request.instructions or "", is_body=False)
-        return self._arguments()
+        self._wire = form.wire_body(self._settings)
+        return self._saying(request.instructions)
+
+    def _saying(self, instructions: str | None) -> Json:
+        """Returns the arguments with these instructions. A restored system message has those of an earlier turn."""
+        form, said, wanted = portable_form(self._form.api), self._said() or "", instructions or ""
+        if said == wanted:
+            return self._arguments()
+        return form.with_instructions(form.unpacked(self._arguments()), said, wanted, is_body=False)
 
     def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
         """Runs the requests, up to a write that a bundle asked for which may not, and that has not begun."""
@@ -282,21 +299,16 @@ class ServedConversation(Conversation):
         if self._links.get("conversation") or self._wire.get("background"):
             return
         real = self._comparison = Comparison()
-        form, request = self._own_form, self._arguments()
-        if self._form is not form:
+        if self._form is (form := self._own_form):
+            request = self._saying(self._instructions)
+        else:
             request = self._own_settings | {form.key: self._in_own_form(self._history)}
 
         def shadow(run: Run) -> Any:
-            own: Any = open_entry_of(run).serving
+            own = cast(Serving, serving_of(open_entry_of(run)))
             conversation = ServedConversation(
                 own, run, form, self._own_create, request, self._max_turns, is_async=self._is_async, real=real
             )
-            conversation._given_instructions = self._instructions
-            try:
-                conversation._under_bundle()
-            except _CANNOT_SERVE:
-                run.label({MOVED_LABEL: "unsupported"})
-                raise
             return (adrive if self._is_async else drive)(conversation, run, conversation.create, None)
 
         shadows = serving.attachment.shadows
@@ -305,6 +317,25 @@ class ServedConversation(Conversation):
 
 def _is_usable(reply: LoopReply) -> bool:
     return reply.state in (State.COMPLETED, *WAITING) or reply.reason in (Reason.PAUSED, Reason.BACKGROUND)
+
+
+def _may_have_run(use: ToolUseView) -> bool:
+    return use.tool == HOSTED_REQUEST and use.standing and use.status == ToolStatus.IN_DOUBT
+
+
+def _unbinds_reasoning(serving: Serving) -> bool:
+    """Returns whether signed reasoning so far is of no use, since it is bound to its account and its instructions."""
+    bundles = serving.bundles
+    if serving.assignment.role == "shadow":
+        bundles += serving.attachment.assigner.releases()[-1:]
+    return len({(each.target.upstream_name, each.instructions_for("\0")) for each in bundles}) > 1
+
+
+def _appended(items: list[Any], api: str) -> list[Any]:
+    """Returns new messages in an API's form. Raises `UnsupportedError` unless they are there all that they were."""
+    if (request := Request(messages=items)).instructions or request.left_behind:
+        raise UnsupportedError(["They hold more than messages."])
+    return list(render(request, Target(api=Api(api), model="any"))[portable_form(api).key])
 
 
 def _in_form(items: list[Any], api: str) -> list[Any]:

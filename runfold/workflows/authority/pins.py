@@ -83,10 +83,11 @@ def bind(tool_context: ToolContext, entry: OpenEntry, *, is_new: bool) -> None:
     is_own = is_new or (parent_id is not None and run_id.startswith(parent_id))
     if entry.restrictions and (is_own or not entry.is_read_only):
         restriction = entry.restrictions[-1]
-        with tool_context.authority.transaction(writes=True, synced=False) as (db, _):
+        pin, is_first = Pin(run_id, restriction.scope, entry.is_read_only, restriction.pin_terms), False
+        outage = contextlib.suppress(DatabaseError) if pin.is_attached else contextlib.nullcontext()
+        with outage, tool_context.authority.transaction(writes=True, synced=False) as (db, _):
             if not entry.is_read_only:
                 db.execute(pins.delete().filter_by(run_id=run_id, read_only=True, terms=""))
-            pin = Pin(run_id, restriction.scope, entry.is_read_only, restriction.pin_terms)
             is_first = _insert(tool_context, db, pin)
         if is_first and restriction.labels:
             entry.append(Kind.LABELLED, Detail(labels=dict(restriction.labels)))

@@ -11,7 +11,7 @@ from runfold.replay.playback import Playback
 from runfold.rollout import BundleStoppedError, Rollout, RolloutError
 from runfold.rollout.stages import attached, shadows
 from runfold.testing import HttpError, Reply, Stall, ToolCall
-from runfold.workflows import ToolRefusedError, aconverse, converse
+from runfold.workflows import CannotResumeError, HostedPolicy, ToolRefusedError, aconverse, converse
 from tests.log.kafka.support import eventually, settings_for
 from tests.rollout.stages.staging import AGENT, BY, put_at
 from tests.sdks import Sdks
@@ -172,7 +172,7 @@ def test_a_handler_goes_on_after_a_rollback_with_the_approval_that_was_open(
 ):
     chat = chat_at("canary")
     waiting = chat.say("Refund 9000")
-    chat.rollout.kill("new", **BY)
+    chat.rollout.roll_back("new", **BY)
     ledger.approvals.grant(waiting.waiting_on.approval_id, actor="bob")
     with Ledger() as other:
         Rollout(other, workflow="refunds", scripted=True).attach()
@@ -253,6 +253,87 @@ def test_a_read_only_run_may_write_only_what_its_candidate_has_had_no_say_in(cha
         with pytest.raises(ToolRefusedError):
             refund("2", 5)
     assert (shop.sends, chat.say("News?", "after").text) == (1, "Hi, says old-model.")
+
+
+def test_a_workflow_whose_own_code_writes_gets_shadows_in_place_of_read_only_runs(
+    chat_at, ledger, provider, refund, shop
+):
+    with ledger.run("refunds", **AGENT):
+        refund("1", 5)
+    rollout = chat_at("read_only").rollout
+    with ledger.run("refunds", run_id="t", **AGENT) as run:
+        converse(run, Sdks(ledger, provider.url).openai.responses.create, model="old-model", input="Hello")
+        refund("2", 5)
+    assert rollout.wait_for_shadows()
+    assert (shop.sends, ledger.wait("t~shadow").state, rollout.status().traffic.sound) == (2, "completed", ["t~shadow"])
+
+
+def test_a_message_that_the_candidate_cannot_take_moves_the_chat(chat_at, ledger, provider):
+    chat, file = chat_at("canary"), {"type": "input_file", "file_id": "file-1"}
+    chat.say("Hello")
+    chat.say([{"role": "user", "content": [file, {"type": "input_text", "text": "News?"}]}])
+    assert (models(provider), labels_of(ledger)[1]) == (["new", "old"], "unsupported")
+    assert provider.requests[-1].json["input"][-1]["content"][0] == file
+
+
+def test_signed_reasoning_is_kept_while_the_chat_stays_on_its_api(chat_at, provider):
+    chat = chat_at("canary")
+    provider.responder = lambda request: Reply("Hi.", reasoning="Hm.")
+    chat.say("Hello"), chat.say("News?")
+    assert provider.requests[-1].json["messages"][1]["content"][0]["signature"]
+
+
+def test_structured_output_and_text_come_back_from_another_api(chat_at, provider):
+    chat, schema = chat_at("canary"), {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    provider.responder = lambda request: Reply('{"n": 3}')
+    more = {"text": {"format": {"type": "json_schema", "name": "count", "schema": schema}}}
+    assert (chat.say("Hello", more=more).output, chat.say(more=more).output, models(provider)) == (
+        {"n": 3},
+        {"n": 3},
+        ["new"],
+    )
+
+
+@pytest.mark.parametrize("api", ["anthropic.messages", "gemini.generate_content", "gemini.interactions"])
+def test_an_application_on_any_api_hands_over(ledger, provider, folder, refund, shop, api):
+    provider.responder, sdks = respond, Sdks(ledger, provider.url)
+    manifest = (folder / "manifest.toml").read_text().replace("anthropic.messages", "openai.chat")
+    (folder / "manifest.toml").write_text(manifest.replace("openai.responses", api))
+    put_at(ledger, folder, "read_only").attach()
+    create, more = {
+        "anthropic.messages": lambda: (sdks.anthropic.messages.create, {"system": RULES, "max_tokens": 99}),
+        "gemini.generate_content": lambda: (
+            sdks.gemini.models.generate_content,
+            {"config": {"system_instruction": RULES}},
+        ),
+        "gemini.interactions": lambda: (sdks.gemini.interactions.create, {"system_instruction": RULES}),
+    }[api]()
+    for said in ("Hello", "Refund 900"):
+        with ledger.run("refunds", run_id="t", tools=[refund], **AGENT) as run:
+            converse(run, create, model="old-model", append=said, stream=True, **more)
+    assert (models(provider), shop.sends, ledger.wait("t").state) == (["new", "new", "old", "old"], 1, "completed")
+    assert {(each.body.count(RULES.encode()), each.streamed) for each in provider.requests} == {(1, True)}
+
+
+def test_a_providers_tool_in_doubt_is_not_sent_again_under_the_stable_bundle(chat_at, ledger, provider):
+    chat = chat_at("canary", candidate="openai.responses", instructions="Be brief.")
+    server = {
+        "type": "mcp",
+        "server_label": "pay",
+        "server_url": "https://pay.example/mcp",
+        "require_approval": "never",
+    }
+    options = {
+        "more": {"tools": [server]},
+        "consequential": True,
+        "hosted": HostedPolicy(mcp_servers=[server["server_url"]]),
+    }
+    provider.responder = lambda request: Reply("Half", cut=True)
+    chat.say("Hello", **options)
+    chat.rollout.kill("new", **BY)
+    with pytest.raises(CannotResumeError, match="may have run"):
+        chat.say(**options)
+    assert models(provider) == ["new"]
 
 
 def test_children_move_with_their_run(chat_at, ledger, refund, shop):
