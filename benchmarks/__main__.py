@@ -11,6 +11,7 @@ from typing import Final
 import infra
 from benchmarks import (
     batches,
+    evaluations,
     following,
     gateway,
     growth,
@@ -54,6 +55,8 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison | str]], int
     "startup": (startup.measure, 9),
     "writes": (writes.measure, 7),
     "handlers": (handlers.measure, 100),
+    "parallel-trials": (evaluations.parallel, 1),
+    "stored-trials": (evaluations.stored, 3),
 }
 """Each with its usual number of rounds."""
 

@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple, Protocol
+from typing import Final, Literal, NamedTuple, Protocol
 
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.local.log import LocalLog, save_schemas
@@ -32,6 +32,8 @@ _POLL_S: Final = 1.0
 _LEAST_PAUSE_S: Final = 0.1
 
 Listener = Callable[[Control], object]
+LogName = Literal["control", "evaluations"]
+"""The table or the topic. Every application loads the first, so what grows with use belongs in the second."""
 
 
 class Changes(NamedTuple):
@@ -85,18 +87,19 @@ def local_controls(log: LocalLog, kind: str) -> list[Control]:
 class LocalControlLog:
     """A table of the embedded log."""
 
-    def __init__(self, log: LocalLog) -> None:
-        self._log, self._file, self._decoder = log, log.file, Decoder(log.schema)
+    def __init__(self, log: LocalLog, table: LogName = "control") -> None:
+        self._log, self._file, self._decoder, self._table = log, log.file, Decoder(log.schema), table
         self._reached = LogPosition("", 0)
 
     async def changes(self) -> Changes:
         if self._file.inodes.is_gone():
             self._reached = LogPosition("", 0)
             return Changes([], are_all=True)
-        [end] = self._log.positions("SELECT coalesce(max(position), 0) FROM control")
+        [end] = self._log.positions(f"SELECT coalesce(max(position), 0) FROM {self._table}")
         start = self._reached.offset if self._reached.is_reached_by(end) else 0
         with self._file.transaction() as db:
-            rows = db.execute("SELECT * FROM control WHERE position > ? ORDER BY position", (start,)).fetchall()
+            query = f"SELECT * FROM {self._table} WHERE position > ? ORDER BY position"
+            rows = db.execute(query, (start,)).fetchall()
         self._reached = end._replace(offset=rows[-1][0] if rows else start)
         return Changes([each for _, key, value in rows for each in decoded(self._decoder, key, value)], not start)
 
@@ -104,7 +107,7 @@ class LocalControlLog:
         value = encode(control)
         with self._file.transaction(writes=True, synced=True) as db:
             save_schemas(db, [value[:HEADER_BYTES]])
-            db.execute("REPLACE INTO control (key, value) VALUES (?, ?)", (key_of(control), value))
+            db.execute(f"REPLACE INTO {self._table} (key, value) VALUES (?, ?)", (key_of(control), value))
 
     async def close(self) -> None:
         """Does nothing, because the file is the ledger's."""

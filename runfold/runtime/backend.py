@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from runfold.consumers.decoder import Record
-from runfold.log.control import ControlLog
+from runfold.log.control import ControlLog, LogName
 from runfold.log.feeds import Feed, FeedOptions
 from runfold.log.local.log import LocalLog
 from runfold.log.offset_log import OffsetLog
@@ -45,8 +45,8 @@ class Backend(Protocol):
     def decoder(self, first: SchemaLookup | None = None) -> Decoder:
         """Returns a decoder for the records that `read` gives. It asks the log only for schemas that `first` lacks."""
 
-    def control_log(self) -> ControlLog:
-        """Opens the control log. Call it on the thread that will follow that log."""
+    def control_log(self, name: LogName = "control") -> ControlLog:
+        """Opens a log of controls. Call it on the thread that will follow that log."""
 
     def feed(self, options: FeedOptions) -> Feed:
         """Opens a feed for a subscriber. It blocks until its group is joined."""

@@ -13,7 +13,7 @@ from runfold.consumers.retention.markers import FORGET
 from runfold.consumers.retention.pruner import Pruner
 from runfold.consumers.retention.removed import RemovedRuns
 from runfold.consumers.run_expiry import expiry_batches, sweep
-from runfold.log.control import ControlLog, LocalControlLog, local_controls
+from runfold.log.control import ControlLog, LocalControlLog, LogName, local_controls
 from runfold.log.feeds import Feed, FeedOptions, LocalFeed
 from runfold.log.local.compaction import give_back_pages, pack
 from runfold.log.local.erasure import EmbeddedFiles, scrub
@@ -259,8 +259,8 @@ class EmbeddedBackend:
         with contextlib.closing(deliveries.file):
             return deliveries.schema(header)
 
-    def control_log(self) -> ControlLog:
-        return LocalControlLog(self.log)
+    def control_log(self, name: LogName = "control") -> ControlLog:
+        return LocalControlLog(self.log, name)
 
     def feed(self, options: FeedOptions) -> Feed:
         if options.topic == "runs":

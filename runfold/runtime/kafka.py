@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final
 
 from runfold.consumers.decoder import Record
-from runfold.log.control import ControlLog
+from runfold.log.control import ControlLog, LogName
 from runfold.log.feeds import Feed, FeedOptions
 from runfold.log.kafka.loop import LoopThread
 from runfold.log.local.spool import Spool
@@ -150,10 +150,10 @@ class KafkaBackend:
             from runfold.log.kafka.schemas import SchemaTopic
         return Decoder(first, SchemaTopic(self._settings))
 
-    def control_log(self) -> ControlLog:
+    def control_log(self, name: LogName = "control") -> ControlLog:
         with self._importing:
             from runfold.log.kafka.control import ControlTopic
-        return ControlTopic(self._settings)
+        return ControlTopic(self._settings, name)
 
     def feed(self, options: FeedOptions) -> Feed:
         with self._importing:

@@ -115,6 +115,8 @@ class Runtime(RecorderContext):
         self.backend = _backend(settings, Store(self.database))
         self.writer = Writer(self.backend.log, self.backend.committed)
         self.controls = Controls(self.backend.control_log, settings.log_timeout)
+        self.evaluations = Controls(lambda: self.backend.control_log("evaluations"), settings.log_timeout)
+        """Trials and reviews. Nothing is read of them before the first use."""
         self.subscriptions: set[Subscriber] = set()
         self.attached: dict[str, Attachment] = {}
         """The attached rollouts, by workflow."""
@@ -424,6 +426,7 @@ class Runtime(RecorderContext):
             self.spend.close()
             self.writer.stop()
             self.controls.close()
+            self.evaluations.close()
             for subscription in self.subscriptions.copy():
                 subscription.close()
             self.tails.close()
@@ -446,6 +449,7 @@ class Runtime(RecorderContext):
         if in_child:
             self.writer = self.writer.successor_in_child()
             self.controls.after_fork_in_child()
+            self.evaluations.after_fork_in_child()
             self.known_runs.lookups = Lookups()
             while self.subscriptions:
                 self.subscriptions.pop().disown()

@@ -32,15 +32,15 @@ _ON_TOPICS: Final[Mapping[Actor, Mapping[Operation, tuple[Role, ...]]]] = {
         "Write": ("events", "quarantine", "runs", "schemas"),
     },
     # It receives webhooks, joins them to runs, and quarantines those of unknown types. Its API allows types and
-    # releases records, which are controls.
+    # releases records, which are controls. Its console reads evaluations, which first moves any old ones.
     "server": {
-        "Read": ("events", "webhooks", "control", "schemas"),
-        "Write": ("events", "webhooks", "quarantine", "control", "schemas"),
+        "Read": ("events", "webhooks", "control", "schemas", "evaluations"),
+        "Write": ("events", "webhooks", "quarantine", "control", "schemas", "evaluations"),
     },
     "subscriber": {"Read": ("events", "runs", "control", "schemas")},
     "operator": {
         "Read": ROLES,  # `forget` counts what each topic still holds.
-        "Write": ("events", "control", "schemas"),
+        "Write": ("events", "control", "schemas", "evaluations"),
         "DescribeConfigs": ROLES,
     },
 }

@@ -9,7 +9,7 @@ from typing import Annotated, Final, Literal, Self, get_args
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-Role = Literal["events", "webhooks", "quarantine", "runs", "control", "schemas"]
+Role = Literal["events", "webhooks", "quarantine", "runs", "control", "schemas", "evaluations"]
 """What a topic is for."""
 
 Compression = Literal["zstd", "gzip", "none"]

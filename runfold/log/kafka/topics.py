@@ -14,7 +14,7 @@ from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
 
 logger: Final = logging.getLogger("runfold")
 
-_COMPACTED: Final = frozenset({"runs", "control", "schemas"})
+_COMPACTED: Final = frozenset({"runs", "control", "schemas", "evaluations"})
 _PARTITIONED: Final = frozenset({"events", "webhooks", "runs"})
 _DAY_MS: Final = 86_400_000
 _LONGEST_UNCOMPACTED_MS: Final = 7 * _DAY_MS

@@ -34,6 +34,12 @@ _PATCHES: Final = [
     "CREATE TABLE bases (run_id TEXT, workflow TEXT, tenant TEXT, chosen BLOB NOT NULL,"
     " PRIMARY KEY (run_id, workflow, tenant)) WITHOUT ROWID",
 ]
+_EVALUATIONS: Final = [
+    "CREATE TABLE evaluations (position INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB NOT NULL UNIQUE, value BLOB)",
+    "INSERT INTO evaluations (key, value) SELECT key, value FROM control"
+    " WHERE CAST(key AS TEXT) GLOB 'evaluation_trial/*' OR CAST(key AS TEXT) GLOB 'evaluation_review/*'",
+    "DELETE FROM control WHERE key IN (SELECT key FROM evaluations)",
+]
 
 _RELAY: Final = [
     "CREATE TABLE relay (delivered INTEGER NOT NULL, partitions INTEGER, holder TEXT, renewed REAL NOT NULL)",
@@ -59,6 +65,7 @@ EMBEDDED_LOG: Final = [
     _LATEST_ENTRY,
     _SCHEMAS,
     _PATCHES,
+    _EVALUATIONS,
 ]
 
 SPOOL: Final = [

@@ -288,7 +288,8 @@ class Evaluation(EvaluationPlan):
         runs, breaches = len(self.of("candidate")), self.breaches("candidate")
         found = [f"It breached the gate {gate} in {breaches[gate]:,} of {runs:,} runs." for gate in self.failed_gates]
         if not self.complete:
-            found.append(f"{self.done:,} of {self.trials:,} trials are done. {self.stopped or 'It has not ended.'}")
+            why = "The other results are lost. Evaluate again." if self.finished_at else "It has not ended."
+            found.append(f"{self.done:,} of {self.trials:,} trials are done. {self.stopped or why}")
             found += self.lacking_scores() if self.done == self.trials else ()
         if found:
             return found

@@ -79,7 +79,8 @@ def test_topics_that_would_lose_events_are_faults_with_their_remedy(settings):
         found = doctor(kafka=settings.kafka, topic_prefix=settings.topic_prefix, **more)
         return {subject.rpartition(".")[2]: text for subject, text in found.items()}
 
-    eventually(lambda: examined(create_topics=False).keys() == {"events", "schemas", "runs", "webhooks", "quarantine"})
+    missing = {"webhooks", "quarantine", "evaluations"}
+    eventually(lambda: examined(create_topics=False).keys() == {"events", "schemas", "runs", *missing})
     faults = examined()
 
     assert faults.keys() == {"events", "schemas", "runs"}

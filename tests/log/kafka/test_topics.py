@@ -44,6 +44,7 @@ def test_missing_topics_are_created_and_existing_ones_are_left_alone(settings):
         "runs": (2, "compact", -1),
         "control": (1, "compact", -1),
         "schemas": (1, "compact", -1),
+        "evaluations": (1, "compact", -1),
     }
 
 

@@ -167,7 +167,7 @@ def test_what_rests_on_a_damaged_row_is_reported_and_later_calls_are_whole(log, 
 
 def test_rows_that_an_earlier_format_packed_are_patched(log):
     earlier = LocalLog(log.file.path)
-    earlier.file = SqliteFile(log.file.path, migrations.EMBEDDED_LOG[:-1], is_of_record=True)
+    earlier.file = SqliteFile(log.file.path, migrations.EMBEDDED_LOG[:5], is_of_record=True)
     with contextlib.closing(earlier.file):
         expected = loop(earlier, range(40), deltas=20)
         for _ in range(3):

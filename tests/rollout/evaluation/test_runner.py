@@ -173,7 +173,8 @@ def test_content_stays_in_the_runs_and_goes_with_them(workflow):
         evaluation = workflow.evaluate(ledger, None, repeats=2)
 
         assert ["Ann-Lee" in each.notes[0] for each in evaluation.results] == [True, True]
-        assert "Ann-Lee" not in repr([ledger._runtime.controls.list(kind) for kind in (store.PLAN, store.RESULT)])
+        stored = [*ledger._runtime.controls.list(store.PLAN), *ledger._runtime.evaluations.list(store.TRIAL)]
+        assert (len(stored), "Ann-Lee" in repr(stored)) == (3, False)
         assert "--tenant eval:acme" in ledger.forget(tenant="acme", actor="ann", reason="Asked.").out_of_reach[0]
         ledger.forget(tenant="eval:acme", actor="ann", reason="Asked.")
         forgotten = store.evaluation_named(ledger, evaluation.id)
