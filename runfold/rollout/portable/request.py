@@ -58,7 +58,7 @@ def with_conversation(fields: Json, rewrite: Callable[[str | None], str | None] 
         return fields | {"instructions": said.instructions_after(opening), "messages": messages, "left_behind": notes}
 
 
-def _checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+def checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
     _check_schema(json.dumps(schema))
     return schema
 
@@ -100,7 +100,7 @@ class ToolSpec(Value):
     def _is_an_object(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if schema.get("type") != "object":
             raise ValueError('Arguments are an object. Give the schema type = "object".')
-        return _checked_schema(schema)
+        return checked_schema(schema)
 
 
 class Held(Value):
@@ -143,7 +143,7 @@ class Request(Value):
     @field_validator("output_schema")
     @classmethod
     def _is_a_schema(cls, schema: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
-        return None if schema is None else _checked_schema(schema)
+        return None if schema is None else checked_schema(schema)
 
     @field_validator("tools")
     @classmethod
