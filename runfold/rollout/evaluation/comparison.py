@@ -1,9 +1,10 @@
 """Compares the candidate with the baseline. What is not known is absent, and never 0."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal
 
 from runfold.projections.views.models import View
 from runfold.rollout.corpus import FixtureKind
@@ -12,6 +13,7 @@ from runfold.rollout.evaluation.intervals import Interval, Sums
 from runfold.rollout.evaluation.results import BundleRole, Evaluation, TrialResult
 
 Unit = Literal["percent", "minutes", "seconds", "tokens", "usd", "score"]
+_Part = Callable[[TrialResult], Sums | None]
 
 
 class Figure(View):
@@ -32,16 +34,9 @@ class Comparison(View):
     unit: Unit
     more_is_better: bool
     candidate: Figure
-    baseline: Figure | None
+    baseline: Figure | None = None
     difference: Figure | None
     """Candidate less baseline."""
-
-
-class _Measure(NamedTuple):
-    name: str
-    title: str
-    unit: Unit
-    of: Callable[[TrialResult], Sums | None]
 
 
 _NONE_ACCEPTED: Final = "no accepted run"
@@ -52,21 +47,23 @@ def compare(evaluation: Evaluation) -> list[Comparison]:
     minutes: dict[str, float] = defaultdict(float)
     for review in evaluation.reviews:
         minutes[review.run_id] += review.minutes
-    measures = [
-        _Measure("reviewer_effort", "Reviewer effort", "minutes", lambda it: _one(minutes.get(it.trial.run_id))),
-        _Measure("time_to_verified_outcome", "Time to verified outcome", "seconds", lambda it: _one(it.trial.seconds)),
-        _Measure("input_tokens", "Input tokens", "tokens", lambda it: _one(it.trial.input_tokens)),
-        _Measure("output_tokens", "Output tokens", "tokens", lambda it: _one(it.trial.output_tokens)),
-        _Measure("cached_input", "Input read from cache", "percent", _cached),
-    ]
     roles = evaluation.contenders
     clear = {role: [(it, it.trial.succeeded) for it in evaluation.of(role) if not it.trial.breaches] for role in roles}
     found = [_share("task_success", "Task success", "percent", clear, "no run cleared the gates")]
     for name, judge in evaluation.judges.items():
         scores = {role: evaluation.scores(role, name) for role in roles}
-        title = f"{'Pair score' if judge.pair else 'Score'} {judge.title(name)}"
+        title = f"{'Pair score' if judge.pair else 'Score'} {name}" + " (a model's judgement)" * bool(judge.model)
         found.append(_share(f"score.{name}", title, "score", scores, None if judge.pair else "not scored"))
-    return [*found, *(_mean(evaluation, each) for each in measures), _unit_cost(evaluation)]
+    mean = functools.partial(_mean, evaluation)
+    return [
+        *found,
+        mean("reviewer_effort", "Reviewer effort", "minutes", lambda it: _one(minutes.get(it.trial.run_id))),
+        mean("time_to_verified_outcome", "Time to verified outcome", "seconds", lambda it: _one(it.trial.seconds)),
+        mean("input_tokens", "Input tokens", "tokens", lambda it: _one(it.trial.input_tokens)),
+        mean("output_tokens", "Output tokens", "tokens", lambda it: _one(it.trial.output_tokens)),
+        mean("cached_input", "Input read from cache", "percent", _cached),
+        _unit_cost(evaluation),
+    ]
 
 
 def caveats(evaluation: Evaluation) -> list[str]:
@@ -106,7 +103,7 @@ def _cached(result: TrialResult) -> Sums | None:
     return None if cached is None or not given else (cached, given)
 
 
-def _by_fixture(results: Iterable[TrialResult], of: Callable[[TrialResult], Sums | None]) -> dict[str, Sums]:
+def _by_fixture(results: Iterable[TrialResult], of: _Part) -> dict[str, Sums]:
     sums: dict[str, Sums] = {}
     for result in results:
         if (part := of(result)) is not None:
@@ -143,25 +140,23 @@ def _share(
         for role, runs in given.items()
         if runs
     }
-    figures = {
-        role: _figure(found[role], len(given[role]), unit) if given[role] else Figure(note=lack) for role in given
-    }
+    figures = {it: _figure(found[it], len(given[it]), unit) if given[it] else Figure(note=lack) for it in given}
     difference = Figure(**intervals.proportion_difference(*found.values())._asdict()) if len(found) == 2 else Figure()
     return _comparison(name, title, unit, figures, difference)
 
 
-def _mean(evaluation: Evaluation, measure: _Measure) -> Comparison:
+def _mean(evaluation: Evaluation, name: str, title: str, unit: Unit, of: _Part) -> Comparison:
     figures: dict[BundleRole, Figure] = {}
     sums: dict[BundleRole, dict[str, Sums]] = {}
-    lack = "not entered" if measure.name == "reviewer_effort" else "not reported"
+    lack = "not entered" if name == "reviewer_effort" else "not reported"
     for role in evaluation.contenders:
         accepted = [each for each in evaluation.of(role) if each.trial.accepted]
-        sums[role] = _by_fixture(accepted, measure.of)
+        sums[role] = _by_fixture(accepted, of)
         figures[role] = Figure(note=lack if accepted else _NONE_ACCEPTED)
-        if found := intervals.ratio(list(sums[role].values()), seed=(evaluation.seed, measure.name)):
-            figures[role] = _figure(found, sum(measure.of(each) is not None for each in accepted), measure.unit)
-    difference = _difference(sums, (evaluation.seed, measure.name))
-    return _comparison(measure.name, measure.title, measure.unit, figures, difference)
+        if found := intervals.ratio(list(sums[role].values()), seed=(evaluation.seed, name)):
+            figures[role] = _figure(found, sum(of(each) is not None for each in accepted), unit)
+    difference = _difference(sums, (evaluation.seed, name))
+    return _comparison(name, title, unit, figures, difference)
 
 
 def _unit_cost(evaluation: Evaluation) -> Comparison:
@@ -173,9 +168,8 @@ def _unit_cost(evaluation: Evaluation) -> Comparison:
         results = evaluation.of(role)
         unpriced = sum(each.trial.cost is None for each in results)
         sums[role] = {} if unpriced else _by_fixture(results, lambda each: (each.spend.usd, each.trial.accepted))
-        figures[role] = Figure(
-            note=f"unpriced in {unpriced:,} of {len(results):,} runs" if unpriced else _NONE_ACCEPTED
-        )
+        lack = f"unpriced in {unpriced:,} of {len(results):,} runs" if unpriced else _NONE_ACCEPTED
+        figures[role] = Figure(note=lack)
         if found := intervals.ratio(list(sums[role].values()), seed=seed):
             cut = sum(each.spend.unpriced_calls for each in results)
             floor = {"is_floor": True, "note": f"without {cut:,} cut call{'s' * (cut != 1)}"} if cut else {}
@@ -189,12 +183,5 @@ def _unit_cost(evaluation: Evaluation) -> Comparison:
 def _comparison(
     name: str, title: str, unit: Unit, figures: dict[BundleRole, Figure], difference: Figure | None
 ) -> Comparison:
-    return Comparison(
-        measure=name,
-        title=title,
-        unit=unit,
-        more_is_better=unit in ("percent", "score"),
-        candidate=figures["candidate"],
-        baseline=figures.get("baseline"),
-        difference=difference if "baseline" in figures else None,
-    )
+    cells = {**figures, "difference": difference if "baseline" in figures else None}
+    return Comparison(measure=name, title=title, unit=unit, more_is_better=unit in ("percent", "score"), **cells)

@@ -1,53 +1,52 @@
 """One try of a judge, which can neither hold up nor end its caller."""
 
+import concurrent.futures
+import contextvars
 import math
-import threading
 import time
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import Hold, call_limit
 from runfold.rollout.judges.subjects import NoScore
+from runfold.workflows.invocation import in_thread
+
+_MOST_OVERDUE: Final = 4
 
 
-class Attempt(threading.Thread):
-    """Its name keeps it out of the caller's run. It keeps the caller's limit on calls, an evaluation's budget."""
+def attempt(work: Callable[[], Any], seconds: float, overdue: set[object]) -> Any:
+    """Returns what the work does, outside the caller's run but under its limit on calls, an evaluation's budget.
 
-    def __init__(self, work: Callable[[], Any], seconds: float) -> None:
-        super().__init__(name="runfold-judge", daemon=True)
-        self._work, self._seconds, self._limit = work, seconds, call_limit.get()
-        self._deadline = time.monotonic() + seconds
-        self._value: Any = None
-        self._error: BaseException | None = None
+    It raises what the limit raised, or else NoScore for any failure. `overdue` has the tries that have not returned.
+    """
+    if len(overdue) >= _MOST_OVERDUE:  # Python cannot end a thread.
+        raise NoScore("timeout", f"It has not returned from {len(overdue)} earlier runs.")
+    limit, deadline, refusals = call_limit.get(), time.monotonic() + seconds, list[Exception]()
 
-    def result(self) -> Any:
-        """Returns what the work does. Raises what the limit raised, or else NoScore for any failure."""
-        self.start()
-        while self.is_alive():
-            if (left := self._deadline - time.monotonic()) <= 0:
-                raise NoScore("timeout", f"It took over {self._seconds:g} s.")
-            self.join(min(left, self._seconds))
-        if self._error is not None:
-            raise self._error
-        return self._value
-
-    def run(self) -> None:
-        call_limit.set(self._admit if self._limit else None)
-        try:
-            self._value = self._work()
-        except BaseException as error:
-            said = error if isinstance(error, NoScore) else NoScore("raised", f"{type(error).__name__}: {error!s}")
-            self._error = self._error or said
-
-    def _admit(self, request: SanitizedRequest) -> Hold:
+    def admit(request: SanitizedRequest) -> Hold:
         """Waits for the limit, which does not count as the judge's time."""
-        assert self._limit
-        left, self._deadline = self._deadline - time.monotonic(), math.inf
+        nonlocal deadline
+        assert limit
+        left, deadline = deadline - time.monotonic(), math.inf
         try:
-            return self._limit(request)
+            return limit(request)
         except Exception as refusal:
-            self._error = refusal  # The SDK may report it as an error of the connection.
+            refusals.append(refusal)  # The SDK may report it as an error of the connection.
             raise
         finally:
-            self._deadline = time.monotonic() + left
+            deadline = time.monotonic() + left
+
+    (context := contextvars.Context()).run(call_limit.set, admit if limit else None)
+    future = context.run(in_thread, work)
+    while not concurrent.futures.wait([future], min(deadline - time.monotonic(), seconds)).done:
+        if time.monotonic() >= deadline:
+            overdue.add(future)
+            future.add_done_callback(overdue.discard)
+            raise NoScore("timeout", f"It took over {seconds:g} s.")
+    if (error := future.exception()) is None:
+        return future.result()
+    if refusals or isinstance(error, NoScore):
+        raise refusals[0] if refusals else error
+    raise NoScore("raised", "".join(traceback.format_exception_only(error)).strip())

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import numbers
 import sys
@@ -16,7 +15,7 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.producers.recording.headers import RunHeaders
 from runfold.projections.views.models import RunView, ScoreView, View
 from runfold.rollout import portable
-from runfold.rollout.judges.attempts import Attempt
+from runfold.rollout.judges.attempts import attempt
 from runfold.rollout.judges.declared import Judge
 from runfold.rollout.judges.rubrics import questions
 from runfold.rollout.judges.subjects import NoScore, Subject, subject_of
@@ -40,7 +39,6 @@ ERROR_SUFFIX: Final = ".error"
 """A judge that gives no score records why, as a category under its name and this."""
 
 _LASTING: Final = ("not_captured", "redacted", "damaged", "gone", "no_answer", "too_long")
-_MOST_STUCK: Final = 4
 _COMMENT_CHARS: Final = 3000
 
 _Scored = tuple[float, str | None, ScoreSource]
@@ -85,7 +83,7 @@ class Judges:
         self._ledger, self._manifest, self._scripted = ledger, manifest, scripted
         self._clients = clients or Clients(ledger)
         self._modules: dict[str, types.ModuleType] = {}
-        self._stuck: defaultdict[str, list[Attempt]] = defaultdict(list)
+        self._overdue = defaultdict[str, set[object]](set)
 
     def check(self) -> None:
         """Raises JudgeError if a judge could score no run at all. It sends nothing."""
@@ -146,14 +144,7 @@ class Judges:
         raise NoScore("gone", "The run, or the one to compare it with, is not in the ledger.")
 
     def _in_time(self, judge: Judge, work: Callable[..., Any], *arguments: object) -> Any:
-        stuck = self._stuck[judge.name] = [each for each in self._stuck[judge.name] if each.is_alive()]
-        if len(stuck) >= _MOST_STUCK:  # Python cannot end a thread.
-            raise NoScore("timeout", f"It has not returned from {len(stuck)} earlier runs.")
-        attempt = Attempt(functools.partial(work, judge, *arguments), judge.timeout_seconds)
-        try:
-            return attempt.result()
-        finally:
-            self._stuck[judge.name] += [attempt] if attempt.is_alive() else []
+        return attempt(lambda: work(judge, *arguments), judge.timeout_seconds, self._overdue[judge.name])
 
     def _function(self, judge: Judge) -> Callable[..., Any]:
         file, _, name = (judge.function or "").rpartition(":")

@@ -3,11 +3,14 @@
 import json
 import sys
 import threading
+import time
 
 import pytest
 
 from runfold import Ledger
+from runfold.producers.recording.spend import call_limit, limited_by
 from runfold.rollout import Clients, FileError, Manifest, Target
+from runfold.rollout.judges.attempts import attempt
 from runfold.rollout.judges.rubrics import questions
 from runfold.rollout.judges.scoring import TRIES, JudgeError, Judges, judge_run_id, judgement_of
 from runfold.rollout.portable import caveats, render
@@ -296,3 +299,8 @@ def test_every_api_takes_a_rubric_strictly_and_a_target_keeps_its_own_limit():
             assert caveats(request, target) == []
     target = Target(api="anthropic.messages", model="m", options={"max_tokens": 9000})
     assert render(questions("Kind.", target, [])[0][0], target)["max_tokens"] == 9000
+
+
+def test_waiting_for_a_rate_limit_is_not_the_judges_time():
+    with limited_by(lambda request: time.sleep(1.1)):
+        assert attempt(lambda: call_limit.get()(None) or "scored", 1, set()) == "scored"
