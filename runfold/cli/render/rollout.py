@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Final
 from runfold.cli.output import phrases, terminal
 from runfold.cli.output.layout import Column, field, table
 from runfold.cli.output.phrases import listed
+from runfold.cli.render.sides import print_sides
 
 if TYPE_CHECKING:
     from runfold.rollout import Rollout
     from runfold.rollout.stages.admin import BundleStatus, RolloutStatus
     from runfold.rollout.stages.bar import ScoreBar
     from runfold.rollout.stages.rollback import RollbackReport
-    from runfold.rollout.stages.state import RolloutEvent
+    from runfold.rollout.stages.state import RolloutEvent, Stage
     from runfold.rollout.stages.traffic import ScoreCount
 
 _SCRIPTED: Final = ("Scripted provider: this is a rehearsal, and says nothing of real providers.", "yellow")
@@ -36,9 +37,14 @@ def print_status(status: "RolloutStatus", as_json: bool) -> None:
     field("flag", "on" if status.flag else ("off: new runs get the stable bundle", "bold yellow"))
     for stopped in status.stopped:
         field("stopped", (_bundle(stopped), "red"))
-    if status.stage is None:
-        return
-    field("stage", listed(status.stage, status.percent and f"{status.percent:g}% of keys"))
+    if status.stage:
+        _print_stage(status, status.stage)
+    if status.sides:
+        print_sides(status.sides)
+
+
+def _print_stage(status: "RolloutStatus", stage: "Stage") -> None:
+    field("stage", listed(stage, status.percent and f"{status.percent:g}% of keys"))
     if (traffic := status.traffic) and status.bar:
         counts = f"{len(traffic.sound):,} sound, {len(traffic.faults):,} with a fault, {traffic.pending:,} pending"
         counts += f", {traffic.idle:,} without a call to its model" if traffic.idle else ""
@@ -54,7 +60,7 @@ def print_status(status: "RolloutStatus", as_json: bool) -> None:
     counted = {each.name: each for each in traffic.scores} if traffic else {}
     for score in status.bar.scores if status.bar else ():
         field("score", _score(score, counted.get(score.name)))
-    field("next", f"{status.stage.next}: {'not yet' if status.objections else 'ready'}")
+    field("next", f"{stage.next}: {'not yet' if status.objections else 'ready'}")
     for objection in status.objections:
         field("", f"- {objection}")
 

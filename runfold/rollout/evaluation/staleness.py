@@ -36,13 +36,16 @@ _EXAMPLES: Final = 20
 
 def outdated(
     ledger: "Ledger",
-    manifest: Manifest,
+    manifest: Manifest | None,
     bundle: Bundle,
     evaluation: Evaluation,
     *,
     tools: Iterable[Callable[..., Any]] | None = None,
 ) -> list[str]:
-    """Returns why the verdict is historical, or nothing. Give the application's `tools` to have those checked too."""
+    """Returns why the verdict is historical, or nothing. Give the application's `tools` to have those checked too.
+
+    Without the manifest it gives only what the ledger can tell, and so nothing of the folder or the policy.
+    """
     runtime_of(ledger).refresh()
     bundle = as_served(ledger, bundle, scripted=evaluation.is_rehearsal)
     differences = [] if tools is None else tool_changes(bundle.tools, schemas_of(tools))
@@ -51,8 +54,8 @@ def outdated(
         *(_triggers_met(ledger, evaluation) or _pruned_since(ledger, evaluation)),
         *_layer_changes(ledger, manifest, bundle, evaluation),
         *(f"A tool schema has changed. {each}" for each in differences),
-        *_policy_change(ledger, evaluation),
-        *_retention_change(manifest, evaluation),
+        *([*_policy_change(ledger, evaluation), *_retention_change(manifest, evaluation)] if manifest else ()),
+        *(evaluation.judge_changes(manifest.judges) if manifest else ()),
         *_retest_due(ledger, evaluation),
     ]
 
@@ -170,14 +173,17 @@ def _new_event_types(ledger: "Ledger", evaluation: Evaluation) -> Iterator[tuple
             yield row["type"], f"The event type {row['type']:.200} was quarantined since, in the run {row['run_id']}."
 
 
-def _layer_changes(ledger: "Ledger", manifest: Manifest, bundle: Bundle, evaluation: Evaluation) -> Iterator[str]:
+def _layer_changes(
+    ledger: "Ledger", manifest: Manifest | None, bundle: Bundle, evaluation: Evaluation
+) -> Iterator[str]:
     """Yields each layer that has changed.
 
     `bundle` may have come from the log, and then its file says what the workflow has today.
     """
     tested, api = evaluation.candidate.layers, evaluation.candidate.api
-    has_file, is_rehearsal = Bundle.path_of(manifest, bundle.name).is_file(), evaluation.is_rehearsal
-    today = as_served(ledger, Bundle.named(manifest, bundle.name), scripted=is_rehearsal) if has_file else bundle
+    today = bundle
+    if manifest and Bundle.path_of(manifest, bundle.name).is_file():
+        today = as_served(ledger, Bundle.named(manifest, bundle.name), scripted=evaluation.is_rehearsal)
     for version in dict.fromkeys(each.layers["tools"] for each in (bundle, today)):
         if version != tested["tools"]:
             yield f"A tool schema has changed, or its wording: {version} is in use, and {tested['tools']} was tested."

@@ -1,5 +1,6 @@
 """The operator's side of a rollout: its actions, and the report of its status."""
 
+import contextlib
 import heapq
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Final
@@ -12,6 +13,7 @@ from runfold.rollout.portable import Capability, ToolSpec
 from runfold.rollout.stages.bar import ScoreBar, TrafficCriteria
 from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.overview import Sides, sides_of, steps_of
 from runfold.rollout.stages.rollback import RollbackReport, finish_rollback, mirror
 from runfold.rollout.stages.state import (
     WITH_TRAFFIC,
@@ -27,7 +29,7 @@ from runfold.rollout.stages.traffic import TrafficReport
 from runfold.rollout.stages.watcher import load_judges
 from runfold.rollout.targets import Clients
 from runfold.runtime.access import runtime_of
-from runfold.util.config_files import choices
+from runfold.util.config_files import FileError, choices
 from runfold.workflows.guard import contracts_of
 
 if TYPE_CHECKING:
@@ -67,6 +69,10 @@ class RolloutStatus(View):
     traffic: TrafficReport | None = None
     objections: list[str] = []
     """What stands in the way of the next stage."""
+    unchecked: list[str] = []
+    """What a quick status could not check, for lack of the workflow's manifest."""
+    sides: Sides | None = None
+    """Both sides in the latest step with traffic, also after a rollback or a promotion."""
 
 
 def status_of(rollout_log: RolloutLog, state: RolloutState) -> RolloutStatus:
@@ -110,6 +116,7 @@ class RolloutAdmin:
 
     def __init__(self, rollout_log: RolloutLog, clients: Clients, manifest: Callable[[], Manifest]) -> None:
         self._log, self._clients, self._manifest = rollout_log, clients, manifest
+        self.scripted = rollout_log.scripted
 
     def adopt(self, bundle: str, *, actor: str, reason: str) -> RolloutEvent:
         """Names the bundle that the workflow runs today. It is done once."""
@@ -137,7 +144,7 @@ class RolloutAdmin:
         bar = TrafficCriteria(min_runs=min_runs, max_fault_percent=max_fault_percent, scores=bars)
         load_judges(self._log, manifest, self._clients, bar)
         change = self._log.change(state, RolloutAction.START, stage=Stage.PARITY, bar=bar, **candidate.as_logged())
-        checks = self._new_checks(state, candidate)
+        checks = self._new_checks(state, manifest, candidate)
         checks.check_changed_layers()
         checks.check_parity([])
         return self._log.append(checks.attached_to(change, f"{bundle} cannot start."), actor, reason)
@@ -221,29 +228,39 @@ class RolloutAdmin:
         """Returns the events in the order of the log, with those that were void and each change of tools."""
         return list(heapq.merge(self._log.current().history, Drift(self._log).events(), key=lambda each: each.at))
 
-    def status(self) -> RolloutStatus:
-        """Returns the status, with all that stands in the way of the next stage."""
-        state = self._log.current()
-        status, objections = status_of(self._log, state), list[str]()
-        if (candidate := state.candidate) is None:
-            return status
-        try:
-            self._log.change(state, RolloutAction.ADVANCE, version=candidate.version, stage=candidate.stage.next)
-        except RolloutError as error:
-            objections += error.reasons
-        checks = self._run_checks(state, candidate.capabilities)
-        return status.model_copy(update={"traffic": checks.traffic, "objections": objections + checks.objections})
+    def status(self, *, quick: bool = False) -> RolloutStatus:
+        """Returns the status, with all that stands in the way of the next stage.
 
-    def _new_checks(self, state: RolloutState, bundle: Bundle) -> "StageChecks":
+        With `quick` it needs no folder, leaves out `sides`, and neither waits for the worker nor objects to its lag.
+        """
+        state, manifest = self._log.current(), None
+        status, objections = status_of(self._log, state), list[str]()
+        if candidate := state.candidate:
+            try:
+                self._log.change(state, RolloutAction.ADVANCE, version=candidate.version, stage=candidate.stage.next)
+            except RolloutError as error:
+                objections += error.reasons
+            with contextlib.suppress(FileError, RolloutError) if quick else contextlib.nullcontext():
+                manifest = self._manifest()
+            checks = self._run_checks(state, manifest, candidate.capabilities, waits=not quick)
+            found = {"traffic": checks.traffic, "objections": objections + checks.objections}
+            status = status.model_copy(update=found | {"unchecked": checks.unchecked})
+        step = None if quick else next(reversed(steps_of(state).values()), None)
+        return status.model_copy(update={"sides": step and sides_of(self._log, state, step)})
+
+    def _new_checks(self, state: RolloutState, manifest: Manifest | None, bundle: Bundle) -> "StageChecks":
         # Imported late, as an application needs none of the probes and evaluations.
         from runfold.rollout.stages.checks import StageChecks
 
-        return StageChecks(self._log, self._manifest(), self._clients, state, Drift(self._log).current(bundle))
+        return StageChecks(self._log, manifest, self._clients, state, Drift(self._log).current(bundle))
 
-    def _run_checks(self, state: RolloutState, capabilities: Iterable[str]) -> "StageChecks":
+    def _run_checks(
+        self, state: RolloutState, manifest: Manifest | None, capabilities: Iterable[str], *, waits: bool = True
+    ) -> "StageChecks":
         candidate = _candidate(state)
-        checks = self._new_checks(state, bundle := self._log.bundle(state, candidate.version))
-        checks.check_projections()
+        checks = self._new_checks(state, manifest, bundle := self._log.bundle(state, candidate.version))
+        if waits:
+            checks.check_projections()
         checks.objections += Drift(self._log).objections(bundle)
         checks.check_parity(list(capabilities))
         checks.check_verdict()
@@ -256,7 +273,9 @@ class RolloutAdmin:
     ) -> RolloutEvent:
         candidate = _candidate(state)
         change = self._log.change(state, act, version=candidate.version, **fields)
-        checks = self._run_checks(state, [*candidate.capabilities, *filter(None, [change.capability])])
+        checks = self._run_checks(
+            state, self._manifest(), [*candidate.capabilities, *filter(None, [change.capability])]
+        )
         refusal = f"{state.name_of(candidate.version)} cannot {aim}."
         return self._log.append(checks.attached_to(change, refusal), actor, reason)
 

@@ -22,14 +22,17 @@ from runfold.runtime.access import runtime_of
 
 
 class StageChecks:
+    """Without a manifest, which only a status may lack, `unchecked` says what was left out."""
+
     def __init__(
-        self, rollout_log: RolloutLog, manifest: Manifest, clients: Clients, state: RolloutState, bundle: Bundle
+        self, rollout_log: RolloutLog, manifest: Manifest | None, clients: Clients, state: RolloutState, bundle: Bundle
     ) -> None:
         self._log, self._ledger, self._is_rehearsal = rollout_log, rollout_log.ledger, rollout_log.scripted
         self._manifest, self._clients, self._bundle = manifest, clients, bundle
         self._stable = rollout_log.bundle(state, state.releases[-1].version)
         self._evidence: dict[str, JsonValue] = {}
         self.objections: list[str] = []
+        self.unchecked: list[str] = []
         self.traffic: TrafficReport | None = None
 
     def attached_to(self, change: RolloutChange, refusal: str) -> RolloutChange:
@@ -44,7 +47,8 @@ class StageChecks:
         """
         changed = self._bundle.changed_from(self._stable)
         try:
-            check_layers(self._bundle, self._stable, Decision.found(self._manifest) if changed[1:] else None)
+            decision = Decision.found(self._manifest) if self._manifest and changed[1:] else None
+            check_layers(self._bundle, self._stable, decision)
         except DecisionError as error:
             self.objections.append(str(error))
         self._evidence["layers"] = ", ".join(changed)
@@ -56,6 +60,10 @@ class StageChecks:
     def check_parity(self, capabilities: list[str]) -> None:
         """Checks that the target was seen to take what the manifest requires, and what this bundle's requests use."""
         ledger, manifest, name = self._ledger, self._manifest, self._bundle.target_name
+        if manifest is None:
+            self.unchecked.append(f"Whether the target {name} was verified to meet the manifest's requirements.")
+            self.unchecked.append("Whether the bundle's file, the manifest or the policy changed since the evaluation.")
+            return
         if manifest.targets.get(name) != self._bundle.target:
             self.objections.append(f"The manifest's target {name} is no longer the bundle's. Restore it, or roll back.")
             return
