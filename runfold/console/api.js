@@ -19,9 +19,10 @@ export const keptTenant = () => sessionStorage.getItem(TENANT);
 export const keepTenant = (tenant) => sessionStorage.setItem(TENANT, tenant ?? "");
 
 export class ApiError extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
     this.status = status;
+    this.code = code;
     /** The server understood and said no, so asking again at once will not help. */
     this.isRefusal = status >= 400 && status < 500 && ![408, 429].includes(status);
   }
@@ -58,7 +59,7 @@ async function request(path, { signal, patienceMs = PATIENCE_MS, ...options }) {
   const body = parsed(text);
   if (response.ok && (body !== null || response.status === 204)) return body;
   if (response.status === 401 && session.name) location.reload(); // The token was withdrawn, or the session has ended.
-  throw new ApiError(response.status, body?.error?.message ?? `The server answered with status ${response.status}.`);
+  throw new ApiError(response.status, body?.error?.message ?? `The server answered with status ${response.status}.`, body?.error?.code);
 }
 
 /** `options` are `signal` and `patienceMs`. */

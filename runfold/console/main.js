@@ -8,6 +8,8 @@ import { Handlers } from "./pages/handlers.js";
 import { Operations } from "./pages/operations.js";
 import { Quarantine } from "./pages/quarantine.js";
 import { Reference } from "./pages/reference.js";
+import { Rollout } from "./pages/rollout.js";
+import { Rollouts } from "./pages/rollouts.js";
 import { Run } from "./pages/run.js";
 import { Runs } from "./pages/runs.js";
 import { Session } from "./pages/session.js";
@@ -23,6 +25,8 @@ const PAGES = {
   session: Session,
   runs: Runs,
   charts: Charts,
+  rollouts: Rollouts,
+  rollout: Rollout,
   quarantine: Quarantine,
   approvals: Approvals,
   operations: Operations,

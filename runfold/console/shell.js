@@ -14,12 +14,15 @@ import { SearchBox } from "./parts/search-box.js";
 const MENU = [
   ["runs", "Runs", "runs"],
   ["charts", "Charts", "charts"],
+  ["rollouts", "Rollouts", "branch"],
   ["quarantine", "Quarantine", "quarantine"],
   ["approvals", "Approvals", "check"],
   ["operations", "In doubt", "doubt"],
   ["handlers", "Given up", "alert"],
   ["api", "API", "code"],
 ];
+
+const sectionOf = (page) => (page === "rollout" ? "rollouts" : MENU.some(([name]) => name === page) ? page : "runs");
 
 export const Logo = () => html`<a class="logo" href="runs"><img src="static/icon.svg" alt="" width="28" height="28" />runfold</a>`;
 
@@ -49,7 +52,7 @@ function TenantChoice() {
   const { page } = useVisit();
   function choose(event) {
     keepTenant(event.target.value);
-    location.assign(MENU.some(([name]) => name === page) ? page : "runs");
+    location.assign(sectionOf(page));
   }
   const option = (tenant) => html`<option value=${tenant ?? ""} selected=${tenant === session.tenant}>${tenant ?? "All tenants"}</option>`;
   return html`<select class="acting" aria-label="Act for" onChange=${choose}>${session.tenants.map(option)}</select>`;
@@ -57,7 +60,7 @@ function TenantChoice() {
 
 function Menu({ queues }) {
   const [{ page }, addressOf] = [useVisit(), useCarried()];
-  const current = MENU.some(([name]) => name === page) ? page : "runs";
+  const current = sectionOf(page);
   const link = ([name, label, icon]) =>
     html`<a href=${addressOf(name)} aria-current=${name === current ? "page" : null}>
       <${Icon} name=${icon} />${label}<span class="count">${queues?.[name] > 0 && number(queues[name])}</span>

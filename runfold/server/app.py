@@ -75,6 +75,7 @@ class Server:
         self._app.router.routes.extend(pages.routes(self._sign_in.url if self._sign_in else None))
         self._app.router.routes.extend(self._sign_in.routes() if self._sign_in else ())
         self._app.mount("/webhooks", webhooks.receiver(runtime))  # Signatures stand in for tokens there.
+        self._app.state.ledger = ledger
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:

@@ -10,7 +10,10 @@ from starlette.routing import BaseRoute, Route
 
 FOLDER: Final = Path(__file__).parent.parent / "console"
 
-PAGES: Final = ("", "runs", "run", "session", "charts", "quarantine", "approvals", "operations", "handlers", "api")
+PAGES: Final = (
+    *("", "runs", "run", "session", "charts", "rollouts", "rollout"),
+    *("quarantine", "approvals", "operations", "handlers", "api"),
+)
 _REDIRECTS: Final = {"/": "console/", "/console": "console/", "/api/docs": "../console/api"}
 _TYPES: Final = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml", ".html": "text/html"}
 

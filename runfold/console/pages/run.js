@@ -29,6 +29,7 @@ function Header({ run, isReplay }) {
     <div class="row names">
       <small>${timestamp(run.started_at)}</small>
       ${session && html`<${Chip} name="session" value=${session} href=${to("session", { id: session, tenant })} />`}
+      ${run.labels["rollout.role"] && html`<${Chip} name="rollout" value=${workflow} href=${to("rollout", { workflow, run: id, step: run.labels["rollout.step"] })} />`}
       ${filter("user", user, { tenant })}
       ${parent && html`<${Chip} name="parent" value=${parent} href=${to("run", { id: parent })} />`}
       ${children.length <= FEW_CHILDREN && children.map((child) => html`<${Chip} name="child" value=${child} href=${to("run", { id: child })} />`)}

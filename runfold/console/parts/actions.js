@@ -22,12 +22,12 @@ export const closeDialog = () => asked.set(null);
  * The dialog has a `title`, tells the `effect`, and names `run` (one id or several), `tenant` and any other `facts`.
  * It keeps all of these as they were at the click, so that what is sent is what the operator saw.
  */
-export function Action({ label, primary, forAllTenants, ...question }) {
+export function Action({ label, primary, danger, forAllTenants, ...question }) {
   const obstacle =
     (!session.may_operate && "This needs the operator role.") ||
     (forAllTenants && session.tenant && "This holds for every tenant, so it needs a token without one.");
-  const ask = () => asked.set({ label, forAllTenants, ...question });
-  return html`<button class=${primary ? "primary" : null} disabled=${Boolean(obstacle)} title=${obstacle || null} onClick=${ask}>${label}</button>`;
+  const ask = () => asked.set({ label, danger, forAllTenants, ...question });
+  return html`<button class=${danger ? "danger bad" : primary ? "primary" : null} disabled=${Boolean(obstacle)} title=${obstacle || null} onClick=${ask}>${label}</button>`;
 }
 
 function subjectOf({ run, tenant, forAllTenants, facts }) {
@@ -37,7 +37,7 @@ function subjectOf({ run, tenant, forAllTenants, facts }) {
 }
 
 function Dialog({ question }) {
-  const { label, title, effect, fields, path, values, done, needsNoReason } = question;
+  const { label, danger, title, effect, fields, path, values, done, needsNoReason } = question;
   const [dialog, [problem, setProblem], [isSending, setSending]] = [useRef(), useState(""), useState(false)];
   useLayoutEffect(() => {
     dialog.current.showModal();
@@ -54,7 +54,7 @@ function Dialog({ question }) {
       announce(done(await post(path, { ...values, ...given }), given));
       dialog.current?.close();
     } catch (error) {
-      const text = error.isRefusal ? error.message : `${error.message} The change may have been made all the same, so look before you try again.`;
+      const text = error.isRefusal || error.code === "kill_incomplete" ? error.message : `${error.message} The change may have been made all the same, so look before you try again.`;
       if (dialog.current) setProblem(text);
       else announce(`${label}: ${text}`);
     }
@@ -76,7 +76,7 @@ function Dialog({ question }) {
       <footer>
         ${isSending && html`<small role="status">Waiting for the server…</small>`}
         <button type="button" onClick=${() => dialog.current.close()}>${isSending ? "Close" : "Cancel"}</button>
-        <button class="primary" disabled=${isSending}>${label}</button>
+        <button class=${danger ? "danger bad" : "primary"} disabled=${isSending}>${label}</button>
       </footer>
     </form>
   </dialog>`;

@@ -36,7 +36,7 @@ function callAnswered({ turn, answers }, result) {
 }
 
 /** Returns a row for each turn, but for a tool's result that directly follows its call: that goes in the call's `answers`. */
-function rowsOf(pages) {
+export function rowsOf(pages) {
   const [rows, ids, replies, latest] = [[], new Set(), new Map(), new Map()];
   for (const turn of pages.flatMap((page) => page.items)) {
     const id = JSON.stringify([turn.run_id, turn.id]);

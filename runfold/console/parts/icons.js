@@ -29,6 +29,9 @@ const PATHS = {
   close: "M6 6l12 12M18 6L6 18",
   filter: "M4 6h16M7 12h10M10 18h4",
   user: "M8 8a4 4 0 1 0 8 0a4 4 0 1 0-8 0M4 21c0-8 16-8 16 0",
+  branch: "M7 21V4M4 7l3-3l3 3M7 19c0-6 10-3 10-11M14 11l3-3l3 3",
+  undo: "M8 5L4 9l4 4M4 9h10a5.5 5.5 0 0 1 0 11H9",
+  stop: "M8 3h8l5 5v8l-5 5H8l-5-5V8zM8.5 12h7",
   forward: "M10 6l6 6l-6 6",
 };
 

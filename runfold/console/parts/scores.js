@@ -10,16 +10,23 @@ import { Said } from "./text.js";
 
 const FORMS = { boolean: ["Thumbs", "helpful"], number: ["Number", "rating"], category: ["Category", "issue"] };
 
-function Value({ value }) {
+/** Where a score came from, by its `source`. */
+export const SOURCES = {
+  model: "a model's judgement",
+  scripted: "a scripted judgement",
+  function: "a judge's function",
+};
+
+export function Value({ value }) {
   if (typeof value !== "boolean") return html`<span class="chip"><b>${visible(typeof value === "string" ? value : JSON.stringify(value))}</b></span>`;
   return html`<span class="thumb"><${Icon} name=${value ? "thumbUp" : "thumbDown"} />${value ? "Yes" : "No"}</span>`;
 }
 
-const Score = ({ score, isPending }) =>
+export const Score = ({ score, isPending }) =>
   html`<li class="score">
     <p class="row">
       <b>${visible(score.name)}</b><${Value} value=${score.value} />
-      <small>${isPending ? "recorded, and not yet processed" : html`${listed(score.actor && `by ${visible(score.actor)}`, score.source !== "operator" && score.source)} · <${Ago} time=${score.at} />`}</small>
+      <small>${isPending ? "recorded, and not yet processed" : html`${listed(score.actor && `by ${visible(score.actor)}`, score.source !== "operator" && (SOURCES[score.source] ?? score.source))} · <${Ago} time=${score.at} />`}</small>
     </p>
     ${score.comment && html`<${Said} name="score ${score.id}" text=${score.comment} limits=${{ chars: 400, lines: 6 }} />`}
   </li>`;

@@ -1,0 +1,262 @@
+"""Routes that list rollouts, show one, say what blocks its next stage, and kill a bundle.
+
+A rollout is every tenant's. So a token with a tenant sees only those that served it, and no actor, reason, evidence or
+check, all of which may tell of another tenant's runs.
+"""
+
+import logging
+from datetime import datetime
+from typing import Annotated, Final
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import JsonValue
+
+from runfold.ops.errors import ForbiddenError, NotFoundError
+from runfold.ops.lag import Lag
+from runfold.producers.gateway.errors import GatewayError
+from runfold.projections.store.database import DatabaseError
+from runfold.projections.views.models import View
+from runfold.projections.views.pagination import Page
+from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.overview import Step, steps_of
+from runfold.rollout.stages.state import RolloutAction, RolloutError, RolloutEvent, RolloutState, Stage
+from runfold.rollout.stages.watcher import is_watched
+from runfold.runtime.access import runtime_of
+from runfold.server.access import Caller
+from runfold.server.api.dependencies import BodyWithReason, Name, Operator, Reader, TheRuntime, json_of
+from runfold.server.rollouts import KnownRollout, Rollouts
+from runfold.workflows.authority.pins import is_blocked, pin_of
+
+router: Final = APIRouter(tags=["Rollouts"])
+logger: Final = logging.getLogger("runfold")
+
+_USUAL_LAG_S: Final = 5
+
+
+class BundleSummary(View):
+    name: str
+    version: str
+    api: str
+    model: str
+    stopped: str | None
+    """killed, or rolled back."""
+
+
+class HistoryEvent(View):
+    id: str
+    at: datetime
+    act: RolloutAction
+    version: str | None
+    bundle_name: str | None
+    stage: Stage | None
+    percent: float | None
+    capability: str | None
+    is_automatic: bool
+    """No person did it."""
+    actor: str | None = None
+    """A token with a tenant gets null, here and in `reason`, and no `evidence`."""
+    reason: str | None = None
+    evidence: dict[str, JsonValue] = {}
+    void: str | None = None
+    """Why it changed nothing."""
+
+
+class RolloutView(View):
+    """What the control log says of a rollout."""
+
+    workflow: str
+    scripted: bool
+    """It is a rehearsal on the scripted provider."""
+    problem: str | None = None
+    """Why it cannot be read. Nothing else is then known."""
+    flag: bool = True
+    stable: BundleSummary | None = None
+    candidate: BundleSummary | None = None
+    changed_layers: list[str] = []
+    stage: Stage | None = None
+    percent: float | None = None
+    bar: TrafficCriteria | None = None
+    bundles: dict[str, BundleSummary] = {}
+    """All that it has had, by version."""
+    steps: list[Step] = []
+    """Those with traffic, the earliest first. A step's id is its `candidate.step`."""
+    history: list[HistoryEvent] = []
+    """The earliest first."""
+
+
+class Checks(View):
+    is_pending: bool = False
+    """They take long, and go on. Ask again."""
+    objections: list[str] = []
+    """What stands in the way of the next stage."""
+    unchecked: list[str] = []
+    """What was left out, for lack of the workflow's folder. Any of it may stand in the way too."""
+    warnings: list[str] = []
+    is_watched: bool | None = None
+    """Whether a watcher is alive to roll the candidate back. Null unless it has traffic."""
+    tool_changes: dict[str, list[str]] = {}
+    """How the application's tools differ from those of the stable bundle and the candidate, by version."""
+    unblocked: list[str] = []
+    """The stopped versions whose kill the database lacks."""
+
+
+class Kill(BodyWithReason):
+    workflow: Name
+    scripted: bool = False
+    version: Name
+    """The bundle's version. A name is not taken, since another bundle may have it by now."""
+    is_stable: bool = False
+    """It must be true to kill the stable bundle, so that a candidate that was promoted meanwhile is spared."""
+
+
+def _rollouts(request: Request) -> Rollouts:
+    state = request.app.state
+    if not hasattr(state, "known_rollouts"):
+        state.known_rollouts = Rollouts(state.ledger, getattr(state, "rollouts", ()))
+    rollouts: Rollouts = state.known_rollouts
+    return rollouts
+
+
+TheRollouts = Annotated[Rollouts, Depends(_rollouts)]
+
+
+def _named(
+    workflow: Name,
+    caller: Reader,
+    rollouts: TheRollouts,
+    runtime: TheRuntime,
+    scripted: Annotated[bool, Query(description="The rehearsal, and not the real rollout.")] = False,
+    run: Annotated[Name | None, Query(description="A run of it, which stands in for `scripted`.")] = None,
+) -> KnownRollout:
+    pin = (
+        pin_of(runtime.tool_context, run)
+        if run and (own := runtime.queries.owner(run)) and caller.sees(own[1])
+        else None
+    )
+    for known in (each for each in rollouts.all() if each.log.workflow == workflow):
+        is_meant = pin.scope.startswith(known.log.scope("")) if pin else known.log.scripted == scripted
+        if is_meant and _is_visible(known.log, caller):
+            return known
+    raise NotFoundError(f"There is no {'rehearsal' if scripted else 'rollout'} of the workflow {workflow!r}.")
+
+
+TheRollout = Annotated[KnownRollout, Depends(_named)]
+
+
+@router.get("/rollouts", response_model=Page[RolloutView])
+def list_rollouts(caller: Reader, rollouts: TheRollouts) -> Response:
+    """Lists the rollouts and rehearsals on the control log, on one page."""
+    items = [_view_of(each, caller) for each in rollouts.all() if _is_visible(each.log, caller)]
+    return json_of(Page[RolloutView](items=items, next=None))
+
+
+@router.get("/rollout", response_model=RolloutView)
+def read_rollout(known: TheRollout, caller: Reader) -> Response:
+    """Returns a rollout's bundles, stage and history. It needs no worker, so the kill switch is always at hand."""
+    return json_of(_view_of(known, caller))
+
+
+@router.get("/rollout/checks", response_model=Checks)
+def read_checks(request: Request, known: TheRollout, caller: Reader, rollouts: TheRollouts) -> Response:
+    """Returns what stands in the way of the next stage. It needs a token without a tenant."""
+    _require_all_tenants(caller)
+    key = "checks", known.log, known.log.cached().revision
+    checks = rollouts.answers.get(key, lambda: _checks_of(known, request.app.state.lag_gauge.read()))
+    return json_of(checks or Checks(is_pending=True))
+
+
+@router.post("/rollout/kill", response_model=RolloutView)
+def kill(given: Kill, caller: Operator, rollouts: TheRollouts, runtime: TheRuntime) -> Response:
+    """Stops a bundle for every tenant. It is safe to repeat.
+
+    503 with the code `kill_incomplete` if the control log has the kill and the database lacks it.
+    """
+    _require_all_tenants(caller)
+    known = _named(given.workflow, caller, rollouts, runtime, given.scripted)
+    state = known.log.cached()
+    if given.version not in state.bundles:
+        raise NotFoundError(f"The rollout has no bundle of the version {given.version!r}.")
+    if state.stable and state.stable.version == given.version and not given.is_stable:
+        name = state.name_of(given.version)
+        raise GatewayError(409, "conflict", f"{name} is the stable bundle now, so it was not killed. Look again.")
+    try:
+        known.admin.kill(given.version, actor=caller.name, reason=given.reason)
+    except DatabaseError as error:  # Its message names hosts and paths.
+        logger.warning("%s", error)
+        if given.version not in known.log.cached().stopped:
+            raise
+        raise GatewayError(
+            503,
+            "kill_incomplete",
+            "The kill is recorded, and applications follow it within seconds. But the shared database lacks it, so a "
+            "run that is entered by its id can still write. Repeat it once this server reaches that database.",
+        ) from None
+    return json_of(_view_of(known, caller))
+
+
+def _require_all_tenants(caller: Caller) -> None:
+    if caller.tenant is not None:
+        raise ForbiddenError("A rollout holds for every tenant, so this needs a token without one.")
+
+
+def _is_visible(log: RolloutLog, caller: Caller) -> bool:
+    return caller.tenant is None or bool(log.ledger.runs(workflow=log.workflow, tenant=caller.tenant, limit=1))
+
+
+def _view_of(known: KnownRollout, caller: Caller) -> RolloutView:
+    log = known.log
+    try:
+        state, history = log.cached(), known.admin.history()
+    except RolloutError as error:
+        return RolloutView(workflow=log.workflow, scripted=log.scripted, problem=str(error))
+    bundles = {version: _summary_of(log, state, version) for version in state.bundles}
+    stable, candidate, changed = state.stable, state.candidate, []
+    if stable and candidate:
+        changed = log.bundle(state, candidate.version).changed_from(log.bundle(state, stable.version))
+    return RolloutView(
+        workflow=log.workflow,
+        scripted=log.scripted,
+        flag=state.is_on,
+        stable=bundles[stable.version] if stable else None,
+        candidate=bundles[candidate.version] if candidate else None,
+        changed_layers=changed,
+        stage=candidate.stage if candidate else None,
+        percent=candidate.percent if candidate else None,
+        bar=candidate.bar if candidate else None,
+        bundles=bundles,
+        steps=list(steps_of(state).values()),
+        history=[_shown(event, state, caller) for event in history if caller.tenant is None or not event.void],
+    )
+
+
+def _summary_of(log: RolloutLog, state: RolloutState, version: str) -> BundleSummary:
+    target, stopped = log.bundle(state, version).target, state.stopped.get(version)
+    return BundleSummary(
+        name=state.name_of(version), version=version, api=target.api, model=target.model, stopped=stopped
+    )
+
+
+def _shown(event: RolloutEvent, state: RolloutState, caller: Caller) -> HistoryEvent:
+    fields = {
+        name: value for name, value in event if caller.tenant is None or name not in ("actor", "reason", "evidence")
+    }
+    name = (event.bundle or state.bundles.get(event.version or "", {})).get("name")
+    return HistoryEvent.model_validate(fields | {"bundle_name": name, "is_automatic": event.actor == "runfold"})
+
+
+def _checks_of(known: KnownRollout, lag: Lag) -> Checks:
+    status, tool_context = known.admin.status(quick=True), runtime_of(known.log.ledger).tool_context
+    is_behind = status.candidate and (lag.seconds is None or lag.seconds > _USUAL_LAG_S)
+    behind = ["The latest runs may not be folded, and may hold a fault. Is the worker running?"] if is_behind else []
+    stopped = [each.version for each in status.stopped]
+    return Checks(
+        objections=behind + status.objections,
+        unchecked=status.unchecked,
+        warnings=status.traffic.warnings if status.traffic else [],
+        is_watched=is_watched(known.log) if status.traffic else None,
+        tool_changes={each.version: each.tool_changes for each in (status.stable, status.candidate) if each},
+        unblocked=[
+            each for each in stopped if not (tool_context.is_shared and is_blocked(tool_context, known.log.scope(each)))
+        ],
+    )
