@@ -141,9 +141,12 @@ class RolloutApplication:
 
     def attach(self) -> Self:
         """Serves every run of the workflow that this ledger enters from now on, by `Ledger.run` or a handler."""
-        attachment = Attachment(self._log, self._clients, self._assigner, self._shadows, ServedConversation)
+        attachment = Attachment(
+            self._log, self._clients, self._assigner, self._shadows, self.watcher, ServedConversation
+        )
         if attachment.runtime.attached.setdefault(self._log.workflow, attachment) is not attachment:
             raise RolloutError(f"A rollout of {self._log.workflow} is attached to this ledger already.")
+        self.watcher.start()
         return self
 
     def converse(

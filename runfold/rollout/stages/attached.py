@@ -26,6 +26,7 @@ from runfold.rollout.stages.assignment import (
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.shadows import Shadows
 from runfold.rollout.stages.state import BundleStoppedError, RolloutError
+from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
 from runfold.run import EntryOptions, Run, set_entry_options
 from runfold.runtime.access import runtime_of
@@ -52,10 +53,11 @@ class Attachment:
         clients: Clients,
         assigner: Assigner,
         shadows: Shadows,
+        watcher: Watcher,
         new_conversation: Callable[..., Any],
     ) -> None:
         assigner.check_shared()
-        self.new_conversation = new_conversation
+        self.new_conversation, self._watcher = new_conversation, watcher
         self._written: tuple[float, set[str]] = -math.inf, set()
         self.log, self.clients, self.assigner, self.shadows = rollout_log, clients, assigner, shadows
         self.runtime, self._has_read = runtime_of(rollout_log.ledger), False
@@ -66,6 +68,7 @@ class Attachment:
         if not assigner.releases():
             return None
         schemas = _schemas(tools)
+        self._watcher.start(tools)
 
         def admits(bundle: Bundle) -> bool:
             return not schemas or assigner.drift.admits(bundle, schemas)

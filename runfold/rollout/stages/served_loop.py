@@ -37,6 +37,7 @@ from runfold.workflows.loop.conversation import Conversation, LoopReply
 from runfold.workflows.loop.driver import adrive, drive
 from runfold.workflows.loop.outcome import Outcome
 from runfold.workflows.loop.resume import CannotResumeError
+from runfold.workflows.loop.sdk_errors import as_error_of
 from runfold.workflows.loop.sdks import form_of, job_fetcher
 from runfold.workflows.loop.steps import Ask, Emit, LoopRun, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop
@@ -98,10 +99,6 @@ class ServedConversation(Conversation):
         outcome = None
         try:
             outcome = yield from super().steps()
-        except Exception as error:
-            if self._real is not None and not isinstance(error, _CANNOT_SERVE):
-                yield Wait(lambda: self._compare_shadow("its call failed"))
-            raise
         finally:
             is_sound = outcome is not None and outcome.state not in BAD_STATES and outcome.reason != "turn_limit"
             writes = self._writes if self._writes or is_sound else None
@@ -112,16 +109,13 @@ class ServedConversation(Conversation):
         if self._real is not None:
             is_held_back = outcome.reason in ("read_only", Reason.WRITE_DENIED)  # In this turn, or an earlier one.
             ending = None if is_sound or is_held_back else f"it ended {outcome.state} ({outcome.reason})"
-            yield Wait(lambda: self._compare_shadow(ending))
+            theirs = yield Wait(self._real.result)
+            if theirs is not None and (fault := ending or disagreement(self._writes, theirs)):
+                self._serving.fault(fault)
         if self._form is not self._own_form:
             with contextlib.suppress(UnsupportedError):  # It ends with a reply that no API would take back.
                 return replace(outcome, conversation=self._in_own_form(outcome.conversation))
         return outcome
-
-    def _compare_shadow(self, ending: str | None) -> None:
-        theirs = self._real.result() if self._real else None
-        if theirs is not None and (fault := ending or disagreement(self._writes, theirs)):
-            self._serving.fault(fault)
 
     def _recorded(self) -> Generator[Step, Any, RecordedRun]:
         """Returns the run, and takes on the form of its latest call, in which that is restored."""
@@ -195,7 +189,9 @@ class ServedConversation(Conversation):
         hands_over, serving.was_asked, self._asked_version = serving.hands_over, True, serving.bundle.version
         try:
             reply = yield from self._exchange(Ask(self._form.sdk_arguments(arguments)))
-        except Exception:
+        except Exception as error:
+            if not hands_over and (own := as_error_of(self._own_create, error)) is not error:
+                raise own from error
             if not hands_over:
                 raise
             was_refused = serving.restriction.write_refused.is_set()

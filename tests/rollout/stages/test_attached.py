@@ -2,6 +2,7 @@
 
 import asyncio
 
+import openai
 import pytest
 
 from runfold import Ledger
@@ -225,7 +226,26 @@ def test_a_candidate_without_effects_never_fails_the_user(chat_at, ledger, provi
     chat.say("Hello", consequential=True)
     assert (chat.heard, ledger.wait("t").state) == (["Hi, says old-model."], "completed")
     assert labels_of(ledger, run_id)[:2] == labels
-    assert stage == "read_only" or labels_of(ledger, run_id)[2]
+    assert list(chat.rollout.status().traffic.faults) == [run_id]
+
+
+@pytest.mark.parametrize("candidate", ["anthropic.messages", "gemini.generate_content", "gemini.interactions"])
+def test_a_canarys_error_is_raised_as_the_applications_sdk_would(chat_at, provider, candidate):
+    chat = chat_at("canary", candidate=candidate)
+    provider.responder = lambda request: HttpError(400, "Too long.")
+    with pytest.raises(openai.BadRequestError, match="Too long"):
+        chat.say("Hello")
+
+
+def test_a_faulty_canary_is_rolled_back_with_nobody_there(at, ledger, folder, provider, refund):
+    at("canary")
+    chat = Chat(ledger, provider, [refund])
+    rollout = Rollout(ledger, folder, scripted=True).attach()
+    provider.responder = lambda request: Reply("Half", cut=True) if request.model == "new-model" else respond(request)
+    chats = (str(number) for number in range(1000))
+    eventually(lambda: chat.say("Hello", next(chats)).state == "completed")
+    assert (rollout.status().candidate, chat.say("Hello", "0").text) == (None, "Hi, says old-model.")
+    assert ledger.wait("0").state == "completed"
 
 
 def test_a_handover_needs_no_recorded_content(chat_at, ledger, shop):
@@ -334,6 +354,15 @@ def test_a_providers_tool_in_doubt_is_not_sent_again_under_the_stable_bundle(cha
     with pytest.raises(CannotResumeError, match="may have run"):
         chat.say(**options)
     assert models(provider) == ["new"]
+
+
+def test_serve_takes_a_conversation_in_an_apis_own_form(at, provider, refund):
+    provider.responder, marked = respond, {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
+    rollout = at("canary")
+    rollout.converse([{"role": "user", "content": [marked]}], tools=[refund])
+    rollout.converse([{"role": "system", "content": RULES}, {"role": "user", "content": "Hello"}], tools=[refund])
+    own, other = (request.json for request in provider.requests)
+    assert (own["messages"], other["system"]) == ([{"role": "user", "content": [marked]}], RULES)
 
 
 def test_children_move_with_their_run(chat_at, ledger, refund, shop):
