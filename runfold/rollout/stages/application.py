@@ -206,7 +206,9 @@ class RolloutApplication:
             return self._assigner.drift.admits(bundle, schemas_of(request.tools_for(bundle)))
 
         run_id, assignment, shadow = self._assigner.assign(request.run_id, request.key, admits)
-        return self._session(request, run_id, assignment), shadow and functools.partial(self._shadow, request, shadow)
+        return self._session(request, run_id, assignment), functools.partial(
+            self._shadow, request, shadow
+        ) if shadow else None
 
     def _successor(self, request: _ServeRequest, earlier: Session) -> Session:
         """Returns the session that takes a read-only run's work over.

@@ -87,7 +87,9 @@ class Attachment:
                 held = held if admits(assigner.bundle(held.version)) else self.moved(run_id, held, "unsupported")
         except DatabaseError:
             return Serving(self, run_id, tools, stable, is_pinned=False)
-        return held and Serving(self, run_id, tools, held, shadow if held.version == stable.version else None)
+        if held is None:
+            return None
+        return Serving(self, run_id, tools, held, shadow if held.version == stable.version else None)
 
     def _recent_writes(self) -> set[str]:
         """Returns the tools that the workflow's latest runs wrote with.

@@ -249,7 +249,7 @@ class ServedConversation(Conversation):
         self._create, form = method(), form_of(self.create, target.api)
         arguments = for_client(clients.client(target, is_async=self._is_async), settings(request, target))
         if form is not self._form:
-            messages = request.messages or Request(messages=self._history).messages
+            messages = request.messages or Request().but(messages=self._history).messages
             conversation = render(request.but(messages=messages), target)[form.key]
             self._form, self._links = form, {}
             self._take_conversation(conversation)
@@ -329,7 +329,7 @@ def _unbinds_reasoning(serving: Serving) -> bool:
 
 def _appended(items: list[Any], api: str) -> list[Any]:
     """Returns new messages in an API's form. Raises `UnsupportedError` unless they are there all that they were."""
-    if (request := Request(messages=items)).instructions or request.left_behind:
+    if (request := Request().but(messages=items)).instructions or request.left_behind:
         raise UnsupportedError(["They hold more than messages."])
     return list(render(request, Target(api=Api(api), model="any"))[portable_form(api).key])
 
@@ -338,6 +338,6 @@ def _in_form(items: list[Any], api: str) -> list[Any]:
     """Returns part of a conversation in an API's form, without its instructions. It may end anywhere."""
     if not items:
         return []
-    messages, _ = arranged(Request(messages=items).messages, continues=True)
+    messages, _ = arranged(Request().but(messages=items).messages, continues=True)
     form = portable_form(api)
-    return list(form.arguments(Request(messages=messages), "")[form.key])
+    return list(form.arguments(Request(messages=tuple(messages)), "")[form.key])

@@ -63,7 +63,7 @@ class Shadows:
 
     def aspawn(self, work: Callable[[], Awaitable[object]]) -> None:
         async def shadow() -> None:
-            with suppress_failure(SystemExit):  # From a task, it would stop the application's loop.
+            with suppress_failure((Exception, SystemExit)):  # From a task, an exit would stop the application's loop.
                 await work()
 
         self._add(lambda: asyncio.get_running_loop().create_task(shadow()))
@@ -116,9 +116,9 @@ def _leave_real_run() -> None:
 
 
 @contextlib.contextmanager
-def suppress_failure(*also: type[BaseException]) -> Iterator[None]:
+def suppress_failure(kinds: tuple[type[BaseException], ...] = (Exception,)) -> Iterator[None]:
     """Logs and suppresses the exception of a run without effects. The ledger has its failure."""
     try:
         yield
-    except (Exception, *also) as error:
+    except kinds as error:
         logger.info("A candidate's run without effects raised %s.", type(error).__name__)

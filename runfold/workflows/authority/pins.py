@@ -93,8 +93,8 @@ def bind(tool_context: ToolContext, entry: OpenEntry, *, is_new: bool) -> None:
             entry.append(Kind.LABELLED, Detail(labels=dict(restriction.labels)))
     elif not entry.restrictions and tool_context.is_shared:
         with contextlib.suppress(DatabaseError):  # Without the database no write is claimed either.
-            if pin := pin_of(tool_context, run_id):
-                entry.restrictions = (Restriction(pin.scope, pin.read_only),)
+            if held := pin_of(tool_context, run_id):
+                entry.restrictions = (Restriction(held.scope, held.read_only),)
 
 
 def _insert(tool_context: ToolContext, db: sa.Connection, pin: Pin) -> bool:
