@@ -72,7 +72,7 @@ class Meter:
         prices: Prices,
         totals: SpendStore,
     ) -> None:
-        self._budget, self._rates, self._prices, self._totals = budget, rates, prices, totals
+        self.budget, self._rates, self._prices, self._totals = budget, rates, prices, totals
         self._targets = {target.model: name for name, target in manifest.targets.items()}
         self._scopes = [f"evaluation:{evaluation.id}:{unit}" for unit in Amount._fields]
         self._used = Amount(*(totals.spent(scope) or 0 for scope in self._scopes))
@@ -92,7 +92,7 @@ class Meter:
 
     def has_room_for(self, jobs: int) -> bool:
         """Returns whether so many jobs are likely to finish, since one that is stopped halfway was paid for in vain."""
-        return not self._budget.refusal(self._used, Amount.total([self._costliest] * jobs))
+        return not self.budget.refusal(self._used, Amount.total([self._costliest] * jobs))
 
     @contextlib.contextmanager
     def calls(self, target_name: str | None = None) -> Iterator[None]:
@@ -115,11 +115,11 @@ class Meter:
         call = Reservation(sanitized, made[-1] if made else None, self._prices, on_reply, self._settled)
         with self._changed:
             while True:
-                if refusal := self.stopped if self.is_halted else self._budget.refusal(self._used, call.amount):
+                if refusal := self.stopped if self.is_halted else self.budget.refusal(self._used, call.amount):
                     self.stop(refusal)
                     raise TrialStopped(refusal)
                 pause = self._next_call_at[name] - time.monotonic()
-                if pause <= 0 and not self._budget.refusal(self._with_open(), call.amount):
+                if pause <= 0 and not self.budget.refusal(self._with_open(), call.amount):
                     break
                 self._changed.wait(pause if pause > 0 else None)
             rate = self._rates.get(name, Rate())

@@ -79,9 +79,7 @@ class Decision(Table):
         return cls.load(manifest.folder) if (manifest.folder / FILE_NAME).exists() else None
 
 
-def check_layers(
-    candidate: Bundle, baseline: Bundle, decision: Decision | DecisionRecord | None
-) -> LayerException | None:
+def check_layers(candidate: Bundle, baseline: Bundle, decision: Decision | None) -> LayerException | None:
     """Returns the exception under which several layers change, or None if at most one does.
 
     Raises LayerError if there is no such exception.
@@ -143,15 +141,11 @@ def decide(
 
 
 def _exception_for(
-    candidate: Bundle, baseline: str, changed: list[str], decision: Decision | DecisionRecord | None
+    candidate: Bundle, baseline: str, changed: list[str], decision: Decision | None
 ) -> LayerException | None:
     if len(changed) < 2:
         return None
-    if isinstance(decision, DecisionRecord):
-        is_ours = decision.bundle_version == candidate.version
-    else:
-        is_ours = decision is not None and decision.candidate == candidate.name
-    for exception in decision.exceptions if decision and is_ours else ():
+    for exception in decision.exceptions if decision and decision.candidate == candidate.name else ():
         if set(changed) <= set(exception.layers):
             return exception
     layers = ", ".join(f'"{layer}"' for layer in changed)

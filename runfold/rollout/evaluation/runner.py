@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import logging
-import queue
 import random
 import secrets
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Final, NamedTuple, TypeVar
@@ -49,6 +48,7 @@ from runfold.runtime.spend.amounts import ASSUMED_OUTPUT_TOKENS
 from runfold.schemas import Usage
 from runfold.util.config_files import choices, digest
 from runfold.util.file_lock import try_lock
+from runfold.workflows.invocation import in_thread
 
 logger: Final = logging.getLogger("runfold")
 
@@ -91,7 +91,6 @@ class TrialRunner:
         evaluation: Evaluation,
         meter: Meter,
         concurrency: int,
-        has_budget: bool,
     ) -> None:
         self._ledger, self._clients, self._manifest, self._bundles = ledger, clients, manifest, bundles
         self._fixtures, self._plan = {fixture.id: fixture for fixture in corpus.fixtures}, evaluation
@@ -99,7 +98,7 @@ class TrialRunner:
         self._judges, self._unanswered_by = Judges(ledger, manifest, clients, scripted=True), Counter[str]()
         self._results = {_Slot(each.role, each.trial.fixture_id, each.repeat): each for each in evaluation.results}
         self._answering = {each.role for each in evaluation.results if not each.trial.error}
-        self._output_limits = dict.fromkeys(bundles, ASSUMED_OUTPUT_TOKENS) if has_budget else {}
+        self._output_limits = dict.fromkeys(bundles, ASSUMED_OUTPUT_TOKENS) if meter.budget != Budget() else {}
         """A call without a limit has no worst case, so under a budget it gets this one, which grows as needed."""
         self._width = 1
         """It grows with each answer and falls back with each failure, so that an outage or a bad key costs little."""
@@ -156,39 +155,25 @@ class TrialRunner:
         return f"{len(found):,} got no answer. The last, from {target}: {found[-1].trial.error}. Run it again."
 
     def _in_parallel(self, jobs: Iterable[Callable[[], _Result]], on_result: Callable[[_Result], None]) -> None:
-        """Starts the jobs in order until the meter has stopped, and calls `on_result` on this thread.
-
-        The threads are daemons, so that a second Ctrl-C ends the process while a provider is silent.
-        """
-        ended, waiting, threads = queue.SimpleQueue[_Result | BaseException](), iter(jobs), list[threading.Thread]()
-
-        def work(job: Callable[[], _Result]) -> None:
-            try:
-                ended.put(job())
-            except BaseException as error:
-                ended.put(error)
-
-        running = 0
+        """Starts the jobs in order until the meter has stopped, and calls `on_result` on this thread."""
+        waiting, running = iter(jobs), set[Future[_Result]]()
         try:
             while True:
-                has_room = running < min(self._width, self._concurrency) and self._meter.has_room_for(running + 1)
+                wanted = len(running) + 1
+                has_room = wanted <= min(self._width, self._concurrency) and self._meter.has_room_for(wanted)
                 if (has_room or not running) and not self._meter.stopped and (job := next(waiting, None)):
-                    threads.append(threading.Thread(target=work, args=[job], name="trial", daemon=True))
-                    threads[-1].start()
-                    running += 1
+                    running.add(in_thread(job))
                 elif not running:
                     return
-                elif isinstance(outcome := ended.get(), BaseException):
-                    raise outcome
                 else:
-                    running -= 1
-                    on_result(outcome)
+                    ended, running = wait(running, return_when=FIRST_COMPLETED)
+                    for each in ended:
+                        on_result(each.result())
         except BaseException as error:
             self._meter.stop("It was interrupted.", halt=True)
             if running and isinstance(error, KeyboardInterrupt):
                 logger.warning("Waiting for the calls in flight, which are paid for. Press Ctrl-C again to leave them.")
-            for thread in filter(threading.Thread.is_alive, threads):
-                thread.join()
+            wait(running)
             raise
 
     def _open_slots(self) -> list[_Slot]:
@@ -298,8 +283,7 @@ def evaluate(
     bundles: dict[BundleRole, Bundle] = {"candidate": candidate, **({"baseline": baseline} if baseline else {})}
     changed, exception = candidate.changed_from(baseline) if baseline else [], None
     if baseline and len(changed) > 1:
-        decision = decision or Decision.found(manifest)
-        exception = check_layers(candidate, baseline, decision)
+        exception = check_layers(candidate, baseline, decision or Decision.found(manifest))
     settings = EvaluationSettings(
         workflow=manifest.workflow,
         candidate=EvaluatedBundle.of(candidate),
@@ -340,8 +324,7 @@ def evaluate(
         )
         store.save_plan(ledger, evaluation.model_copy(update={"stopped": None}))
         meter = Meter(evaluation, manifest, budget, rates, prices, runtime_of(ledger).spend.totals)
-        given = ledger, clients, manifest, bundles, corpus, evaluation
-        stopped = TrialRunner(*given, meter, concurrency, has_budget=budget != Budget()).run(progress)
+        stopped = TrialRunner(ledger, clients, manifest, bundles, corpus, evaluation, meter, concurrency).run(progress)
         end = {"stopped": stopped, "finished_at": None if stopped else datetime.now(UTC)}
         store.save_plan(ledger, evaluation.model_copy(update=end))
     return store.evaluation_named(ledger, evaluation.id)

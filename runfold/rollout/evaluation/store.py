@@ -32,7 +32,8 @@ def evaluations(ledger: "Ledger", workflow: str | None = None) -> list[Evaluatio
 def evaluation_named(ledger: "Ledger", evaluation_id: str) -> Evaluation:
     """Returns the evaluation, with the notes of the runs that were not accepted, while the ledger has those runs."""
     for evaluation in _with_results(ledger, [plan for plan in plans(ledger) if plan.id == evaluation_id]):
-        return evaluation.model_copy(update={"results": [_with_notes(ledger, each) for each in evaluation.results]})
+        results = [_with_notes(ledger, evaluation, each) for each in evaluation.results]
+        return evaluation.model_copy(update={"results": results})
     raise EvaluationError(f"There is no evaluation {evaluation_id!r:.80}. See: runfold evaluations list")
 
 
@@ -72,9 +73,8 @@ def plans(ledger: "Ledger") -> list[EvaluationPlan]:
 
 
 def save_plan(ledger: "Ledger", plan: EvaluationPlan) -> None:
-    runtime_of(ledger).controls.set(
-        PLAN, plan.id, plan.model_dump_json(include=set(EvaluationPlan.model_fields)), actor=plan.actor
-    )
+    value = plan.model_dump_json(include=set(EvaluationPlan.model_fields))
+    runtime_of(ledger).controls.set(PLAN, plan.id, value, actor=plan.actor)
 
 
 def save_result(ledger: "Ledger", plan: EvaluationPlan, result: TrialResult) -> None:
@@ -94,9 +94,10 @@ def parse_records(kind: type[_Record], controls: Iterable[Control]) -> list[_Rec
     return records
 
 
-def _with_notes(ledger: "Ledger", result: TrialResult) -> TrialResult:
-    run = None if result.trial.accepted else ledger.view(result.trial.run_id)
-    notes = (run.verdict_reason or result.trial.error or "").splitlines() if run else []
+def _with_notes(ledger: "Ledger", evaluation: Evaluation, result: TrialResult) -> TrialResult:
+    if (result.trial.accepted and not evaluation.faulted(result)) or not (run := ledger.view(result.trial.run_id)):
+        return result
+    notes = [*(run.verdict_reason or result.trial.error or "").splitlines(), *evaluation.judges_comments(result, run)]
     return result.model_copy(update={"notes": [each[:_NOTE_CHARS] for each in notes[:_MOST_NOTES]]})
 
 
