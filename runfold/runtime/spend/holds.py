@@ -114,7 +114,7 @@ class Reservation:
         self._hosted: dict[str, HostedTool] = {}
         self._once = threading.Lock()
         self._held_tokens: int = max(previous.amount.tokens, previous._held_tokens) if previous else 0
-        self.amount = self._amount_of(worst_usage(sanitized, self._held_tokens))
+        self.amount: Amount = self._amount_of(worst_usage(sanitized, self._held_tokens))
         self.likely_tokens = _tokens(assumed_usage(sanitized))
 
     def see(self, kind: str, detail: Detail) -> None:
