@@ -20,6 +20,7 @@ from runfold.rollout.corpus.player import request_for
 from runfold.testing import Reply, ScriptedProvider, ToolCall
 from runfold.workflows import Answer, converse, mcp_tools, tool
 from tests.rollout.stages.conftest import commands_built_once  # noqa: F401
+from tests.server.serving import serving
 
 BY = ["--actor", "ann", "--reason", "Why not.", "--scripted"]
 CLAUDE = ["--candidate", "anthropic.messages:claude-sonnet-4-5"]
@@ -220,3 +221,30 @@ def test_trials_of_runs_at_an_unknown_host_go_to_no_other(request, tmp_path, mon
     assert "set RUNFOLD_UPSTREAM_HOST_127_0_0_1_" in said
     assert {each.upstream[:14] for each in Manifest.load(tmp_path / "a").targets.values()} == {"host-127-0-0-1"}
     assert Manifest.load(tmp_path / "b").target("gpt-5").upstream == "ours"
+
+
+def test_a_gateway_callers_runs(ledger, provider, tmp_path):
+    provider.script(Reply(tool_calls=[ToolCall("stock", {"sku": ["MUG", 7]})]), Reply("We have 4."))
+    pair = {"type": "array", "items": [{"type": "string"}, {"type": "integer"}]}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object", "properties": {"sku": pair}}
+    asking = {
+        "model": "claude-x",
+        "max_tokens": 99,
+        "system": "Be brief.",
+        "tools": [{"name": "stock", "input_schema": schema}],
+    }
+    messages = [{"role": "user", "content": "Any mugs?"}]
+    with serving(ledger, provider.url) as url:
+        claude = anthropic.Anthropic(
+            base_url=f"{url}/anthropic", api_key="k", default_headers={"runfold-workflow": "shop"}
+        )
+        reply = claude.messages.create(messages=messages, **asking)
+        told = {"type": "tool_result", "tool_use_id": reply.content[0].id, "content": "4"}
+        messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [told]}]
+        claude.messages.create(messages=messages, **asking)
+
+    cli("rollout", "init", "shop", tmp_path / "a", "--candidate", "openai.chat:gpt-5")
+
+    (fixture,) = Corpus.load(tmp_path / "a").fixtures
+    assert (fixture.instructions, fixture.calls[0].value, fixture.writes("stock")) == ("Be brief.", "4", True)
+    works(tmp_path / "a", "claude-x", "gpt-5")
