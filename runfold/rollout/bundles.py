@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 
-import jsonschema
-from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StringConstraints, field_validator
 from referencing.jsonschema import DRAFT202012
 
 from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.json_text import JsonError, parse_text
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.rollout.portable import Capability, Request, ToolSpec
-from runfold.rollout.portable.request import with_conversation
+from runfold.rollout.portable.request import checked_schema, with_conversation
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
@@ -42,19 +41,15 @@ class BundleError(RunfoldError, ValueError):
     """The application's tools are not the bundle's."""
 
 
-def _schema(value: object) -> object:
-    """Returns the value as a checked JSON Schema. JSON text is taken too, because TOML has no null."""
+def _parsed(value: object) -> object:
+    """Takes JSON text for a table, because TOML has no null."""
     try:
-        schema = parse_text(value) if isinstance(value, str) else value
-        jsonschema.Draft202012Validator.check_schema(schema)  # type: ignore[arg-type]
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"It is not a JSON Schema, at {error.json_path}. Mend this: {error.message:.200}.") from None
+        return parse_text(value) if isinstance(value, str) else value
     except (JsonError, RecursionError):
         raise ValueError("It cannot be read as JSON. Give the schema as a table, or as JSON text.") from None
-    return schema
 
 
-Schema = Annotated[dict[str, JsonValue], BeforeValidator(_schema)]
+Schema = Annotated[dict[str, JsonValue], BeforeValidator(_parsed), AfterValidator(checked_schema)]
 ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 
 

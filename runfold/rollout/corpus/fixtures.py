@@ -1,6 +1,5 @@
 """The tables of a corpus's files. docs/reference/corpus.md describes them."""
 
-import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -8,10 +7,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import jsonschema
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool
 
 from runfold.producers.adapters.wire.json_text import parse_text, parses
+from runfold.rollout.portable.request import checked_schema
 from runfold.schemas.names import checked_name
 from runfold.util.config_files import Table, choices, digest
 
@@ -43,18 +42,8 @@ def _json(value: object) -> object:
     return parse_text(value)
 
 
-@functools.lru_cache(maxsize=256)
-def _check_schema(text: str) -> None:
-    """Raises if the text is no JSON Schema. This is the slowest part of loading, and fixtures share their schemas."""
-    jsonschema.Draft202012Validator.check_schema(json.loads(text))
-
-
 def _schema(schema: dict[str, Any]) -> dict[str, Any]:
-    try:
-        _check_schema(json.dumps(schema))
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"It is no JSON Schema at {error.json_path}. Mend that: {error.message:.200}.") from None
-    if schema.get("type") != "object":
+    if checked_schema(schema).get("type") != "object":
         raise ValueError('It does not describe an object. Give it type = "object", which every API takes.')
     return schema
 

@@ -12,6 +12,7 @@ from runfold.rollout.evaluation.decisions import Decision, DecisionError, check_
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import is_scripted
 from runfold.rollout.routing.ranking import FixedHostClients, route
+from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import Candidate, RolloutChange, RolloutError, RolloutState
 from runfold.rollout.stages.traffic import TrafficReport, await_fold, judged_runs, report_on
@@ -29,7 +30,8 @@ class StageChecks:
     ) -> None:
         self._log, self._ledger, self._is_rehearsal = rollout_log, rollout_log.ledger, rollout_log.scripted
         self._manifest, self._clients, self._bundle = manifest, clients, bundle
-        self._stable = rollout_log.bundle(state, state.releases[-1].version)
+        self._stable = Drift(rollout_log).current(rollout_log.bundle(state, state.releases[-1].version))
+        self._has_new_tools = bundle.version not in state.bundles
         self._evidence: dict[str, JsonValue] = {}
         self.objections: list[str] = []
         self.unchecked: list[str] = []
@@ -83,7 +85,8 @@ class StageChecks:
         wanted = True if self._is_rehearsal else None
         evaluation = latest_evaluation(ledger, bundle.workflow, bundle.version, scripted=wanted)
         if evaluation is None:
-            self.objections.append(f"{bundle.name} has no evaluation. See: runfold eval")
+            since = " since the tools changed, so any verdict is historical" * self._has_new_tools
+            self.objections.append(f"{bundle.name} has no evaluation{since}. See: runfold eval")
         else:
             self._note_source(f"The evaluation {evaluation.id}", is_scripted=evaluation.scripted)
             self._evidence["evaluation"] = evaluation.id

@@ -89,7 +89,7 @@ def test_an_edit_is_a_new_version(starter, name, old, new):
         (PLAIN + CALL, "calls[1]", "Give one of result"),
         (PLAIN + CALL + 'result_json = "{"', "calls[1].result_json", "not JSON"),
         (PLAIN + CALL + "arguments = { order = 1041 }\nresult = 1", "calls[1].arguments", "$.order fails `type`"),
-        (PLAIN + 'output_schema = { type = "objekt" }\n' + EXPECT, "output_schema", "no JSON Schema at $.type"),
+        (PLAIN + 'output_schema = { type = "objekt" }\n' + EXPECT, "output_schema", "not a JSON Schema at $.type"),
         (PLAIN + 'confidential = "hello"\n' + EXPECT, "confidential[1]", "expected answer holds it"),
         (PLAIN + '[[history]]\nrole = "user"\n' + EXPECT, "history[1]", "Give it text"),
         ("kind = \u201crefusal\u201d", "", "straight quotes"),

@@ -88,7 +88,7 @@ def test_each_provider_gets_its_rendering_and_an_api_outranks_it(workflow):
         ("{instructions}", "{instruction}", "rendering.anthropic.template", "Put {instructions} where"),
         ("rendering.anthropic", "rendering.antropic", "rendering", "Did you mean anthropic?"),
         (LIMIT, "output_schema = '{'", "output_schema", "as JSON text"),
-        (LIMIT, "output_schema = { type = 'objekt' }", "output_schema", "Mend this"),
+        (LIMIT, "output_schema = { type = 'objekt' }", "output_schema", "Mend that"),
         (LIMIT, "tools.track.parameters = { type = 'string' }", "tools.track.parameters", 'type = "object"'),
         (LIMIT, "output_schema = '{\"minimum\": NaN}'", "output_schema", "as JSON text"),
         pytest.param("Help", "x" * 80_000, "", "as a document", id="long"),

@@ -15,6 +15,7 @@ from runfold.rollout.stages import drift
 from runfold.testing import Reply
 from runfold.workflows import tool
 from tests.rollout.stages.staging import BY
+from tests.rollout.stages.test_checks import NAME, operator, started  # noqa: F401
 
 
 def find_tool(description="Fnid an order."):
@@ -156,6 +157,26 @@ def test_a_candidate_with_tools_of_its_own_keeps_them(at, folder):
     assert (roles, status.candidate.tool_changes, blocks(rollout)) == ({"stable", "canary"}, [], [])
     assert status.stable.tool_changes == ["The wording of find has changed."]
     assert Bundle.named(Manifest.load(folder), "new").max_output_tokens == 500
+
+
+def test_a_retest_makes_the_verdict_current_with_no_edit(started):  # noqa: F811
+    started.evaluate()
+    started.decide()
+    assert started.rollout.status().objections == []
+    stable = Bundle.named(started.manifest, "gpt")
+    reworded = [
+        tool("read", name=name, description=f"{each.description} Please.", schema=each.parameters)(lambda **_: None)
+        for name, each in stable.tools.items()
+    ]
+
+    serve(started.rollout, *reworded)
+
+    assert "historical" in started.cli("advance", "--to", "evaluation", exits=1)
+    started.provider.requests.clear()
+    started.evaluate()
+    assert all(b" Please." in each.body for each in started.provider.requests)
+    started.decide()
+    started.cli("advance", "--to", "evaluation")
 
 
 def test_only_wording_is_left_out_of_a_shape():
