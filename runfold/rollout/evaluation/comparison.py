@@ -35,7 +35,7 @@ class Comparison(View):
     more_is_better: bool
     candidate: Figure
     baseline: Figure | None = None
-    difference: Figure | None
+    difference: Figure | None = None
     """Candidate less baseline."""
 
 
@@ -183,5 +183,5 @@ def _unit_cost(evaluation: Evaluation) -> Comparison:
 def _comparison(
     name: str, title: str, unit: Unit, figures: dict[BundleRole, Figure], difference: Figure | None
 ) -> Comparison:
-    cells = {**figures, "difference": difference if "baseline" in figures else None}
-    return Comparison(measure=name, title=title, unit=unit, more_is_better=unit in ("percent", "score"), **cells)
+    row = Comparison(measure=name, title=title, unit=unit, more_is_better=unit in ("percent", "score"), **figures)
+    return row.model_copy(update={"difference": difference if "baseline" in figures else None})
