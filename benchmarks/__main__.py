@@ -60,7 +60,7 @@ BENCHMARKS: Final[dict[str, tuple[Callable[..., Iterator[Comparison | str]], int
 }
 """Each with its usual number of rounds."""
 
-TRIALS: Final = ("chaos", "crashes", "stories")
+TRIALS: Final = ("chaos", "crashes", "stopping", "stories")
 """These count faults instead of time, and take arguments of their own."""
 
 

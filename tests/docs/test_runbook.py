@@ -10,19 +10,21 @@ import shlex
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import openai
 import pytest
 from typer.testing import CliRunner
 
 from runfold import Ledger, UnknownEventError
 from runfold.cli import app
 from runfold.projections.store.notification_tables import notifications
-from runfold.testing import Reply
+from runfold.testing import HttpError, Reply
 from runfold.workflows import InDoubtError, ToolError, tool
 from tests.consumers.notifications.support import Inbox, fail, rows
 from tests.handlers.desk import Desk
 from tests.log.kafka.support import eventually
 from tests.ops.quarantine.scene import reply_with
 from tests.paths import ROOT
+from tests.rollout.stages.staging import put_at, write_folder
 from tests.sdks import Sdks
 from tests.workflows.shop import POLICY, Shop
 
@@ -131,11 +133,24 @@ def a_receiver_that_is_gone(provider):
             inbox.await_run("ticket-950")
 
 
+def a_canary_that_was_rolled_back(provider):
+    with Ledger() as ledger:
+        rollout = put_at(ledger, write_folder(Path("refunds"), []), "canary", scripted=False, max_fault_percent=5)
+        provider.responder = lambda request: HttpError(404)
+        for number in range(4):
+            with contextlib.suppress(openai.NotFoundError):
+                rollout.serve(lambda _: ask(ledger, provider, "Hi.", "new-model"), run_id=f"ticket-{960 + number}")
+        assert rollout.watcher.look()
+    yield
+    yield
+
+
 INCIDENTS = {
     "Was order 1042 refunded?": a_refund_in_doubt,
     "Every consequential run has failed since 02:10": a_new_event_type,
     "Replies are cut or refused since the last release": a_bad_release,
     "A handler has given up": a_handler_that_gave_up,
+    "A candidate was rolled back": a_canary_that_was_rolled_back,
     "Notifications have stopped arriving": a_receiver_that_is_gone,
 }
 

@@ -33,6 +33,10 @@ class ScoreBar(View):
     def title(self) -> str:
         return self.name + " (a model's judgement)" * (self.judge == "model")
 
+    def applies(self, *, to_shadow: bool) -> bool:
+        """Returns whether a run can get it. No user sees a shadow, and only a shadow has a pair."""
+        return self.judge is not None if to_shadow else not self.pair
+
     def is_given_by(self, actor: str | None, source: str) -> bool:
         """Returns whether such a score counts. An application can take a judge's name, and cannot take its source."""
         return not self.judge or (actor == self.actor and source in (self.judge, ScoreSource.SCRIPTED))

@@ -73,7 +73,9 @@ class Outcomes:
     def __init__(self, queries: Queries) -> None:
         self._queries = queries
         self._outcome = functools.lru_cache(20_000)(self._read)
-        self._cause = functools.lru_cache(20_000)(lambda run_id, _: (run := queries.view(run_id)) and _cause_of(run))
+        self._cause = functools.lru_cache(20_000)(
+            lambda run_id, _: _cause_of(run) if (run := queries.view(run_id)) else None
+        )
 
     def of(self, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
         twins = list(map(twin_of, runs))
@@ -106,8 +108,7 @@ class Outcomes:
             return Outcome("excused", f"it moved to the stable bundle ({moved})")
         if moved == "write":
             return _PENDING if run.state in WORKING else _SOUND
-        answers = run.labels.get(ROLE_LABEL) != "shadow"
-        return _SOUND if answers and not moved and run.state == State.COMPLETED else None
+        return _SOUND if run.state == State.COMPLETED and not (moved or is_shadow(run)) else None
 
     def _by_view(self, summary: RunSummary, model: str, callers: Collection[str]) -> Outcome:
         if (run := self._queries.view(summary.run_id)) is None:
@@ -150,6 +151,10 @@ class Outcomes:
         return {id: self._cause(id, revision) if state in BAD_STATES else None for id, revision, state in rows}
 
 
+def is_shadow(run: RunSummary) -> bool:
+    return run.labels.get(ROLE_LABEL) == "shadow"
+
+
 def twin_of(run: RunSummary) -> str:
     """Returns the id of the stable bundle's run of the same request, which only a shadow or a hand-over has."""
     return run.labels.get(TWIN_LABEL) or twin_id(run.run_id, "stable")
@@ -180,8 +185,8 @@ def _cause_of(run: RunView) -> Cause:
 def _cause_of_call(call: CallView) -> Cause:
     status, provider = call.http_status or 0, (call.provider, call.host)
     if call.reason in _OUTAGES or (call.reason == Reason.HTTP_ERROR and (status in (408, 429) or status >= 500)):
-        return Cause("outage", provider)
-    return Cause(f"http {status}", provider) if call.reason == Reason.HTTP_ERROR else Cause(call.reason or call.state)
+        return Cause("an outage", provider)
+    return Cause(f"HTTP {status}", provider) if call.reason == Reason.HTTP_ERROR else Cause(call.reason or call.state)
 
 
 def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[str]) -> Outcome:
@@ -200,7 +205,8 @@ def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[
     is_only_raised = entry and entry.error and entry.error.type == cause.what
     if cause.what not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
         return Outcome("excused", "it failed before it called the model")
-    return Outcome("fault", f"it reads {run.state} ({run.reason})", cause, at)
+    behind = f" after {cause.what}" if run.reason == Reason.ENTRY_RAISED else ""
+    return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, at)
 
 
 def _failed_over(run: RunView) -> Outcome:

@@ -19,8 +19,8 @@ _HORIZONS: Final = 100
 
 
 def first_runs(allowed_percent: float) -> int:
-    """Returns the number of runs in which five bad ones are allowed, from 100 to 5,000."""
-    return math.ceil(max(100, 500 / max(allowed_percent, 0.1)))
+    """Returns how many runs it takes to tell the allowed share from three times as much, from 100 to 6,000."""
+    return 100 if allowed_percent >= 5 else math.ceil(600 / max(allowed_percent, 0.1))
 
 
 @functools.lru_cache(64)

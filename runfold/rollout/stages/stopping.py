@@ -1,5 +1,6 @@
 """Decides whether a candidate that answers users must be stopped, by all its runs since it started or was revived."""
 
+import operator
 import statistics
 from datetime import datetime
 from typing import Final, Literal
@@ -11,9 +12,10 @@ from runfold.projections.store.authority_tables import attempts, operations, pin
 from runfold.projections.views.models import View
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.outcomes import is_shadow
 from runfold.rollout.stages.sequential import SCORE_ERROR, breach, first_runs
 from runfold.rollout.stages.state import RolloutAction, RolloutState, Stage
-from runfold.rollout.stages.traffic import judged_runs, scores_at
+from runfold.rollout.stages.traffic import judged_runs
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Reason
 from runfold.workflows.authority.store import Phase
@@ -51,7 +53,7 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     limit = min(10 * first_runs(allowed), _MOST_RUNS)
     latest = judged_runs(rollout_log, candidate, model, [each.id for each in events[began:]], limit)
     runs = [each for each in reversed(latest) if each.run.started_at >= since]
-    are_first = len(runs) < limit
+    runs, are_first = [each for each in runs if not is_shadow(each.run)], len(runs) < limit
     faults = [each.outcome for each in runs if each.outcome.kind == "fault"]
     if any(each.cause and each.cause.what == Reason.HOSTED_POLICY for each in faults):
         return Stop(rule="gate", name=Gate.DATA_POLICY)
@@ -59,11 +61,13 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     counted = [each.outcome.kind == "fault" for each in runs if each.outcome.kind not in ("excused", "idle")]
     if found := breach(counted, allowed, are_first=are_first):
         return Stop(rule="faults", name=statistics.mode(each.why for each in faults), bad=found[0], runs=found[1])
-    allowances = [(each, each.max_below_percent) for each in scores_at(candidate) if each.max_below_percent is not None]
+    allowances = [
+        (bar, most) for bar in candidate.bar.scores if not bar.pair and (most := bar.max_below_percent) is not None
+    ]
     for bar, allowed in allowances:
         marks = [each.marks.get(bar.name) for each in runs if bar.name in each.marks or each.is_to_be_scored]
         if not bar.judge:  # Few runs get feedback, so it is taken as it comes.
-            marks = sorted(filter(None, marks), key=lambda mark: mark.at)
+            marks = [*sorted(filter(None, marks), key=operator.attrgetter("at"))]
         are_bad = [mark is not None and not mark.passes for mark in marks]
         if found := breach(are_bad, allowed, SCORE_ERROR / len(allowances), are_first=are_first):
             return Stop(rule="score", name=bar.title, bad=found[0], runs=found[1])

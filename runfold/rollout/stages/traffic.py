@@ -5,7 +5,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,7 +17,7 @@ from runfold.projections.views.models import RunSummary, View
 from runfold.rollout.stages.assignment import MOVED_LABEL, STEP_LABEL
 from runfold.rollout.stages.bar import ScoreBar, TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.outcomes import Outcome, Outcomes
+from runfold.rollout.stages.outcomes import Outcome, Outcomes, is_shadow
 from runfold.rollout.stages.state import Candidate, Stage
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import Runtime
@@ -118,12 +118,6 @@ def await_fold(runtime: Runtime) -> str | None:
     return behind
 
 
-def scores_at(candidate: Candidate) -> list[ScoreBar]:
-    """Returns the scores that the stage's runs can get. No user sees a shadow, and only a shadow has a pair."""
-    is_shadow = candidate.stage == Stage.SHADOW
-    return [each for each in candidate.bar.scores if (each.judge if is_shadow else not each.pair)]
-
-
 def judged_runs(
     rollout_log: RolloutLog, candidate: Candidate, model: str, steps: Sequence[str], limit: int = LATEST_RUNS
 ) -> list[JudgedRun]:
@@ -134,7 +128,7 @@ def judged_runs(
             wanted, since = {STEP_LABEL: step.id}, step.at - _CLOCK_SKEW
             runs += queries.runs(workflow=rollout_log.workflow, labels=wanted, since=since, limit=room)
     outcomes = _outcomes.get(rollout_log) or _outcomes.setdefault(rollout_log, Outcomes(queries))
-    bars, scores, given = scores_at(candidate), tables.scores.c, defaultdict(list)
+    bars, scores, given = candidate.bar.scores, tables.scores.c, defaultdict(list)
     own = [run.run_id for run in runs if MOVED_LABEL not in run.labels]  # The rest end with the stable bundle's words.
     with queries.database.reading() as db:
         for row in db.execute(sa.select(tables.scores).where(among(db, scores.run_id, own))) if bars else ():
@@ -146,18 +140,20 @@ def judged_runs(
     ]
 
 
-def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row]) -> JudgedRun:  # type: ignore[type-arg]
+def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row[Any]]) -> JudgedRun:
     """Returns the run as its scores leave it. They can give it a fault or hold it back, and never clear one."""
-    marks, errors, is_to_be_scored = {}, {}, outcome.kind == "sound" and MOVED_LABEL not in run.labels
-    for bar in bars if outcome.callers else ():
+    marks, errors = {}, dict[str, str]()
+    is_to_be_scored = outcome.kind == "sound" and MOVED_LABEL not in run.labels
+    for bar in (each for each in bars if outcome.callers and each.applies(to_shadow=is_shadow(run))):
         its = [each for each in given if bar.is_given_by(each.actor, each.source)]
-        error = next((each.category for each in its if each.name == f"{bar.name}.error"), None)
-        if its := [each for each in its if each.name == bar.name]:
-            passes = all(bar.is_met_by(each.category if each.value is None else each.value) for each in its)
+        failure = next((each for each in its if each.name == f"{bar.name}.error"), None)
+        its, error = [each for each in its if each.name == bar.name], failure and failure.category
+        passes = all(bar.is_met_by(each.category if each.value is None else each.value) for each in its)
+        if its and not (passes and failure and failure.scored_at > its[0].scored_at):  # A chat may have gone on.
             marks[bar.name] = Mark(passes, min(each.scored_at for each in its))
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":
                 outcome = Outcome("fault", f"it fails {bar.title}", callers=outcome.callers)
-        elif bar.judge and is_to_be_scored and error != "no_answer":  # It ended at a write, before it said anything.
+        elif bar.judge and is_to_be_scored and not (bar.pair and error == "no_answer"):  # Its twin may have none.
             outcome = outcome._replace(kind="pending") if outcome.kind == "sound" else outcome
             errors |= {bar.name: error} if error else {}
     return JudgedRun(run, outcome, marks, errors, is_to_be_scored)
@@ -171,7 +167,8 @@ def report_on(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[Judg
     of_kind, counts = defaultdict[str, dict[str, str]](dict), []
     for each in runs:
         of_kind[each.outcome.kind][each.run.run_id] = each.outcome.why
-    for bar in scores_at(candidate):
+    are_shadows = all(is_shadow(each.run) for each in runs) if runs else candidate.stage == Stage.SHADOW
+    for bar in (each for each in candidate.bar.scores if each.applies(to_shadow=are_shadows)):
         passes = Counter(each.marks[bar.name].passes for each in runs if bar.name in each.marks)
         errors = Counter(each.errors[bar.name] for each in runs if bar.name in each.errors)
         counts.append(

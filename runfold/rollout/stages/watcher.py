@@ -22,9 +22,9 @@ from runfold.projections.times import to_micros
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.outcomes import WORKING, twin_of
+from runfold.rollout.stages.outcomes import WORKING, is_shadow, twin_of
 from runfold.rollout.stages.rollback import finish_rollback, mirror
-from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutAction, RolloutError, RolloutEvent, Stage
+from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutAction, RolloutError, RolloutEvent
 from runfold.rollout.stages.stopping import stop_for
 from runfold.rollout.stages.traffic import behind_since, judged_runs
 from runfold.rollout.targets import Clients
@@ -89,13 +89,17 @@ class Watcher:
         self._started, self._closing = threading.Lock(), threading.Event()
         self._threads: list[threading.Thread] = []
         self._leases: dict[str, ChoreLease] = {}
-        self._judges: tuple[TrafficCriteria, Manifest, Judges] | None = None
+        self._judges: tuple[Manifest, Judges] | None = None
+        self._bar: TrafficCriteria | None = None
         self._judge_at: dict[tuple[str, int], float] = {}
         self._may_judge, self._suspected_at = False, math.inf
         self._progress: dict[str, object] = {}
 
     def start(self, tools: Iterable[Callable[..., Any]] = ()) -> bool:
         """Starts the threads unless they run, and returns whether it is on. A rollback reconciles with the tools."""
+        for other in self._runtime.subscriptions.copy() if self._is_on and not self._started.locked() else ():
+            if isinstance(other, Watcher) and other._log.scope("") == self._log.scope(""):
+                return other.start(tools)  # An application may make a Rollout for each request.
         for tool in tools:  # A remote tool would ask its server for the contract.
             self._tools[tool.__name__ if isinstance(tool, RemoteTool) else next(iter(contracts_of([tool])))] = tool
         if self._is_on and self._started.acquire(blocking=False):
@@ -201,33 +205,28 @@ class Watcher:
                     self._leases[chore].release()
 
     def _judge(self) -> None:
-        if (candidate := self._candidate()) is None:
-            return
-        if self._judges is None or self._judges[0] != candidate.bar:
-            self._judges = None
-            self._judges = self._load_judges(candidate.bar)
-        folded, retry_at = self._folded() if self._may_judge else None, min(self._judge_at.values(), default=math.inf)
-        if folded and (self._progress.get("judge") != folded or retry_at <= time.monotonic()) and not self.judge():
-            self._progress["judge"] = folded
+        if self._with_judges() and self._may_judge:
+            folded, retry_at = self._folded(), min(self._judge_at.values(), default=math.inf)
+            if (self._progress.get("judge") != folded or retry_at <= time.monotonic()) and not self.judge():
+                self._progress["judge"] = folded
 
-    def _load_judges(self, bar: TrafficCriteria) -> "tuple[TrafficCriteria, Manifest, Judges] | None":
-        try:
-            manifest = self._manifest()
-        except RunfoldError:  # A process without the folder leaves the judges to others.
-            if any(each.judge for each in bar.scores):
-                raise
-            return None
-        return bar, manifest, load_judges(self._log, manifest, self._clients, bar)
+    def _with_judges(self) -> Candidate | None:
+        """Returns the candidate if it has traffic and judges. They are loaded once for each bar."""
+        if (candidate := self._candidate()) and candidate.bar != self._bar:
+            self._judges = None
+            is_needed = any(each.judge for each in candidate.bar.scores)
+            with contextlib.suppress(*([] if is_needed else [RunfoldError])):  # This process may have no folder.
+                if (manifest := self._manifest()).judges or is_needed:
+                    self._judges = manifest, load_judges(self._log, manifest, self._clients, candidate.bar)
+            self._bar = candidate.bar
+        return candidate if self._judges else None
 
     def judge(self) -> int:
         """Has the manifest's judges score the step's latest runs that they have not, and returns how many it tried."""
         self._runtime.refresh()
-        candidate = self._candidate()
-        loaded = candidate and (self._judges or self._load_judges(candidate.bar))
-        if not (candidate and loaded and loaded[1].judges):
+        if (candidate := self._with_judges()) is None or self._judges is None:
             return 0
-        _, manifest, judges = loaded
-        able = [each for each in manifest.judges.values() if candidate.stage == Stage.SHADOW or not each.pair]
+        manifest, judges = self._judges
         model, now = self._log.bundle(self._log.cached(), candidate.version).target.model, time.monotonic()
         runs = judged_runs(self._log, candidate, model, [candidate.step])
         ended = {(r.run.run_id, r.run.call_count): r for r in runs if r.is_to_be_scored and r.run.state not in WORKING}
@@ -237,6 +236,7 @@ class Watcher:
         def score(keys: list[tuple[str, int]]) -> None:
             for key in itertools.takewhile(lambda _: not self._closing.is_set(), keys):
                 due_at[key] = time.monotonic() + RETRY_S
+                able = [each for each in manifest.judges.values() if is_shadow(ended[key].run) or not each.pair]
                 judgements = [judges.score(each, key[0], twin_of(ended[key].run)) for each in able]
                 if all(each.is_final for each in judgements):
                     due_at[key] = math.inf

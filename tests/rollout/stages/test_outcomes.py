@@ -1,0 +1,190 @@
+"""Whose fault a bad run is, and what scores make of a run."""
+
+import asyncio
+import contextlib
+
+import openai
+import pytest
+
+from runfold.ops.scores import draft_of, give_score
+from runfold.rollout import ScoreBar
+from runfold.rollout.portable import UnsupportedError
+from runfold.rollout.stages.outcomes import _is_clearly_more
+from runfold.rollout.stages.traffic import traffic_of
+from runfold.schemas.scores import ScoreSource
+from runfold.testing import HttpError, Reply
+from tests.rollout.stages.staging import AGENT, BY
+from tests.rollout.stages.test_attached import Chat, respond
+from tests.sdks import Sdks
+
+
+class Traffic:
+    """Serves runs that ask their bundle's model, on one provider, and then do as they are told."""
+
+    def __init__(self, rollout, provider, refund):
+        self.rollout, self.refund, self.ledger, self.status = rollout, refund, rollout._log.ledger, None
+        self.create = Sdks(self.ledger, provider.url).openai.with_options(max_retries=0).responses.create
+        provider.responder = lambda request: HttpError(self.status) if self.status else Reply("Hi.")
+
+    def serve(self, run_id=None, then=None, *, raises=None, asks=True, status=None, **options):
+        def work(session):
+            self.status = status
+            if asks:
+                self.create(model=asks if isinstance(asks, str) else session.bundle.target.model, input="Hi")
+            if then:
+                then(session)
+            if raises:
+                raise raises
+
+        with contextlib.suppress(Exception, *([type(raises)] if raises else [])):
+            self.rollout.serve(work, run_id=run_id, tools=[self.refund], **AGENT, **options)
+
+    @contextlib.contextmanager
+    def on_stable(self):
+        self.rollout.flag(False, **BY)
+        yield
+        self.rollout.flag(True, **BY)
+
+    def report(self):
+        self.ledger._runtime.refresh()
+        return traffic_of(self.rollout._log, self.rollout._log.current().candidate, "new-model")
+
+
+@pytest.fixture
+def traffic(at, provider, refund):
+    return lambda stage="canary", **bar: Traffic(at(stage, **bar), provider, refund)
+
+
+def test_what_no_model_caused_counts_for_nothing(traffic, ledger, refund):
+    canary = traffic()
+    canary.serve("early", asks=False, raises=KeyError())
+    canary.serve("later-turn")
+    canary.serve("later-turn", asks=False, raises=KeyError())
+    canary.serve("title", asks="small-model", status=400)
+    canary.serve("left", raises=asyncio.CancelledError())
+    canary.serve("cancelled", lambda session: session.run.cancel("No longer needed."))
+    canary.serve("deployed", raises=SystemExit())
+    canary.serve("capped", lambda _: canary.create(model="gpt-5", input="Hi"), asks="gpt-5", spend_cap=0.000001)
+    for run_id in ("waits", "denied"):
+        canary.serve(run_id, lambda _, order=run_id: refund(order, 9000))
+    ledger.approvals.deny(ledger.wait("denied").tools[0].approval_id, **BY)
+    canary.serve("denied", lambda _: refund("denied", 9000))
+    canary.serve("renders", asks=False, raises=UnsupportedError("It takes no audio."))
+    canary.serve("raised", raises=KeyError())
+    canary.serve("slow", raises=TimeoutError())
+    canary.serve("down", status=503)
+
+    report = canary.report()
+    assert report.excused == {
+        "early": "it failed before it called the model",
+        "later-turn": "it failed before it called the model",
+        "title": "a call to another model failed",
+        "left": "it was cancelled",
+        "cancelled": "it was cancelled",
+        "deployed": "its process ended",
+        "capped": "it reached a spend cap",
+        "denied": "nobody approved its write",
+    }
+    assert (sorted(report.faults), report.sound, report.pending) == (["down", "raised", "renders", "slow"], [], 1)
+
+
+def test_a_chat_stays_sound_while_it_goes_on_and_a_later_turn_can_give_it_a_fault(traffic):
+    canary, seen = traffic(), []
+    canary.serve("chat", lambda _: seen.append(canary.report().sound))
+    canary.serve("chat", lambda _: seen.append(canary.report().sound), raises=KeyError())
+    assert (seen, list(canary.report().faults)) == ([[], ["chat"]], ["chat"])
+
+
+def test_an_outage_of_both_sides_neither_stops_a_candidate_nor_vouches_for_it(traffic):
+    canary = traffic(max_fault_percent=5)
+    for _ in range(5):
+        canary.serve(status=503)
+        canary.serve(raises=ConnectionRefusedError())
+    assert len(canary.report().faults) == 10
+    with canary.on_stable():
+        for status in (500, 429):
+            canary.serve(status=status)
+            canary.serve(raises=ConnectionRefusedError())
+    canary.serve("its-own", status=404)
+    report = canary.report()
+    assert (len(report.excused), list(report.faults), report.sound) == (10, ["its-own"], [])
+    assert canary.rollout.watcher.look() is None
+
+
+def test_one_such_error_on_the_stable_side_does_not_excuse_a_candidate_that_always_has_it(traffic):
+    canary = traffic(max_fault_percent=5)
+    with canary.on_stable():
+        for number in range(12):
+            canary.serve(asks=False, raises=None if number else KeyError(), then=lambda s: s.run.verdict("accepted"))
+    for _ in range(4):
+        canary.serve(raises=KeyError())
+    assert canary.rollout.watcher.look().evidence["stop"]["bad"] == 4
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_more"),
+    [((5, 10, 1, 1000), True), ((30, 200, 60, 1200), True), ((1, 1, 1, 20), False), ((35, 100, 150, 500), False)],
+)
+def test_the_candidates_share_must_be_clearly_higher(counts, is_more):
+    assert _is_clearly_more(*counts) == is_more
+
+
+def test_a_shadow_that_fails_as_its_twin_does_has_no_fault(at, provider, refund):
+    provider.responder, rollout = lambda request: HttpError(400), at("shadow")
+    rollout.converse("Hi.", run_id="t", tools=[refund])
+    assert rollout.wait_for_shadows()
+    assert rollout.status().traffic.excused == {"t~shadow": "the stable bundle failed too"}
+
+
+def test_an_attached_run_that_moved_is_judged_by_what_the_candidate_did(at, ledger, provider, refund):
+    rollout, chat = at("read_only").attach(), Chat(ledger, provider, [refund])
+    for run_id, said, failing in [
+        ("answers", "Hello", ()),
+        ("writes", "Refund 900", ()),
+        ("fails", "Hello", ("new-model",)),
+        ("both", "Hello", ("new-model", "old-model")),
+    ]:
+        provider.responder = lambda request, bad=failing: HttpError(400) if request.model in bad else respond(request)
+        with contextlib.suppress(openai.BadRequestError):
+            chat.say(said, run_id)
+    report = rollout.status().traffic
+    assert (report.sound, list(report.faults), list(report.excused)) == (["writes", "answers"], ["fails"], ["both"])
+
+
+def test_a_models_judgement_is_named_as_such(traffic, ledger):
+    canary = traffic(scores=(ScoreBar(name="polite", judge="model", actor="gpt@1"),))
+    for run_id, actor in (("t", "gpt@1"), ("older", "gpt@0")):
+        canary.serve(run_id)
+        give_score(ledger._runtime, run_id, draft_of("polite", 0.0, None, actor, ScoreSource.MODEL))
+    assert (canary.report().faults, canary.report().pending) == ({"t": "it fails polite (a model's judgement)"}, 1)
+    assert canary.rollout.watcher.look().reason.endswith("polite (a model's judgement).")
+
+
+def test_feedback_has_an_allowance_and_a_least_count_and_clears_no_fault(traffic, ledger):
+    thumbs = ScoreBar(name="thumbs", passing=("up",), max_below_percent=10, min_count=3)
+    canary = traffic(max_fault_percent=50, scores=(thumbs, ScoreBar(name="accuracy", at_least=0.7)))
+    bar = canary.rollout._log.current().candidate.bar
+    for run_id in "abcde":
+        canary.serve(run_id)
+    canary.serve("failed", raises=KeyError())
+    for run_id, name, value, actor in [
+        ("a", "thumbs", "up", "x"),
+        ("failed", "thumbs", "up", "x"),
+        ("b", "accuracy", 0.9, "x"),
+        ("b", "accuracy", 0.6, "y"),
+    ]:
+        ledger.score(run_id, name, value, actor=actor)
+    assert canary.report().faults == {
+        "failed": "it reads failed (entry_raised) after KeyError",
+        "b": "it fails accuracy",
+    }
+    assert canary.report().objections(bar) == ["2 of the 3 runs that this step needs have thumbs."]
+
+    ledger.score("c", "thumbs", "down")
+    assert canary.report().objections(bar) == ["1 of 3 runs fail thumbs, over the 10% allowed."]
+    assert canary.rollout.watcher.look() is None
+    for run_id in "fghi":
+        canary.serve(run_id)
+    for run_id in "bdefghi":
+        ledger.score(run_id, "thumbs", "down")
+    assert canary.rollout.watcher.look().evidence["stop"]["name"] == "thumbs"

@@ -1,0 +1,313 @@
+"""The watcher: judging, the automatic rollback, and its notification."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import sys
+import threading
+import types
+
+import pytest
+from typer.testing import CliRunner
+
+from runfold import Ledger
+from runfold.cli import app
+from runfold.consumers.inline import folding
+from runfold.consumers.notifications import notifier
+from runfold.rollout import Rollout, RolloutError
+from runfold.rollout.stages import checks, watcher
+from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.state import RolloutAction
+from runfold.rollout.stages.watcher import is_watched
+from runfold.testing import HttpError, Reply
+from runfold.workflows import ApprovalRequiredError
+from tests.consumers.notifications.support import Inbox
+from tests.log.kafka.support import eventually
+from tests.ops.quarantine.scene import reply_with
+from tests.rollout.stages.staging import AGENT, BY, put_at
+from tests.rollout.stages.test_attached import Chat, respond
+from tests.rollout.stages.test_outcomes import Traffic
+
+JUDGE = """
+import sys
+
+def polite(run):
+    getattr(sys, "judge_may_go", None) and sys.judge_may_go.wait(60)
+    return 1 / ("?" not in run.answer) and "idiot" not in run.answer
+"""
+
+
+@pytest.fixture(autouse=True)
+def prompt(monkeypatch):
+    for module in (watcher, notifier):
+        monkeypatch.setattr(module, "LOOK_EVERY_S", 0.05)
+
+
+@pytest.fixture
+def inbox():
+    with contextlib.closing(Inbox()) as inbox:
+        yield inbox
+
+
+def rollbacks(rollout):
+    return [each for each in rollout.history() if each.act == RolloutAction.ROLL_BACK and not each.void]
+
+
+def cli(*arguments, exits=0):
+    result = CliRunner().invoke(app, ["rollout", *map(str, arguments), "--scripted"])
+    assert result.exit_code == exits, result.output
+    return " ".join(result.output.replace("│", "").split())
+
+
+@pytest.fixture
+def judged(ledger, folder, provider, refund, monkeypatch):
+    """Starts a candidate whose manifest has a judge. It says what it is told to, and the stable bundle is polite."""
+
+    def start(stage, *options, watch=False):
+        (folder / "judges.py").write_text(JUDGE)
+        with (folder / "manifest.toml").open("a") as file:
+            file.write('[judges.polite]\nfunction = "judges.py:polite"\n')
+        Rollout(ledger, folder, scripted=True).adopt("old", **BY)
+        monkeypatch.setattr(checks.StageChecks, "check_parity", lambda *_: None)
+        cli("start", folder, "--bundle", "new", "--actor", "ann", "--reason", "Try it.", *options)
+        rollout = put_at(ledger, folder, stage, watch=watch)
+
+        def say(run_id, answer):
+            reply = Reply(answer) if isinstance(answer, str) else answer
+            provider.responder = lambda request: reply if request.model == "new-model" else Reply("Hi.")
+            rollout.converse("Hello.", run_id=run_id, tools=[refund])
+            assert rollout.wait_for_shadows()
+
+        return rollout, say
+
+    return start
+
+
+def test_a_faulty_canary_rolls_back_with_nobody_there(surroundings, inbox, folder, provider, shop, refund):
+    def lose_the_reply(session):
+        shop.after.append(ConnectionError())
+        shop.refund_tool(reconcile=None, postcondition=lambda *_: True)("1", 100)
+
+    with Ledger(**inbox.settings) as ledger:
+        canary = Traffic(rollout := put_at(ledger, folder, "canary", watch=True, max_fault_percent=5), provider, refund)
+        canary.serve("doubts", lose_the_reply)
+        assert ledger.wait("doubts").in_doubt == 1
+        assert rollout.watcher.look() is None
+        eventually(lambda: not rollout.status().traffic.warnings)
+        for _ in range(4):
+            canary.serve(status=400)
+
+        (told,) = eventually(lambda: inbox.items("rollout.rolled_back"))
+        eventually(lambda: ledger.wait("doubts").cancelled and not ledger.wait("doubts").in_doubt)
+        again = rollout.serve(lambda session: (session.bundle.name, refund("1", 100).id), tools=[refund], **AGENT)
+        (event,) = rollbacks(rollout)
+    assert (again.value, shop.sends, event.actor) == (("old", "re_1"), 1, "runfold")
+    assert told["cause"] == "4 of 5 runs had a fault, most often that it reads failed (entry_raised) after HTTP 400."
+    assert (told["workflow"], told["bundle"], len(inbox.items("rollout.rolled_back"))) == ("refunds", "new", 1)
+    assert not any(thread.is_alive() for thread in rollout.watcher._threads)
+
+
+def test_an_attached_chat_goes_on_after_the_rollback_with_its_approval(ledger, folder, provider, shop, refund):
+    rollout, chat = put_at(ledger, folder, "canary", watch=True).attach(), Chat(ledger, provider, [refund])
+    provider.responder = respond
+    with contextlib.suppress(ApprovalRequiredError):
+        chat.say("Refund 9000")
+    provider.responder = lambda request: HttpError(400)
+    with contextlib.suppress(Exception):
+        chat.say("Hello", run_id="fails")
+    eventually(lambda: float("inf") in rollout.watcher._finish_at.values())
+
+    provider.responder, (approval,) = respond, ledger.approvals.list()
+    ledger.approvals.grant(approval.id, **BY)
+    assert (chat.say().text, shop.sends) == ("Refunded, says old-model.", 1)
+    assert list(rollout.watcher._tools) == ["refund"]
+
+
+def test_of_rivals_one_rolls_back_and_old_evidence_stops_no_new_start(
+    at, ledger, folder, provider, refund, monkeypatch
+):
+    canary = Traffic(rollout := at("read_only"), provider, refund)
+    canary.serve(then=lambda session: session.role == "read_only" and 1 / 0)
+    stale = rollout._log.current()
+    rivals = [Rollout(ledger, folder, scripted=True).watcher for _ in range(3)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert len(list(filter(None, pool.map(lambda each: each.look(), rivals)))) == 1
+
+    rollout.revive("new", **BY)
+    bundle = rollout._log.bundle(stale, stale.candidate.version).as_logged()
+    rollout._log.append(rollout._log.change(rollout._log.current(), "start", bar=stale.candidate.bar, **bundle), **BY)
+    at("canary")
+    assert rivals[0].look() is None
+    late = rollout._log.change(stale, RolloutAction.ROLL_BACK, version=bundle["version"], evidence={"stop": {}})
+    with pytest.raises(RolloutError, match="acted first"):
+        rollout._log.append(late, "runfold", "It was slow to write this.")
+    assert len(rollbacks(rollout)) == 1
+
+
+def test_counts_go_on_across_steps_and_begin_again_when_a_killed_candidate_is_revived(at, provider, refund):
+    canary = Traffic(rollout := at("canary", max_fault_percent=5), provider, refund)
+    for _ in range(3):
+        canary.serve(status=400)
+    assert rollout.watcher.look() is None
+    at("capabilities")
+    canary.serve(status=400)
+    assert watcher.stop_for(rollout._log, canary.report() and rollout._log.current()).bad == 4
+    for act in (rollout.kill, rollout.revive):
+        act("new", **BY)
+        assert rollout.watcher.look() is None
+
+
+def test_another_process_finishes_a_rollback_and_tells_a_chat_once(surroundings, inbox, folder, provider, refund):
+    with Ledger(notify_url=inbox.url) as ledger:
+        canary = Traffic(rollout := put_at(ledger, folder, "canary"), provider, refund)
+        canary.serve("asks", lambda _: refund("1", 9000))
+        canary.serve(raises=KeyError("the customer's secret"))
+        rollout.watcher._announce = lambda event: sys.exit()
+        with pytest.raises(SystemExit):
+            rollout.watcher.look()
+    for _ in range(2):
+        with Ledger(notify_url=inbox.url) as ledger:
+            (other := Rollout(ledger, workflow="refunds", scripted=True).watcher).start()
+            eventually(lambda other=other: float("inf") in other._finish_at.values())
+            assert (ledger.wait("asks").state, ledger.approvals.list()) == ("cancelled", [])
+            eventually(lambda: any("rolled back" in post.text for post in inbox.posts))
+    (text,) = {post.id: post.text for post in inbox.posts if "rolled back" in post.text}.values()
+    assert text.startswith("*A candidate was rolled back*\nworkflow `refunds`, bundle `new`, cause `1 of 2 runs had")
+
+
+def test_an_unknown_event_stops_at_once_unless_the_stable_side_meets_it_too(at, provider, refund):
+    def meet(session, type):
+        provider.script(reply_with(type))
+        list(canary.create(model=session.bundle.target.model, input="Hi", stream=True))
+
+    canary = Traffic(rollout := at("canary", max_fault_percent=50), provider, refund)
+    with canary.on_stable():
+        canary.serve(then=lambda session: meet(session, "response.shared"), asks=False)
+    canary.serve(then=lambda session: meet(session, "response.shared"), asks=False)
+    assert (rollout.watcher.look(), len(canary.report().alarms)) == (None, 1)
+    canary.serve(then=lambda session: meet(session, "response.its_own"), asks=False)
+    assert rollout.watcher.look().reason == "A run breached the hard gate missing_evidence."
+
+
+def test_a_duplicate_effect_stops_at_once(at, ledger, provider, refund):
+    Traffic(rollout := at("canary", max_fault_percent=50), provider, refund).serve("t", lambda _: refund("1", 100))
+    (seen,) = ledger.operations.list(only_unsettled=False)
+    ledger.operations.settle(seen.id, "done", revision=seen.revision, external_id="re_0", **BY)
+    assert rollout.watcher.look().evidence == {"stop": {"rule": "gate", "name": "duplicate_effect"}}
+
+
+def test_rude_shadows_are_pending_and_then_faults_and_only_block(judged, ledger, folder):
+    rollout, say = judged("shadow", "--score", "thumbs,passing=up/fine,max_below_percent=20,min_count=5")
+    for run_id, answer in {
+        "a": "Hi.",
+        "b": "You idiot.",
+        "c": "Who?",
+        **dict.fromkeys("defg", "Idiot, idiot."),
+    }.items():
+        say(run_id, answer)
+    ledger.score("b~shadow", "polite", 1, actor=rollout.status().bar.scores[1].actor)
+    assert (rollout.status().traffic.pending, rollout.watcher.judge(), rollout.watcher.judge()) == (7, 7, 0)
+
+    status = rollout.status()
+    assert (status.traffic.sound, status.traffic.faults["b~shadow"]) == (["a~shadow"], "it fails polite")
+    assert status.objections[-1] == "The judge polite could not score 1 runs: raised."
+    assert rollout.watcher.look() is None
+    said = cli("status", folder)
+    assert "polite: 5 of 6 fail, 1 without a score (raised) (at least 0.5 passes, a run that fails has a" in said
+    assert "thumbs: not at this stage (up or fine passes, at most 20% may fail, 5 needed)" in said
+    assert "No watcher is alive" in said
+
+
+def test_a_rude_canary_with_perfect_states_is_stopped_by_its_judge(judged):
+    rollout, say = judged("canary", watch=True)
+    for run_id in "abcd":
+        say(run_id, "You idiot.")
+    (event,) = eventually(lambda: rollbacks(rollout))
+    assert event.reason == "4 of 4 runs had a fault, most often that it fails polite."
+
+
+def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
+    monkeypatch.setattr(sys, "judge_may_go", threading.Event(), raising=False)
+    rollout, say = judged("canary", "--max-fault-percent", "0", watch=True)
+    try:
+        say("a", "Hi.")
+        eventually(lambda: any(rollout.watcher._judge_at.values()))
+        say("b", HttpError(400))
+        eventually(lambda: rollbacks(rollout))
+    finally:
+        sys.judge_may_go.set()
+
+
+def test_status_says_when_a_required_judge_cannot_run(judged, folder, caplog):
+    rollout, _ = judged("canary", watch=True)
+    (folder / "judges.py").write_text("def polite(run): return True")
+    rollout.watcher.start()
+    (second := Rollout(rollout._log.ledger, folder, scripted=True).watcher).start()
+    assert not second._threads
+    eventually(lambda: "The manifest lacks the judge polite as the bar has it." in caplog.text)
+    eventually(lambda: "No watcher can run polite" in rollout.status().traffic.warnings[0])
+
+
+@pytest.mark.parametrize(
+    ("score", "said"),
+    [("a>=1", "Give a name, then"), ("a,judge=model", "Give a name, then"), ("a,at_least=nan", "at_least: Input")],
+)
+def test_a_score_that_cannot_be_read_is_refused(folder, score, said):
+    assert said in cli("start", folder, "--bundle", "new", "--actor", "a", "--reason", "r", "--score", score, exits=2)
+
+
+def test_the_command_watches_until_it_is_interrupted(at, ledger, provider, refund, monkeypatch):
+    def interrupt(seconds):
+        eventually(lambda: rollbacks(rollout))
+        raise KeyboardInterrupt
+
+    Traffic(rollout := at("canary"), provider, refund).serve(status=400)
+    ledger.flush()
+    assert "no such rollout of 'other'" in cli("watch", "--workflow", "other", exits=1)
+    monkeypatch.setattr("runfold.cli.commands.rollout.time", types.SimpleNamespace(sleep=interrupt))
+    assert "Watching the rollout of refunds." in cli("watch", "--workflow", "refunds")
+
+
+def test_a_bar_that_the_release_stored_reads_as_before():
+    assert TrafficCriteria.model_validate(json.loads('{"min_runs": 3, "max_fault_percent": 2.0}')).scores == ()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_watches_for_itself_and_takes_over_when_the_holder_closes(surroundings, folder, refund):
+    with Ledger() as ledger:
+        rollout = put_at(ledger, folder, "canary", watch=True)
+        rollout.watcher.start()
+        eventually(lambda: is_watched(rollout._log))
+        if not (child := os.fork()):
+            try:
+                rollout.watcher.start()
+                eventually(lambda: rollout.watcher._progress)  # Only the lease's holder looks.
+                os._exit(0)
+            finally:
+                os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_on_kafka_a_stop_waits_for_the_worker_to_fold_what_excuses_it(
+    surroundings, kafka, topic_prefix, postgres_url, folder, provider, refund, monkeypatch
+):
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger:
+        canary = Traffic(rollout := put_at(ledger, folder, "canary"), provider, refund)
+        with folding(ledger.settings):
+            canary.serve("t", status=503)
+            ledger.wait("t")
+        with canary.on_stable():
+            canary.serve("stable", status=503)
+        ledger.flush()
+        waits, behind_since = [], watcher.behind_since
+        monkeypatch.setattr(watcher, "behind_since", lambda *given: waits.append(behind_since(*given)) or waits[-1])
+        monkeypatch.setattr(watcher, "MOST_LAG_S", 600)
+        Rollout(ledger, folder, scripted=True).watcher.start()
+        eventually(lambda: len(waits) > 1)
+        with folding(ledger.settings):
+            eventually(lambda: canary.report().excused)
+            assert not rollbacks(rollout)
+            canary.serve("its-own", status=404)
+            eventually(lambda: rollbacks(rollout))
+        assert ledger._runtime.queries.summary("its-own").state == "failed"
