@@ -142,9 +142,8 @@ class ServedConversation(Conversation):
 
     def _recorded_instructions(self) -> str | None:
         with contextlib.suppress(CannotResumeError):  # Restoring it then says why.
-            return RunHistory(
-                self._tool_context, self._tool_context.runtime.view(self._run.run_id)
-            ).request.instructions
+            view = self._tool_context.runtime.view(self._run.run_id)
+            return RunHistory(self._tool_context, view).request.instructions
         return None
 
     def _said(self) -> str | None:
@@ -295,12 +294,11 @@ class ServedConversation(Conversation):
         if self._links.get("conversation") or self._wire.get("background"):
             return
         real = self._comparison = Comparison()
-        if self._form is (form := self._own_form):
-            request = self._saying(self._instructions)
-        else:
-            request = self._own_settings | {form.key: self._in_own_form(self._history)}
+        form, history = self._own_form, list(self._history)
+        written = self._saying(self._instructions) if self._form is form else None
 
         def shadow(run: Run) -> Any:
+            request = written or self._own_settings | {form.key: self._in_own_form(history)}
             own = cast(Serving, serving_of(open_entry_of(run)))
             conversation = ServedConversation(
                 own, run, form, self._own_create, request, self._max_turns, is_async=self._is_async, real=real
@@ -324,7 +322,8 @@ def _unbinds_reasoning(serving: Serving) -> bool:
     bundles = serving.bundles
     if serving.assignment.role == "shadow":
         bundles += serving.attachment.assigner.releases()[-1:]
-    return len({(each.target.upstream_name, each.instructions_for("\0")) for each in bundles}) > 1
+    same_api = (each for each in bundles if each.target.api == serving.bundle.target.api)  # Else it is not carried.
+    return len({(each.target.upstream_name, each.instructions_for("\0")) for each in same_api}) > 1
 
 
 def _appended(items: list[Any], api: str) -> list[Any]:

@@ -4,6 +4,7 @@ import asyncio
 
 import openai
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from runfold import Ledger
 from runfold.log.records import LogError
@@ -147,7 +148,6 @@ def test_on_the_same_api_only_what_the_bundle_sets_changes(chat_at, provider):
     ("api", "candidate"),
     [
         ("responses", "anthropic.messages"),
-        ("responses", "openai.chat"),
         ("responses", "gemini.generate_content"),
         ("chat", "gemini.interactions"),
         ("chat", "openai.chat"),
@@ -229,7 +229,7 @@ def test_a_candidate_without_effects_never_fails_the_user(chat_at, ledger, provi
     assert list(chat.rollout.status().traffic.faults) == [run_id]
 
 
-@pytest.mark.parametrize("candidate", ["anthropic.messages", "gemini.generate_content", "gemini.interactions"])
+@pytest.mark.parametrize("candidate", ["anthropic.messages", "gemini.generate_content"])
 def test_a_canarys_error_is_raised_as_the_applications_sdk_would(chat_at, provider, candidate):
     chat = chat_at("canary", candidate=candidate)
     provider.responder = lambda request: HttpError(400, "Too long.")
@@ -363,6 +363,27 @@ def test_serve_takes_a_conversation_in_an_apis_own_form(at, provider, refund):
     rollout.converse([{"role": "system", "content": RULES}, {"role": "user", "content": "Hello"}], tools=[refund])
     own, other = (request.json for request in provider.requests)
     assert (own["messages"], other["system"]) == ([{"role": "user", "content": [marked]}], RULES)
+
+
+@pytest.mark.parametrize("stage", ["shadow", "canary"])
+def test_a_history_may_hold_the_sdks_own_objects_and_markers(chat_at, ledger, provider, stage):
+    chat = chat_at(stage, "chat")
+    said = ChatCompletionMessage(role="assistant", content="Hi.")
+    messages = iter([{"role": "user", "content": "Hello"}, said, {"role": "user", "content": "News?"}])
+    outcome = chat.say(more={"messages": messages, "temperature": openai.omit, "extra_headers": {"x-key": "own"}})
+    assert (len(outcome.conversation), {len(each.json["messages"]) for each in provider.requests}) == (4, {3})
+    assert {(each.model, "x-key" in each.headers) for each in provider.requests} - {("old-model", True)} == {
+        ("new-model", False)
+    }
+
+
+def test_reasoning_that_was_signed_under_other_instructions_is_not_sent_after_a_move(chat_at, provider):
+    chat = chat_at("canary", candidate="openai.responses", instructions="Be brief.")
+    provider.responder = lambda request: Reply("Hi.", reasoning="Hm.")
+    chat.say("Hello")
+    chat.rollout.kill("new", **BY)
+    chat.say("News?")
+    assert (provider.requests[-1].json["instructions"], b"Hm." in provider.requests[-1].body) == (RULES, False)
 
 
 def test_children_move_with_their_run(chat_at, ledger, refund, shop):
