@@ -13,8 +13,8 @@ KEY = "sk-test-0a1b2c3d4e5f6a7b8c9d0e1f"
 
 
 class Sdks:
-    def __init__(self, ledger, url):
-        self.ledger, self.url = ledger, url
+    def __init__(self, ledger, url, model="m"):
+        self.ledger, self.url, self.model = ledger, url, model
 
     @functools.cached_property
     def openai(self):
@@ -38,7 +38,7 @@ class Sdks:
 
     def start(self, api=Api.OPENAI_RESPONSES, streamed=True, prompt="hi", *, sync=True):
         """The SDK's reply or stream, unread; with `sync=False`, an awaitable of it."""
-        messages, common = [{"role": "user", "content": prompt}], {"model": "m", "stream": streamed}
+        messages, common = [{"role": "user", "content": prompt}], {"model": self.model, "stream": streamed}
         if api == Api.ANTHROPIC_MESSAGES:
             client = self.anthropic if sync else self.async_anthropic
             return client.messages.create(max_tokens=9, messages=messages, **common)
@@ -51,7 +51,7 @@ class Sdks:
         if api == Api.GEMINI_INTERACTIONS:
             return client.interactions.create(input=prompt, **common)
         generate = client.models.generate_content_stream if streamed else client.models.generate_content
-        return generate(model="m", contents=prompt)
+        return generate(model=self.model, contents=prompt)
 
     def call(self, api=Api.OPENAI_RESPONSES, streamed=True, prompt="hi"):
         reply = self.start(api, streamed, prompt)

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import io
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Final
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Final, TypeVar
 
 import aiohttp
+import anyio
 import httpx2
 from starlette.types import Receive, Scope, Send
 
@@ -20,6 +23,7 @@ from runfold.producers.gateway.bodies import BodyReservation, too_large
 from runfold.producers.gateway.errors import GatewayError
 from runfold.producers.gateway.redirects import Redirects, changes_origin, without_ticket
 from runfold.producers.gateway.replies import ReplyFeed
+from runfold.producers.gateway.threads import off_loop
 from runfold.producers.gateway.upstream import Connections, Headers, end_to_end, next_chunk
 from runfold.producers.recording.batches.exchanges import BatchCreation, BatchExchange
 from runfold.producers.recording.batches.wire import created_by
@@ -30,15 +34,19 @@ from runfold.producers.recording.gateway_mark import mark_header
 from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
+from runfold.producers.recording.reply_gate import ReplyGate
 from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.serving import BUNDLE_HEADER, Attempt, Call, Destination
 from runfold.producers.tap.batches import BatchFeed
 from runfold.producers.tap.transport import begin_async, hold_other_async
-from runfold.schemas import Ending
+from runfold.schemas import Ending, RunfoldError
 from runfold.schemas.names import InvalidNameError
 
+Result = TypeVar("Result")
 Enter = Callable[[RunHeaders], Awaitable[OpenEntry]]
 """Opens an entry for the caller, or raises a `GatewayError`."""
 
+_INLINE_BYTES: Final = 16 << 10
 _UPSTREAM_FAULTS: Final = (aiohttp.ClientError, TimeoutError, httpx2.DecodingError)
 _NEVER_LEFT: Final = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
@@ -66,6 +74,20 @@ def text_of(headers: Headers) -> dict[str, str]:
     for name, value in ((name.decode("latin-1"), value.decode("latin-1")) for name, value in headers):
         joined[name] = f"{joined[name]}, {value}" if name in joined else value
     return joined
+
+
+def _as_bytes(headers: Iterable[tuple[str, str]]) -> Headers:
+    return [(name.encode("latin-1"), value.encode("latin-1", "replace")) for name, value in headers]
+
+
+async def _of_rollout(status: int, step: Callable[..., Result], *arguments: object) -> Result:
+    """Takes a rollout's step in a thread. Its error gets this status, which an SDK retries only if nothing was sent."""
+    try:
+        return await anyio.to_thread.run_sync(step, *arguments)
+    except REFUSALS:
+        raise
+    except RunfoldError as error:
+        raise GatewayError(status, "bundle_unavailable", str(error)) from error
 
 
 class ProxiedRequest:
@@ -98,6 +120,9 @@ class ProxiedRequest:
         self._timed_out: GatewayError | None = None
         self.alongside: Callable[[], Awaitable[None]] | None = None
         """Work that starts when a call has been recorded and sent, and ends before its reply is passed on."""
+        self.may_use_keys = False
+        """Whether a rollout's bundle may spend the server's own keys for this caller."""
+        self._attempt: Attempt | None = None
 
     async def run(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
         """Passes the request on, and its reply back.
@@ -286,17 +311,54 @@ class ProxiedRequest:
         if refusal and run_headers.run_id is None and not run_headers.consequential:
             raise refusal
         async with self._entered(recorder, enter, run_headers) as entry:
-            sanitized.request.credential = self._upstream
-            exchange = await begin_async(recorder, sanitized, entry, self._why_given_up)
+            attempt = await self._first_attempt(entry) if entry.serving and not refusal else None
+            if attempt is not None:
+                sanitized = await self._take(attempt, reservation)
+            exchange = await self._begin(recorder, sanitized, entry)
             self._mark(entry)
         if refusal:  # The run must not read as its other calls do.
             exchange.answered(refusal.status, {"content-type": "application/json"})
             exchange.feed(refusal.body(None))
             exchange.end(Ending.EOF)
             raise refusal
+        if attempt is None or attempt.reply is None:
+            await self._exchange(connections, exchange)
+            return
+        while reply := attempt.reply:
+            error = None
+            reply.restart(exchange.turn.stream_id)
+            try:
+                await self._exchange(connections, exchange)
+            except Exception as raised:
+                error = raised
+            if isinstance(rest := await _of_rollout(422, reply.end, error), bytes):
+                await self._pass_filtered(reply, rest, is_last=True)
+                return
+            attempt, self._follows = rest, None
+            exchange = await self._begin(recorder, await self._take(attempt, reservation), entry)
+
+    async def _first_attempt(self, entry: OpenEntry) -> Attempt | None:
+        call = Call(self._outgoing, Destination(self._origin), may_use_keys=self.may_use_keys)
+        if self._follows:
+            return self._follows.attempt and self._follows.attempt.redirected(call)
+        return entry.serving and await _of_rollout(503, entry.serving.calls.first_attempt, entry, call)
+
+    async def _take(self, attempt: Attempt, reservation: BodyReservation) -> SanitizedRequest:
+        """Makes the attempt what is sent, and returns its record."""
+        self._attempt = attempt
+        self._ours = [each for each in self._ours if each[0] != BUNDLE_HEADER.encode()]
+        self._ours.append((BUNDLE_HEADER.encode(), encoded(attempt.bundle).encode()))
+        return await reservation.prepare(attempt.outgoing, self._sanitize)
+
+    async def _begin(self, recorder: Recorder, sanitized: SanitizedRequest, entry: OpenEntry) -> ExchangeRecorder:
+        sanitized.request.credential = (self._attempt and self._attempt.destination.upstream) or self._upstream
+        return await begin_async(recorder, sanitized, entry, self._why_given_up)
+
+    async def _exchange(self, connections: Connections, exchange: ExchangeRecorder) -> None:
         feed, alongside = ReplyFeed(exchange), self.alongside and asyncio.ensure_future(self.alongside())
         try:
-            body = None if self._follows and self._outgoing.method == "GET" else self._outgoing.body or None
+            outgoing = self._attempt.outgoing if self._attempt else self._outgoing
+            body = None if self._follows and outgoing.method == "GET" else outgoing.body or None
             async with await self._request(connections, body) as response:
                 if alongside:
                     await alongside
@@ -330,12 +392,17 @@ class ProxiedRequest:
         named = text_of(headers)
         exchange.answered(response.status, named)
         exchange.idle_since = None  # A slow client has not abandoned its reply: the connection would tell.
-        if response.status in REDIRECTS and "location" in named:
+        attempt = self._attempt
+        if response.status in REDIRECTS and "location" in named and not (attempt and attempt.destination.upstream):
             headers = [each for each in headers if each[0] != b"location"]
             headers.append((b"location", self._location(named["location"], exchange, redirects).encode("latin-1")))
         self._is_sse = "event-stream" in named.get("content-type", "")
         self._is_binary = eventstream.CONTENT_TYPE in named.get("content-type", "")
         feed.expect(named)
+        if attempt and attempt.reply:
+            exchange.guards = True  # So the feed gives whole frames, decompressed.
+            await self._filter(response, headers, exchange, feed, attempt.reply)
+            return
         if not exchange.guards:
             await self._start(response.status, headers)
         elif "content-encoding" in named or self._is_sse or self._is_binary:
@@ -362,12 +429,45 @@ class ProxiedRequest:
             await self._start(response.status, headers)
         await self._write(b"", is_last=True)
 
+    async def _filter(
+        self,
+        response: aiohttp.ClientResponse,
+        headers: Headers,
+        exchange: ExchangeRecorder,
+        feed: ReplyFeed,
+        reply: ReplyGate[Attempt],
+    ) -> None:
+        reply.begin(response.status, [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers])
+        await self._pass_filtered(reply, reply.feed(b""))
+        is_over = False
+        while not is_over:
+            is_over = not (chunk := await next_chunk(response))
+            async for judged in feed.read(chunk):
+                await feed.count()
+                is_little = len(judged) < _INLINE_BYTES
+                passed = reply.feed(judged) if is_little else await off_loop(functools.partial(reply.feed, judged))
+                await self._pass_filtered(reply, passed)
+            if exchange.error is not None:
+                raise exchange.error
+        await feed.count()
+
+    async def _pass_filtered(self, reply: ReplyGate[Attempt], passed: bytes | None, *, is_last: bool = False) -> None:
+        if passed is None:
+            return
+        if not self._has_started:
+            status, headers = reply.head
+            self._is_binary, self._is_sse = False, "event-stream" in dict(headers).get("content-type", "")
+            await self._start(status, _as_bytes(headers))
+        await self._write(passed, is_last=is_last)
+
     def _location(self, given: str, exchange: ExchangeRecorder, redirects: Redirects) -> str:
         """Returns a Location that leads back through the gateway, if there is one.
 
         A client that followed a redirect past the gateway would get a reply that nobody records or judges.
         """
         redirect, url = Redirect.of(self._outgoing, exchange), self._origin + self._target
+        if self._attempt is not None:
+            redirect = dataclasses.replace(Redirect.of(self._attempt.outgoing, exchange), attempt=self._attempt)
         ours = redirects.location(redirect, self._upstream, url, given, self._ticket)
         if ours is None and exchange.guards:
             cause = f"The upstream {self._upstream} redirects this call to a host that is no upstream."
@@ -377,6 +477,9 @@ class ProxiedRequest:
     async def _request(
         self, connections: Connections, body: bytes | AsyncIterator[bytes] | None
     ) -> aiohttp.ClientResponse:
+        if (attempt := self._attempt) is not None:
+            sent, headers = attempt.outgoing, end_to_end(_as_bytes(attempt.outgoing.headers.items()))
+            return await connections.send(attempt.destination.origin, sent.method, sent.target, headers, body)
         return await connections.send(self._origin, self._outgoing.method, self._target, self._forwarded, body)
 
     async def _chunks(self, seconds: float) -> AsyncIterator[bytes]:

@@ -17,6 +17,8 @@ def admit(outgoing: OutgoingRequest, entry: OpenEntry, stop: Callable[[OpenEntry
     route = outgoing.route
     if entry.check_lease is not None:
         entry.check_lease()
+    if entry.serving is not None:
+        entry.serving.calls.admit(outgoing)
     if entry.is_read_only:
         entry.recorder_context.request_guard.admit_read_only(entry, outgoing)
     if not entry.entry.consequential or outgoing.method not in ("POST", SOCKET_METHOD) or route.target_id:

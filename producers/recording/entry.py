@@ -14,6 +14,7 @@ from runfold.producers.privacy.scrubber import scrub
 from runfold.producers.recording.clock import current_clock
 from runfold.producers.recording.exceptions import message_of, traceback_of
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.serving import Attempt, Call
 from runfold.producers.recording.spend import BatchCost, Hold
 from runfold.producers.recording.turns import Turn
 from runfold.producers.recording.withholding import is_withheld, withhold
@@ -151,10 +152,21 @@ class Restriction:
     """Called as a write is proposed. It may wait for the database."""
 
 
+class CallServing(Protocol):
+    """Applies a rollout's bundle to the requests that a tap or the gateway is about to send."""
+
+    def admit(self, outgoing: OutgoingRequest) -> None:
+        """Moves the run to the stable bundle if no candidate can serve this request, such as a batch."""
+
+    def first_attempt(self, entry: "OpenEntry", call: Call) -> Attempt | None:
+        """Returns what to send for a model call, or None if that is the call itself. It may wait for the database."""
+
+
 class EntryServing(Protocol):
     """How an attached rollout serves an entry, as far as the layers below it know."""
 
     restriction: Restriction
+    calls: CallServing
 
     @property
     def labels(self) -> Mapping[str, str]: ...

@@ -8,6 +8,7 @@ from runfold.producers.recording.embeddings import sanitized_of
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.serving import Attempt
 from runfold.schemas import Purpose
 
 REDIRECTS: Final = frozenset({301, 302, 303, 307, 308})
@@ -24,6 +25,8 @@ class Redirect:
     entry: OpenEntry | None = None
     stream_id: str | None = None
     sanitized: SanitizedRequest | None = None
+    attempt: Attempt | None = None
+    """Set if a rollout's bundle served it."""
 
     @classmethod
     def of(cls, outgoing: OutgoingRequest, exchange: ExchangeRecorder) -> "Redirect":

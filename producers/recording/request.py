@@ -1,5 +1,6 @@
 """What is recorded of a request before it is sent."""
 
+import contextlib
 import functools
 import hashlib
 import re
@@ -42,6 +43,14 @@ class OutgoingRequest:
     """With names in lower case."""
     body: bytes = b""
     """As it is on the wire."""
+    written: "OutgoingRequest | None" = None
+    """The request as its caller wrote it, if a rollout's bundle has made this one of it."""
+    replaces: str | None = None
+    """The exchange of another bundle's whose place it takes."""
+
+    @property
+    def target(self) -> str:
+        return f"{self.path}?{self.query}" if self.query else self.path or ""
 
     @property
     def content_encoding(self) -> str:
@@ -52,7 +61,7 @@ class SanitizedRequest:
     """The request without its credentials."""
 
     def __init__(self, outgoing: OutgoingRequest) -> None:
-        self.route = outgoing.route
+        self.route, self.written = outgoing.route, outgoing.written
         self.credentials = credentials = Credentials(outgoing.headers.items())
         query = credentials.query(outgoing.query)
         self.fault: RunfoldError | None = None
@@ -81,6 +90,7 @@ class SanitizedRequest:
         self.request = request = describe(self.route, self.json)
         if request.background:
             request.wants_json = requested_output(self.route.api, self.json) is not None
+        request.replaces = outgoing.replaces
         request.method, request.host = outgoing.method[:32], outgoing.host and outgoing.host[:256]
         if outgoing.path is not None:
             request.path = credentials.text(outgoing.path + "?" * bool(query) + query)[:_MAX_PATH_CHARS]
@@ -113,6 +123,14 @@ class SanitizedRequest:
     @functools.cached_property
     def mcp_servers(self) -> list[OfferedTool]:
         return mcp_servers_in(self.request.api, self.json) if self.request.path is not None else []
+
+
+def body_of(outgoing: OutgoingRequest) -> dict[str, Any]:
+    """Returns the request's JSON object, or an empty one if it cannot be read."""
+    with contextlib.suppress(EncodingError, JsonError):
+        if isinstance(body := parse_json(decompressed(outgoing.body, outgoing.content_encoding)), dict):
+            return body
+    return {}
 
 
 def fingerprint_of(request: Request, body: bytes) -> str:

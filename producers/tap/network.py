@@ -5,6 +5,7 @@ and asked which of its transports a URL takes.
 """
 
 import asyncio
+import functools
 import os
 import socket
 import threading
@@ -45,6 +46,11 @@ class Network(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         self._sync: dict[object, httpx2.Client] = {}
         self._async: dict[asyncio.AbstractEventLoop | None, dict[object, httpx2.AsyncClient]] = {}
         self._pid = os.getpid()
+
+    @functools.cached_property
+    def spare(self) -> "Network":
+        """One like it, with connections of its own."""
+        return Network(**self._options)
 
     def _client(self, library: Any, client: type, transport: type) -> Any:
         keeping_alive = with_socket_options(client, transport, _KEEPALIVE)

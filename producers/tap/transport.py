@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -11,7 +12,6 @@ from typing import Any, Final, NamedTuple, Protocol, Self
 import anyio
 import httpx2
 
-from runfold.producers.adapters import route
 from runfold.producers.context import current
 from runfold.producers.recording.embeddings import sanitized_of
 from runfold.producers.recording.entry import OpenEntry
@@ -19,8 +19,9 @@ from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
 from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.serving import Attempt, Call, Destination
 from runfold.producers.recording.spend import Hold, SpendRefusal
-from runfold.producers.tap import batches
+from runfold.producers.tap import batches, served
 from runfold.producers.tap.body import BodyDecoder, ReadAhead
 from runfold.producers.tap.detection import closes_at_stop_reason
 from runfold.producers.tap.http_libraries import RECORDED, library_of, stream_type
@@ -60,6 +61,17 @@ class _PendingRequest(NamedTuple):
             return sanitized_of(self.outgoing)
         return self.follows.sanitized_of(self.outgoing)
 
+    @property
+    def may_be_served(self) -> bool:
+        return self.entry is not None and self.entry.serving is not None and self.outgoing.route.api is not None
+
+    def attempt(self, call: Call) -> Attempt | None:
+        """Returns what a rollout's bundle sends for it. One that follows a redirect is served as the first was."""
+        if self.follows is not None:
+            return self.follows.attempt and self.follows.attempt.redirected(call)
+        entry = self.entry
+        return entry.serving.calls.first_attempt(entry, call) if entry and entry.serving else None
+
 
 def follows_redirect(request: httpx2.Request) -> bool:
     """Returns whether the request follows a redirect that a tap recorded. The same request, sent again, does not."""
@@ -87,12 +99,19 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     def handle_request(self, request: Any) -> Any:
         if not hasattr(self._inner, "handle_request"):
             raise TypeError(f"A sync client cannot use the async transport {type(self._inner).__name__}.")
+        if served.is_building.get():
+            raise served.BuiltRequest(request, self._inner)
         with _outermost(request) as is_outermost:
             if not is_outermost:
                 return self._inner.handle_request(request)
             try:
                 pending = self._pending(request)
-                return self._record(request, pending)
+                if not pending.may_be_served:
+                    return self._record(request, pending)
+                pending.outgoing.body = request.read()
+                if (attempt := pending.attempt(self._call(request, pending))) is None:
+                    return self._record(request, pending)
+                return served.respond(request, attempt, functools.partial(self._send, request, pending))
             except SpendRefusal as refusal:
                 return _refused(request, pending.outgoing, refusal)
             except RunfoldError as error:
@@ -103,18 +122,56 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: Any) -> Any:
         if not hasattr(self._inner, "handle_async_request"):
             raise TypeError(f"An async client cannot use the sync transport {type(self._inner).__name__}.")
+        if served.is_building.get():
+            raise served.BuiltRequest(request, self._inner)
         with _outermost(request) as is_outermost:
             if not is_outermost:
                 return await self._inner.handle_async_request(request)
             try:
                 pending = self._pending(request)
-                return await self._record_async(request, pending)
+                if not pending.may_be_served:
+                    return await self._record_async(request, pending)
+                pending.outgoing.body = await request.aread()
+                call = self._call(request, pending)._replace(is_async=True)
+                if (attempt := await anyio.to_thread.run_sync(pending.attempt, call)) is None:
+                    return await self._record_async(request, pending)
+                return await served.arespond(request, attempt, functools.partial(self._send_async, request, pending))
             except SpendRefusal as refusal:
                 return _refused(request, pending.outgoing, refusal)
             except RunfoldError as error:
                 if retries_our_errors(request):
                     return raising(request, error)
                 raise
+
+    def _call(self, request: httpx2.Request, pending: _PendingRequest) -> Call:
+        origin = f"{request.url.scheme}://{pending.outgoing.host}"
+        return Call(pending.outgoing, Destination(origin, self._inner, library_of(request)))
+
+    def _send(self, request: httpx2.Request, pending: _PendingRequest, attempt: Attempt, sent: httpx2.Request) -> Any:
+        tap, pending = self._for_attempt(pending, attempt, sent)
+        response = tap._record(sent, pending)
+        self._note_redirect_of(attempt, request, sent, response)
+        return response
+
+    async def _send_async(
+        self, request: httpx2.Request, pending: _PendingRequest, attempt: Attempt, sent: httpx2.Request
+    ) -> Any:
+        tap, pending = self._for_attempt(pending, attempt, sent)
+        response = await tap._record_async(sent, pending)
+        self._note_redirect_of(attempt, request, sent, response)
+        return response
+
+    def _for_attempt(
+        self, pending: _PendingRequest, attempt: Attempt, sent: httpx2.Request
+    ) -> tuple["Tap", _PendingRequest]:
+        sent.extensions[RECORDED] = True
+        follows = None if attempt.outgoing.replaces else pending.follows
+        tap = Tap(self._recorder, attempt.destination.transport)
+        return tap, _PendingRequest(attempt.outgoing, pending.entry, follows)
+
+    def _note_redirect_of(self, attempt: Attempt, request: httpx2.Request, sent: httpx2.Request, response: Any) -> None:
+        if response.status_code in REDIRECTS:
+            self._note(request, dataclasses.replace(sent.extensions[_REDIRECTED].redirect, attempt=attempt))
 
     def _record(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
         outgoing, entry, _ = pending
@@ -129,7 +186,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             with self._other(request, pending, hold) as answered:
                 return answered(self._inner.handle_request(request))
         exchange = self._recorder.begin(pending.sanitized(), entry)
-        _name_hold(request, exchange.hold)
+        _name_exchange(request, exchange)
         try:
             response = self._inner.handle_request(request)
             if self._is_misdirected(OUTCOME_HEADER in response.headers, entry):
@@ -153,7 +210,7 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             with self._other(request, pending, hold) as answered:
                 return answered(await self._inner.handle_async_request(request))
         exchange = await begin_async(self._recorder, pending.sanitized(), entry)
-        _name_hold(request, exchange.hold)
+        _name_exchange(request, exchange)
         try:
             response = await self._inner.handle_async_request(request)
             if self._is_misdirected(OUTCOME_HEADER in response.headers, entry):
@@ -168,18 +225,15 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         ours, theirs = library_of(request), library_of(self._inner)
         if ours is not theirs and isinstance(self._inner, theirs.HTTPTransport | theirs.AsyncHTTPTransport):
             raise TypeError(f"A client of {ours.__name__} cannot use a transport of {theirs.__name__}.")
-        path, _, query = request.url.raw_path.decode("ascii").partition("?")
-        found, host = route(request.method, path, query), request.url.netloc.decode("ascii")
-        entry, follows = self._recorder.current(), None
-        if self._is_misdirected(path.startswith(PREFIX), entry):
+        outgoing, entry, follows = served.outgoing_of(request), self._recorder.current(), None
+        if self._is_misdirected(outgoing.target.startswith(PREFIX), entry):
             raise misdirected()
         if follows_redirect(request):
             redirected: _Redirected = request.extensions[_REDIRECTED]
-            found = redirected.redirect.route_of(found)
+            outgoing.route = redirected.redirect.route_of(outgoing.route)
             if redirected.current is entry:  # Else the application has taken the request into another run.
                 follows = redirected.redirect
                 entry = follows.entry or entry
-        outgoing = OutgoingRequest(found, request.method, host, path, query, dict(request.headers.items()))
         return _PendingRequest(outgoing, entry, follows)
 
     def _batch_entry(self, outgoing: OutgoingRequest, entry: OpenEntry | None) -> OpenEntry | None:
@@ -305,6 +359,12 @@ async def hold_other_async(recorder: Recorder, outgoing: OutgoingRequest, entry:
     if not recorder.counts_other(outgoing, entry):
         return None
     return await anyio.to_thread.run_sync(recorder.hold_other, outgoing, entry)
+
+
+def _name_exchange(request: httpx2.Request, exchange: ExchangeRecorder) -> None:
+    _name_hold(request, exchange.hold)
+    if on_begin := request.extensions.pop(served.ON_BEGIN, None):
+        on_begin(exchange.turn.stream_id)
 
 
 def _name_hold(request: httpx2.Request, hold: Hold | None) -> None:

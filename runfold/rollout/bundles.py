@@ -91,6 +91,8 @@ class _Contents(Table):
     tools: dict[ToolName, ToolSchema] = {}
     capabilities: tuple[Capability, ...] = ()
     """The capabilities that every request uses."""
+    reads: tuple[ToolName, ...] = ()
+    """The tools that are not guarded and only read, with those that the corpus says do. It is part of no layer."""
 
     @field_validator("rendering")
     @classmethod
@@ -125,13 +127,15 @@ class Bundle(_Contents):
         if file.target not in manifest.targets:
             problem = f"The manifest has no target {file.target!r:.60}."
             raise FileError(path, Mistake("target", problem, choices(file.target, manifest.targets)))
+        fixtures, reads = _of_corpus(manifest.folder)
         found = {
             "name": path.stem,
             "workflow": manifest.workflow,
             "target_name": file.target,
             "target": manifest.targets[file.target],
             "adapters": {api.value: APIS[api].revision for api in _PORTABLE},
-            "fixtures": file.fixtures or _corpus_version(manifest.folder),
+            "fixtures": file.fixtures or fixtures,
+            "reads": sorted({*file.reads, *reads}),
         }
         bundle = cls.model_validate(dict(file) | found)
         if len(bundle.to_json()) > MAX_BUNDLE_CHARS:
@@ -304,9 +308,11 @@ def _options_by_layer(target: Target) -> tuple[dict[str, Any], list[Any], list[A
     return rest, contract, list(taken([form.tools_at, "mcp_servers"]))
 
 
-def _corpus_version(folder: Path) -> str:
+def _of_corpus(folder: Path) -> tuple[str, list[str]]:
+    """Returns its version, and the tools that it declares as reads."""
     if not (folder / "corpus").is_dir():
-        return NO_FIXTURES
+        return NO_FIXTURES, []
     from runfold.rollout.corpus.loader import Corpus  # A workflow without a corpus need not load it.
 
-    return Corpus.load(folder / "corpus").version
+    corpus = Corpus.load(folder / "corpus")
+    return corpus.version, [name for name, tool in corpus.settings.tools.items() if tool.access == "read"]

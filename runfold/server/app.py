@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Final
 
@@ -29,6 +29,7 @@ from runfold.settings import SettingsError
 from runfold.upstreams import Upstreams
 
 if TYPE_CHECKING:
+    from runfold.rollout import Rollout
     from runfold.server.mcp.gateway import McpGateway
     from runfold.server.oidc.sign_in import SignIn
 
@@ -41,7 +42,9 @@ class Server:
     The gateway is plain ASGI in front of the rest, so that no framework stands between it and its bytes.
     """
 
-    def __init__(self, ledger: Ledger, upstreams: Upstreams, access: Access) -> None:
+    def __init__(
+        self, ledger: Ledger, upstreams: Upstreams, access: Access, rollouts: Sequence["Rollout"] = ()
+    ) -> None:
         runtime = runtime_of(ledger)
         self._access, self._sign_in = access, _sign_in_of(runtime)
         if self._sign_in:
@@ -69,6 +72,7 @@ class Server:
             exception_handlers=dict.fromkeys((RunfoldError, RequestValidationError, HTTPException), handle_error),
         )
         self._app.state.runtime, self._app.state.upstreams = runtime, upstreams
+        self._app.state.rollouts = tuple(rollout.attach() for rollout in rollouts)
         self._app.state.lag_gauge = LagGauge(runtime)
         self._app.add_api_route("/healthz", self._health, include_in_schema=False)
         self._app.include_router(api.router)

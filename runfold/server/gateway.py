@@ -7,6 +7,7 @@ from typing import Final
 import anyio
 from starlette.types import Receive, Scope, Send
 
+from runfold import rollout
 from runfold.consumers.jobs.owners import creator_of
 from runfold.ledger import Ledger
 from runfold.ops.errors import ForbiddenError, TenantUnknownError
@@ -18,6 +19,7 @@ from runfold.producers.gateway.sockets import ProxiedSocket, refuse_upgrade
 from runfold.producers.gateway.upstream import Connections
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.headers import RunHeaders
+from runfold.producers.recording.serving import BUNDLE_HEADER
 from runfold.projections.store.database import DatabaseError
 from runfold.run import EntryOptions, open_entry_of, set_entry_options
 from runfold.runtime.access import runtime_of
@@ -78,9 +80,9 @@ class Gateway:
             return
         if self._shares_calls and "runfold-run" in proxied.headers:
             proxied.alongside = self._share
-        await proxied.run(
-            self._runtime.recorder, self.connections, functools.partial(self._enter, caller, proxied.route)
-        )
+        proxied.may_use_keys = self._access.principal_of(caller) is not None  # No provider checks this caller then.
+        enter = functools.partial(self._enter, caller, proxied.route, is_attached=BUNDLE_HEADER not in proxied.headers)
+        await proxied.run(self._runtime.recorder, self.connections, enter)
 
     async def serve_socket(
         self, upstream: Upstream, admission: Admission, scope: Scope, receive: Receive, send: Send
@@ -104,7 +106,7 @@ class Gateway:
         with anyio.move_on_after(_SHARE_S):  # An outage of the log only delays a model call.
             await anyio.to_thread.run_sync(flush, abandon_on_cancel=True, limiter=self._sharing)
 
-    async def _enter(self, caller: Caller, route: Route, headers: RunHeaders) -> OpenEntry:
+    async def _enter(self, caller: Caller, route: Route, headers: RunHeaders, *, is_attached: bool = True) -> OpenEntry:
         runtime = self._runtime
         tenant = await tenant_of(runtime, self._access, caller, headers)
         run_id, workflow = headers.run_id, headers.workflow or DEFAULT_WORKFLOW
@@ -122,8 +124,11 @@ class Gateway:
             consequential=headers.consequential,
             principal=caller.name if self._access.has_tokens else None,
         )
-        set_entry_options(run, EntryOptions(headers, headers.origin if headers.run_id else None, is_proxied=True))
+        origin = headers.origin if headers.run_id else None
+        set_entry_options(run, EntryOptions(headers, origin, is_proxied=True, is_attached=is_attached))
         try:
             return open_entry_of(await run.__aenter__())
         except UsageError as error:
             raise GatewayError(403, "forbidden", str(error)) from error
+        except rollout.RolloutError as error:
+            raise GatewayError(503, "bundle_unavailable", str(error)) from error

@@ -8,12 +8,12 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import uvicorn
 
-from runfold import webhooks
+from runfold import rollout, webhooks
 from runfold.consumers.jobs import following
 from runfold.ledger import Ledger
 from runfold.producers.gateway import limits
@@ -30,12 +30,18 @@ _OBJECTS_PER_COLLECTION: Final = 50_000
 
 
 def serve(
-    host: str, port: int, grace: float, announce: Callable[[str, str | None, Upstreams, list[str]], None]
+    host: str,
+    port: int,
+    grace: float,
+    announce: Callable[[str, str | None, Upstreams, list[str], list[str]], None],
+    rollouts: Sequence[str] = (),
+    *,
+    scripted: bool = False,
 ) -> None:
     """Serves until SIGTERM. Open streams then get `grace` seconds, are closed on record, and the log is flushed.
 
-    `announce` gets the address, the operator's token unless callers need others, the upstreams and the names of the
-    MCP servers.
+    `announce` gets the address, the operator's token unless callers need others, the upstreams, the names of the
+    MCP servers and the workflows of the `rollouts`, each of which is given by its folder or its workflow.
     """
     access, upstreams = Access(os.environ.get("RUNFOLD_TOKENS")), Upstreams.from_environment()
     needs_tokens = access.has_tokens or Settings.load().oidc is not None
@@ -49,7 +55,8 @@ def serve(
         if ledger.settings.replay:
             raise SettingsError("A server would keep nothing during a playback. Unset the variables that it printed.")
         token = None if needs_tokens else operator_token(ledger.settings.dir)
-        app = Server(ledger, upstreams, Access(None, token) if token else access)
+        served = [_rollout(ledger, upstreams, each, scripted=scripted) for each in rollouts]
+        app = Server(ledger, upstreams, Access(None, token) if token else access, served)
         config = uvicorn.Config(
             app,
             http=LimitedProtocol,
@@ -75,8 +82,17 @@ def serve(
         gc.freeze()  # Or each full collection would walk every imported module, while all streams wait.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        announce(url, token, upstreams, app.mcp.names if app.mcp else [])
+        announce(url, token, upstreams, app.mcp.names if app.mcp else [], [each.workflow for each in served])
         server.run([listener])
+
+
+def _rollout(ledger: Ledger, upstreams: Upstreams, given: str, *, scripted: bool) -> "rollout.Rollout":
+    """A name that has no bundle is taken for a mistake. A folder's workflow may adopt its first one later."""
+    clients, is_folder = rollout.Clients(ledger, upstreams=upstreams), os.path.isdir(given)
+    made = rollout.Rollout(ledger, given, workflow=None if is_folder else given, clients=clients, scripted=scripted)
+    if not is_folder and not made.history():
+        raise SettingsError(f"--rollout {given}: that is neither a folder nor a workflow that has adopted a bundle.")
+    return made
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:

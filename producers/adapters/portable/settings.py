@@ -79,6 +79,11 @@ def capability_of(tool: Json) -> Capability | None:
     return next((each for each, starts in _HOSTED_PREFIXES.items() if any(n.startswith(starts) for n in names)), None)
 
 
+def functions_of(form: PortableForm, body: Json) -> list[Json]:
+    """Returns the application's tools as `settings_of` does, whatever else the body holds."""
+    return [_function(each) for tool in objects(body.get("tools")) for each in form.functions_in(tool)]
+
+
 def _tools(form: PortableForm, flat: Json, transcript: Transcript) -> Json:
     tools: list[Json] = []
     capabilities: set[Capability] = set()

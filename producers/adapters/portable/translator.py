@@ -128,7 +128,7 @@ class ReplyTranslator:
                 self._outcome = detail.outcome if draft.kind == Kind.TERMINAL else None  # A status voids a terminal.
                 self.writer.model = detail.outcome.model or self.writer.model
                 if not self._is_open:
-                    self.writer.source_id = detail.outcome.object_id or self.writer.source_id
+                    self.writer.source_id = self.writer.source_id or detail.outcome.object_id
         if not (self._is_stream and (texts or self.writer.source_id)):
             return b""
         deltas = (self.writer.delta(texts[index], is_first=not index) for index in range(known, len(texts)))

@@ -14,6 +14,7 @@ from runfold.rollout import portable
 from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.stages.assignment import REDO, Assigner, Assignment, RunRole
 from runfold.rollout.stages.attached import Attachment
+from runfold.rollout.stages.calls import BundleCalls
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.served_loop import ServedConversation
 from runfold.rollout.stages.shadows import Shadows, suppress_failure
@@ -142,7 +143,7 @@ class RolloutApplication:
     def attach(self) -> Self:
         """Serves every run of the workflow that this ledger enters from now on, by `Ledger.run` or a handler."""
         attachment = Attachment(
-            self._log, self._clients, self._assigner, self._shadows, self.watcher, ServedConversation
+            self._log, self._clients, self._assigner, self._shadows, self.watcher, ServedConversation, BundleCalls
         )
         if attachment.runtime.attached.setdefault(self._log.workflow, attachment) is not attachment:
             raise RolloutError(f"A rollout of {self._log.workflow} is attached to this ledger already.")

@@ -10,7 +10,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from runfold.log.records import LogError
-from runfold.producers.recording.entry import OpenEntry, Restriction
+from runfold.producers.recording.entry import CallServing, OpenEntry, Restriction
 from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.turns import listener
 from runfold.projections.store import tables
@@ -55,9 +55,10 @@ class Attachment:
         shadows: Shadows,
         watcher: Watcher,
         new_conversation: Callable[..., Any],
+        new_calls: Callable[["Serving"], CallServing],
     ) -> None:
         assigner.check_shared()
-        self.new_conversation, self._watcher = new_conversation, watcher
+        self.new_conversation, self.new_calls, self._watcher = new_conversation, new_calls, watcher
         self._written: tuple[float, set[str]] = -math.inf, set()
         self.log, self.clients, self.assigner, self.shadows = rollout_log, clients, assigner, shadows
         self.runtime, self._has_read = runtime_of(rollout_log.ledger), False
@@ -178,17 +179,18 @@ class Serving:
         is_pinned: bool = True,
     ) -> None:
         self.attachment, self.clients, self.tools = attachment, attachment.clients, tools
-        self._run_id, self._is_pinned, self._lock = run_id, is_pinned, threading.RLock()
+        self.run_id, self._is_pinned, self._lock = run_id, is_pinned, threading.RLock()
         self.shadow = shadow
         """The assignment of its shadow, if it gets one."""
         self.was_asked = False
         """Whether its bundle's model has been called in this entry. Whoever sends a call sets it."""
         self.restriction = Restriction("", False, self._halted, before_write=self._before_write)
+        self.calls = attachment.new_calls(self)
         self._take(assignment)
 
     def _take(self, assignment: Assignment) -> None:
         assigner, restriction = self.attachment.assigner, self.restriction
-        bundle, pin = assigner.bundle(assignment.version), assigner.pin_with(self._run_id, assignment)
+        bundle, pin = assigner.bundle(assignment.version), assigner.pin_with(self.run_id, assignment)
         restriction.labels = (
             assigner.drift.fit(bundle, each).labels if (each := _schemas(self.tools)) else bundle.labels
         )
@@ -248,7 +250,7 @@ class Serving:
         with self._lock, contextlib.suppress(DatabaseError, RolloutError):  # It stays, and cannot write.
             if self.hands_over and self.restriction.write_refused.is_set():
                 return self.move_to_stable("write")
-            return self.attachment.is_stopped(self._run_id, self.assignment) and self.move_to_stable("stopped")
+            return self.attachment.is_stopped(self.run_id, self.assignment) and self.move_to_stable("stopped")
         return False
 
     def move_to_stable(self, cause: MoveCause) -> bool:
@@ -257,11 +259,11 @@ class Serving:
         It waits for the database. Should that fail, the pin moves before the entry's first write.
         """
         with self._lock:
-            held, stable = self.assignment, self.attachment.assigner.stable(self._run_id)
+            held, stable = self.assignment, self.attachment.assigner.stable(self.run_id)
             if held.role == "shadow" or (held.version == stable.version and not held.is_read_only):
                 return False
             try:
-                self._take(self.attachment.moved(self._run_id, held, cause))
+                self._take(self.attachment.moved(self.run_id, held, cause))
             except DatabaseError:
                 self._take(stable.model_copy(update={"attached": held.attached, "moved": cause}))
                 self._is_pinned = False
@@ -274,7 +276,7 @@ class Serving:
         self.entry.append(Kind.LABELLED, Detail(labels={FAULT_LABEL: cause}))
 
     def _halted(self) -> str | None:
-        return self.attachment.assigner.stop_reason(self._run_id, self.assignment)
+        return self.attachment.assigner.stop_reason(self.run_id, self.assignment)
 
     def _before_write(self) -> None:
         """Lets through a write that no candidate has had a say in, and sees to the pin by which a kill stops it."""
@@ -282,9 +284,9 @@ class Serving:
             if self.hands_over and not self.was_asked:
                 self.move_to_stable("write")
             if not self._is_pinned:
-                held = self.attachment.held(self._run_id, [self.assignment])
+                held = self.attachment.held(self.run_id, [self.assignment])
                 if held and (held.version != self.assignment.version or held.is_read_only):
-                    held = self.attachment.moved(self._run_id, held, self.assignment.moved or "unsupported")
+                    held = self.attachment.moved(self.run_id, held, self.assignment.moved or "unsupported")
                 self._take(held or self.assignment)
                 self._is_pinned = True
                 self.entry.append(Kind.LABELLED, Detail(labels=self.labels))
@@ -294,14 +296,14 @@ class Serving:
 
         It has the real run's terms, and neither its session nor its user. Enter it in work given to `Shadows`.
         """
-        run_id, real, ledger = twin_id(self._run_id, "shadow"), self.entry.entry, self.attachment.log.ledger
+        run_id, real, ledger = twin_id(self.run_id, "shadow"), self.entry.entry, self.attachment.log.ledger
         if self.shadow is None or self.attachment.assigner.pin(run_id, self.shadow) != self.shadow:
             return None
         run = ledger.run(
             real.workflow,
             run_id=run_id,
             tenant=real.tenant,
-            labels={TWIN_LABEL: self._run_id},
+            labels={TWIN_LABEL: self.run_id},
             consequential=True,
             principal=real.principal,
             tools=self.tools,

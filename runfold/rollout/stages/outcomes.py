@@ -13,6 +13,7 @@ from runfold.projections.store import tables
 from runfold.projections.store.database import among
 from runfold.projections.views.models import CallView, RunSummary, RunView
 from runfold.projections.views.queries import Queries
+from runfold.rollout.stages.agreement import unmatched_write
 from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL, MOVED_LABEL
 from runfold.schemas import Access, Reason, State
 from runfold.schemas.names import TWIN_LABEL
@@ -107,7 +108,7 @@ class Outcomes:
         if moved in ("unsupported", "stopped"):
             return Outcome("excused", f"it moved to the stable bundle ({moved})")
         if moved == "write":
-            return _PENDING if run.state in WORKING else _SOUND
+            return _PENDING if run.state in WORKING else _unmatched(run, run) or _SOUND
         return _SOUND if run.state == State.COMPLETED and not (moved or is_shadow(run)) else None
 
     def _by_view(self, summary: RunSummary, model: str, callers: Collection[str]) -> Outcome:
@@ -128,7 +129,7 @@ class Outcomes:
         if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
             return Outcome("fault", "a request of its own was held back, so it shows nothing")
         fault = twin and _disagreement(run, twin, was_held=bool(held))
-        return Outcome("fault", fault) if fault else _SOUND
+        return Outcome("fault", fault) if fault else (twin and _unmatched(run, twin)) or _SOUND
 
     def _shared(self, workflow: str | None, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
         """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
@@ -225,6 +226,13 @@ def _failed_over(run: RunView) -> Outcome:
 def _ended_at_a_refusal(run: RunView) -> bool:
     raised = {each.error.type for each in run.entries if each.standing and each.error}
     return run.reason == Reason.WRITE_DENIED or (run.reason == Reason.ENTRY_RAISED and raised == {"ToolRefusedError"})
+
+
+def _unmatched(run: RunSummary, stable: RunSummary) -> Outcome | None:
+    """Judges a write that the stable bundle has not asked for. It may yet, or it may have failed before it could."""
+    if (fault := unmatched_write(run.labels, stable.labels)) and stable.state != State.FAILED:
+        return _PENDING if stable.state in IN_FLIGHT else Outcome("fault", fault)
+    return None
 
 
 def _disagreement(run: RunView, twin: RunView, *, was_held: bool) -> str | None:

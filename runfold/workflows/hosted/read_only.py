@@ -36,10 +36,14 @@ def check_offers(entry: OpenEntry, sanitized: SanitizedRequest, offers: list[Off
 
 def check_endpoint(entry: OpenEntry, outgoing: OutgoingRequest) -> None:
     """Raises unless a read-only run's request is a model call, or changes nothing that another run could see."""
+    if not is_harmless(outgoing):
+        _refuse(entry, READ_ONLY, f"is a {outgoing.method} that could change something at the provider")
+
+
+def is_harmless(outgoing: OutgoingRequest) -> bool:
     route = outgoing.route
     is_known = (route.api is not None or route.harmless) and _FILLS_A_STORE not in (outgoing.path or "")
-    if not (outgoing.method in ("GET", "HEAD") or (outgoing.method == "POST" and is_known)):
-        _refuse(entry, READ_ONLY, f"is a {outgoing.method} that could change something at the provider")
+    return outgoing.method in ("GET", "HEAD") or (outgoing.method == "POST" and is_known)
 
 
 def _refuse(entry: OpenEntry, refusal: ClaimRefusal, what: str) -> None:

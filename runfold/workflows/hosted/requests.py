@@ -35,7 +35,9 @@ def digest_of(tool_context: ToolContext, entry: OpenEntry, sanitized: SanitizedR
 
     It is of the body without credentials, so a link that is signed anew is the same link.
     A playback reaches no third party, so its requests are equal only within a run.
+    It is of the request as its caller wrote it, or a rollback would make a retry new work.
     """
+    sanitized = SanitizedRequest(sanitized.written) if sanitized.written else sanitized
     request, given = (
         structs.replace(sanitized.request),
         [dig(sanitized.json, *path) for path in _WITHOUT_A_CONVERSATION],
