@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 import tomlkit
-from tomlkit.items import Table
 
 from runfold.producers.adapters.portable.parts import Media
 from runfold.projections.views.models import RunView, ToolUseView
@@ -36,7 +35,7 @@ _IDENTIFIER: Final = re.compile(r"[A-Za-z0-9][\w-]{3,}")
 _LONG_CONTEXT_TOKENS: Final = 20_000
 _MOST_EARLIER_CALLS: Final = 30
 _SUBJECT_WORDS: Final = 8
-_WIDEST_INLINE: Final = 100
+_INLINE: Final = ("arguments", "result", "output", "output_schema", "parameters")
 _SUFFIXES: Final = {media_type: suffix for suffix, media_type in reversed(loader.MEDIA_TYPES.items())}
 
 
@@ -310,33 +309,21 @@ def _fits_toml(value: Any) -> bool:
 
 def toml_of(document: Mapping[str, Any]) -> str:
     """Returns a JSON object as TOML that a person can go on editing."""
-    return tomlkit.dumps(_laid_out(document))
+    return tomlkit.dumps(_laid_out(json.loads(well_formed(json.dumps(document, ensure_ascii=False)))))
 
 
-def _laid_out(members: Mapping[str, Any], *within: str) -> Table:
-    """Returns the table at `within`. Turns, calls, tools, top-level and long tables get headers. All else is inline."""
-    table, is_top = tomlkit.table(within == ("tools",) or None), within in ((), ("tools",))
-    for name, value in members.items():
-        item = _inline(value)
-        if isinstance(value, list) and value and name in ("history", "calls") and set(within) <= {"history"}:
-            item = tomlkit.aot()
-            item.extend(_laid_out(each, *within, name) for each in value)
-        elif isinstance(value, Mapping) and value and (is_top or len(item.as_string()) > _WIDEST_INLINE):
-            item = _laid_out(value, *within, name)
-        elif isinstance(value, str) and "\n" in value and "\r" not in value:
-            # tomlkit leaves CR LF unescaped between triple quotes, and tomllib would read that as LF.
-            item = tomlkit.string(well_formed(value), multiline=True)
-        table[well_formed(name)] = item
-    return table
-
-
-def _inline(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        table = tomlkit.inline_table()
-        table.update({well_formed(name): _inline(each) for name, each in value.items()})
+def _laid_out(value: Any, name: str = "", is_inline: bool = False) -> Any:
+    """Returns the value with arguments, results and schemas inline. All other tables get headers."""
+    if isinstance(value, str) and "\n" in value and "\r" not in value and not is_inline:
+        # tomlkit leaves CR LF unescaped between triple quotes, and tomllib would read that as LF.
+        return tomlkit.string(value, multiline=True)
+    is_inline = is_inline or name in _INLINE
+    if isinstance(value, dict):
+        table: dict[str, Any] = tomlkit.inline_table() if is_inline else {}
+        table.update({key: _laid_out(each, "" if name == "tools" else key, is_inline) for key, each in value.items()})
         return table
     if isinstance(value, list):
-        array = tomlkit.array()
-        array.extend(map(_inline, value))
-        return array
-    return tomlkit.item(well_formed(value) if isinstance(value, str) else value)
+        items: list[Any] = tomlkit.array() if is_inline else []
+        items.extend(_laid_out(each, "", is_inline) for each in value)
+        return items
+    return value
