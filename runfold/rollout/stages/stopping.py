@@ -10,7 +10,6 @@ import sqlalchemy as sa
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import attempts, operations, pins
 from runfold.projections.views.models import View
-from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import is_shadow
 from runfold.rollout.stages.sequential import SCORE_ERROR, breach, first_runs
@@ -56,7 +55,7 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     runs, are_first = [each for each in runs if not is_shadow(each.run)], len(runs) < limit
     faults = [each.outcome for each in runs if each.outcome.kind == "fault"]
     if any(each.cause and each.cause.what == Reason.HOSTED_POLICY for each in faults):
-        return Stop(rule="gate", name=Gate.DATA_POLICY)
+        return Stop(rule="gate", name="data_policy")
     # In the order of their starts, with those that are pending as good ones: failures end sooner than the rest.
     counted = [each.outcome.kind == "fault" for each in runs if each.outcome.kind not in ("excused", "idle")]
     if found := breach(counted, allowed, are_first=are_first):
@@ -74,7 +73,7 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     return None
 
 
-def _breached_gate(rollout_log: RolloutLog, version: str, since: datetime) -> Gate | None:
+def _breached_gate(rollout_log: RolloutLog, version: str, since: datetime) -> str | None:
     """Returns a gate that one of the bundle's runs breached, by a tool or a type of event that no other run has.
 
     A write in doubt is none: it is the tool's trouble, and a rollback would not settle it.
@@ -86,8 +85,8 @@ def _breached_gate(rollout_log: RolloutLog, version: str, since: datetime) -> Ga
     unread = sa.select(unknown.type, unknown.run_id).join(tables.runs, runs.run_id == unknown.run_id)
     unread = unread.where(unknown.at >= since, unknown.allowed_by.is_(None), runs.quarantined > 0)
     troubles = {
-        Gate.DUPLICATE_EFFECT: duplicated.where(operations.c.state == Phase.DUPLICATED).subquery(),
-        Gate.MISSING_EVIDENCE: unread.where(unknown.category.not_in(["webhook", "kind", "record"])).subquery(),
+        "duplicate_effect": duplicated.where(operations.c.state == Phase.DUPLICATED).subquery(),
+        "missing_evidence": unread.where(unknown.category.not_in(["webhook", "kind", "record"])).subquery(),
     }
     with runtime_of(rollout_log.ledger).database.reading() as db:
         for gate, rows in troubles.items():

@@ -129,9 +129,9 @@ def judged_runs(
             runs += queries.runs(workflow=rollout_log.workflow, labels=wanted, since=since, limit=room)
     outcomes = _outcomes.get(rollout_log) or _outcomes.setdefault(rollout_log, Outcomes(queries))
     bars, scores, given = candidate.bar.scores, tables.scores.c, defaultdict(list)
-    own = [run.run_id for run in runs if MOVED_LABEL not in run.labels]  # The rest end with the stable bundle's words.
+    ids = [run.run_id for run in runs]
     with queries.database.reading() as db:
-        for row in db.execute(sa.select(tables.scores).where(among(db, scores.run_id, own))) if bars else ():
+        for row in db.execute(sa.select(tables.scores).where(among(db, scores.run_id, ids))) if bars else ():
             if row.source != ScoreSource.SCRIPTED or rollout_log.scripted:
                 given[row.run_id].append(row)
     return [
@@ -145,6 +145,8 @@ def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], gi
     marks, errors = {}, dict[str, str]()
     is_to_be_scored = outcome.kind == "sound" and MOVED_LABEL not in run.labels
     for bar in (each for each in bars if outcome.callers and each.applies(to_shadow=is_shadow(run))):
+        if MOVED_LABEL in run.labels and not bar.judge:  # Feedback may be about the stable bundle's words.
+            continue
         its = [each for each in given if bar.is_given_by(each.actor, each.source)]
         failure = next((each for each in its if each.name == f"{bar.name}.error"), None)
         its, error = [each for each in its if each.name == bar.name], failure and failure.category

@@ -151,10 +151,10 @@ def test_an_attached_run_that_moved_is_judged_by_what_the_candidate_did(at, ledg
     assert (report.sound, list(report.faults), list(report.excused)) == (["writes", "answers"], ["fails"], ["both"])
 
 
-def test_a_models_judgement_is_named_as_such(traffic, ledger):
+def test_a_models_judgement_is_named_as_such_and_outlasts_a_move(traffic, ledger):
     canary = traffic(scores=(ScoreBar(name="polite", judge="model", actor="gpt@1"),))
     for run_id, actor in (("t", "gpt@1"), ("older", "gpt@0")):
-        canary.serve(run_id)
+        canary.serve(run_id, labels={"rollout.moved": "stopped"} if run_id == "t" else {})
         give_score(ledger._runtime, run_id, draft_of("polite", 0.0, None, actor, ScoreSource.MODEL))
     assert (canary.report().faults, canary.report().pending) == ({"t": "it fails polite (a model's judgement)"}, 1)
     assert canary.rollout.watcher.look().reason.endswith("polite (a model's judgement).")
