@@ -127,14 +127,14 @@ class Bundle(_Contents):
         if file.target not in manifest.targets:
             problem = f"The manifest has no target {file.target!r:.60}."
             raise FileError(path, Mistake("target", problem, choices(file.target, manifest.targets)))
-        fixtures, reads = _of_corpus(manifest.folder)
+        fixtures, reads = _of_corpus(manifest.folder / "corpus", file.fixtures)
         found = {
             "name": path.stem,
             "workflow": manifest.workflow,
             "target_name": file.target,
             "target": manifest.targets[file.target],
             "adapters": {api.value: APIS[api].revision for api in _PORTABLE},
-            "fixtures": file.fixtures or fixtures,
+            "fixtures": fixtures,
             "reads": sorted({*file.reads, *reads}),
         }
         bundle = cls.model_validate(dict(file) | found)
@@ -308,11 +308,11 @@ def _options_by_layer(target: Target) -> tuple[dict[str, Any], list[Any], list[A
     return rest, contract, list(taken([form.tools_at, "mcp_servers"]))
 
 
-def _of_corpus(folder: Path) -> tuple[str, list[str]]:
-    """Returns its version, and the tools that it declares as reads."""
-    if not (folder / "corpus").is_dir():
-        return NO_FIXTURES, []
-    from runfold.rollout.corpus.loader import Corpus  # A workflow without a corpus need not load it.
+def _of_corpus(home: Path, version: str | None) -> tuple[str, list[str]]:
+    """Returns its version, and the tools that it declares as reads. Given a version, it reads no fixture."""
+    if not home.is_dir():
+        return version or NO_FIXTURES, []
+    from runfold.rollout.corpus.loader import Corpus, read_settings  # A workflow without a corpus need not load it.
 
-    corpus = Corpus.load(folder / "corpus")
-    return corpus.version, [name for name, tool in corpus.settings.tools.items() if tool.access == "read"]
+    reads = [name for name, tool in read_settings(home).tools.items() if tool.access == "read"]
+    return version or Corpus.load(home).version, reads
