@@ -1,0 +1,278 @@
+"""The routes of rollouts."""
+
+import threading
+import uuid
+
+import pytest
+
+import infra
+from runfold.cli.render.rollout import print_status
+from runfold.consumers.inline import folding
+from runfold.projections.store.database import DatabaseError
+from runfold.rollout import Rollout
+from runfold.rollout.stages import overview
+from runfold.runtime.access import runtime_of
+from runfold.server import rollouts
+from runfold.server.access import Access
+from runfold.server.api import rollouts as routes
+from runfold.server.app import Server
+from runfold.upstreams import Upstreams
+from runfold.workflows.authority.pins import ROLLOUT
+from tests.log.kafka.support import settings_for
+from tests.rollout.stages.staging import BY
+from tests.server.rollout_world import RUDE, world_in
+from tests.server.serving import client_of, hosting, serving, upstream_variables
+
+ANN, READER, NORTH, EAST = (each * 20 for each in "arne")
+TOKENS = f"{ANN}:operator::ann,{READER}:reader,{NORTH}:operator:north,{EAST}:reader:east"
+WHICH = {"workflow": "refunds", "scripted": True}
+
+
+@pytest.fixture(autouse=True)
+def no_stale_answers(monkeypatch):
+    monkeypatch.setattr(rollouts, "_PAUSE_FACTOR", 0)
+    monkeypatch.setattr(rollouts, "PATIENCE_S", 60)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """Five shadows, and then a canary at half of the runs. No test changes it."""
+    with world_in(tmp_path_factory.mktemp("rollout"), min_runs=20) as world:
+        for order in (1, 2, 13):
+            world.ask(order)
+        world.ask(2, "SOUTH")
+        world.ask(4, capture="metadata")
+        world.judge()
+        world.to("canary", 50)
+        for order in range(20, 32):
+            world.ask(order)
+            world.ledger.score(f"north-{order}", "stars", order)
+        with serving(world.ledger, world.provider.url, TOKENS) as world.url:
+            world.shadow = read(world, "rollout")["steps"][0]["candidate"]["step"]
+            yield world
+
+
+@pytest.fixture
+def own(tmp_path):
+    with world_in(tmp_path) as world, serving(world.ledger, world.provider.url, TOKENS) as world.url:
+        yield world
+
+
+def ask(world, path, token=READER, **params):
+    with client_of(world.url, token) as client:
+        return client.get(f"/api/{path}", params=WHICH | params)
+
+
+def read(world, path, token=READER, **params):
+    response = ask(world, path, token, **params)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def kill(world, role, token=ANN, **given):
+    version = role if role not in ("stable", "candidate") else read(world, "rollout")[role]["version"]
+    with client_of(world.url, token) as client:
+        return client.post("/api/rollout/kill", json=WHICH | {"version": version, "reason": "It is rude."} | given)
+
+
+def ids_of(pairs):
+    return [each["candidate"]["run"]["run_id"] for each in pairs["items"]]
+
+
+def said(answer):
+    return [answer["exchange"]["question"]["text"], *(turn["text"] for turn in answer["exchange"]["answer"])]
+
+
+def test_shadows_are_compared_with_the_runs_that_they_shadowed(world):
+    figures = read(world, "rollout/figures", step=world.shadow)
+    stable, candidate = figures["sides"]["stable"], figures["sides"]["candidate"]
+
+    assert [(each["state"], each["runs"]) for each in stable["outcomes"]] == [("completed", 5)]
+    assert [(each["state"], each["runs"]) for each in candidate["outcomes"]] == [("completed", 4), ("failed", 1)]
+    assert (stable["bad_calls"], candidate["bad_calls"]) == ({}, {"invalid_request_error": 1})
+    # A call that was refused is free, and must not make its side look cheaper.
+    assert (stable["usd_per_run"], candidate["usd_per_run"]) == pytest.approx((0.00225, 0.0045))
+    assert figures["faults"]["it fails polite"] == ["SOUTH-2~shadow", "north-2~shadow"]
+    scores = {each["name"]: each for each in candidate["scores"]}
+    assert (scores["polite"]["source"], scores["polite"]["mean"]) == ("function", pytest.approx(1 / 3))
+    assert (scores["honest"]["source"], scores["honest"]["judge"][:6]) == ("scripted", "gpt-5@")
+    assert scores["polite.error"]["categories"] == {"not_captured": 1}
+
+
+def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, monkeypatch, capsys):
+    sides = read(world, "rollout/figures")["sides"]
+    runs = [run for run in world.ledger.runs(workflow="refunds", limit=12)]
+    for side, role in (("stable", "stable"), ("candidate", "canary")):
+        orders = [int(run.run_id[6:]) for run in runs if run.labels["rollout.role"] == role]
+        [stars] = sides[side]["scores"]
+        assert (sides[side]["runs"], stars["judge"]) == (len(orders), None)
+        assert stars["mean"] == pytest.approx(sum(orders) / len(orders))
+
+    status = world.rollout.status()
+    assert status.sides.model_dump(mode="json") == sides
+    print_status(status, as_json=False)
+    assert "stars (users' feedback), mean" in capsys.readouterr().out
+
+    monkeypatch.setattr(overview, "MAX_STABLE_RUNS", 1)
+    latest = next(place for place, run in enumerate(runs) if run.labels["rollout.role"] == "stable")
+    capped = world.rollout.status().sides
+    assert (capped.since, capped.stable.runs, capped.candidate.runs) == (runs[latest].started_at, 1, latest)
+
+
+def test_pairs_have_both_answers_in_pages_and_the_bad_ones_are_found(world):
+    first = read(world, "rollout/pairs", step=world.shadow, limit=3)
+    rest = read(world, "rollout/pairs", step=world.shadow, limit=3, cursor=first["next"])
+    assert ids_of(first) + ids_of(rest) == [
+        f"{each}~shadow" for each in ("north-4", "SOUTH-2", "north-13", "north-2", "north-1")
+    ]
+    assert rest["next"] is None
+
+    uncaptured, rude = first["items"][0], rest["items"][0]
+    assert said(rude["stable"]) == ["Where is order 2?", "Order 2 comes on Friday."]
+    assert (said(rude["candidate"]), rude["fault"]) == (["Where is order 2?", RUDE], "it fails polite")
+    assert said(uncaptured["stable"]) == said(uncaptured["candidate"]) == ["", ""]
+
+    faulty = read(world, "rollout/pairs", step=world.shadow, faults=True)
+    assert ids_of(faulty) == ["SOUTH-2~shadow", "north-13~shadow", "north-2~shadow"]
+    lowest = read(world, "rollout/pairs", lowest="stars")
+    assert ids_of(lowest) == sorted(ids_of(read(world, "rollout/pairs", limit=50)))[:10]
+    assert {each["stable"] for each in lowest["items"]} == {None}
+
+
+def test_a_tenant_sees_only_its_own_and_cannot_kill(world):
+    paths = ("rollouts", "rollout", "rollout/figures", "rollout/pairs")
+    assert [path for path in paths if "SOUTH" in ask(world, path, NORTH, step=world.shadow).text] == []
+    assert all("SOUTH" in ask(world, path, step=world.shadow).text for path in paths[2:])
+
+    figures = read(world, "rollout/figures", NORTH, step=world.shadow)
+    assert (figures["sides"]["stable"]["runs"], figures["sides"]["candidate"]["runs"], figures["traffic"]) == (
+        4,
+        4,
+        None,
+    )
+    assert {(each["actor"], each["reason"]) for each in read(world, "rollout", NORTH)["history"]} == {(None, None)}
+    assert ask(world, "rollout/checks", NORTH).status_code == 403
+    assert read(world, "rollouts", EAST)["items"] == []
+    assert {ask(world, path, EAST).status_code for path in paths[1:]} == {404}
+    assert [kill(world, "candidate", token).status_code for token in (NORTH, READER)] == [403, 403]
+    assert read(world, "rollout")["candidate"]["stopped"] is None
+
+
+def test_a_server_without_the_folder_says_what_it_left_out(world):
+    checks, whole = read(world, "rollout/checks"), world.rollout.status()
+    assert checks["objections"] == [each for each in whole.objections if not each.startswith("The target new")]
+    assert len(checks["objections"]) < len(whole.objections)
+    assert (len(checks["unchecked"]), whole.unchecked, checks["is_watched"]) == (2, [], False)
+
+
+@pytest.mark.parametrize(
+    ("path", "params", "status"),
+    [
+        ("rollout", {"workflow": "other"}, 404),
+        ("rollout", {"scripted": False}, 404),
+        ("rollout", {"scripted": False, "run": "north-1"}, 200),
+        ("rollout/figures", {"step": "none"}, 404),
+        ("rollout/pairs", {"limit": 51}, 400),
+        ("rollout/pairs", {"cursor": "\0", "lowest": "none"}, 200),
+    ],
+)
+def test_what_is_asked_for_must_exist(world, path, params, status):
+    assert ask(world, path, **params).status_code == status
+
+
+def test_a_kill_names_its_version_and_spares_a_candidate_that_was_promoted(own, monkeypatch):
+    own.to("canary")
+    own.ask(1)
+    own.ask(3)
+    version = read(own, "rollout")["candidate"]["version"]
+    assert (kill(own, "new").status_code, kill(own, version, reason=" ").status_code) == (404, 400)
+    own.to("promoted")
+    assert "new is the stable bundle now" in kill(own, version).json()["error"]["message"]
+    canary = read(own, "rollout")["steps"][-2]["candidate"]["step"]
+    own.ask(5)
+    assert [read(own, "rollout/figures", step=canary)["sides"][each]["runs"] for each in ("stable", "candidate")] == [
+        0,
+        2,
+    ]
+
+    def fail(*_):
+        raise DatabaseError("db.internal is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime_of(own.ledger).tool_context.authority, "block", fail)
+        lacking = kill(own, version, is_stable=True)
+    assert (lacking.status_code, lacking.json()["error"]["code"]) == (503, "kill_incomplete")
+    assert "db.internal" not in lacking.text
+    assert read(own, "rollout/checks")["unblocked"] == [version]
+
+    last = kill(own, version, is_stable=True).json()["history"][-1]
+    assert (last["act"], last["actor"], last["reason"]) == ("kill", "ann", "It is rude.")
+    assert read(own, "rollout/checks")["unblocked"] == []
+
+
+def test_forgotten_answers_go_and_one_unreadable_rollout_hides_no_other(own):
+    own.ask(1)
+    own.ask(3, "south")
+    assert len(ids_of(read(own, "rollout/pairs"))) == 2
+    own.ledger.forget(tenant="south", **BY)
+    assert "order 3" not in (pairs := ask(own, "rollout/pairs")).text.lower()
+    assert ids_of(pairs.json()) == ["north-1~shadow"]
+
+    Rollout(own.ledger, own.folder).adopt("old", **BY)
+    controls = runtime_of(own.ledger).controls
+    controls.set(ROLLOUT, controls.in_order(ROLLOUT)[-1].name + "x", '{"format": 2}', actor="ann")
+    real, rehearsal = read(own, "rollouts")["items"]
+    assert (real["scripted"], rehearsal["scripted"], rehearsal["stage"]) == (False, True, "shadow")
+    assert "Upgrade runfold" in real["problem"]
+
+
+def test_a_slow_answer_is_worked_out_once_and_the_one_before_stands_in(monkeypatch):
+    answers, released, calls = rollouts.RecentAnswers(), threading.Event(), []
+
+    def slow():
+        calls.append(1)
+        released.wait(60)
+        return "new"
+
+    assert answers.get("key", lambda: "old") == "old"
+    with monkeypatch.context() as patch:
+        patch.setattr(rollouts, "PATIENCE_S", 0)
+        assert [answers.get("key", slow), answers.get("key", slow), answers.get("other", released.wait)] == [
+            "old",
+            "old",
+            None,
+        ]
+    monkeypatch.setattr(rollouts, "_PAUSE_FACTOR", 10**9)
+    released.set()
+    assert (answers.get("key", slow), answers.get("key", slow), calls) == ("new", "new", [1])
+
+
+def test_on_kafka_with_the_folder_and_then_without_a_worker(kafka, postgres_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(routes, "_USUAL_LAG_S", 0)
+    with infra.fresh_database(postgres_server) as url:
+        settings = settings_for(kafka, f"runfold-test-{uuid.uuid4().hex[:12]}", tmp_path, database_url=url)
+        with world_in(tmp_path, settings) as world:
+            with folding(settings):
+                world.ask(2)
+                world.ledger.wait("north-2~shadow")
+                world.judge()
+                world.ledger.score("north-2", "tone", "warm")
+                world.ledger.wait("north-2~shadow")
+                world.to("canary")
+                world.ask(1)
+                world.ledger.wait("north-2")
+                world.ledger.wait("north-1")
+            world.ask(3)
+            world.ledger.flush()
+            upstreams = Upstreams.from_environment(upstream_variables(world.provider.url))
+            runtime_of(world.ledger).attached.clear()  # The server attaches it.
+            with hosting(Server(world.ledger, upstreams, Access(TOKENS, None), [world.rollout])) as world.url:
+                shadow = read(world, "rollout")["steps"][0]["candidate"]["step"]
+                assert read(world, "rollout/figures", step=shadow)["sides"]["stable"]["scores"][0]["categories"] == {
+                    "warm": 1
+                }
+                assert ids_of(read(world, "rollout/pairs", step=shadow, lowest="polite")) == ["north-2~shadow"]
+                assert read(world, "rollout/figures")["sides"]["candidate"]["runs"] == 1
+                checks = read(world, "rollout/checks")
+                assert ("Is the worker running?" in checks["objections"][0], checks["unchecked"]) == (True, [])
+                assert kill(world, "candidate").json()["candidate"]["stopped"] == "killed"
