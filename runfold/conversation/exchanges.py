@@ -21,7 +21,7 @@ class Exchange(View):
 
 
 def exchange_of(runtime: Runtime, run_id: str, *, like: Exchange | None = None) -> Exchange | None:
-    """Returns the last exchange in the run's longest thread, or the last that has the question of `like`.
+    """Returns the last exchange in the run's longest thread, or the one that `like` repeats.
 
     Returns None if no model replied. The caller checks who may read the run.
     """
@@ -32,13 +32,14 @@ def exchange_of(runtime: Runtime, run_id: str, *, like: Exchange | None = None) 
         if turn.role == "user" or not groups:
             groups.append([])
         groups[-1].append(turn)
-    asked = like.question.text if like and like.question else ""
     # A side call, such as for a title, has a short thread of its own. Of equal threads, the first is taken.
     by_length = sorted(threads.values(), key=lambda groups: (sum(map(len, groups)), -groups[0][0].thread))
     replied = [turns for groups in by_length for turns in groups if any(each.state for each in turns)]
     if not replied:
         return None
-    turns = next((each for each in reversed(replied) if asked and each[0].text == asked), replied[-1])
+    turns = replied[-1]
+    if like and (asked := like.question):  # A user may say "yes" twice, and a run may keep no text at all.
+        turns = min(replied, key=lambda each: (each[0].text != asked.text, abs(each[0].at - asked.at)))
     question = turns[0] if turns[0].role == "user" else None
     has_more = page.next is not None or sum(map(len, threads.values())) > 1
     return Exchange(question=question, answer=turns[1:] if question else turns, has_more=has_more)

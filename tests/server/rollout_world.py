@@ -70,8 +70,8 @@ class World:
     def to(self, stage, percent=100):
         put_at(self.ledger, self.folder, stage, percent)
 
-    def ask(self, order, tenant="north", **options):
-        run = self.ledger.run("refunds", run_id=f"{tenant}-{order}", tenant=tenant, **options)
+    def ask(self, order, tenant="north", run_id=None, **options):
+        run = self.ledger.run("refunds", run_id=run_id or f"{tenant}-{order}", tenant=tenant, **options)
         with contextlib.suppress(anthropic.BadRequestError, openai.BadRequestError), run:
             converse(run, self._openai.responses.create, model=STABLE_MODEL, input=f"Where is order {order}?")
         assert self.rollout.wait_for_shadows()

@@ -210,6 +210,17 @@ def test_a_kill_names_its_version_and_spares_a_candidate_that_was_promoted(own, 
     assert read(own, "rollout/checks")["unblocked"] == []
 
 
+def test_a_chats_shadow_is_paired_with_the_turn_that_it_shadowed(own):
+    for order in (1, 3):
+        own.ask(order, run_id="chat")
+    own.rollout.flag(False, **BY)
+    own.ask(5, run_id="chat")
+    [pair] = read(own, "rollout/pairs")["items"]
+    assert said(pair["stable"]) == ["Where is order 3?", "Order 3 comes on Friday."]
+    assert said(pair["candidate"]) == ["Where is order 3?", "Good news: order 3 is due on Friday."]
+    assert pair["stable"]["exchange"]["has_more"]
+
+
 def test_forgotten_answers_go_and_one_unreadable_rollout_hides_no_other(own):
     own.ask(1)
     own.ask(3, "south")

@@ -139,7 +139,7 @@ def _by_score(runtime: Runtime, run_ids: list[str], name: str) -> list[str]:
     query = sa.select(score.run_id, sa.func.min(score.value)).group_by(score.run_id)
     query = query.where(score.run_id.in_(run_ids), score.name == storable(name), score.value.is_not(None))
     with runtime.database.reading() as connection:
-        lowest = dict(connection.execute(query).tuples().all())
+        lowest = {run_id: value for run_id, value in connection.execute(query)}
     return sorted((each for each in run_ids if each in lowest), key=lowest.__getitem__)
 
 
