@@ -73,13 +73,14 @@ class Side(View):
 def side_of(connection: sa.Connection, run_ids: Sequence[str], model: str, other_model: str, moved_label: str) -> Side:
     """Returns the runs' figures.
 
-    A run with `moved_label` fell back on the other side. It pays for that, but is neither timed nor scored by it.
+    A run with `moved_label` fell back on the other side. It pays for that, but is not timed by it. People's scores of
+    it may be of either side's words, and are left out. A judge scores a run only before it moves.
     """
     each = sa.select(_runs.run_id, _runs.state, _runs.reason, run_dimension(LABEL + moved_label).label("moved"))
     runs = connection.execute(each.where(among(connection, _runs.run_id, run_ids))).all()
     outcomes = sorted(Counter(run[1:] for run in runs).items(), key=lambda each: (-each[1], str(each[0])))
-    calls = [each for each in _ended_calls(connection, run_ids) if _asks(each, (model, other_model))]
-    answered = [each for each in calls if each.state not in BAD_STATES and _asks(each, (model,))]
+    calls = [each for each in _ended_calls(connection, run_ids) if is_among(each.requested_model, model, other_model)]
+    answered = [each for each in calls if each.state not in BAD_STATES and is_among(each.requested_model, model)]
     ms_by_run, bad_calls = (
         defaultdict[str, float](float),
         Counter(each.cause for each in calls if each.state in BAD_STATES),
@@ -93,7 +94,7 @@ def side_of(connection: sa.Connection, run_ids: Sequence[str], model: str, other
         outcomes=[
             Outcome(state=state, reason=reason, moved=moved, runs=count) for (state, reason, moved), count in outcomes
         ],
-        scores=_scores_of(connection, [run.run_id for run in runs if run.moved is None]),
+        scores=_scores_of(connection, run_ids, [run.run_id for run in runs if run.moved]),
         calls=len(calls),
         bad_calls=dict(bad_calls.most_common(MAX_VALUES)),
         usd_per_run=usd / len(payers) if usd or (payers and not unpriced) else None,
@@ -115,9 +116,9 @@ def _ended_calls(connection: sa.Connection, run_ids: Sequence[str]) -> list[sa.R
     return [*connection.execute(own), *(each for each in connection.execute(childrens) if each.run_id not in counted)]
 
 
-def _asks(call: sa.Row[Any], models: Collection[str]) -> bool:
+def is_among(requested_model: str | None, *models: str) -> bool:
     """An SDK may add a path to a model's name, or drop one."""
-    return (call.requested_model or "").rpartition("/")[2] in (each.rpartition("/")[2] for each in models)
+    return (requested_model or "").rpartition("/")[2] in (each.rpartition("/")[2] for each in models)
 
 
 def _latency(times: Collection[float]) -> Latency | None:
@@ -127,9 +128,10 @@ def _latency(times: Collection[float]) -> Latency | None:
     return Latency(p50_ms=p50, p95_ms=p95)
 
 
-def _scores_of(connection: sa.Connection, run_ids: Sequence[str]) -> list[SideScore]:
+def _scores_of(connection: sa.Connection, run_ids: Sequence[str], moved: Sequence[str]) -> list[SideScore]:
     judge = sa.case((_scores.source.in_(_OF_PEOPLE), sa.null()), else_=_scores.actor).label("judge")
-    score = sa.select(tables.scores, judge).where(among(connection, _scores.run_id, run_ids)).subquery().c
+    is_ours = _scores.source.not_in(_OF_PEOPLE) | ~among(connection, _scores.run_id, moved)
+    score = sa.select(tables.scores, judge).where(among(connection, _scores.run_id, run_ids), is_ours).subquery().c
     keys, runs = score["name", "source", "judge"], sa.func.count(score.run_id.distinct()).label("runs")
     by_name = sa.select(*keys, runs).group_by(*keys).order_by(runs.desc(), *keys)
     by_category = by_name.add_columns(score.category).where(score.type == "category").group_by(score.category)

@@ -1,5 +1,6 @@
 """Finds in two runs of the same work one question, and what each run did about it."""
 
+from collections.abc import Collection
 from typing import Final
 
 from runfold.conversation.models import Turn
@@ -20,10 +21,12 @@ class Exchange(View):
     """The run's conversation has other messages of the user's, or was too long to read whole."""
 
 
-def exchange_of(runtime: Runtime, run_id: str, *, like: Exchange | None = None) -> Exchange | None:
+def exchange_of(
+    runtime: Runtime, run_id: str, call_ids: Collection[str], like: Exchange | None = None
+) -> Exchange | None:
     """Returns the last exchange in the run's longest thread, or the one that `like` repeats.
 
-    Returns None if no model replied. The caller checks who may read the run.
+    Only those with a reply from one of these calls count, and there may be none. The caller checks who may read the run.
     """
     page = page_of(runtime, [run_id], None, MAX_TURNS)
     threads: dict[int, list[list[Turn]]] = {}
@@ -34,7 +37,12 @@ def exchange_of(runtime: Runtime, run_id: str, *, like: Exchange | None = None) 
         groups[-1].append(turn)
     # A side call, such as for a title, has a short thread of its own. Of equal threads, the first is taken.
     by_length = sorted(threads.values(), key=lambda groups: (sum(map(len, groups)), -groups[0][0].thread))
-    replied = [turns for groups in by_length for turns in groups if any(each.state for each in turns)]
+    replied = [
+        turns
+        for groups in by_length
+        for turns in groups
+        if any(each.state and each.call_id in call_ids for each in turns)
+    ]
     if not replied:
         return None
     turns = replied[-1]

@@ -27,6 +27,7 @@ PATIENCE_S: Final = 3.0
 
 _PAUSE_FACTOR: Final = 4
 _MOST_ANSWERS: Final = 64
+_STANDS_IN_S: Final = 60
 
 
 class KnownRollout(NamedTuple):
@@ -41,10 +42,10 @@ class Rollouts:
         self._known: dict[str, KnownRollout] = {}
         self.answers = RecentAnswers()
 
-    def all(self) -> list[KnownRollout]:
+    def all(self, *, is_patient: bool = False) -> list[KnownRollout]:
         """Returns every rollout on the control log, by workflow, the real one before its rehearsal."""
         controls, found = runtime_of(self._ledger).controls, dict[str, KnownRollout]()
-        controls.sync(timeout=PATIENCE_S)
+        controls.sync(timeout=None if is_patient else PATIENCE_S)
         for control in controls.in_order(ROLLOUT):
             prefix = control.name.partition("/")[0]
             with contextlib.suppress(ValueError, LookupError, TypeError):  # Any other of its events names it too.
@@ -66,6 +67,7 @@ def _no_folder() -> NoReturn:
 class _Answer:
     work: concurrent.futures.Future[Any] | None = None
     value: Any = None
+    found_at: float = -math.inf
     fresh_until: float = -math.inf
 
 
@@ -76,7 +78,7 @@ class RecentAnswers:
         self._lock, self._answers = threading.Lock(), dict[Hashable, _Answer]()
 
     def get(self, key: Hashable, work: Callable[[], Value]) -> Value | None:
-        """Returns the answer, or the one before if that takes too long, or None if there is none yet."""
+        """Returns the answer, or if that takes too long a recent one, or else None."""
         with self._lock:
             answer = self._answers[key] = self._answers.pop(key, _Answer())
             if len(self._answers) > _MOST_ANSWERS:
@@ -86,6 +88,8 @@ class RecentAnswers:
             future = answer.work
         if concurrent.futures.wait([future], PATIENCE_S).done:
             future.result()
+        elif time.monotonic() - answer.found_at > _STANDS_IN_S:
+            return None
         value: Value | None = answer.value
         return value
 
@@ -97,4 +101,5 @@ def _work_out(answer: _Answer, work: Callable[[], object]) -> None:
     except BaseException:
         answer.value = None
         raise
-    answer.fresh_until = (now := time.monotonic()) + _PAUSE_FACTOR * (now - began)
+    answer.found_at = now = time.monotonic()
+    answer.fresh_until = now + _PAUSE_FACTOR * (now - began)

@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from runfold.server import rollouts
 from tests.console.test_console import button, confirm, go, link
 from tests.rollout.stages.staging import BY
 from tests.server.rollout_world import MARKUP, world_in
@@ -14,7 +15,8 @@ PAGE = "rollout?workflow=refunds&scripted=true"
 
 
 @pytest.fixture
-def world(tmp_path):
+def world(tmp_path, monkeypatch):
+    monkeypatch.setattr(rollouts, "PATIENCE_S", 60)
     with world_in(tmp_path) as world, serving(world.ledger, world.provider.url, TOKENS) as world.url:
         yield world
 

@@ -210,7 +210,7 @@ def test_a_kill_names_its_version_and_spares_a_candidate_that_was_promoted(own, 
     assert read(own, "rollout/checks")["unblocked"] == []
 
 
-def test_a_chats_shadow_is_paired_with_the_turn_that_it_shadowed(own):
+def test_a_chat_shows_the_turn_that_the_candidate_answered(own):
     for order in (1, 3):
         own.ask(order, run_id="chat")
     own.rollout.flag(False, **BY)
@@ -219,6 +219,18 @@ def test_a_chats_shadow_is_paired_with_the_turn_that_it_shadowed(own):
     assert said(pair["stable"]) == ["Where is order 3?", "Order 3 comes on Friday."]
     assert said(pair["candidate"]) == ["Where is order 3?", "Good news: order 3 is due on Friday."]
     assert pair["stable"]["exchange"]["has_more"]
+
+    own.rollout.flag(True, **BY)
+    own.to("canary")
+    own.ask(2, run_id="moved")
+    own.judge()
+    own.rollout.roll_back("new", **BY)
+    own.ask(7, run_id="moved")
+    own.ledger.score("moved", "helpful", True)
+    [pair], side = read(own, "rollout/pairs")["items"], read(own, "rollout/figures")["sides"]["candidate"]
+    assert said(pair["candidate"]) == ["Where is order 2?", RUDE]
+    assert side["outcomes"] == [{"state": "completed", "reason": None, "moved": "stopped", "runs": 1}]
+    assert {each["name"]: each["mean"] for each in side["scores"]} == {"honest": 1, "polite": 0}
 
 
 def test_forgotten_answers_go_and_one_unreadable_rollout_hides_no_other(own):

@@ -28,7 +28,7 @@ function Answer({ role, answer: { run, exchange, scores }, hasOwnQuestion }) {
       <div class="row"><small>${words(run.reason)}</small><${Badge} state=${run.state} /></div>
     </header>
     ${moved && html`<p class="notice warn">The stable bundle took this run over: ${MOVES[moved] ?? words(moved)}. The last words may be its own.</p>`}
-    ${turns ? html`<${Turns} name=${run.run_id} turns=${turns} />` : html`<p class="soft">No model replied in this run.</p>`}
+    ${turns ? html`<${Turns} name=${run.run_id} turns=${turns} />` : html`<p class="soft">The bundle's model gave no reply in this run.</p>`}
     ${scores.length > 0 && html`<ul class="stack tight given" aria-label="Scores">${scores.map((score) => html`<${Score} key=${score.id} score=${score} />`)}</ul>`}
     <footer class="row apart">
       <small><${RunLink} id=${run.run_id} />${exchange?.has_more && " has more of the conversation"}</small>

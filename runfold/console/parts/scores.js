@@ -17,7 +17,7 @@ export const SOURCES = {
   function: "a judge's function",
 };
 
-export function Value({ value }) {
+function Value({ value }) {
   if (typeof value !== "boolean") return html`<span class="chip"><b>${visible(typeof value === "string" ? value : JSON.stringify(value))}</b></span>`;
   return html`<span class="thumb"><${Icon} name=${value ? "thumbUp" : "thumbDown"} />${value ? "Yes" : "No"}</span>`;
 }

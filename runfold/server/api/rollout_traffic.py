@@ -13,6 +13,7 @@ from runfold.projections.store import tables
 from runfold.projections.store.database import storable
 from runfold.projections.views.models import RunSummary, ScoreView, View
 from runfold.projections.views.pagination import Page
+from runfold.projections.views.sides import is_among
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.overview import Sides, Step, sides_of, steps_of
 from runfold.rollout.stages.traffic import LATEST_RUNS, TrafficReport, traffic_of
@@ -41,7 +42,7 @@ class Figures(View):
 class Answer(View):
     run: RunSummary
     exchange: Exchange | None
-    """Null if no model replied."""
+    """Null if the bundle's model gave no reply."""
     scores: list[ScoreView]
 
 
@@ -95,7 +96,8 @@ def list_pairs(
     limit: Annotated[int, Query(ge=1, le=MAX_PAIRS)] = 10,
 ) -> Response:
     """Lists the candidate's latest 1,000 runs in a step, each with its last answer and the stable bundle's to that."""
-    wanted = figures.sides.step.runs(known.log.workflow, caller.tenant)
+    step = figures.sides.step
+    wanted = step.runs(known.log.workflow, caller.tenant)
     ids = [run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **wanted)]
     fault_of, excuse_of = (
         {run_id: cause for cause, run_ids in each.items() for run_id in run_ids}
@@ -105,11 +107,14 @@ def list_pairs(
     if cursor is not None:
         ids = ids[ids.index(cursor) + 1 :] if cursor in ids else []
     ids, pairs = [each for each in ids if each in fault_of or not faults], []
+    old, new = (
+        known.log.bundle(known.log.cached(), each).target.model
+        for each in (step.stable_version, step.candidate.version)
+    )
     for run_id in ids[:limit]:
-        if ours := _answer_of(runtime, run_id, caller.tenant):
-            theirs = _answer_of(
-                runtime, ours.run.labels.get(TWIN_LABEL, twin_id(run_id, "stable")), caller.tenant, ours
-            )
+        if ours := _answer_of(runtime, run_id, caller.tenant, new):
+            twin = ours.run.labels.get(TWIN_LABEL, twin_id(run_id, "stable"))
+            theirs = _answer_of(runtime, twin, caller.tenant, old, ours.exchange)
             pairs.append(Pair(candidate=ours, stable=theirs, fault=fault_of.get(run_id), excused=excuse_of.get(run_id)))
     return json_of(Page[Pair](items=pairs, next=ids[limit - 1] if ids[limit:] else None))
 
@@ -143,10 +148,11 @@ def _by_score(runtime: Runtime, run_ids: list[str], name: str) -> list[str]:
     return sorted((each for each in run_ids if each in lowest), key=lowest.__getitem__)
 
 
-def _answer_of(runtime: Runtime, run_id: str, tenant: str | None, like: Answer | None = None) -> Answer | None:
+def _answer_of(
+    runtime: Runtime, run_id: str, tenant: str | None, model: str, like: Exchange | None = None
+) -> Answer | None:
     run, view = runtime.queries.summary(run_id), runtime.queries.view(run_id)
     if run is None or view is None or tenant not in (None, run.tenant):
         return None
-    return Answer(
-        run=run, exchange=exchange_of(runtime, run_id, like=like.exchange if like else None), scores=view.scores
-    )
+    call_ids = {call.id for call in view.calls if is_among(call.requested_model, model)}
+    return Answer(run=run, exchange=exchange_of(runtime, run_id, call_ids, like), scores=view.scores)

@@ -129,16 +129,17 @@ def _named(
     scripted: Annotated[bool, Query(description="The rehearsal, and not the real rollout.")] = False,
     run: Annotated[Name | None, Query(description="A run of it, which stands in for `scripted`.")] = None,
 ) -> KnownRollout:
-    pin = (
-        pin_of(runtime.tool_context, run)
-        if run and (own := runtime.queries.owner(run)) and caller.sees(own[1])
-        else None
-    )
+    owner = runtime.queries.owner(run) if run else None
+    pin = pin_of(runtime.tool_context, run) if run and owner and caller.sees(owner[1]) else None
     for known in (each for each in rollouts.all() if each.log.workflow == workflow):
         is_meant = pin.scope.startswith(known.log.scope("")) if pin else known.log.scripted == scripted
         if is_meant and _is_visible(known.log, caller):
             return known
-    raise NotFoundError(f"There is no {'rehearsal' if scripted else 'rollout'} of the workflow {workflow!r}.")
+    raise _no_such_rollout(workflow, scripted)
+
+
+def _no_such_rollout(workflow: str, scripted: bool) -> NotFoundError:
+    return NotFoundError(f"There is no {'rehearsal' if scripted else 'rollout'} of the workflow {workflow!r}.")
 
 
 TheRollout = Annotated[KnownRollout, Depends(_named)]
@@ -167,13 +168,15 @@ def read_checks(request: Request, known: TheRollout, caller: Reader, rollouts: T
 
 
 @router.post("/rollout/kill", response_model=RolloutView)
-def kill(given: Kill, caller: Operator, rollouts: TheRollouts, runtime: TheRuntime) -> Response:
+def kill(given: Kill, caller: Operator, rollouts: TheRollouts) -> Response:
     """Stops a bundle for every tenant. It is safe to repeat.
 
     503 with the code `kill_incomplete` if the control log has the kill and the database lacks it.
     """
     _require_all_tenants(caller)
-    known = _named(given.workflow, caller, rollouts, runtime, given.scripted)
+    named = {(each.log.workflow, each.log.scripted): each for each in rollouts.all(is_patient=True)}
+    if (known := named.get((given.workflow, given.scripted))) is None:
+        raise _no_such_rollout(given.workflow, given.scripted)
     state = known.log.cached()
     if given.version not in state.bundles:
         raise NotFoundError(f"The rollout has no bundle of the version {given.version!r}.")
