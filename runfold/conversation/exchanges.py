@@ -26,7 +26,8 @@ def exchange_of(
 ) -> Exchange | None:
     """Returns the last exchange in the run's longest thread, or the one that `like` repeats.
 
-    Only those with a reply from one of these calls count, and there may be none. The caller checks who may read the run.
+    Only those with a reply from one of these calls count, and there may be none. The caller checks who may read
+    the run.
     """
     page = page_of(runtime, [run_id], None, MAX_TURNS)
     threads: dict[int, list[list[Turn]]] = {}

@@ -25,6 +25,7 @@ from runfold.server.admission import Admission
 from runfold.server.bodies import receiving, whole_body
 from runfold.server.errors import error_response, handle_error
 from runfold.server.gateway import Gateway
+from runfold.server.rollouts import Rollouts
 from runfold.settings import SettingsError
 from runfold.upstreams import Upstreams
 
@@ -72,14 +73,13 @@ class Server:
             exception_handlers=dict.fromkeys((RunfoldError, RequestValidationError, HTTPException), handle_error),
         )
         self._app.state.runtime, self._app.state.upstreams = runtime, upstreams
-        self._app.state.rollouts = tuple(rollout.attach() for rollout in rollouts)
+        self._app.state.rollouts = Rollouts(ledger, [rollout.attach() for rollout in rollouts])
         self._app.state.lag_gauge = LagGauge(runtime)
         self._app.add_api_route("/healthz", self._health, include_in_schema=False)
         self._app.include_router(api.router)
         self._app.router.routes.extend(pages.routes(self._sign_in.url if self._sign_in else None))
         self._app.router.routes.extend(self._sign_in.routes() if self._sign_in else ())
         self._app.mount("/webhooks", webhooks.receiver(runtime))  # Signatures stand in for tokens there.
-        self._app.state.ledger = ledger
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:

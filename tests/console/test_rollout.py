@@ -39,7 +39,7 @@ def test_an_operator_finds_a_rude_shadow_and_kills_the_canary(world, browse):
 
     expect(page.get_by_role("list", name="Stages").locator("[aria-current]")).to_have_text("Shadow 100%")
     expect(figure(page, "Cost for each run")).to_have_text(["$0.00225", "$0.0045", "+100%"])
-    expect(figure(page, "a judge's function")).to_have_text(["– not scored", "0.5 2 runs", ""])
+    expect(figure(page, "a judge's function")).to_have_text(["\N{EN DASH} not scored", "0.5 2 runs", ""])
     expect(figure(page, "a scripted judgement").nth(1)).to_have_text("1 2 runs")
     for text in ("Blocked", "1 of 2 runs had a fault", "Not checked", "No watcher is alive"):
         expect(region(page, "Next stage")).to_contain_text(text)

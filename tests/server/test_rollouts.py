@@ -101,7 +101,7 @@ def test_shadows_are_compared_with_the_runs_that_they_shadowed(world):
 
 def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, monkeypatch, capsys):
     sides = read(world, "rollout/figures")["sides"]
-    runs = [run for run in world.ledger.runs(workflow="refunds", limit=12)]
+    runs = world.ledger.runs(workflow="refunds", limit=12)
     for side, role in (("stable", "stable"), ("candidate", "canary")):
         orders = [int(run.run_id[6:]) for run in runs if run.labels["rollout.role"] == role]
         [stars] = sides[side]["scores"]

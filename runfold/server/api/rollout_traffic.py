@@ -144,7 +144,7 @@ def _by_score(runtime: Runtime, run_ids: list[str], name: str) -> list[str]:
     query = sa.select(score.run_id, sa.func.min(score.value)).group_by(score.run_id)
     query = query.where(score.run_id.in_(run_ids), score.name == storable(name), score.value.is_not(None))
     with runtime.database.reading() as connection:
-        lowest = {run_id: value for run_id, value in connection.execute(query)}
+        lowest = {row[0]: row[1] for row in connection.execute(query)}
     return sorted((each for each in run_ids if each in lowest), key=lowest.__getitem__)
 
 
@@ -154,5 +154,9 @@ def _answer_of(
     run, view = runtime.queries.summary(run_id), runtime.queries.view(run_id)
     if run is None or view is None or tenant not in (None, run.tenant):
         return None
-    call_ids = {call.id for call in view.calls if is_among(call.requested_model, model)}
+    calls = [call for call in view.calls if is_among(call.requested_model, model)]
+    if calls and like is None:  # A chat that resends no history has a thread for each entry, and the last is wanted.
+        began = max((each.opened_at for each in view.entries if each.opened_at <= calls[-1].started_at), default=None)
+        calls = [call for call in calls if began is None or call.started_at >= began]
+    call_ids = {call.id for call in calls}
     return Answer(run=run, exchange=exchange_of(runtime, run_id, call_ids, like), scores=view.scores)

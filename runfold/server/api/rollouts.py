@@ -111,10 +111,7 @@ class Kill(BodyWithReason):
 
 
 def _rollouts(request: Request) -> Rollouts:
-    state = request.app.state
-    if not hasattr(state, "known_rollouts"):
-        state.known_rollouts = Rollouts(state.ledger, getattr(state, "rollouts", ()))
-    rollouts: Rollouts = state.known_rollouts
+    rollouts: Rollouts = request.app.state.rollouts
     return rollouts
 
 
