@@ -209,6 +209,6 @@ def test_the_python_of_the_manual_runs(ledger, folder, provider, refund, shop, m
     Path("policy.cedar").write_text(POLICY.replace('"agent"', '"support-agent"'))
     provider.responder = refunding
     Rollout(ledger, folder).adopt("old", **BY)
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    example = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     exec(example, {"ledger": ledger, "refund": refund, "ticket": "t", "customer": "c"})
     assert (capsys.readouterr().out, shop.sends) == ("Refunded, says old-model. old\n", 1)
