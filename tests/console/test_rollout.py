@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from runfold.server import rollouts
+from runfold.workflows import tool
 from tests.console.test_console import button, confirm, go, link
 from tests.rollout.stages.staging import BY
 from tests.server.rollout_world import MARKUP, world_in
@@ -12,6 +13,12 @@ from tests.server.serving import serving
 OPERATOR, READER = "o" * 20, "r" * 20
 TOKENS = f"{OPERATOR}:operator::bea,{READER}:reader:north"
 PAGE = "rollout?workflow=refunds&scripted=true"
+
+
+@tool("read")
+def track(order: str) -> str:
+    """Find a parcel."""
+    return "On its way."
 
 
 @pytest.fixture
@@ -51,13 +58,16 @@ def test_an_operator_finds_a_rude_shadow_and_kills_the_canary(world, browse):
     assert page.locator("#injected").count() == 0
 
     world.to("canary")
-    world.ask(3)
+    world.rollout.accept_tools([track], **BY)
+    world.ask(3, tools=[track])
     link(page, "north-2~shadow").click()
     link(page, "rollout refunds").click()
     steps = page.get_by_role("navigation", name="Step")
     expect(steps.locator("[aria-current]")).to_have_text("Shadow · 100%")
     link(steps, "Canary").click()
     expect(figure(page, "Completed").nth(1)).to_have_text("100% 1 of 1")
+    expect(region(page, "History")).to_contain_text("Accepted changed tools for both sides")
+    expect(page.get_by_role("group", name="Candidate bundle")).to_contain_text("track")
 
     expect(button(page, "Kill old")).to_have_count(0)
     button(page, "Kill new").press("Enter")
@@ -70,7 +80,7 @@ def test_an_operator_finds_a_rude_shadow_and_kills_the_canary(world, browse):
 
     world.rollout.revive("new", **BY)
     for tenant in "abcd":
-        world.ask(2, tenant)
+        world.ask(2, tenant, tools=[track])
     world.judge()
     assert world.rollout.watcher.look()
     expect(page.get_by_role("note")).to_contain_text("Automatically rolled back new")

@@ -9,6 +9,7 @@ import infra
 from runfold.cli.render.rollout import print_status
 from runfold.consumers.inline import folding
 from runfold.projections.store.database import DatabaseError
+from runfold.projections.views.sides import side_of
 from runfold.rollout import Rollout
 from runfold.rollout.stages import overview
 from runfold.runtime.access import runtime_of
@@ -16,6 +17,7 @@ from runfold.server import rollouts
 from runfold.server.access import Access
 from runfold.server.api import rollouts as routes
 from runfold.server.app import Server
+from runfold.testing import Reply, Usage
 from runfold.upstreams import Upstreams
 from runfold.workflows.authority.pins import ROLLOUT
 from tests.log.kafka.support import settings_for
@@ -231,6 +233,24 @@ def test_a_chat_shows_the_turn_that_the_candidate_answered(own):
     assert said(pair["candidate"]) == ["Where is order 2?", RUDE]
     assert side["outcomes"] == [{"state": "completed", "reason": None, "moved": "stopped", "runs": 1}]
     assert {each["name"]: each["mean"] for each in side["scores"]} == {"honest": 1, "polite": 0}
+
+
+def test_a_side_counts_only_the_compared_models_and_no_unknown_price_as_zero(ledger, provider, sdks):
+    provider.responder = lambda request: Reply("Yes.", usage=Usage(1000, 100))
+    with ledger.run("w", run_id="a"):
+        for model in ("unheard-of", "unheard-of", "gpt-5-mini"):
+            sdks.openai.responses.create(model=model, input="Well?")
+        with ledger.run("helper", run_id="child"):
+            sdks.openai.responses.create(model="gpt-5", input="Well?")
+    times = [each.ended_at - each.started_at for each in ledger.wait("a").calls[:2]]
+    times = [each.total_seconds() * 1000 for each in times]
+    with runtime_of(ledger).database.reading() as db:
+        alone, helped = (side_of(db, ["a"], "unheard-of", other, "moved") for other in ("none", "gpt-5"))
+
+    assert (alone.calls, alone.usd_per_run, alone.unpriced_calls) == (2, None, 2)
+    assert (helped.calls, helped.usd_per_run, helped.unpriced_calls) == (3, pytest.approx(0.00225), 2)
+    found = helped.call_latency.p50_ms, helped.call_latency.p95_ms, helped.run_latency.p50_ms
+    assert found == pytest.approx((min(times), max(times), sum(times)), abs=0.01)
 
 
 def test_forgotten_answers_go_and_one_unreadable_rollout_hides_no_other(own):
