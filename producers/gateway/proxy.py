@@ -341,7 +341,7 @@ class ProxiedRequest:
         call = Call(self._outgoing, Destination(self._origin), may_use_keys=self.may_use_keys)
         if self._follows:
             return self._follows.attempt and self._follows.attempt.redirected(call)
-        return entry.serving and await _of_rollout(503, entry.serving.calls.first_attempt, entry, call)
+        return await _of_rollout(503, entry.serving.calls.first_attempt, entry, call) if entry.serving else None
 
     async def _take(self, attempt: Attempt, reservation: BodyReservation) -> SanitizedRequest:
         """Makes the attempt what is sent, and returns its record."""

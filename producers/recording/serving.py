@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
-from urllib.parse import quote
 
 from runfold.producers.adapters import route
 from runfold.producers.adapters.wire.json_text import dump
@@ -16,7 +15,7 @@ from runfold.producers.recording.reply_gate import ReplyGate
 from runfold.producers.recording.request import OutgoingRequest
 
 BUNDLE_HEADER: Final = "runfold-bundle"
-"""In a reply of the gateway's, the bundle that served it. In a request, that a tap has applied one already."""
+"""In a reply of the gateway's, the bundle that served it. In a request, that its sender has a rollout attached."""
 _CARRIED: Final = ("x-stainless-retry-count", "traceparent", "runfold-operation")
 
 
@@ -56,8 +55,6 @@ class Attempt:
         outgoing = dataclasses.replace(follower.outgoing, written=self.outgoing.written)
         if outgoing.method == "POST":
             outgoing = with_body(outgoing, self.outgoing.body, self.outgoing.content_encoding)
-        if BUNDLE_HEADER in self.outgoing.headers:
-            outgoing.headers = {**outgoing.headers, BUNDLE_HEADER: self.outgoing.headers[BUNDLE_HEADER]}
         return dataclasses.replace(self, outgoing=outgoing, destination=follower.destination)
 
 
@@ -75,7 +72,7 @@ def rewritten(outgoing: OutgoingRequest, body: Json, path: str | None = None) ->
 
 
 def forwarded(
-    made: OutgoingRequest, written: OutgoingRequest, bundle: str, replaces: str | None, *, is_final: bool
+    made: OutgoingRequest, written: OutgoingRequest, replaces: str | None, *, is_final: bool
 ) -> OutgoingRequest:
     """Returns what a bundle has `made` of a request, with the headers that tie it to the one that was `written`.
 
@@ -83,8 +80,6 @@ def forwarded(
     """
     ours = {} if is_signed(made) else {name: written.headers[name] for name in _CARRIED if name in written.headers}
     headers = without(made.headers, *(() if is_final else ("idempotency-key",))) | ours
-    if any(name.startswith("runfold-") for name in made.headers):  # It is on its way to a gateway.
-        headers[BUNDLE_HEADER] = quote(bundle)
     return dataclasses.replace(made, headers=headers, written=written, replaces=replaces)
 
 

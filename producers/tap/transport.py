@@ -19,7 +19,7 @@ from runfold.producers.recording.exchange import ExchangeRecorder
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
 from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
-from runfold.producers.recording.serving import Attempt, Call, Destination
+from runfold.producers.recording.serving import BUNDLE_HEADER, Attempt, Call, Destination
 from runfold.producers.recording.spend import Hold, SpendRefusal
 from runfold.producers.tap import batches, served
 from runfold.producers.tap.body import BodyDecoder, ReadAhead
@@ -234,6 +234,9 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             if redirected.current is entry:  # Else the application has taken the request into another run.
                 follows = redirected.redirect
                 entry = follows.entry or entry
+        if entry and entry.serving and any(name.startswith("runfold-") for name in outgoing.headers):
+            request.headers[BUNDLE_HEADER] = "applied"  # It is on its way to a gateway, which must not do so again.
+            outgoing.headers = {**outgoing.headers, BUNDLE_HEADER: "applied"}
         return _PendingRequest(outgoing, entry, follows)
 
     def _batch_entry(self, outgoing: OutgoingRequest, entry: OpenEntry | None) -> OpenEntry | None:

@@ -15,7 +15,7 @@ from runfold.rollout.portable.renderer import render
 from runfold.rollout.portable.request import Request, UnsupportedError, refusing
 from runfold.rollout.targets import Target
 from runfold.runtime.access import runtime_of
-from runfold.schemas import Api
+from runfold.schemas import Api, RunfoldError
 from runfold.workflows import CannotResumeError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def unchained(
 ) -> Json | None:
     """Returns the body with the conversation in place of the id that it continues, unless `host` gave that reply.
 
-    Returns None if the workflow and tenant have no such reply.
+    Returns None if the workflow and tenant have no such reply, or the ledger cannot say.
     """
     form, runtime, owner = portable_form(api), runtime_of(ledger), entry.owner
     reply_id = str(body.get(link := conversation_form(api).links[0]))
@@ -43,7 +43,10 @@ def unchained(
         reply_id, _, run_id = bytes.fromhex(own[1]).decode(errors="replace").partition(" ")
     else:
         run_id = creator_of(runtime, Route(Api(api), target_id=reply_id), owner.workflow or "", owner.tenant) or ""
-    run = runtime.view(run_id or owner.run_id)
+    try:
+        run = runtime.view(run_id or owner.run_id)
+    except (RunfoldError, TimeoutError):
+        return None
     places = [place for place, call in enumerate(run.calls) if reply_id in (call.id, call.provider_object_id)]
     if not places or (run.workflow, run.tenant) != (owner.workflow, owner.tenant):
         return None

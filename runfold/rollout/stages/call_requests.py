@@ -24,7 +24,8 @@ from runfold.schemas import Purpose
 
 Built = tuple[OutgoingRequest, Destination, TranslatorFor | None]
 
-_PROBE: Final = Request(messages=".", max_output_tokens=16)  # type: ignore[arg-type]
+_PROBE: Final = Request(max_output_tokens=16).then(".")
+"""Stands in for a body that is kept, so that a client builds the address and the headers."""
 _FEATURE_HEADERS: Final = ("anthropic-beta", "anthropic-version", "openai-beta")
 
 
@@ -40,8 +41,10 @@ class CallRequest:
 
     @functools.cached_property
     def tools(self) -> dict[str, ToolSchema]:
-        found = functions_of(portable_form(self.api), self.body) if self._is_portable else []
-        return schemas_of(ToolSpec.model_construct(**each) for each in found)
+        with contextlib.suppress(TypeError, AttributeError, RecursionError):  # Such tools are the provider's to refuse.
+            found = functions_of(portable_form(self.api), self.body) if self._is_portable else []
+            return schemas_of(ToolSpec.model_construct(**each) for each in found if isinstance(each["name"], str))
+        return {}
 
     @property
     def release(self) -> Bundle:
@@ -68,7 +71,7 @@ class CallRequest:
         if target.api != self.api:
             return self._translated(bundle, body)
         other = serving.earlier_bundle or (own if serving.assignment.role == "shadow" else bundle)
-        is_same = (other.target.upstream_name, other.instructions) == (target.upstream_name, bundle.instructions)
+        is_same = len({(each.target.upstream_name, each.instructions_for("\0")) for each in (other, bundle)}) == 1
         patched = native.patched(body, bundle, is_body=True, keeps_reasoning=is_same)
         if stays:
             path = portable_form(self.api).path_with(outgoing.path or "", target.model)
@@ -94,9 +97,8 @@ class CallRequest:
         serving, log = self._serving, self._serving.attachment.log
         bundles = [log.bundle(log.cached(), version) for version in log.cached().bundles]
         upstreams = {each.target.upstream_name for each in bundles if each.target.api == self.api}
-        if not conversation_form(self.api).links or (
-            stays and len(upstreams) < 2 and not OWN_ID.match(self.facts.continues or "")
-        ):
+        is_held_there = stays and len(upstreams) < 2 and not OWN_ID.match(self.facts.continues or "")
+        if is_held_there or not conversation_form(self.api).links:
             return self.body
         host = self.call.outgoing.host if stays else serving.clients.host(target) if target.api == self.api else None
         body = unchained(log.ledger, self.entry, self.api, self.body, host, bundles)

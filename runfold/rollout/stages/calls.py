@@ -14,6 +14,7 @@ from runfold.producers.recording.serving import Attempt, Call, forwarded, is_sig
 from runfold.producers.recording.turns import listener
 from runfold.producers.tap.served import send_again
 from runfold.producers.tap.transport import Tap
+from runfold.projections.store.database import DatabaseError
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.portable import UnsupportedError
 from runfold.rollout.stages.agreement import ASKED_LABEL, WANTED_LABEL, write_labels
@@ -67,8 +68,6 @@ class _ServedCall:
             outgoing, destination, translator = request.under(bundle)
         except (UnsupportedError, TargetError) as error:
             logger.warning("The bundle %s cannot serve a call. %s", bundle.name, error)
-            if isinstance(error, TargetError) and assignment.role != "stable":
-                serving.fault("its target has no client")
             if serving.move_to_stable("unsupported"):
                 return self.attempt(replaces)
             self._label({MOVED_LABEL: "unsupported"})
@@ -78,7 +77,7 @@ class _ServedCall:
         serving.was_asked, holds = True, self._holds(assignment)
         review = functools.partial(self._review, assignment, holds)
         is_watched = serving.shadow or assignment.moved or assignment.role == "shadow" or destination.upstream
-        sent = forwarded(outgoing, request.call.outgoing, bundle.name, replaces, is_final=not assignment.is_read_only)
+        sent = forwarded(outgoing, request.call.outgoing, replaces, is_final=not assignment.is_read_only)
         if holds == "nothing" and not is_watched:
             return Attempt(bundle.name, sent, destination, None)
         gate = ReplyGate(outgoing, holds, review, translator, is_elsewhere=destination.upstream is not None)
@@ -100,9 +99,7 @@ class _ServedCall:
         """No kill reaches a tool that is not guarded, so the model's request for one waits for a look at the switch."""
         if assignment.role == "read_only":
             return "everything"
-        if not self._request.body.get("tools") or not (
-            assignment.role == "canary" or self._serving.entry.entry.proxied
-        ):
+        if not (self._request.body.get("tools") and (assignment.role == "canary" or self._request.entry.entry.proxied)):
             return "nothing"
         return "tool_requests" if self._has_effects or assignment.role == "stable" else "tool_requests_and_head"
 
@@ -122,7 +119,7 @@ class _ServedCall:
         if assignment.role == "read_only" and (has_failed or writes or is_unknown):
             serving.move_to_stable("failure" if has_failed or is_unknown else "write")
             return self.attempt(turn.stream_id)
-        if writes and holds != "nothing" and serving.attachment.is_stopped(serving.run_id, assignment):
+        if writes and holds != "nothing" and self._is_stopped(assignment):
             serving.refresh()
             if gate.has_passed or self._has_effects or serving.assignment.version == assignment.version:
                 raise unretried(BundleStoppedError)("The reply asks for a write, and its bundle has been stopped.")
@@ -131,6 +128,11 @@ class _ServedCall:
             run = functools.partial(serving.shadow_run, list(self._request.tools))
             serving.attachment.shadows.start(run, functools.partial(self._mirror, sorted(writes.values())))
         return None
+
+    def _is_stopped(self, assignment: Assignment) -> bool:
+        with contextlib.suppress(DatabaseError):  # The control log, which is asked first, has no kill.
+            return self._serving.attachment.is_stopped(self._serving.run_id, assignment)
+        return False
 
     def _may_mirror(self, shadow: Assignment) -> bool:
         """The shadow has the terms of the assigned run, and a call may be that of a child with stricter ones."""
@@ -141,9 +143,8 @@ class _ServedCall:
     def _mirror(self, stable_writes: list[str], run: Run) -> None:
         """Sends the call again in the shadow, whose bundle then serves it. Its requests for tools are its output."""
         with contextlib.suppress(UnsupportedError, TargetError):  # Its labels say so.
-            send_again(
-                self._request.call, functools.partial(Tap, self._serving.attachment.runtime.recorder), run.headers
-            )
+            tapped = functools.partial(Tap, self._serving.attachment.runtime.recorder)
+            send_again(self._request.call, tapped, run.headers)
             turns = open_entry_of(run).latest_turns()
             if stable_writes and turns and not turns[-1].requests and turns[-1].state not in BAD_STATES:
                 run.label({FAULT_LABEL: f"it left out the stable bundle's {stable_writes[0]}"})

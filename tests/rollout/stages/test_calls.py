@@ -11,8 +11,10 @@ import httpx2
 import openai
 import pytest
 
+from runfold import Ledger
 from runfold.producers.errors import HostedToolError
-from runfold.rollout import BundleStoppedError
+from runfold.replay.playback import Playback
+from runfold.rollout import BundleStoppedError, Rollout
 from runfold.rollout.stages.traffic import traffic_of
 from runfold.schemas import Api
 from runfold.server.access import Access
@@ -453,3 +455,36 @@ def test_the_server_rolls_a_faulty_canary_back_by_itself(rig_for, provider, ledg
         assert "new" in {served_by() for _ in range(10)}
         eventually(lambda: rig.rollout._log.current().stopped)
         assert served_by() == "old"
+
+
+def test_an_odd_body_is_the_providers_to_refuse(rig_for, provider, ledger):
+    rig_for("tap").at("canary", OTHER)
+    provider.responder = lambda request: Raw(b"{}", 400)
+    odd = [1, "x", [None], {"a": 1}, *([{"function": {"name": [], "parameters": each}}] for each in (7, {}))]
+    fields = ("messages", "tools", "stream", "tool_choice", "response_format", "max_tokens", "previous_response_id")
+    bodies = [{"model": "old-model", "messages": HI, field: value} for field in fields for value in odd]
+    bodies += [
+        {"model": "old-model", "previous_response_id": f"resp_runfold_{each}"} for each in ("ff", "20", "612062")
+    ]
+
+    with ledger.http_client() as client:
+        for number, body in enumerate([*bodies, [], {"model": []}]):
+            path = "responses" if "previous_response_id" in body else "chat/completions"
+            with ledger.run("refunds", run_id=f"r{number}"):
+                assert client.post(f"{provider.url}/v1/{path}", json=body).status_code == 400, body
+
+
+def test_a_translated_run_is_played_back(rig_for, provider, ledger, monkeypatch):
+    rig = rig_for("tap").at("read_only", OTHER)
+    provider.script(wants("find"), wants("cancel"), Reply("No."))
+    assert rig.chat(answered(rig.chat())).content == "No."
+    rig.view()
+
+    with Playback(ledger._runtime, "r") as playback:
+        for name, value in playback.environment.items():
+            monkeypatch.setenv(name, value)
+        with Ledger() as rig.ledger:
+            Rollout(rig.ledger, rig.folder, scripted=True).attach()
+            assert rig.chat(answered(rig.chat())).content == "No."
+
+    assert (playback.summary().is_same, len(provider.requests)) == (True, 3)
