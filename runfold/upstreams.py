@@ -23,7 +23,7 @@ class Upstream:
     url: str
     """An origin: scheme, host and port."""
     key: str | None = field(default=None, repr=False)
-    """For following and cancelling background jobs. The gateway passes on its caller's key, never this one."""
+    """For background jobs and a rollout's targets. Otherwise the gateway passes on its caller's key, never this one."""
 
     @property
     def provider(self) -> str | None:

@@ -43,6 +43,7 @@ class OutgoingRequest:
     """With names in lower case."""
     body: bytes = b""
     """As it is on the wire."""
+    is_on_socket: bool = False
     written: "OutgoingRequest | None" = None
     """The request as its caller wrote it, if a rollout's bundle has made this one of it."""
     replaces: str | None = None

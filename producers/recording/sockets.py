@@ -117,6 +117,7 @@ class SocketRecorder:
         self._recorder, self._check_reply = recorder, check_reply
         path, _, query = target.partition("?")
         self.handshake = OutgoingRequest(Route(purpose=Purpose.UNREAD), SOCKET_METHOD, host, path, query, headers)
+        self.handshake.is_on_socket = True
         self.route = found = route("POST", path, query)
         self.is_read = found.api == Api.OPENAI_RESPONSES and found.purpose is Purpose.CREATE and not found.compaction
         self.reply_headers: Mapping[str, str] = {}

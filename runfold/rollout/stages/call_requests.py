@@ -12,11 +12,12 @@ from runfold.producers.adapters.wire.shapes import Json
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.reply_gate import TranslatorFor
 from runfold.producers.recording.request import OutgoingRequest, body_of
-from runfold.producers.recording.serving import Call, Destination, is_signed, rewritten
+from runfold.producers.recording.serving import Call, Destination, rewritten
 from runfold.producers.tap.served import built_by
 from runfold.rollout.bundles import Bundle, ToolSchema, schemas_of
 from runfold.rollout.portable import Request, ToolSpec, UnsupportedError, native, render
 from runfold.rollout.portable.client import for_client
+from runfold.rollout.portable.request import refusing
 from runfold.rollout.portable.stored_replies import OWN_ID, id_for, unchained
 from runfold.rollout.stages.attached import Serving
 from runfold.rollout.targets import Target
@@ -41,7 +42,7 @@ class CallRequest:
 
     @functools.cached_property
     def tools(self) -> dict[str, ToolSchema]:
-        with contextlib.suppress(TypeError, AttributeError, RecursionError):  # Such tools are the provider's to refuse.
+        with contextlib.suppress(UnsupportedError), refusing():  # Such tools are the provider's to refuse.
             found = functions_of(portable_form(self.api), self.body) if self._is_portable else []
             return schemas_of(ToolSpec.model_construct(**each) for each in found if isinstance(each["name"], str))
         return {}
@@ -65,8 +66,8 @@ class CallRequest:
         own, stays = self.release, self._stays(target)
         if not self.may_use(target):
             raise UnsupportedError([f"A caller needs a Runfold-Token to spend the key of {target.upstream_name}."])
-        if not stays and (is_signed(outgoing) or self.facts.background):
-            raise UnsupportedError(["A signed request or a background job stays at its address."])
+        if not stays and self.facts.background:
+            raise UnsupportedError(["A background job stays at the address that its caller polls."])
         body = self._unchained(target, stays=stays) if self.facts.continues else self.body
         if target.api != self.api:
             return self._translated(bundle, body)
@@ -77,8 +78,6 @@ class CallRequest:
             path = portable_form(self.api).path_with(outgoing.path or "", target.model)
             if patched is self.body and path == outgoing.path:
                 return outgoing, self.call.destination, None
-            if is_signed(outgoing):
-                raise UnsupportedError(["A signed request cannot be changed."])
             return rewritten(outgoing, patched, path), self.call.destination, None
         built, destination = self._built(target.model_copy(update={"options": {}}), _PROBE)
         if self._is_array or (target.provider != "gemini" and (built.route.model or outgoing.route.model)):
@@ -129,6 +128,9 @@ class CallRequest:
         arguments |= conversation_form(target.api).stream_arguments(arguments) if streamed else {}
         method = functools.partial(clients.method(target, is_async=is_async, stream=streamed), **arguments)
         try:
-            return built_by(method, target.upstream_name, is_async=is_async)
+            built, destination = built_by(method, target.upstream_name, is_async=is_async)
         except (TypeError, ValueError) as error:
             raise UnsupportedError([f"The SDK of {target.api} refuses it ({type(error).__name__})."]) from error
+        if built.route.api != target.api:
+            raise UnsupportedError([f"runfold cannot read the replies of {target.model} at {target.upstream_name}."])
+        return built, destination

@@ -25,7 +25,7 @@ from runfold.rollout.stages.state import BundleStoppedError
 from runfold.rollout.targets import TargetError
 from runfold.run import Run, open_entry_of
 from runfold.schemas import Detail, Kind, RunfoldError
-from runfold.schemas.vocabulary import BAD_STATES, SOCKET_METHOD
+from runfold.schemas.vocabulary import BAD_STATES
 from runfold.workflows.hosted.policy import hosted_policy_of, only_reads
 from runfold.workflows.hosted.read_only import is_harmless
 
@@ -38,7 +38,7 @@ class BundleCalls:
 
     def admit(self, outgoing: OutgoingRequest) -> None:
         is_refused = self._serving.hands_over and not is_harmless(outgoing)
-        if is_refused or outgoing.route.batch or outgoing.method == SOCKET_METHOD:
+        if is_refused or outgoing.route.batch or outgoing.is_on_socket:
             self._serving.move_to_stable("unsupported")
 
     def first_attempt(self, entry: OpenEntry, call: Call) -> Attempt | None:
@@ -47,9 +47,10 @@ class BundleCalls:
             return None
         offers, policy = offers_in(request.api, request.body), hosted_policy_of(entry)
         has_effects = bool(request.body.get("conversation")) or not all(only_reads(each, policy) for each in offers)
-        if serving.hands_over and (has_effects or not request.body):
+        is_served, is_fixed = serving.serves(request.facts.model), is_signed(call.outgoing)
+        if (is_served and is_fixed) or (serving.hands_over and (has_effects or not request.body)):
             serving.move_to_stable("unsupported")
-        return _ServedCall(serving, request, has_effects).attempt() if serving.serves(request.facts.model) else None
+        return _ServedCall(serving, request, has_effects).attempt() if is_served and not is_fixed else None
 
 
 class _ServedCall:
@@ -86,8 +87,8 @@ class _ServedCall:
     def _check(self, assignment: Assignment, bundle: Bundle) -> None:
         serving, request, drift = self._serving, self._request, self._serving.attachment.assigner.drift
         tools = {} if serving.tools else request.tools  # Guarded ones were fitted as the entry began.
-        if assignment.role != "stable" and (is_signed(request.call.outgoing) or request.facts.background):
-            raise UnsupportedError(["A candidate serves no signed request, and no background job."])
+        if assignment.role != "stable" and request.facts.background:
+            raise UnsupportedError(["The reply of a background job cannot be held back."])
         if assignment.is_read_only and self._has_effects:
             raise UnsupportedError(["It could have an effect at the provider."])
         if tools and assignment.role != "stable" and not drift.admits(bundle, tools):

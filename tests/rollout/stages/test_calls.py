@@ -174,13 +174,12 @@ def test_another_upstream_gets_its_own_key_and_its_redirect_is_not_passed_on(rig
     assert provider.requests == []
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_loop_goes_through_another_api(rig, provider, stream):
+def test_a_tool_loop_goes_through_another_api(rig, provider):
     rig.at("canary", OTHER)
     provider.script(HttpError(529, retry_after=0.01), wants("cancel", text="One moment."), Reply(["Can", "celled."]))
 
-    first = rig.chat(stream=stream)
-    assert (first.content, rig.chat(answered(first), stream=stream).content) == ("One moment.", "Cancelled.")
+    first = rig.chat(stream=True)
+    assert (first.content, rig.chat(answered(first)).content) == ("One moment.", "Cancelled.")
 
     last = provider.requests[-1]
     assert (last.api, OUR_KEY in str(last.headers), KEY in str(last.headers)) == (Api.ANTHROPIC_MESSAGES, True, False)
@@ -275,9 +274,9 @@ def test_a_conversation_that_is_continued_by_id_outlives_a_translation_and_a_rol
     assert all(word in json.dumps(last["input"]) for word in ("First", "One.", "Second", "Two.", "Third"))
 
 
-@pytest.mark.parametrize("new", [SAME, OTHER])
-def test_a_read_only_candidate_may_ask_for_declared_reads_only(rig, provider, new):
-    rig.at("read_only", new)
+@pytest.mark.parametrize(("way", "new"), [("tap", OTHER), ("gateway", SAME)])
+def test_a_read_only_candidate_may_ask_for_declared_reads_only(rig_for, provider, way, new):
+    rig = rig_for(way).at("read_only", new)
     provider.script(wants("find"), wants("cancel", text="Secret."), wants("cancel", note="As asked."), Reply("Done."))
 
     found = rig.chat(stream=True)
@@ -302,9 +301,9 @@ def test_a_read_only_candidate_that_fails_or_wants_another_write_is_at_fault_uns
     }
 
 
-@pytest.mark.parametrize("new", [SAME, OTHER])
-def test_shadows_end_and_are_compared_by_their_writes(rig, provider, new):
-    rig.at("shadow", new)
+@pytest.mark.parametrize(("way", "new"), [("tap", SAME), ("gateway", OTHER)])
+def test_shadows_end_and_are_compared_by_their_writes(rig_for, provider, way, new):
+    rig = rig_for(way).at("shadow", new)
     replies = {
         "r": (
             wants("find"),
@@ -344,16 +343,14 @@ def test_shadows_end_and_are_compared_by_their_writes(rig, provider, new):
     )
 
 
-@pytest.mark.parametrize("stage", ["shadow", "read_only"])
-def test_a_request_with_hosted_effects_is_sent_once_and_by_the_stable_bundle(rig, provider, stage):
-    rig.at(stage, *["api = 'openai.responses'"] * 2, tools=())
+@pytest.mark.parametrize(("way", "stage"), [("tap", "shadow"), ("gateway", "read_only")])
+def test_a_request_with_hosted_effects_is_sent_once_and_by_the_stable_bundle(rig_for, provider, way, stage):
+    rig = rig_for(way).at(stage, *["api = 'openai.responses'"] * 2, tools=())
     provider.script(Reply("Done."))
 
     with rig.sdks() as sdks:
         sdks.openai.responses.create(model="old-model", input="Order tea", tools=[MCP])
 
-    if stage == "shadow":
-        eventually(lambda: rig.ledger.view("r~shadow"))
     assert (rig.view().state, rig.models, rig.traffic().faults) == ("completed", ["old-model"], {})
 
 
@@ -410,6 +407,17 @@ def test_batches_and_signed_requests_are_not_the_candidates(rig_for, provider, l
 
     assert [rig.view(run_id).labels["rollout.moved"] for run_id in "rs"] == ["unsupported"] * 2
     assert (provider.requests[-1].json, rig.traffic().sound, rig.traffic().faults) == (call, [], {})
+
+
+def test_a_call_on_a_socket_is_not_the_candidates(rig, provider):
+    rig.at("canary", *["api = 'openai.responses'"] * 2, tools=())
+    provider.script(Reply("Hello."))
+
+    with rig.sdks() as sdks, sdks.openai.responses.connect(extra_headers=sdks.openai._custom_headers) as connection:
+        connection.response.create(model="old-model", input="Hi")
+        next(event for event in connection if event.type == "response.completed")
+
+    assert (rig.models, rig.view().labels["rollout.moved"]) == (["old-model"], "unsupported")
 
 
 def test_a_caller_without_a_token_spends_no_key_of_the_servers(rig_for, provider):
