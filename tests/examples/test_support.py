@@ -21,6 +21,7 @@ from tests.log.kafka.support import Worker, environment, eventually, settings_fo
 from tests.paths import ROOT
 
 GUIDE = (ROOT / "docs/guides/chat-application.md").read_text("utf-8")
+APP = "runfold.examples.support.app:app"
 ASKING = "I am asking for your refund. Above 50.00, a colleague has to approve it."
 WAITING = "Your refund still waits for a colleague's approval. I will write here as soon as I know."
 PAID = "Good news: 240.00 for order 1042 is on its way back."
@@ -37,14 +38,18 @@ class Site:
         self.settings, self.folder, self.stack = settings, folder, stack
         self.ledger = stack.enter_context(Ledger(settings))
 
-    def start(self, start="python -m runfold.examples.support", **variables):
+    def start(self, start="python -m runfold.examples.support", app=APP, **variables):
         log, variables = self.folder / "app.log", environment(self.settings) | variables
         with log.open("w") as file:
-            arguments = [*command(start), "--port", "0"]
+            arguments = [*command(start, **{APP: app}), "--port", "0"]
             self.process = subprocess.Popen(arguments, env=variables, cwd=self.folder, stdout=file, stderr=file)
         self.stack.callback(lambda process=self.process: (process.kill(), process.wait(), print(log.read_text())))
         eventually(lambda: "running on" in log.read_text() or self.process.poll() is not None)
         (self.url,) = re.findall(r"running on (\S+)", log.read_text())
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
 
     def customer(self):
         client = self.stack.enter_context(httpx2.Client(base_url=self.url, timeout=60))

@@ -1,0 +1,191 @@
+"""The guide that moves the chat to another provider, by its own commands, files and edits."""
+
+import itertools
+import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+from hashlib import sha256
+
+import pytest
+
+from runfold.examples.support.scripted import respond
+from runfold.rollout.stages.assignment import candidate_assignment
+from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.verifying.scripted import ProbeResponder
+from runfold.schemas import Api
+from runfold.testing import HttpError, Reply
+from tests.cli.conftest import Cli
+from tests.consumers.notifications.support import Inbox
+from tests.examples.test_support import site  # noqa: F401
+from tests.log.kafka.support import environment, eventually
+from tests.paths import ROOT
+
+GUIDE = (ROOT / "docs/guides/first-rollout.md").read_text("utf-8")
+INSULT = "Find it yourself, idiot."
+TEA = "Order 1041 is Green tea, for 19.00."
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", GUIDE, re.DOTALL)
+
+
+def as_responses(request):
+    """Returns a request to Anthropic as the example's scripted model reads one."""
+    items = []
+    for message in request.json["messages"]:
+        content = message["content"]
+        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            if block["type"] == "text":
+                items.append({"role": message["role"], "content": block["text"]})
+            elif block["type"] == "tool_result":
+                items.append({"type": "function_call_output", "output": block["content"]})
+    return replace(request, body=json.dumps({"input": items}).encode())
+
+
+class Models:
+    """Both models do as the example's does, and `flaw` may change each of the candidate's answers."""
+
+    def __init__(self):
+        self.flaw, self._probes = None, ProbeResponder()
+
+    def __call__(self, request):
+        if probe := self._probes(request):
+            return probe
+        is_candidate = request.api == Api.ANTHROPIC_MESSAGES
+        reply = replace(respond(as_responses(request) if is_candidate else request), delay=0, model=request.model)
+        return self.flaw(reply) if is_candidate and self.flaw and not reply.tool_calls else reply
+
+
+def rude(reply):
+    return Reply(["".join(reply.text), " ", INSULT], model=reply.model)
+
+
+def failing(reply):
+    return HttpError(400, "The model is broken.")
+
+
+class Reader:
+    """Follows the guide."""
+
+    def __init__(self, site):  # noqa: F811
+        self.site, self.ledger, self._chats = site, site.ledger, itertools.count(1)
+        self.unused = {line for block in blocks("sh") for line in block.splitlines() if line.startswith("runfold ")}
+
+    def run(self, words, exits=0):
+        (line,) = (line for block in blocks("sh") for line in block.splitlines() if words in line)
+        self.unused.discard(line)
+        return Cli()(*shlex.split(line)[1:], exits=exits).output
+
+    def status(self):
+        return Cli().json("rollout", "status", "rollout")
+
+    def advance(self, stage):
+        eventually(lambda: not self.status()["traffic"]["pending"])
+        self.run(f"--to {stage}")
+
+    def edit_application(self):
+        """Returns how many lines it changed."""
+        path, changed = self.site.folder / "app.py", 0
+        for lines in map(str.splitlines, blocks("diff")):
+            old, new = ("".join(f"{line[1:]}\n" for line in lines if line[0] != other) for other in "+-")
+            assert path.read_text().count(old) == 1
+            path.write_text(path.read_text().replace(old, new))
+            changed += sum(line[0] != " " for line in lines)
+        return changed
+
+    def ask(self, customer, question, chat=None):
+        """Returns the chat's run, once the entry that got the question has left it."""
+        chat = chat or next(self._chats)
+        earlier = [run for run in self.ledger.runs(workflow="support", limit=1000) if run.run_id.endswith(f"-{chat}")]
+        entries = len(self.ledger.view(earlier[0].run_id).entries) if earlier else 0
+        customer.post(f"/chats/{chat}", json={"question": question}).raise_for_status()
+
+        def left():
+            for run in self.ledger.runs(workflow="support", limit=10):
+                if run.run_id.endswith(f"-{chat}") and len((view := self.ledger.view(run.run_id)).entries) > entries:
+                    return view if view.calls and all(entry.closed_at for entry in view.entries) else None
+            return None
+
+        return eventually(left)
+
+    def customer_of_the_candidate(self):
+        """Returns a customer who is within every share that the guide sets, so that few chats are needed."""
+        state = RolloutLog(self.ledger, "support", scripted=False).current()
+        narrowest = replace(state, candidate=replace(state.candidate, percent=25))
+        logins = (f"{number:032}" for number in itertools.count())
+        login = next(each for each in logins if candidate_assignment(narrowest, sha256(each.encode()).hexdigest()[:32]))
+        customer = self.site.customer()
+        customer.cookies = {"login": login}
+        return customer
+
+
+@pytest.fixture
+def reader(site, provider, monkeypatch):  # noqa: F811
+    for name in ("app.py", "page.html", "policy.cedar", "shop.py"):
+        shutil.copy(ROOT / "examples/support" / name, site.folder)
+    monkeypatch.setattr(
+        "runfold.testing.provider.SCRIPTED_HEADER", "x-stands-in"
+    )  # Or it vouches for a rehearsal only.
+    monkeypatch.chdir(site.folder)
+    provider.responder = Models()
+    variables = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_API_KEY": "unused", "RUNFOLD_POLICY": "policy.cedar"}
+    for name in ("OPENAI", "ANTHROPIC"):
+        variables |= {f"RUNFOLD_{name}_URL": provider.url, f"RUNFOLD_{name}_API_KEY": "test-key-0a1b2c3d"}
+    for name, value in (environment(site.settings) | variables).items():
+        monkeypatch.setenv(name, value)
+    return Reader(site), variables
+
+
+@pytest.mark.parametrize(("site", "flaw"), [("embedded", rude), ("kafka", failing)], indirect=["site"])
+def test_the_guide_ends_in_a_canary_that_rolls_back_by_itself(site, reader, provider, flaw):  # noqa: F811
+    (reader, variables), models = reader, provider.responder
+    site.start("uvicorn", app="app:app", **variables)
+    ann = site.customer()
+    for question in ("How do I brew it?", "Where is 1041?"):
+        reader.ask(ann, question)
+    waiting = reader.ask(ann, "Please refund order 1042.")
+    site.ledger.approvals.grant(waiting.tools[-1].approval_id, actor="ann")
+    eventually(lambda: site.ledger.view(waiting.run_id).state == "completed")
+
+    reader.run("rollout init")
+    (table,), (function,) = blocks("toml"), blocks("python")
+    with (site.folder / "rollout/manifest.toml").open("a") as manifest:
+        manifest.write(f"\n{table}")
+    (site.folder / "rollout/judges.py").write_text(function)
+    assert reader.edit_application() <= 5
+    site.stop()
+    inbox = Inbox()
+    site.stack.callback(inbox.close)
+    site.start("uvicorn", app="app:app", **inbox.variables, **variables)
+    for words in ("rollout adopt", "runfold verify", "rollout start"):
+        reader.run(words)
+
+    models.flaw = rude
+    assert "polite" in reader.run("runfold eval", exits=1)
+    assert {run.state for run in site.ledger.runs(labels={"evaluation.role": "candidate"})} == {"completed"}
+    reader.run("runfold decide", exits=1)
+    models.flaw = None
+    for words in ("runfold eval", "runfold decide", "--to evaluation", "--to shadow", "rollout status"):
+        reader.run(words)
+
+    bob = reader.customer_of_the_candidate()
+    for stage, api in (("read_only", "openai.responses"), ("canary", "anthropic.messages")):
+        reader.run(f"--to {stage}", exits=1)
+        runs = [reader.ask(bob, "Where is 1041?") for _ in range(21)]
+        assert (runs[-1].calls[-1].api, runs[-1].calls[-1].text) == (api, TEA)
+        reader.advance(stage)
+    eventually(lambda: reader.ask(bob, "Hello.").labels["rollout.role"] == "canary")
+
+    models.flaw = flaw
+    refunded = reader.ask(bob, "Please refund order 1041.", chat=1000)
+    assert (refunded.calls[0].api, refunded.state == "completed") == ("anthropic.messages", flaw is rude)
+    eventually(lambda: reader.ask(bob, "Where is 1041?").labels["rollout.role"] == "stable")
+
+    assert reader.status()["candidate"] is None
+    assert re.search(r"runfold +roll back .* runs had a fault", reader.run("rollout history"))
+    assert [each["bundle"] for each in eventually(lambda: inbox.items("rollout.rolled_back"))] == ["claude-sonnet-5"]
+    again = reader.ask(bob, "Refund 1041 again, please.", chat=1000)
+    assert (again.calls[-1].api, again.calls[-1].text[:9]) == ("openai.responses", "Good news")
+    assert (site.refunds(), reader.unused) == ([("1042", 24_000), ("1041", 1_900)], set())
