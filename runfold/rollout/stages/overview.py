@@ -35,11 +35,8 @@ class Step(View):
 
     def runs(self, workflow: str, tenant: str | None) -> RunFilter:
         """Returns the filter of the candidate's runs. Its times keep a list from reading any other period's."""
-        since, until, labels = (
-            self.since - _SLACK,
-            self.until and self.until + _SLACK,
-            {STEP_LABEL: self.candidate.step},
-        )
+        since, until = self.since - _SLACK, self.until and self.until + _SLACK
+        labels = {STEP_LABEL: self.candidate.step}
         return RunFilter(workflow=workflow, tenant=tenant, labels=labels, since=since, until=until)
 
 
@@ -68,9 +65,9 @@ def steps_of(state: RolloutState) -> dict[str, Step]:
 
 def sides_of(rollout_log: RolloutLog, state: RolloutState, step: Step, tenant: str | None = None) -> Sides:
     """Returns both sides' figures, as far as the runs are folded."""
-    runtime, since, runs = runtime_of(rollout_log.ledger), step.since, tables.runs.c
+    runtime, runs = runtime_of(rollout_log.ledger), tables.runs.c
     ours = runtime.queries.page(limit=LATEST_RUNS, **step.runs(rollout_log.workflow, tenant))
-    since, candidates = ours.items[-1].started_at if ours.next else since, ours.items
+    since, candidates = ours.items[-1].started_at if ours.next else step.since, ours.items
     theirs, stable = [run.labels[TWIN_LABEL] for run in candidates if TWIN_LABEL in run.labels], {ROLE_LABEL: "stable"}
     if step.candidate.stage != Stage.SHADOW:
         wanted = RunFilter(workflow=rollout_log.workflow, tenant=tenant, labels=stable, since=since, until=step.until)
