@@ -5,7 +5,7 @@ import bisect
 import random
 import statistics
 
-from runfold.rollout.stages.sequential import breach, first_runs
+from runfold.rollout.stages.stopping import breach, first_runs
 
 
 def stopped_after(are_bad: list[bool], allowed: float) -> int | None:

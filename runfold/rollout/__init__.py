@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     from runfold.rollout.manifest import Manifest
     from runfold.rollout.routing import NoRouteError, Router, route
     from runfold.rollout.stages.application import Served, Session
-    from runfold.rollout.stages.bar import ScoreBar
     from runfold.rollout.stages.rollout import Rollout
-    from runfold.rollout.stages.state import BundleStoppedError, RolloutError, Stage
+    from runfold.rollout.stages.state import BundleStoppedError, RolloutError, ScoreBar, Stage
     from runfold.rollout.targets import Clients, Target
     from runfold.rollout.verifying import verify
 
@@ -54,7 +53,7 @@ _MODULES = {
     "Rollout": "stages.rollout",
     "RolloutError": "stages.state",
     "Router": "routing",
-    "ScoreBar": "stages.bar",
+    "ScoreBar": "stages.state",
     "Served": "stages.application",
     "Session": "stages.application",
     "Stage": "stages.state",

@@ -10,7 +10,7 @@ import pytest
 
 from runfold import Ledger
 from runfold.rollout import Manifest
-from runfold.rollout.stages.bar import ScoreBar
+from runfold.rollout.stages.state import ScoreBar
 from runfold.testing import HttpError, Reply, ScriptedProvider, Usage
 from runfold.workflows import converse
 from tests.rollout.stages.staging import put_at, write_folder

@@ -11,7 +11,7 @@ from runfold.consumers.inline import folding
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.sides import side_of
 from runfold.rollout import Rollout
-from runfold.rollout.stages import overview
+from runfold.rollout.stages import traffic
 from runfold.runtime.access import runtime_of
 from runfold.server import rollouts
 from runfold.server.access import Access
@@ -115,7 +115,7 @@ def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, mo
     print_status(status, as_json=False)
     assert "stars (users' feedback), mean" in capsys.readouterr().out
 
-    monkeypatch.setattr(overview, "MAX_STABLE_RUNS", 1)
+    monkeypatch.setattr(traffic, "MAX_STABLE_RUNS", 1)
     latest = next(place for place, run in enumerate(runs) if run.labels["rollout.role"] == "stable")
     capped = world.rollout.status().sides
     assert (capped.since, capped.stable.runs, capped.candidate.runs) == (runs[latest].started_at, 1, latest)

@@ -13,9 +13,8 @@ from runfold.cli.render.sides import print_sides
 if TYPE_CHECKING:
     from runfold.rollout import Rollout
     from runfold.rollout.stages.admin import BundleStatus, RolloutStatus
-    from runfold.rollout.stages.bar import ScoreBar
     from runfold.rollout.stages.rollback import RollbackReport
-    from runfold.rollout.stages.state import RolloutEvent, Stage
+    from runfold.rollout.stages.state import RolloutEvent, ScoreBar, Stage
     from runfold.rollout.stages.traffic import ScoreCount
 
 _SCRIPTED: Final = ("Scripted provider: this is a rehearsal, and says nothing of real providers.", "yellow")

@@ -8,7 +8,7 @@ from runfold.cli.output.phrases import listed
 
 if TYPE_CHECKING:
     from runfold.projections.views.sides import Side
-    from runfold.rollout.stages.overview import Sides
+    from runfold.rollout.stages.traffic import Sides
 
 _COLUMNS: Final = (Column("STABLE", numeric=True), Column("CANDIDATE", numeric=True), Column("FIGURE"))
 _SOURCES: Final = {

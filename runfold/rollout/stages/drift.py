@@ -8,7 +8,6 @@ processes with old and new code write it once. Runs' labels, and no record, say 
 import concurrent.futures
 import contextlib
 import logging
-import secrets
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -16,8 +15,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from runfold.rollout.bundles import Bundle, ToolSchema, shape_of, tool_changes
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import RolloutAction, RolloutChange, RolloutEvent
-from runfold.runtime.access import runtime_of
+from runfold.rollout.stages.state import RolloutAction, RolloutEvent
 from runfold.schemas import RunfoldError
 from runfold.util.config_files import digest
 from runfold.workflows.invocation import in_thread
@@ -50,12 +48,11 @@ class Fitted(NamedTuple):
 
 class Drift:
     def __init__(self, rollout_log: RolloutLog) -> None:
-        self._log = rollout_log
-        self._retry_at: dict[str, float] = {}
+        self._log, self._retry_at = rollout_log, dict[str, float]()
 
     def admits(self, candidate: Bundle, tools: Tools) -> bool:
         """Returns whether the candidate may serve with these tools. If not, that is recorded, and stable serves."""
-        if runtime_of(self._log.ledger).recorder.playback or self._allows(candidate, tools):
+        if self._log.runtime.recorder.playback or self._allows(candidate, tools):
             return True
         self.fit(candidate, tools)
         return False
@@ -73,9 +70,7 @@ class Drift:
         return Fitted(fitted, fitted.labels | {ORIGIN_LABEL: bundle.version, TOOLS_LABEL: name})
 
     def accept(self, stable: Bundle, tools: Tools, actor: str, reason: str) -> RolloutEvent:
-        change = self._change(RolloutAction.ACCEPT_TOOLS, stable, stable.with_tools(tools))
-        self._log.write(KIND, name := secrets.token_hex(6), change, actor, reason)
-        return next(each for each in self.events() if each.id == name)
+        return self._log.append(self._change("accept_tools", stable, stable.with_tools(tools)), actor, reason, KIND)
 
     def events(self) -> list[RolloutEvent]:
         return self._log.events(KIND)
@@ -109,11 +104,13 @@ class Drift:
         while more := {end for _, ends, _ in seen + recorded if related & {*ends} for end in ends} - related:
             related |= more
         since = [at for at, ends, _ in seen if ends[-1] in related][RECENT_RUNS - 1 : RECENT_RUNS]
-        since += [each.at for each in events if each.act == RolloutAction.ACCEPT_TOOLS]
+        since += [each.at for each in events if each.act == "accept_tools"]
         used = {ends[-1]: run_id for at, ends, run_id in recorded + seen if not since or at >= max(since)}
         known: dict[str, Tools] = {own: bundle.tools}
-        for stored in [*self._log.cached().bundles.values(), *(each.bundle or {} for each in events)]:
-            known.pop(name := self._id(tools := _tools_in(stored)), None)
+        stored: list[Any] = [*self._log.cached().bundles.values(), *(each.bundle for each in events)]
+        for each in stored:
+            tools = {name: ToolSchema.model_construct(**tool) for name, tool in each["tools"].items()}
+            known.pop(name := self._id(tools), None)
             known[name] = tools
         unknown = {run_id: None for name, run_id in used.items() if name in related - known.keys()}
         return {name: tools for name, tools in known.items() if name in related & used.keys()} | unknown
@@ -121,39 +118,39 @@ class Drift:
     def _allows(self, bundle: Bundle, tools: Tools) -> bool:
         if self._id(tools) == self._id(bundle.tools) or (shape := shape_of(tools)) == shape_of(bundle.tools):
             return True
-        return any(each.act == RolloutAction.ACCEPT_TOOLS and each.evidence["shape"] == shape for each in self.events())
+        return any(each.act == "accept_tools" and each.evidence["shape"] == shape for each in self.events())
 
     def _id(self, tools: Tools) -> str:
         offered = {name: [tool.description, tool.parameters] for name, tool in tools.items()}
         return digest([self._log.workflow, self._log.scripted, offered])
 
     def _is_due(self, name: str) -> bool:
-        if self._log.has(KIND, name):
-            return False
+        """Returns whether to try to record the change now. A try that fails is repeated after a minute."""
         now = time.monotonic()
         self._retry_at = {each: at for each, at in self._retry_at.copy().items() if at > now}
-        is_due = name not in self._retry_at and len(self._retry_at) < MOST_A_DAY
-        if is_due:
-            self._retry_at[name] = now + _RETRY_S
-        return is_due
+        if name in self._retry_at or len(self._retry_at) >= MOST_A_DAY or name in (e.id for e in self.events()):
+            return False
+        self._retry_at[name] = now + _RETRY_S
+        return True
 
     def _record(self, name: str, bundle: Bundle, fitted: Bundle) -> None:
-        change, yesterday = self._change(RolloutAction.NEW_TOOLS, bundle, fitted), datetime.now(UTC) - timedelta(1)
+        change, yesterday = self._change("new_tools", bundle, fitted), datetime.now(UTC) - timedelta(1)
         try:
             self._log.current()
-            if not self._log.has(KIND, name) and sum(each.at > yesterday for each in self.events()) < MOST_A_DAY:
-                self._log.write(KIND, name, change, "runfold", str(change.evidence["changes"]))
+            times = {each.id: each.at for each in self.events()}
+            if name not in times and sum(at > yesterday for at in times.values()) < MOST_A_DAY:
+                self._log.append(change, "runfold", str(change.evidence["changes"]), KIND, name)
         except RunfoldError as error:
             logger.warning("The tools of %s have changed, which is not recorded yet. %s", bundle.workflow, error)
 
-    def _change(self, act: RolloutAction, before: Bundle, after: Bundle) -> RolloutChange:
+    def _change(self, act: RolloutAction, before: Bundle, after: Bundle) -> RolloutEvent:
         evidence = {
             "changes": " ".join(tool_changes(before.tools, after.tools))[:1000] or "They are the stable bundle's.",
             "tools": f"{self._id(before.tools)}-{self._id(after.tools)}",
             "shape": shape_of(after.tools),
         }
         whose = {"workflow": self._log.workflow, "scripted": self._log.scripted, "after": 0}
-        return RolloutChange.model_validate(whose | after.as_logged() | {"act": act, "evidence": evidence})
+        return RolloutEvent.model_validate(whose | after.as_logged() | {"act": act, "evidence": evidence})
 
 
 def as_served(ledger: "Ledger", bundle: Bundle, *, scripted: bool) -> Bundle:
@@ -163,7 +160,3 @@ def as_served(ledger: "Ledger", bundle: Bundle, *, scripted: bool) -> Bundle:
     """
     logs = [RolloutLog(ledger, bundle.workflow, scripted=each) for each in (scripted, not scripted)]
     return next((Drift(each).current(bundle) for each in logs if each.current().stable), bundle)
-
-
-def _tools_in(stored: Mapping[str, Any]) -> Tools:
-    return {name: ToolSchema.model_construct(**tool) for name, tool in stored["tools"].items()}

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Final, Literal, NamedTuple
@@ -13,7 +12,8 @@ from runfold.projections.store import tables
 from runfold.projections.store.database import among
 from runfold.projections.views.models import CallView, RunSummary, RunView
 from runfold.projections.views.queries import Queries
-from runfold.rollout.stages.agreement import unmatched_write
+from runfold.projections.views.sides import is_among
+from runfold.rollout.stages.agreement import Writes, disagreement, unmatched_write
 from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL, MOVED_LABEL
 from runfold.schemas import Access, Reason, State
 from runfold.schemas.names import TWIN_LABEL
@@ -40,7 +40,6 @@ _NO_MODELS_DOING: Final = {
 """By a state's reason, a tool's error code or an exception's type."""
 _CANNOT_ASK: Final = ("UnsupportedError", "NotPortableError", "BundleError", "TargetError")
 _OUTAGES: Final = (Reason.CONNECTION_FAILED, Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.PROVIDER_ERROR)
-_BOTH_SIDES: Final = "the stable bundle failed too"
 _NEIGHBOURS: Final = 20
 _PERIOD: Final = timedelta(hours=1)
 _G_BEYOND_CHANCE: Final = 11.0
@@ -66,90 +65,17 @@ class Outcome(NamedTuple):
 
 
 _SOUND, _PENDING = Outcome("sound"), Outcome("pending")
+_BOTH_FAILED: Final = Outcome("excused", "the stable bundle failed too")
 
 
-class Outcomes:
-    """Reads each run once for each of its revisions. Threads may share it."""
-
-    def __init__(self, queries: Queries) -> None:
-        self._queries = queries
-        self._outcome = functools.lru_cache(20_000)(self._read)
-        self._cause = functools.lru_cache(20_000)(
-            lambda run_id, _: _cause_of(run) if (run := queries.view(run_id)) else None
-        )
-
-    def of(self, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
-        twins = list(map(twin_of, runs))
-        with self._queries.database.reading() as db:
-            found = db.execute(sa.select(_runs.run_id, _runs.revision).where(among(db, _runs.run_id, twins)))
-            revisions = {row.run_id: row.revision for row in found}
-        outcomes = [
-            self._outcome(run.run_id, model, (run.started_at, run.revision, revisions.get(twin)))
-            for run, twin in zip(runs, twins, strict=True)
-        ]
-        shared = set(self._shared(runs[0].workflow, outcomes)) if runs else ()
-        return [Outcome("excused", _BOTH_SIDES) if each in shared else each for each in outcomes]
-
-    def _read(self, run_id: str, model: str, _revisions: object) -> Outcome:
-        asked = sa.select(tables.calls.c.run_id, tables.calls.c.requested_model).distinct()
-        family = sa.select(_runs.run_id).where((_runs.run_id == run_id) | (_runs.parent_run_id == run_id))
-        with self._queries.database.reading() as db:
-            calls = db.execute(asked.where(tables.calls.c.run_id.in_(family))).all()
-        callers = tuple(caller for caller, requested in calls if _is_model(requested, model))
-        if (run := self._queries.summary(run_id)) is None:
-            return _PENDING
-        outcome = self._by_labels(run) or self._by_view(run, model, callers)
-        return Outcome("idle") if outcome == _SOUND and not callers else outcome._replace(callers=callers)
-
-    def _by_labels(self, run: RunSummary) -> Outcome | None:
-        moved = run.labels.get(MOVED_LABEL)
-        if fault := run.labels.get(FAULT_LABEL):
-            return Outcome("fault", fault)
-        if moved in ("unsupported", "stopped"):
-            return Outcome("excused", f"it moved to the stable bundle ({moved})")
-        if moved == "write":
-            return _PENDING if run.state in WORKING else _unmatched(run, run) or _SOUND
-        return _SOUND if run.state == State.COMPLETED and not (moved or is_shadow(run)) else None
-
-    def _by_view(self, summary: RunSummary, model: str, callers: Collection[str]) -> Outcome:
-        if (run := self._queries.view(summary.run_id)) is None:
-            return _PENDING
-        if MOVED_LABEL in run.labels:
-            return _failed_over(run)
-        role = run.labels.get(ROLE_LABEL)
-        if run.state in IN_FLIGHT:
-            goes_on = role != "shadow" and run.state in WORKING and len(run.entries) > 1 and not run.bad_calls
-            return _SOUND if goes_on and not any(each.error for each in run.entries) else _PENDING
-        twin = None if role == "canary" else self._queries.view(twin_of(run))
-        held = [use for use in run.tools if use.error and use.error.code == READ_ONLY.code]
-        if (twin.state in WORKING) if twin else (role == "shadow" or held):
-            return _PENDING
-        if run.state != State.COMPLETED and not (held and _ended_at_a_refusal(run)):
-            return _failed(run, twin, model, callers)
-        if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
-            return Outcome("fault", "a request of its own was held back, so it shows nothing")
-        fault = twin and _disagreement(run, twin, was_held=bool(held))
-        return Outcome("fault", fault) if fault else (twin and _unmatched(run, twin)) or _SOUND
-
-    def _shared(self, workflow: str | None, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
-        """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
-        by_cause, ended = defaultdict(list), sum(each.kind in ("sound", "fault") for each in outcomes)
-        for each in outcomes:
-            if each.cause and each.at:
-                by_cause[each.cause].append((each, self._stable_runs_around(workflow, each.at)))
-        for cause, faults in by_cause.items():
-            stable = {run_id: its for _, around in faults for run_id, its in around.items()}
-            if not _is_clearly_more(len(faults), ended, list(stable.values()).count(cause), len(stable)):
-                yield from (fault for fault, around in faults if cause in around.values())
-
-    def _stable_runs_around(self, workflow: str | None, at: datetime) -> dict[str, Cause | None]:
-        stable = sa.select(_runs.run_id, _runs.revision, _runs.state).filter_by(workflow=workflow).limit(_NEIGHBOURS)
-        stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state + "" != State.IN_PROGRESS)
-        before = stable.where(_runs.started_at.between(at - _PERIOD, at)).order_by(_runs.started_at.desc())
-        after = stable.where(_runs.started_at.between(at, at + _PERIOD)).order_by(_runs.started_at)
-        with self._queries.database.reading() as db:
-            rows = [*db.execute(before), *db.execute(after)]
-        return {id: self._cause(id, revision) if state in BAD_STATES else None for id, revision, state in rows}
+def outcomes_of(queries: Queries, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
+    """Returns each run's outcome. A run is read once for each of its revisions, and of its twin's."""
+    with queries.database.reading() as db:
+        found = sa.select(_runs.run_id, _runs.revision).where(among(db, _runs.run_id, list(map(twin_of, runs))))
+        twins = {row.run_id: row.revision for row in db.execute(found)}
+    outcomes = [_read(queries, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
+    shared = set(_shared(queries, runs[0].workflow, outcomes)) if runs else ()
+    return [_BOTH_FAILED if each in shared else each for each in outcomes]
 
 
 def is_shadow(run: RunSummary) -> bool:
@@ -161,8 +87,50 @@ def twin_of(run: RunSummary) -> str:
     return run.labels.get(TWIN_LABEL) or twin_id(run.run_id, "stable")
 
 
-def _is_model(requested: str | None, model: str) -> bool:
-    return (requested or "").rpartition("/")[2] == model.rpartition("/")[2]  # An SDK may add or drop a path.
+@functools.lru_cache(20_000)
+def _read(queries: Queries, run_id: str, model: str, _revisions: object) -> Outcome:
+    asked = sa.select(tables.calls.c.run_id, tables.calls.c.requested_model).distinct()
+    family = sa.select(_runs.run_id).where((_runs.run_id == run_id) | (_runs.parent_run_id == run_id))
+    with queries.database.reading() as db:
+        calls = db.execute(asked.where(tables.calls.c.run_id.in_(family))).all()
+    callers = tuple(caller for caller, requested in calls if is_among(requested, model))
+    outcome = _by_labels(run) if (run := queries.summary(run_id)) else None
+    outcome = outcome or (_by_view(queries, view, model, callers) if (view := queries.view(run_id)) else _PENDING)
+    return Outcome("idle") if outcome == _SOUND and not callers else outcome._replace(callers=callers)
+
+
+def _by_labels(run: RunSummary) -> Outcome | None:
+    moved = run.labels.get(MOVED_LABEL)
+    if fault := run.labels.get(FAULT_LABEL):
+        return Outcome("fault", fault)
+    if moved in ("unsupported", "stopped"):
+        return Outcome("excused", f"it moved to the stable bundle ({moved})")
+    if moved == "write":
+        return _PENDING if run.state in WORKING else _by_wanted_writes(run, run)
+    return _SOUND if run.state == State.COMPLETED and not (moved or is_shadow(run)) else None
+
+
+def _by_view(queries: Queries, run: RunView, model: str, callers: Collection[str]) -> Outcome:
+    if MOVED_LABEL in run.labels:
+        return _PENDING if run.state in WORKING else _failed_over(run)
+    if run.state in IN_FLIGHT:
+        goes_on = not is_shadow(run) and run.state in WORKING and len(run.entries) > 1 and not run.bad_calls
+        return _SOUND if goes_on and not any(each.error for each in run.entries) else _PENDING
+    twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
+    held = [use for use in run.tools if use.error and use.error.code == READ_ONLY.code]
+    if (twin.state in WORKING) if twin else (is_shadow(run) or held):
+        return _PENDING
+    raised = {each.error.type for each in run.entries if each.standing and each.error}
+    refused = run.reason == Reason.WRITE_DENIED or (run.reason, raised) == (Reason.ENTRY_RAISED, {"ToolRefusedError"})
+    if run.state != State.COMPLETED and not (held and refused):
+        return _failed(run, twin, model, callers)
+    if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
+        return Outcome("fault", "a request of its own was held back, so it shows nothing")
+    if twin is None or ATTACHED_LABEL in run.labels:  # An attached run's process compared the two, turn by turn.
+        return _by_wanted_writes(run, twin) if twin else _SOUND
+    ours, theirs = _writes(run), _writes(twin)
+    fault = disagreement(ours, theirs & ours if held else theirs)
+    return Outcome("fault", fault) if fault and (theirs or twin.state != State.FAILED) else _SOUND  # It got no further.
 
 
 def _bad_calls(run: RunView) -> list[CallView]:
@@ -197,11 +165,11 @@ def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[
     if why := _NO_MODELS_DOING.get(cause.what):
         return Outcome("excused", why)
     if twin and twin.state in BAD_STATES and _cause_of(twin).what == cause.what:
-        return Outcome("excused", _BOTH_SIDES)
-    if bad and not any(_is_model(call.requested_model, model) for call in bad) and cause.provider:
+        return _BOTH_FAILED
+    if bad and not any(is_among(call.requested_model, model) for call in bad) and cause.provider:
         return Outcome("excused", "a call to another model failed")
     was_asked = set(callers) - {run.run_id} or any(
-        call.started_at >= at and _is_model(call.requested_model, model) for call in run.calls
+        call.started_at >= at and is_among(call.requested_model, model) for call in run.calls
     )
     is_only_raised = entry and entry.error and entry.error.type == cause.what
     if cause.what not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
@@ -212,10 +180,8 @@ def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[
 
 def _failed_over(run: RunView) -> Outcome:
     """Judges a run that moved to the stable bundle, because the candidate had failed in it."""
-    if run.state in WORKING:
-        return _PENDING
     if run.state == State.FAILED and run.bad_calls != 1:
-        return Outcome("excused", _BOTH_SIDES)
+        return _BOTH_FAILED
     call = next((each for each in run.calls if each.state in BAD_STATES), None)
     cause, at = (_cause_of_call(call), call.started_at) if call else (None, None)
     if cause and (why := _NO_MODELS_DOING.get(cause.what)):
@@ -223,33 +189,40 @@ def _failed_over(run: RunView) -> Outcome:
     return Outcome("fault", "it failed, and the stable bundle took over", cause, at)
 
 
-def _ended_at_a_refusal(run: RunView) -> bool:
-    raised = {each.error.type for each in run.entries if each.standing and each.error}
-    return run.reason == Reason.WRITE_DENIED or (run.reason == Reason.ENTRY_RAISED and raised == {"ToolRefusedError"})
-
-
-def _unmatched(run: RunSummary, stable: RunSummary) -> Outcome | None:
+def _by_wanted_writes(run: RunSummary, stable: RunSummary) -> Outcome:
     """Judges a write that the stable bundle has not asked for. It may yet, or it may have failed before it could."""
     if (fault := unmatched_write(run.labels, stable.labels)) and stable.state != State.FAILED:
         return _PENDING if stable.state in IN_FLIGHT else Outcome("fault", fault)
-    return None
+    return _SOUND
 
 
-def _disagreement(run: RunView, twin: RunView, *, was_held: bool) -> str | None:
-    if ATTACHED_LABEL in run.labels:  # Its process compared the two, turn by turn.
-        return None
-    ours, theirs = _writes(run), _writes(twin)
-    if twin.state == State.FAILED and not theirs:  # The stable bundle never got as far.
-        return None
-    if ours - theirs:
-        return f"it wanted a {min(ours - theirs)[0]} that the stable bundle did not"
-    return f"it left out the stable bundle's {min(theirs)[0]}" if theirs and not was_held else None
+def _writes(run: RunView) -> Writes:
+    return {(u.tool, u.operation_id, u.asked_amount) for u in run.tools if u.access == Access.WRITE and u.operation_id}
 
 
-def _writes(run: RunView) -> set[tuple[str, str, int]]:
-    """Returns the run's writes. Two writes agree if they have one business key and one amount. Free text may differ."""
-    writes = (use for use in run.tools if use.access == Access.WRITE)
-    return {(use.tool, use.operation_id, use.asked_amount) for use in writes if use.operation_id}
+def _shared(queries: Queries, workflow: str | None, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
+    ended = sum(each.kind in ("sound", "fault") for each in outcomes)
+    for cause in {each.cause for each in outcomes if each.cause}:
+        faults = [(f, _stable_around(queries, workflow, f.at)) for f in outcomes if f.cause == cause and f.at]
+        stable = {run_id: its for _, around in faults for run_id, its in around.items()}
+        if not _is_clearly_more(len(faults), ended, list(stable.values()).count(cause), len(stable)):
+            yield from (fault for fault, around in faults if cause in around.values())
+
+
+def _stable_around(queries: Queries, workflow: str | None, at: datetime) -> dict[str, Cause | None]:
+    stable = sa.select(_runs.run_id, _runs.revision, _runs.state).filter_by(workflow=workflow).limit(_NEIGHBOURS)
+    stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state + "" != State.IN_PROGRESS)
+    before = stable.where(_runs.started_at.between(at - _PERIOD, at)).order_by(_runs.started_at.desc())
+    after = stable.where(_runs.started_at.between(at, at + _PERIOD)).order_by(_runs.started_at)
+    with queries.database.reading() as db:
+        rows = [*db.execute(before), *db.execute(after)]
+    return {id: _read_cause(queries, id, revision) if state in BAD_STATES else None for id, revision, state in rows}
+
+
+@functools.lru_cache(20_000)
+def _read_cause(queries: Queries, run_id: str, _revision: int) -> Cause | None:
+    return _cause_of(run) if (run := queries.view(run_id)) else None
 
 
 def _is_clearly_more(bad: int, runs: int, stable_bad: int, stable_runs: int) -> bool:

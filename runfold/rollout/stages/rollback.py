@@ -5,8 +5,8 @@ nothing here races with a new write.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from collections.abc import Callable, Iterable
+from typing import Any, Final
 
 import sqlalchemy as sa
 
@@ -15,12 +15,11 @@ from runfold.ops.runs import cancel
 from runfold.producers.recording.entry import SystemEntry
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import approvals, operations, pins, watchers
-from runfold.projections.views.models import RunSummary, View
+from runfold.projections.views.models import View
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import IN_FLIGHT
 from runfold.rollout.stages.state import RolloutEvent
 from runfold.rollout.stages.traffic import await_fold
-from runfold.runtime.access import runtime_of
 from runfold.schemas import Entry, Reason, State
 from runfold.upstreams import Upstreams
 from runfold.workflows.authority.approvals import ApprovalConflictError
@@ -29,11 +28,8 @@ from runfold.workflows.authority.store import Phase
 from runfold.workflows.guard import Guard, contracts_of
 from runfold.workflows.invocation import Invoker
 
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
-
-_BLOCK_CAUSE: Final = "its bundle was stopped"
 _UNSETTLED: Final = (Phase.RUNNING, Phase.IN_DOUBT, Phase.UNCONFIRMED, Phase.DUPLICATED)
+_runs, _jobs = tables.runs.c, tables.objects.c
 
 
 class RollbackReport(View):
@@ -59,63 +55,49 @@ def mirror(rollout_log: RolloutLog, version: str) -> None:
     The block stops writes at once, where the log takes a second. Whoever changes it last has read the log's last
     word, so rivals cannot leave the two apart.
     """
-    tool_context, mirrored = runtime_of(rollout_log.ledger).tool_context, None
-    while tool_context.is_shared and mirrored != (is_stopped := version in rollout_log.current().stopped):
-        (tool_context.authority.block if is_stopped else tool_context.authority.unblock)(
-            rollout_log.scope(version), _BLOCK_CAUSE
-        )
+    context, scope, mirrored = rollout_log.runtime.tool_context, rollout_log.scope(version), None
+    while context.is_shared and mirrored != (is_stopped := version in rollout_log.current().stopped):
+        (context.authority.block if is_stopped else context.authority.unblock)(scope, "its bundle was stopped")
         mirrored = is_stopped
 
 
-def finish_rollback(
-    rollout_log: RolloutLog, event: RolloutEvent, tools: Iterable[Callable[..., Any]]
-) -> RollbackReport:
-    state, version = rollout_log.cached(), event.version or ""
-    restored = state.name_of(state.releases[-1].version)
-    report = RollbackReport(bundle=state.name_of(version), version=version, restored=restored, scripted=event.scripted)
-    if state.releases[-1].version in state.stopped:
-        report.remaining.append(f"{restored} is killed, so no run starts on it. Revive it, or roll it back too.")
-    if not runtime_of(rollout_log.ledger).tool_context.is_shared:
-        report.remaining.append("Its runs are in PostgreSQL. Set RUNFOLD_DATABASE_URL, and roll back again.")
-        return report
-    rollback = Rollback(rollout_log.ledger, rollout_log.scope(version), tools, event.actor, event.reason or "")
-    return rollback.end_runs(report)
-
-
 class Rollback:
-    def __init__(
-        self, ledger: "Ledger", scope: str, tools: Iterable[Callable[..., Any]], actor: str, reason: str
-    ) -> None:
-        self._ledger, self._runtime, self._tool_context = ledger, runtime_of(ledger), runtime_of(ledger).tool_context
-        self._pinned = sa.select(pins.c.run_id).where(pins.c.scope == scope)
+    def __init__(self, rollout_log: RolloutLog, event: RolloutEvent, tools: Iterable[Callable[..., Any]]) -> None:
+        self._ledger, self._runtime, self._tools = rollout_log.ledger, rollout_log.runtime, tuple(tools)
+        self._actor, self._reason = event.actor, f"Its bundle was rolled back. {event.reason or ''}"
+        state, version = rollout_log.cached(), event.version or ""
+        self._pinned = sa.select(pins.c.run_id).where(pins.c.scope == rollout_log.scope(version))
         self._ending = self._pinned.where(~IS_ATTACHED)  # An attached run goes on, with the stable bundle.
-        self._tools, self._actor, self._reason = tuple(tools), actor, f"Its bundle was rolled back. {reason}"
+        name, restored = state.name_of(version), state.name_of(state.releases[-1].version)
+        self._report = RollbackReport(bundle=name, version=version, restored=restored, scripted=event.scripted)
+        self._remains = self._report.remaining.append
+        if state.releases[-1].version in state.stopped:
+            self._remains(f"{restored} is killed, so no run starts on it. Revive it, or roll it back too.")
 
-    def end_runs(self, report: RollbackReport) -> RollbackReport:
-        """Cancels the runs and their jobs, denies their approvals, and reconciles their writes, into the report."""
+    def finish(self) -> RollbackReport:
+        """Cancels the runs and their jobs, denies their approvals, and reconciles their writes."""
+        if not self._runtime.tool_context.is_shared:
+            self._remains("Its runs are in PostgreSQL. Set RUNFOLD_DATABASE_URL, and roll back again.")
+            return self._report
         if behind := await_fold(self._runtime):
-            report.remaining.append(f"No run was cancelled, since one that has ended may not read so yet. {behind}")
-        runs, jobs = tables.runs.c, tables.objects.c
-        may_go_on = runs.state.in_(IN_FLIGHT) | (runs.reason == Reason.EXPIRED)  # An expiry is void if it does.
-        unended = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._ending), may_go_on))
+            self._remains(f"No run was cancelled, since one that has ended may not read so yet. {behind}")
+        may_go_on = _runs.state.in_(IN_FLIGHT) | (_runs.reason == Reason.EXPIRED)  # An expiry is void if it does.
+        unended = self._ids(sa.select(_runs.run_id).where(_runs.run_id.in_(self._ending), may_go_on))
         for run_id in () if behind else unended:  # Before a denial or a receipt can change how they read.
             self._ledger.cancel(run_id, self._reason, actor=self._actor)
-            report.cancelled_runs.append(run_id)
-        self._deny_approvals(report)
-        for run_id in self._ids(sa.select(jobs.run_id).where(jobs.running, jobs.run_id.in_(self._ending))):
-            self._cancel_jobs(run_id, report)
-        self._reconcile(report)
+            self._report.cancelled_runs.append(run_id)
+        self._deny_approvals()
+        for run_id in self._ids(sa.select(_jobs.run_id).where(_jobs.running, _jobs.run_id.in_(self._ending))):
+            self._cancel_jobs(run_id)
+        self._reconcile()
         self._runtime.make_durable("The rollback holds, but telling its runs")
-        return report
+        return self._report
 
     def _ids(self, query: sa.Select[Any]) -> list[str]:
-        return sorted({row[0] for row in self._rows(query)})
+        with self._runtime.tool_context.authority.transaction() as (db, _):
+            return sorted(set(db.scalars(query)))
 
-    def _rows(self, query: sa.Select[Any]) -> Sequence[sa.Row[Any]]:
-        with self._tool_context.authority.transaction() as (db, _):
-            return db.execute(query).all()
-
-    def _deny_approvals(self, report: RollbackReport) -> None:
+    def _deny_approvals(self) -> None:
         """Denies the runs' approvals, except any that a run on another bundle waits for too."""
         met = sa.select(watchers.c.run_id).where(watchers.c.subject_id == approvals.c.id)
         ours, others = watchers.c.run_id.in_(self._ending), watchers.c.run_id.not_in(self._ending)
@@ -124,60 +106,39 @@ class Rollback:
             for decide in (self._ledger.approvals.deny, self._ledger.approvals.revoke):
                 with contextlib.suppress(ApprovalConflictError):
                     decide(approval_id, actor=self._actor, reason=self._reason)
-                    report.denied_approvals.append(approval_id)
+                    self._report.denied_approvals.append(approval_id)
                     break
 
-    def _cancel_jobs(self, run_id: str, report: RollbackReport) -> None:
+    def _cancel_jobs(self, run_id: str) -> None:
         try:
-            _, jobs = cancel(
-                self._runtime, run_id, actor=self._actor, reason=self._reason, upstreams=Upstreams.from_environment()
-            )
+            upstreams = Upstreams.from_environment()
+            for job in cancel(self._runtime, run_id, actor=self._actor, reason=self._reason, upstreams=upstreams)[1]:
+                if job.state == State.CANCELLED:
+                    self._report.cancelled_jobs.append(job.object_id)
+                elif job.state is None:
+                    self._remains(f"The job {job.object_id} of {run_id} may still be running. {job.problem}")
         except ForbiddenError as error:
-            report.remaining.append(str(error))
-            return
-        for job in jobs:
-            if job.state == State.CANCELLED:
-                report.cancelled_jobs.append(job.object_id)
-            elif job.state is None:
-                report.remaining.append(f"The job {job.object_id} of {run_id} may still be running. {job.problem}")
+            self._remains(str(error))
 
-    def _reconcile(self, report: RollbackReport) -> None:
-        """Reconciles the runs' unsettled writes.
-
-        A run that still counts a write as in doubt is told of it again, even if the database has settled it.
-        """
-        runs = tables.runs.c
-        met = sa.select(watchers.c.run_id, operations.c.id).join(operations, operations.c.id == watchers.c.subject_id)
-        unsettled = self._rows(met.where(watchers.c.run_id.in_(self._pinned), operations.c.state.in_(_UNSETTLED)))
-        untold = self._ids(sa.select(runs.run_id).where(runs.run_id.in_(self._pinned), runs.in_doubt > 0))
-        for run_id in sorted({*untold, *(row.run_id for row in unsettled)}):
-            if run := self._runtime.queries.summary(run_id):
-                Guard(self._system_entry(run), self._tools, Invoker()).reconcile()
-        given = contracts_of(self._tools)
-        for operation in map(self._ledger.operations.get, sorted({row.id for row in unsettled})):
-            if operation.state not in _UNSETTLED:
-                report.settled_operations[operation.id] = operation.state
-                continue
-            if operation.state == Phase.DUPLICATED:
-                settle = f"runfold operations settle {operation.id} done --external-id KEPT"
-                report.remaining.append(
-                    f"The operation {operation.id} is duplicated. Undo all effects but one, then: {settle}"
-                )
-                continue
-            remedy = (
-                f"It may land until {operation.settles_at:%Y-%m-%d %H:%M:%S} UTC. Roll back again after that"
-                if operation.tool in given
-                else f"Roll back again with the tool {operation.tool}"
-            )
-            report.remaining.append(
-                f"The operation {operation.id} is {operation.state}. {remedy}, or use: runfold operations settle"
-            )
-
-    def _system_entry(self, run: RunSummary) -> SystemEntry:
-        """Returns an entry for runfold's own writes.
-
-        To enter the run would make this its latest entry, and so hide how the application's ended.
-        """
-        capture = "full" if self._tool_context.runtime.allows_content(run.run_id) else "metadata"
-        entry = Entry(workflow=run.workflow or "", tenant=run.tenant, consequential=run.consequential, capture=capture)
-        return SystemEntry(self._runtime, run.run_id, entry)
+    def _reconcile(self) -> None:
+        """Reconciles the unsettled writes. A run that counts one as in doubt is told again, even if it is settled."""
+        met = sa.select(watchers.c.run_id).join(operations, operations.c.id == watchers.c.subject_id)
+        met = met.where(watchers.c.run_id.in_(self._pinned), operations.c.state.in_(_UNSETTLED))
+        unsettled = self._ids(met.with_only_columns(operations.c.id))
+        untold = self._ids(sa.select(_runs.run_id).where(_runs.run_id.in_(self._pinned), _runs.in_doubt > 0))
+        for run in filter(None, map(self._runtime.queries.summary, sorted({*untold, *self._ids(met)}))):
+            # To enter the run would make this its latest entry, and so hide how the application's ended.
+            kept = "full" if self._runtime.tool_context.runtime.allows_content(run.run_id) else "metadata"
+            entry = Entry(workflow=run.workflow or "", tenant=run.tenant, consequential=run.consequential, capture=kept)
+            Guard(SystemEntry(self._runtime, run.run_id, entry), self._tools, Invoker()).reconcile()
+        for each in map(self._ledger.operations.get, unsettled):
+            said, settle = f"The operation {each.id} is {each.state}.", "runfold operations settle"
+            if each.state not in _UNSETTLED:
+                self._report.settled_operations[each.id] = each.state
+            elif each.state == Phase.DUPLICATED:
+                self._remains(f"{said} Undo all effects but one, then: {settle} {each.id} done --external-id KEPT")
+            elif each.tool in contracts_of(self._tools):
+                until = f"{each.settles_at:%Y-%m-%d %H:%M:%S} UTC"
+                self._remains(f"{said} It may land until {until}. Roll back again after that, or use: {settle}")
+            else:
+                self._remains(f"{said} Roll back again with the tool {each.tool}, or use: {settle}")

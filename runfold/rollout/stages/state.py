@@ -5,20 +5,26 @@ since its operator looked: of two rivals the first in the log wins, and the othe
 away holds whatever has happened since, and names its bundle so that a repeat cannot hit another.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Final, Literal
 
-from pydantic import JsonValue
+from pydantic import ConfigDict, Field, JsonValue
 
 from runfold.projections.views.models import View
-from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.schemas import RunfoldError
+from runfold.schemas.scores import ScoreSource
 
 KILLED: Final = "killed"
 ROLLED_BACK: Final = "rolled back"
+
+_Command = Literal[
+    "adopt", "start", "advance", "share", "enable", "disable", "flag_off", "flag_on", "kill", "revive", "roll_back"
+]
+RolloutAction = Literal[_Command, "new_tools", "accept_tools"]
+"""The last two are in the history, and change no state. See drift.py."""
 
 
 class RolloutError(RunfoldError):
@@ -49,33 +55,58 @@ class Stage(StrEnum):
 
     @property
     def next(self) -> "Stage":
-        stages = list(Stage)
-        return stages[stages.index(self) + 1]
+        return list(Stage)[list(Stage).index(self) + 1]
 
 
 WITH_TRAFFIC: Final = (Stage.SHADOW, Stage.READ_ONLY, Stage.CANARY, Stage.CAPABILITIES)
 
 
-class RolloutAction(StrEnum):
-    ADOPT = "adopt"
-    START = "start"
-    ADVANCE = "advance"
-    SHARE = "share"
-    ENABLE = "enable"
-    DISABLE = "disable"
-    FLAG_OFF = "flag_off"
-    FLAG_ON = "flag_on"
-    KILL = "kill"
-    REVIVE = "revive"
-    ROLL_BACK = "roll_back"
-    NEW_TOOLS = "new_tools"
-    ACCEPT_TOOLS = "accept_tools"
-    """These two are in the history, and change no state. See drift.py."""
+class ScoreBar(View):
+    """What a bar asks of the scores with one name."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
+
+    name: str = Field(min_length=1, max_length=255)
+    at_least: float = 0.5
+    """The least number that passes. True is 1, and false is 0."""
+    passing: tuple[str, ...] = ()
+    """The categories that pass."""
+    max_below_percent: float | None = Field(default=None, ge=0, lt=100)
+    """How many of the scored runs may fail it. By default, a run that fails it has a fault."""
+    min_count: int = Field(default=0, ge=0, le=1000)
+    """How many of each step's runs must have it."""
+    judge: Literal["function", "model"] | None = None
+    """The kind of the manifest's judge that gives it. Then no run is sound without it."""
+    actor: str | None = None
+    """That judge and its version, as its scores name them."""
+    pair: bool = False
+    """Whether that judge compares two runs, and so scores only shadows."""
+
+    @property
+    def title(self) -> str:
+        return self.name + " (a model's judgement)" * (self.judge == "model")
+
+    def applies(self, *, to_shadow: bool) -> bool:
+        """Returns whether a run can get it. No user sees a shadow, and only a shadow has a pair."""
+        return self.judge is not None if to_shadow else not self.pair
+
+    def is_given_by(self, actor: str | None, source: str) -> bool:
+        """Returns whether such a score counts. An application can take a judge's name, and cannot take its source."""
+        return not self.judge or (actor == self.actor and source in (self.judge, ScoreSource.SCRIPTED))
+
+    def is_met_by(self, value: float | str) -> bool:
+        return value in self.passing if isinstance(value, str) else value >= self.at_least
 
 
-class RolloutChange(View):
-    """An action, as the value of a control stores it."""
+class TrafficCriteria(View):
+    """What each step with traffic must show. It is fixed at the start, before any result is known."""
 
+    min_runs: int = Field(default=20, ge=1, le=1000)
+    max_fault_percent: float = Field(default=5, ge=0, lt=100)
+    scores: tuple[ScoreBar, ...] = ()
+
+
+class RolloutEvent(View):
     format: Literal[1] = 1
     workflow: str
     scripted: bool = False
@@ -91,13 +122,11 @@ class RolloutChange(View):
     percent: float | None = None
     capability: str | None = None
     evidence: dict[str, JsonValue] = {}
-
-
-class RolloutEvent(RolloutChange):
-    id: str
-    actor: str
+    id: str = ""
+    """The control that stores the fields above gives this, the actor, the reason and the time."""
+    actor: str = ""
     reason: str | None = None
-    at: datetime
+    at: datetime = datetime.min.replace(tzinfo=UTC)
     void: str | None = None
     """Why it changed nothing. The fold says so; it is not stored."""
 
@@ -136,130 +165,106 @@ class RolloutState:
     def stable(self) -> DeployedBundle | None:
         return self.releases[-1] if self.releases else None
 
+    @property
+    def the_candidate(self) -> Candidate:
+        if self.candidate is None:
+            raise RolloutError("There is no candidate.", "See: runfold rollout start")
+        return self.candidate
+
     def name_of(self, version: str | None) -> str:
         return str(self.bundles.get(version or "", {}).get("name", version))
 
 
-class VoidEventError(Exception):
-    """An event changes nothing. The message says why."""
-
-
-def fold_rollout(events: Iterable[RolloutEvent]) -> RolloutState:
-    state = RolloutState()
-    for event in events:
-        state = evolve(state, event)
-    return state
+def require(holds: object, summary: str, *reasons: str) -> None:
+    if not holds:
+        raise RolloutError(summary, *reasons)
 
 
 def evolve(state: RolloutState, event: RolloutEvent) -> RolloutState:
-    try:
-        return replace(apply_event(state, event), revision=state.revision + 1, history=(*state.history, event))
-    except VoidEventError as void:
-        return replace(state, history=(*state.history, event.model_copy(update={"void": str(void)})))
-
-
-def apply_event(state: RolloutState, event: RolloutEvent) -> RolloutState:
-    """Returns the state after the event, or raises VoidEventError.
+    """Returns the state after the event, which ends its history, void or not.
 
     An operator asks this before writing, and the fold asks again in the log's order.
     """
+    try:
+        return replace(_applied(state, event), revision=state.revision + 1, history=(*state.history, event))
+    except RolloutError as void:
+        return replace(state, history=(*state.history, event.model_copy(update={"void": str(void)})))
+
+
+def _applied(state: RolloutState, event: RolloutEvent) -> RolloutState:
     if event.after != state.revision and not _takes_risk_away(state, event):
-        latest = next((each for each in reversed(state.history) if not each.void), None)
-        raise VoidEventError(
-            f"{latest.actor} acted first ({latest.act})." if latest else "The events before it are missing."
-        )
-    version = event.version or ""
+        rivals = [f"{each.actor} acted first ({each.act})." for each in state.history if not each.void]
+        raise RolloutError(rivals[-1] if rivals else "The events before it are missing.")
+    version, name, candidate = event.version or "", state.name_of(event.version), state.candidate
+    stable, bundles = state.stable and state.stable.version, {**state.bundles, version: event.bundle or {}}
     match event.act:
-        case RolloutAction.FLAG_OFF | RolloutAction.FLAG_ON:
-            return replace(state, is_on=event.act == RolloutAction.FLAG_ON)
-        case RolloutAction.ADOPT | RolloutAction.START:
-            return _introduced(state, event, version)
-    _require(version in state.bundles, f"The rollout has no bundle {version}.")
-    match event.act:
-        case RolloutAction.KILL:
+        case "flag_off" | "flag_on":
+            return replace(state, is_on=event.act == "flag_on")
+        case "adopt" | "start" if event.bundle is None:
+            raise RolloutError("It holds no bundle.")
+        case "adopt":
+            require(stable is None, f"The workflow runs {state.name_of(stable)}. Another bundle needs `start`.")
+            return replace(state, bundles=bundles, releases=(DeployedBundle(version),))
+        case "start":
+            require(stable, "The workflow has no stable bundle. Name today's with: runfold rollout adopt")
+            other = candidate and state.name_of(candidate.version)
+            require(other is None, f"{other} is the candidate. Promote it or roll it back first.")
+            require(version != stable, "It differs in no layer from the stable bundle.")
+            _require_alive(state, version)
+            candidate = Candidate(version, bar=event.bar or TrafficCriteria(), step=event.id)
+            return replace(state, bundles=bundles, candidate=candidate)
+        case _ if version not in state.bundles:
+            raise RolloutError(f"The rollout has no bundle {version}.")
+        case "kill":
             return replace(state, stopped={version: KILLED, **state.stopped})
-        case RolloutAction.REVIVE:
-            _require(version in state.stopped, f"{state.name_of(version)} is neither killed nor rolled back.")
+        case "revive":
+            require(version in state.stopped, f"{name} is neither killed nor rolled back.")
             return replace(state, stopped={each: how for each, how in state.stopped.items() if each != version})
-        case RolloutAction.ROLL_BACK:
-            return _rolled_back(state, version)
-    candidate = state.candidate
+        case "roll_back":
+            releases = tuple(each for each in state.releases if each.version != version)
+            require(releases, f"No bundle came before {name}. To stop it: runfold rollout kill")
+            if candidate and version in (candidate.version, stable):  # Without the latter, it has no baseline.
+                candidate = None
+            stopped = {**state.stopped, version: ROLLED_BACK}
+            return replace(state, releases=releases, candidate=candidate, stopped=stopped)
     if candidate is None or candidate.version != version:
-        raise VoidEventError(f"{state.name_of(version)} is not the candidate.")
-    return _stepped(state, candidate, event)
+        raise RolloutError(f"{name} is not the candidate.")
+    if (candidate := _stepped(state, candidate, event)).stage != Stage.PROMOTED:
+        return replace(state, candidate=candidate)
+    return replace(state, releases=(*state.releases, DeployedBundle(version, candidate.capabilities)), candidate=None)
 
 
 def _takes_risk_away(state: RolloutState, event: RolloutEvent) -> bool:
-    if event.act == RolloutAction.SHARE:
+    if event.act == "share":
         return state.candidate is not None and (event.percent or 0) < state.candidate.percent
-    if event.act == RolloutAction.ROLL_BACK:  # One that rests on evidence holds only for the state that it judged.
-        return not event.evidence
-    return event.act in (RolloutAction.FLAG_OFF, RolloutAction.KILL, RolloutAction.DISABLE)
+    # A rollback that rests on evidence holds only for the state that it judged.
+    return event.act in ("flag_off", "kill", "disable") or (event.act == "roll_back" and not event.evidence)
 
 
-def _introduced(state: RolloutState, event: RolloutEvent, version: str) -> RolloutState:
-    _require(event.bundle is not None, "It holds no bundle.")
-    known = replace(state, bundles={**state.bundles, version: event.bundle or {}})
-    if event.act == RolloutAction.ADOPT:
-        if state.stable is not None:
-            raise VoidEventError(
-                f"The workflow runs {state.name_of(state.stable.version)}. Another bundle needs `start`."
-            )
-        return replace(known, releases=(DeployedBundle(version),))
-    if state.stable is None:
-        raise VoidEventError("The workflow has no stable bundle. Name today's with: runfold rollout adopt")
-    if state.candidate is not None:
-        raise VoidEventError(
-            f"{state.name_of(state.candidate.version)} is the candidate. Promote it or roll it back first."
-        )
-    _require(version != state.stable.version, "It differs in no layer from the stable bundle.")
-    _require_alive(state, version)
-    return replace(known, candidate=Candidate(version, bar=event.bar or TrafficCriteria(), step=event.id))
-
-
-def _rolled_back(state: RolloutState, version: str) -> RolloutState:
-    releases = tuple(each for each in state.releases if each.version != version)
-    _require(bool(releases), f"No bundle came before {state.name_of(version)}. To stop it: runfold rollout kill")
-    candidate = state.candidate
-    if candidate and (candidate.version == version or releases[-1] != state.stable):  # Its baseline is gone.
-        candidate = None
-    return replace(state, releases=releases, candidate=candidate, stopped={**state.stopped, version: ROLLED_BACK})
-
-
-def _stepped(state: RolloutState, candidate: Candidate, event: RolloutEvent) -> RolloutState:
+def _stepped(state: RolloutState, candidate: Candidate, event: RolloutEvent) -> Candidate:
     if not _takes_risk_away(state, event):
         _require_alive(state, candidate.version)
-        _require(state.is_on, "The flag is off. Turn it on first.")
+        require(state.is_on, "The flag is off. Turn it on first.")
         candidate = replace(candidate, step=event.id)
-    enabled, capability = candidate.capabilities, event.capability or ""
+    stage, enabled, capability = candidate.stage, candidate.capabilities, event.capability or ""
     match event.act:
-        case RolloutAction.ADVANCE:
-            stage = candidate.stage.next
-            _require(event.stage == stage, f"After {candidate.stage} comes {stage}, and no stage can be skipped.")
-            if stage == Stage.PROMOTED:
-                return replace(
-                    state, releases=(*state.releases, DeployedBundle(candidate.version, enabled)), candidate=None
-                )
-            candidate = replace(candidate, stage=stage, percent=event.percent or 0)
-        case RolloutAction.SHARE:
-            _require(candidate.stage in WITH_TRAFFIC, f"The {candidate.stage} stage has no traffic.")
-            _require(event.percent != candidate.percent, f"The share is {candidate.percent:g}% already.")
-            candidate = replace(candidate, percent=event.percent or 0)
-        case RolloutAction.ENABLE:
-            _require(candidate.stage == Stage.CAPABILITIES, "Capabilities come after the canary. Advance first.")
-            _require(capability not in enabled, f"{capability} is enabled already.")
-            candidate = replace(candidate, capabilities=(*enabled, capability))
-        case RolloutAction.DISABLE:
-            _require(capability in enabled, f"{capability} is not enabled.")
-            candidate = replace(candidate, capabilities=tuple(e for e in enabled if e != capability), step=event.id)
-    return replace(state, candidate=candidate)
+        case "advance":
+            require(event.stage == stage.next, f"After {stage} comes {stage.next}, and no stage can be skipped.")
+            return replace(candidate, stage=stage.next, percent=event.percent or 0)
+        case "share":
+            require(stage in WITH_TRAFFIC, f"The {stage} stage has no traffic.")
+            require(event.percent != candidate.percent, f"The share is {candidate.percent:g}% already.")
+            return replace(candidate, percent=event.percent or 0)
+        case "enable":
+            require(stage == Stage.CAPABILITIES, "Capabilities come after the canary. Advance first.")
+            require(capability not in enabled, f"{capability} is enabled already.")
+            return replace(candidate, capabilities=(*enabled, capability))
+        case "disable":
+            require(capability in enabled, f"{capability} is not enabled.")
+            return replace(candidate, capabilities=tuple(e for e in enabled if e != capability), step=event.id)
+    return candidate
 
 
 def _require_alive(state: RolloutState, version: str) -> None:
     how = state.stopped.get(version)
-    _require(how is None, f"{state.name_of(version)} was {how}. If it was not at fault: runfold rollout revive")
-
-
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise VoidEventError(otherwise)
+    require(how is None, f"{state.name_of(version)} was {how}. If it was not at fault: runfold rollout revive")

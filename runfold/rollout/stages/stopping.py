@@ -1,7 +1,14 @@
-"""Decides whether a candidate that answers users must be stopped, by all its runs since it started or was revived."""
+"""Decides whether a candidate that answers users must be stopped, by all its runs since it started or was revived.
 
-import operator
+The test of whether too many runs are bad holds however often it is looked at. To tell the allowed share from three
+times as much within the first runs takes nearly all the error there is. So those get an exact boundary, and later ones
+a CUSUM, to which a long good record gives no credit.
+"""
+
+import functools
+import math
 import statistics
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Final, Literal
 
@@ -12,13 +19,18 @@ from runfold.projections.store.authority_tables import attempts, operations, pin
 from runfold.projections.views.models import View
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import is_shadow
-from runfold.rollout.stages.sequential import SCORE_ERROR, breach, first_runs
-from runfold.rollout.stages.state import RolloutAction, RolloutState, Stage
+from runfold.rollout.stages.state import RolloutState, Stage
 from runfold.rollout.stages.traffic import judged_runs
-from runfold.runtime.access import runtime_of
 from runfold.schemas import Reason
 from runfold.workflows.authority.store import Phase
 
+FAULT_ERROR: Final = 0.047
+SCORE_ERROR: Final = 0.003
+"""The chances to stop a sound candidate: for its faults, and for all the scores with an allowance of their own."""
+
+_EARLY_SHARE: Final = 45 / 47
+_HORIZONS: Final = 100
+"""The error holds for this many times the first runs."""
 _WITH_USERS: Final = (Stage.READ_ONLY, Stage.CANARY, Stage.CAPABILITIES)
 _MOST_RUNS: Final = 10_000
 
@@ -44,13 +56,12 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     if candidate is None or candidate.stage not in _WITH_USERS or candidate.version in state.stopped:
         return None
     events = [each for each in state.history if each.version == candidate.version and not each.void]
-    since = [each for each in events if each.act in (RolloutAction.START, RolloutAction.REVIVE)][-1].at
+    since = [each for each in events if each.act in ("start", "revive")][-1].at
     if gate := _breached_gate(rollout_log, candidate.version, since):
         return Stop(rule="gate", name=gate)
     began = max(place for place, each in enumerate(events) if each.stage == Stage.READ_ONLY)
-    allowed, model = candidate.bar.max_fault_percent, rollout_log.bundle(state, candidate.version).target.model
-    limit = min(10 * first_runs(allowed), _MOST_RUNS)
-    latest = judged_runs(rollout_log, candidate, model, [each.id for each in events[began:]], limit)
+    limit = min(10 * first_runs(allowed := candidate.bar.max_fault_percent), _MOST_RUNS)
+    latest = judged_runs(rollout_log, candidate, [each.id for each in events[began:]], limit)
     runs = [each for each in reversed(latest) if each.run.started_at >= since]
     runs, are_first = [each for each in runs if not is_shadow(each.run)], len(runs) < limit
     faults = [each.outcome for each in runs if each.outcome.kind == "fault"]
@@ -60,14 +71,12 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     counted = [each.outcome.kind == "fault" for each in runs if each.outcome.kind not in ("excused", "idle")]
     if found := breach(counted, allowed, are_first=are_first):
         return Stop(rule="faults", name=statistics.mode(each.why for each in faults), bad=found[0], runs=found[1])
-    allowances = [
-        (bar, most) for bar in candidate.bar.scores if not bar.pair and (most := bar.max_below_percent) is not None
-    ]
-    for bar, allowed in allowances:
+    allowances = [bar for bar in candidate.bar.scores if not bar.pair and bar.max_below_percent is not None]
+    for bar in allowances:
         marks = [each.marks.get(bar.name) for each in runs if bar.name in each.marks or each.is_to_be_scored]
         if not bar.judge:  # Few runs get feedback, so it is taken as it comes.
-            marks = [*sorted(filter(None, marks), key=operator.attrgetter("at"))]
-        are_bad = [mark is not None and not mark.passes for mark in marks]
+            marks = [*sorted(filter(None, marks), key=lambda mark: mark[0])]
+        are_bad, allowed = [mark is not None and mark[1] for mark in marks], bar.max_below_percent or 0
         if found := breach(are_bad, allowed, SCORE_ERROR / len(allowances), are_first=are_first):
             return Stop(rule="score", name=bar.title, bad=found[0], runs=found[1])
     return None
@@ -79,20 +88,75 @@ def _breached_gate(rollout_log: RolloutLog, version: str, since: datetime) -> st
     A write in doubt is none: it is the tool's trouble, and a rollback would not settle it.
     """
     runs, unknown = tables.runs.c, tables.quarantine.c
-    duplicated = sa.select(operations.c.tool, attempts.c.run_id).join(
-        attempts, attempts.c.operation_id == operations.c.id
-    )
+    duplicated = sa.select(operations.c.tool, attempts.c.run_id).where(attempts.c.operation_id == operations.c.id)
     unread = sa.select(unknown.type, unknown.run_id).join(tables.runs, runs.run_id == unknown.run_id)
     unread = unread.where(unknown.at >= since, unknown.allowed_by.is_(None), runs.quarantined > 0)
     troubles = {
         "duplicate_effect": duplicated.where(operations.c.state == Phase.DUPLICATED).subquery(),
         "missing_evidence": unread.where(unknown.category.not_in(["webhook", "kind", "record"])).subquery(),
     }
-    with runtime_of(rollout_log.ledger).database.reading() as db:
+    with rollout_log.runtime.database.reading() as db:
         for gate, rows in troubles.items():
             kind, run_id = rows.c
             is_ours = sa.exists().where(pins.c.run_id == run_id, pins.c.scope == rollout_log.scope(version))
             recent = sa.select(kind).where(sa.exists().where(runs.run_id == run_id, runs.started_at >= since))
             if db.execute(recent.where(is_ours).except_(recent.where(~is_ours))).first():
                 return gate
+    return None
+
+
+def first_runs(allowed_percent: float) -> int:
+    """Returns how many runs it takes to tell the allowed share from three times as much, from 100 to 6,000."""
+    return 100 if allowed_percent >= 5 else math.ceil(600 / max(allowed_percent, 0.1))
+
+
+@functools.lru_cache(64)
+def boundary(allowed_percent: float, error: float) -> list[int]:
+    """Returns how many bad runs stop a candidate, after each of the first runs.
+
+    It follows the distribution of the count among sound candidates that are still going. It cuts the top off as soon
+    as the error allows, which is spent by the square of the runs so far.
+    """
+    rate, runs, going, spent, limits = allowed_percent / 100, first_runs(allowed_percent), [1.0], 0.0, []
+    for seen in range(1, runs + 1):
+        going = [same * (1 - rate) + fewer * rate for same, fewer in zip([*going, 0], [0, *going], strict=True)]
+        if spent + going[-1] <= error * _EARLY_SHARE * (seen / runs) ** 2:
+            spent += going.pop()
+        limits.append(len(going))
+    return limits
+
+
+def cusum(allowed_percent: float, error: float) -> tuple[float, float, float]:
+    """Returns what a good run and a bad one add to the log-likelihood ratio, and the sum that stops a candidate.
+
+    A sum begins only at a bad run. By Ville's inequality, one begins and reaches h with a chance of at most
+    worse * exp(-h) for each run.
+    """
+    rate = allowed_percent / 100
+    worse, horizon = min(3 * rate, (1 + rate) / 2), _HORIZONS * first_runs(allowed_percent)
+    limit = math.log(horizon * worse / (error * (1 - _EARLY_SHARE)))
+    return math.log((1 - worse) / (1 - rate)), math.log(worse / rate), limit
+
+
+def breach(
+    are_bad: Sequence[bool], allowed_percent: float, error: float = FAULT_ERROR, *, are_first: bool = True
+) -> tuple[int, int] | None:
+    """Returns how many runs of how many in a row were bad, if that is too many.
+
+    To give a bad run as a good one never makes a breach, so a run whose end is not known can be given as good.
+    """
+    if not allowed_percent:
+        return (sum(are_bad), len(are_bad)) if any(are_bad) else None
+    bad = 0
+    for seen, (is_bad, most) in enumerate(zip(are_bad, boundary(allowed_percent, error), strict=False), 1):
+        if (bad := bad + is_bad) >= most and are_first:
+            return bad, seen
+    if_good, if_bad, limit = cusum(allowed_percent, error)
+    bad = seen = 0
+    for is_bad in are_bad:
+        bad, seen = bad + is_bad, seen + 1
+        if (total := bad * if_bad + (seen - bad) * if_good) <= 0:
+            bad = seen = 0
+        elif total >= limit:
+            return bad, seen
     return None

@@ -1,7 +1,6 @@
-"""Judges the candidate's runs since the last step by their outcomes and scores."""
+"""Reports on a step with traffic: the candidate's runs against its bar, and beside the stable bundle's."""
 
 import time
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -13,23 +12,27 @@ from runfold.ops.lag import lag
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import pins
 from runfold.projections.store.database import among
+from runfold.projections.views.conditions import Conditions
+from runfold.projections.views.filters import RunFilter
 from runfold.projections.views.models import RunSummary, View
+from runfold.projections.views.queries import rows_of
+from runfold.projections.views.sides import Side, side_of
 from runfold.rollout.stages.assignment import MOVED_LABEL, STEP_LABEL
-from runfold.rollout.stages.bar import ScoreBar, TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.outcomes import Outcome, Outcomes, is_shadow
-from runfold.rollout.stages.state import Candidate, Stage
-from runfold.runtime.access import runtime_of
+from runfold.rollout.stages.outcomes import Outcome, is_shadow, outcomes_of, twin_of
+from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutState, ScoreBar, Stage, TrafficCriteria, evolve
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Reason
 from runfold.schemas.scores import ScoreSource
+from runfold.workflows.authority.pins import ROLE_LABEL
 
 LATEST_RUNS: Final = 1000
+MAX_STABLE_RUNS: Final = 5000
 _MOST_NAMED: Final = 5
 _MOST_UNSCORED_PERCENT: Final = 10
 _CLOCK_SKEW: Final = timedelta(hours=1)
-
-_outcomes: Final[weakref.WeakKeyDictionary[RolloutLog, Outcomes]] = weakref.WeakKeyDictionary()
+_SLACK: Final = timedelta(minutes=1)
+"""Clocks differ, and an application learns of a change a moment late."""
 
 
 class ScoreCount(View):
@@ -74,10 +77,8 @@ class TrafficReport(View):
         found, judged = list(self.alarms), len(self.sound) + len(self.faults)
         if len(self.faults) * 100 > bar.max_fault_percent * judged:
             named = "; ".join(f"{run_id}: {fault}" for run_id, fault in list(self.faults.items())[:_MOST_NAMED])
-            found.append(
-                f"{len(self.faults):,} of {judged:,} runs had a fault, over the {bar.max_fault_percent:g}% allowed. "
-                f"{named}."
-            )
+            over = f"over the {bar.max_fault_percent:g}% allowed"
+            found.append(f"{len(self.faults):,} of {judged:,} runs had a fault, {over}. {named}.")
         if judged < bar.min_runs:
             idle = f" {self.idle:,} more never called the candidate's model." if self.idle else ""
             found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.{idle}")
@@ -85,17 +86,11 @@ class TrafficReport(View):
         return found + [each for count in self.scores for each in count.objections(bars[count.name])]
 
 
-class Mark(NamedTuple):
-    """What one score of the bar says of a run. It is false if any of the actors who gave it has the run fail."""
-
-    passes: bool
-    at: datetime
-
-
 class JudgedRun(NamedTuple):
     run: RunSummary
     outcome: Outcome
-    marks: dict[str, Mark]
+    marks: dict[str, tuple[datetime, bool]]
+    """When each score of the bar was first given, and whether any of its actors has the run fail."""
     errors: dict[str, str]
     """Why a judge gave no score, by its name."""
     is_to_be_scored: bool
@@ -119,25 +114,21 @@ def await_fold(runtime: Runtime) -> str | None:
 
 
 def judged_runs(
-    rollout_log: RolloutLog, candidate: Candidate, model: str, steps: Sequence[str], limit: int = LATEST_RUNS
+    rollout_log: RolloutLog, candidate: Candidate, steps: Sequence[str] = (), limit: int = LATEST_RUNS
 ) -> list[JudgedRun]:
-    """Returns the latest runs of the candidate's steps, the latest to start first."""
-    queries, runs = runtime_of(rollout_log.ledger).queries, list[RunSummary]()
-    for step in reversed([each for each in rollout_log.cached().history if each.id in steps]):
-        if room := limit - len(runs):
+    """Returns the latest runs of these steps, or else of the candidate's own, the latest to start first."""
+    queries, state, runs = rollout_log.runtime.queries, rollout_log.cached(), list[RunSummary]()
+    for step in reversed(state.history):
+        if step.id in (steps or [candidate.step]) and (room := limit - len(runs)):
             wanted, since = {STEP_LABEL: step.id}, step.at - _CLOCK_SKEW
             runs += queries.runs(workflow=rollout_log.workflow, labels=wanted, since=since, limit=room)
-    outcomes = _outcomes.get(rollout_log) or _outcomes.setdefault(rollout_log, Outcomes(queries))
-    bars, scores, given = candidate.bar.scores, tables.scores.c, defaultdict(list)
-    ids = [run.run_id for run in runs]
+    bars, given, ids = candidate.bar.scores, defaultdict(list), [run.run_id for run in runs]
     with queries.database.reading() as db:
-        for row in db.execute(sa.select(tables.scores).where(among(db, scores.run_id, ids))) if bars else ():
+        for row in db.execute(sa.select(tables.scores).where(among(db, tables.scores.c.run_id, ids))) if bars else ():
             if row.source != ScoreSource.SCRIPTED or rollout_log.scripted:
                 given[row.run_id].append(row)
-    return [
-        _with_scores(run, outcome, bars, given[run.run_id])
-        for run, outcome in zip(runs, outcomes.of(runs, model), strict=True)
-    ]
+    outcomes = outcomes_of(queries, runs, rollout_log.bundle(state, candidate.version).target.model)
+    return [_with_scores(run, outcome, bars, given[run.run_id]) for run, outcome in zip(runs, outcomes, strict=True)]
 
 
 def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row[Any]]) -> JudgedRun:
@@ -152,7 +143,7 @@ def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], gi
         its, error = [each for each in its if each.name == bar.name], failure and failure.category
         passes = all(bar.is_met_by(each.category if each.value is None else each.value) for each in its)
         if its and not (passes and failure and failure.scored_at > its[0].scored_at):  # A chat may have gone on.
-            marks[bar.name] = Mark(passes, min(each.scored_at for each in its))
+            marks[bar.name] = min(each.scored_at for each in its), not passes
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":
                 outcome = Outcome("fault", f"it fails {bar.title}", callers=outcome.callers)
         elif bar.judge and is_to_be_scored and not (bar.pair and error == "no_answer"):  # Its twin may have none.
@@ -161,28 +152,23 @@ def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], gi
     return JudgedRun(run, outcome, marks, errors, is_to_be_scored)
 
 
-def traffic_of(rollout_log: RolloutLog, candidate: Candidate, model: str) -> TrafficReport:
-    return report_on(rollout_log, candidate, judged_runs(rollout_log, candidate, model, [candidate.step]))
-
-
-def report_on(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[JudgedRun]) -> TrafficReport:
+def traffic_of(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[JudgedRun] | None = None) -> TrafficReport:
+    runs = judged_runs(rollout_log, candidate) if runs is None else runs
     of_kind, counts = defaultdict[str, dict[str, str]](dict), []
     for each in runs:
         of_kind[each.outcome.kind][each.run.run_id] = each.outcome.why
     are_shadows = all(is_shadow(each.run) for each in runs) if runs else candidate.stage == Stage.SHADOW
     for bar in (each for each in candidate.bar.scores if each.applies(to_shadow=are_shadows)):
-        passes = Counter(each.marks[bar.name].passes for each in runs if bar.name in each.marks)
+        fails = [each.marks[bar.name][1] for each in runs if bar.name in each.marks]
         errors = Counter(each.errors[bar.name] for each in runs if bar.name in each.errors)
-        counts.append(
-            ScoreCount(name=bar.name, judge=bar.judge, scored=passes.total(), below=passes[False], errors=errors)
-        )
+        counts.append(ScoreCount(name=bar.name, judge=bar.judge, scored=len(fails), below=sum(fails), errors=errors))
     return TrafficReport(
         sound=list(of_kind["sound"]),
         faults=of_kind["fault"],
         excused=of_kind["excused"],
         pending=len(of_kind["pending"]),
         idle=len(of_kind["idle"]),
-        alarms=_alarms(runtime_of(rollout_log.ledger), rollout_log.scope(candidate.version)),
+        alarms=_alarms(rollout_log.runtime, rollout_log.scope(candidate.version)),
         scores=counts,
     )
 
@@ -190,20 +176,72 @@ def report_on(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[Judg
 def _alarms(runtime: Runtime, scope: str) -> list[str]:
     """Returns the alarms among all the bundle's runs and their children, so that a new step drops none."""
     runs = tables.runs.c
-    ours = runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope))
+    ours = sa.select(runs.run_id).where(runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope)))
+    ours, is_at_rest = ours.order_by(runs.run_id).limit(_MOST_NAMED), runs.reason.is_distinct_from(Reason.TOOL_RUNNING)
     troubles = {
-        "has a write in doubt. Resume it, or see: runfold operations": sa.and_(
-            runs.in_doubt > 0, runs.reason.is_distinct_from(Reason.TOOL_RUNNING)
-        ),
+        "has a write in doubt. Resume it, or see: runfold operations": (runs.in_doubt > 0) & is_at_rest,
         "has a write that is not confirmed. See: runfold operations": runs.reason == Reason.EFFECT_UNCONFIRMED,
         "has a write with more than one effect. See: runfold operations": runs.reason == Reason.EFFECT_DUPLICATED,
         "met an unknown event. See: runfold quarantine list": runs.quarantined > 0,
     }
     with runtime.database.transaction() as db:
-        return [
-            f"The run {run_id} {trouble}"
-            for trouble, has_it in troubles.items()
-            for run_id in db.scalars(
-                sa.select(runs.run_id).where(ours, has_it).order_by(runs.run_id).limit(_MOST_NAMED)
-            )
-        ]
+        return [f"The run {id} {what}" for what, has_it in troubles.items() for id in db.scalars(ours.where(has_it))]
+
+
+class Step(View):
+    """A period in which a candidate had traffic."""
+
+    candidate: Candidate
+    stable_version: str
+    since: datetime
+    until: datetime | None
+
+    def runs(self, workflow: str, tenant: str | None) -> RunFilter:
+        """Returns the filter of the candidate's runs. Its times keep a list from reading any other period's."""
+        since, until = self.since - _SLACK, self.until and self.until + _SLACK
+        labels = {STEP_LABEL: self.candidate.step}
+        return RunFilter(workflow=workflow, tenant=tenant, labels=labels, since=since, until=until)
+
+
+class Sides(View):
+    step: Step
+    since: datetime
+    """Later than the step's if a side had too many runs to count. Both sides then begin here."""
+    stable: Side
+    """The runs that were shadowed, or in any other stage all of the period's."""
+    candidate: Side
+
+
+def steps_of(state: RolloutState) -> dict[str, Step]:
+    """Returns each step with traffic by its id, the earliest first."""
+    steps, then, live = dict[str, Step](), RolloutState(), None
+    for event in state.history:
+        then = evolve(then, event)
+        if live:
+            steps[live] = steps[live].model_copy(update={"until": event.at})
+        candidate, live = then.candidate, None
+        if candidate and candidate.stage in WITH_TRAFFIC and then.is_on and candidate.version not in then.stopped:
+            since = steps[live].since if (live := candidate.step) in steps else event.at
+            steps[live] = Step(candidate=candidate, stable_version=then.releases[-1].version, since=since, until=None)
+    return steps
+
+
+def sides_of(rollout_log: RolloutLog, step: Step, tenant: str | None = None) -> Sides:
+    """Returns both sides' figures, as far as the runs are folded."""
+    runtime, state, runs = rollout_log.runtime, rollout_log.cached(), tables.runs.c
+    page = runtime.queries.page(limit=LATEST_RUNS, **step.runs(rollout_log.workflow, tenant))
+    since, theirs = page.items[-1].started_at if page.next else step.since, list(map(twin_of, page.items))
+    old, new = (rollout_log.bundle(state, each).target.model for each in (step.stable_version, step.candidate.version))
+    with runtime.database.reading() as db:
+        if step.candidate.stage != Stage.SHADOW:
+            wanted = step.runs(rollout_log.workflow, tenant)
+            wanted |= {"labels": {ROLE_LABEL: "stable"}, "since": since, "until": step.until}
+            # Only its pin tells a rehearsal's run from a real one.
+            is_pinned = sa.exists().where(pins.c.run_id == runs.run_id, pins.c.scope.startswith(rollout_log.scope("")))
+            query = sa.select(runs.run_id, runs.started_at).where(*Conditions(wanted).of_runs(db), is_pinned)
+            rows = rows_of(db, query.order_by(runs.started_at.desc()).limit(MAX_STABLE_RUNS))
+            since = rows[-1]["started_at"] if len(rows) == MAX_STABLE_RUNS else since
+            theirs = [row["run_id"] for row in rows]
+        ours = [run.run_id for run in page.items if since == step.since or run.started_at >= since]
+        stable, candidate = side_of(db, theirs, old, new, MOVED_LABEL), side_of(db, ours, new, old, MOVED_LABEL)
+    return Sides(step=step, since=since, stable=stable, candidate=candidate)

@@ -3,9 +3,9 @@
 Leases spare the processes from all doing the same. Nothing rests on them: the control log lets one rollback hold.
 """
 
+import concurrent.futures
 import contextlib
 import functools
-import itertools
 import logging
 import math
 import threading
@@ -20,15 +20,13 @@ from runfold.projections.store import tables
 from runfold.projections.store.notifications import KEPT_DAYS, ROLLED_BACK, Notification, queue
 from runfold.projections.times import to_micros
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import WORKING, is_shadow, twin_of
-from runfold.rollout.stages.rollback import finish_rollback, mirror
-from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutAction, RolloutError, RolloutEvent
+from runfold.rollout.stages.rollback import Rollback, mirror
+from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutError, RolloutEvent, TrafficCriteria
 from runfold.rollout.stages.stopping import stop_for
 from runfold.rollout.stages.traffic import behind_since, judged_runs
 from runfold.rollout.targets import Clients
-from runfold.runtime.access import runtime_of
 from runfold.runtime.leases import ChoreLease
 from runfold.runtime.runtime import LedgerClosedError
 from runfold.schemas import RunfoldError
@@ -41,7 +39,6 @@ if TYPE_CHECKING:
 
 logger: Final = logging.getLogger("runfold")
 
-ACTOR: Final = "runfold"
 LOOK_EVERY_S: float = 1.0
 RETRY_S: float = 15.0
 MOST_LAG_S: float = 30.0
@@ -51,7 +48,7 @@ _BATCH: Final = 100
 
 
 def is_watched(rollout_log: RolloutLog, chore: str = "watch") -> bool:
-    return ChoreLease(runtime_of(rollout_log.ledger), rollout_log.scope(chore)).is_taken()
+    return ChoreLease(rollout_log.runtime, rollout_log.scope(chore)).is_taken()
 
 
 def watch_warnings(rollout_log: RolloutLog, bar: TrafficCriteria) -> list[str]:
@@ -78,22 +75,18 @@ class Watcher:
 
     def __init__(self, rollout_log: RolloutLog, manifest: Callable[[], Manifest], clients: Clients, *, is_on: bool):
         self._log, self._manifest, self._clients = rollout_log, manifest, clients
-        self._runtime = runtime = runtime_of(rollout_log.ledger)
+        self._runtime = runtime = rollout_log.runtime
         self._is_on = is_on and runtime.tool_context.is_shared and not runtime.recorder.playback
-        self._tools: dict[str, Callable[..., Any]] = {}
-        self._finish_at: dict[tuple[str, int], float] = {}
+        self._tools, self._finish_at = dict[str, Callable[..., Any]](), dict[tuple[str, int], float]()
+        self._judges_for = functools.lru_cache(1)(self._load_judges)
         self.disown()
 
     def disown(self) -> None:
         """Forgets the threads and the leases, as a forked child must."""
         self._started, self._closing = threading.Lock(), threading.Event()
-        self._threads: list[threading.Thread] = []
-        self._leases: dict[str, ChoreLease] = {}
-        self._judges: tuple[Manifest, Judges] | None = None
-        self._bar: TrafficCriteria | None = None
-        self._judge_at: dict[tuple[str, int], float] = {}
-        self._may_judge, self._suspected_at = False, math.inf
-        self._progress: dict[str, object] = {}
+        self._threads, self._leases = list[threading.Thread](), dict[str, ChoreLease]()
+        self._judge_at, self._progress = dict[tuple[str, int], float](), dict[str, object]()
+        self._suspected_at: float | None = None
 
     def start(self, tools: Iterable[Callable[..., Any]] = ()) -> bool:
         """Starts the threads unless they run, and returns whether it is on. A rollback reconciles with the tools."""
@@ -132,10 +125,9 @@ class Watcher:
                 if closing.wait(LOOK_EVERY_S) or isinstance(error, LedgerClosedError):
                     return
                 if trouble != (trouble := str(error)):
-                    is_ours = isinstance(error, RunfoldError)
-                    logger.warning(
-                        "The watcher of %s will try again. %s", self._log.workflow, error, exc_info=not is_ours
-                    )
+                    said, is_ours = "The watcher of %s will try again. %s", isinstance(error, RunfoldError)
+                    logger.warning(said, self._log.workflow, error, exc_info=not is_ours)
+                self._progress.clear()
                 pause = 4 * LOOK_EVERY_S
 
     def _holds(self, chore: str) -> bool:
@@ -145,27 +137,22 @@ class Watcher:
         candidate = self._log.current(within=5).candidate
         return candidate if candidate and candidate.stage in WITH_TRAFFIC else None
 
-    def _folded(self) -> object:
-        """Returns what changes whenever a look could find something new."""
+    def _has_news(self, chore: str) -> bool:
+        """Returns whether the rollout has changed, or anything was folded, since this chore last asked."""
         self._runtime.refresh()
         with self._runtime.database.reading() as db:
-            return self._log.cached().revision, db.scalar(sa.select(sa.func.sum(tables.positions.c.next_offset)))
+            folded = self._log.cached().revision, db.scalar(sa.select(sa.func.sum(tables.positions.c.next_offset)))
+        known, self._progress[chore] = self._progress.get(chore), folded
+        return folded != known
 
     def _watch(self) -> None:
-        if self._candidate() is None:
-            return
-        self._may_judge = self._judges is not None and self._holds("judge")  # Renewed here, as a judge may be slow.
-        if not self._holds("watch") or self._progress.get("watch") == (folded := self._folded()):
-            return
-        if stop_for(self._log, self._log.cached()) is None:
-            self._progress["watch"], self._suspected_at = folded, math.inf
-            return
-        # What excuses the candidate can end a moment later, or lie in a partition that lags.
-        waited = time.monotonic() - (since := min(self._suspected_at, time.monotonic()))
-        self._suspected_at = since
-        if waited >= LOOK_EVERY_S and (waited > MOST_LAG_S or not behind_since(self._runtime, since)):
-            self.look()
-            self._suspected_at = math.inf
+        """Waits for a second look, as what excuses the candidate can end later, or lie in a partition that lags."""
+        since, self._suspected_at = self._suspected_at, None
+        is_due = self._candidate() and self._holds("watch") and (self._has_news("watch") or since)
+        if is_due and stop_for(self._log, self._log.cached()):
+            self._suspected_at = since or time.monotonic()
+            if since and (time.monotonic() - since > MOST_LAG_S or not behind_since(self._runtime, since)):
+                self.look()
 
     def look(self) -> RolloutEvent | None:
         """Rolls the candidate back if the ledger shows that it must be, and returns the event if it was this call's."""
@@ -175,8 +162,8 @@ class Watcher:
             return None
         evidence, version = {"stop": stop.model_dump(exclude_none=True)}, state.candidate.version
         with contextlib.suppress(RolloutError):  # Somebody acted first.
-            change = self._log.change(state, RolloutAction.ROLL_BACK, version=version, evidence=evidence)
-            event = self._log.append(change, ACTOR, str(stop))
+            change = self._log.change(state, "roll_back", version=version, evidence=evidence)
+            event = self._log.append(change, "runfold", str(stop))
             logger.warning("The bundle %s of %s is rolled back. %s", state.name_of(version), event.workflow, stop)
             self._announce(event)
             return event
@@ -193,55 +180,51 @@ class Watcher:
     def _finish(self) -> None:
         """Sees the automatic rollbacks through, whoever began them. Processes with other tools each have a turn."""
         state, tools = self._log.current(within=5), self._tools.copy()
-        turns = (each for each in state.history if "stop" in each.evidence or each.act == RolloutAction.REVIVE)
+        turns = (each for each in state.history if "stop" in each.evidence or each.act == "revive")
         for event in {each.version: each for each in turns if not each.void}.values():
             is_recent = datetime.now(UTC) - event.at < timedelta(days=KEPT_DAYS)
             is_due = self._finish_at.get(key := (event.id, len(tools)), 0) <= time.monotonic()
             if "stop" in event.evidence and is_recent and is_due and self._holds(chore := f"finish {sorted(tools)}"):
                 self._finish_at[key] = time.monotonic() + RETRY_S
                 self._announce(event)
-                if not finish_rollback(self._log, event, tools.values()).remaining:
+                if not Rollback(self._log, event, tools.values()).finish().remaining:
                     self._finish_at[key] = math.inf
                     self._leases[chore].release()
 
     def _judge(self) -> None:
-        if self._with_judges() and self._may_judge:
-            folded, retry_at = self._folded(), min(self._judge_at.values(), default=math.inf)
-            if (self._progress.get("judge") != folded or retry_at <= time.monotonic()) and not self.judge():
-                self._progress["judge"] = folded
+        if (candidate := self._candidate()) and self._judges_for(candidate.bar) and self._holds("judge"):
+            is_due = min(self._judge_at.values(), default=math.inf) <= time.monotonic()
+            if self._has_news("judge") or is_due:
+                self.judge()
 
-    def _with_judges(self) -> Candidate | None:
-        """Returns the candidate if it has traffic and judges. They are loaded once for each bar."""
-        if (candidate := self._candidate()) and candidate.bar != self._bar:
-            self._judges = None
-            is_needed = any(each.judge for each in candidate.bar.scores)
-            with contextlib.suppress(*([] if is_needed else [RunfoldError])):  # This process may have no folder.
-                if (manifest := self._manifest()).judges or is_needed:
-                    self._judges = manifest, load_judges(self._log, manifest, self._clients, candidate.bar)
-            self._bar = candidate.bar
-        return candidate if self._judges else None
+    def _load_judges(self, bar: TrafficCriteria) -> tuple[Manifest, "Judges"] | None:
+        is_needed = any(each.judge for each in bar.scores)
+        with contextlib.suppress(*([] if is_needed else [RunfoldError])):  # This process may have no folder.
+            if (manifest := self._manifest()).judges or is_needed:
+                return manifest, load_judges(self._log, manifest, self._clients, bar)
+        return None
 
     def judge(self) -> int:
         """Has the manifest's judges score the step's latest runs that they have not, and returns how many it tried."""
         self._runtime.refresh()
-        if (candidate := self._with_judges()) is None or self._judges is None:
+        if not ((candidate := self._candidate()) and (loaded := self._judges_for(candidate.bar))):
             return 0
-        manifest, judges = self._judges
-        model, now = self._log.bundle(self._log.cached(), candidate.version).target.model, time.monotonic()
-        runs = judged_runs(self._log, candidate, model, [candidate.step])
-        ended = {(r.run.run_id, r.run.call_count): r for r in runs if r.is_to_be_scored and r.run.state not in WORKING}
+        (manifest, judges), runs = loaded, [r.run for r in judged_runs(self._log, candidate) if r.is_to_be_scored]
+        ended = {(run.run_id, run.call_count): run for run in runs if run.state not in WORKING}
         self._judge_at = due_at = {key: self._judge_at.get(key, 0) for key in ended}
-        due = [key for key in ended if due_at[key] <= now][:_BATCH]
+        waiting = reversed(due := [key for key in ended if due_at[key] <= time.monotonic()][:_BATCH])
 
-        def score(keys: list[tuple[str, int]]) -> None:
-            for key in itertools.takewhile(lambda _: not self._closing.is_set(), keys):
+        def score() -> None:
+            while not self._closing.is_set() and (key := next(waiting, None)):
                 due_at[key] = time.monotonic() + RETRY_S
-                able = [each for each in manifest.judges.values() if is_shadow(ended[key].run) or not each.pair]
-                judgements = [judges.score(each, key[0], twin_of(ended[key].run)) for each in able]
+                able = [each for each in manifest.judges.values() if is_shadow(ended[key]) or not each.pair]
+                judgements = [judges.score(each, key[0], twin_of(ended[key])) for each in able]
                 if all(each.is_final for each in judgements):
                     due_at[key] = math.inf
 
-        shares = (due[::-1][place::_JUDGED_AT_ONCE] for place in range(min(len(due), _JUDGED_AT_ONCE)))
-        for work in [in_thread(functools.partial(score, share)) for share in shares]:
-            work.result()
+        workers = [in_thread(score) for _ in due[:_JUDGED_AT_ONCE]]
+        while concurrent.futures.wait(workers, LOOK_EVERY_S).not_done and not self._closing.is_set():
+            self._holds("judge")  # A judge may be slower than the lease.
+        for each in workers:
+            each.result()
         return len(due)

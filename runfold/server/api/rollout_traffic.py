@@ -15,9 +15,7 @@ from runfold.projections.views.models import RunSummary, ScoreView, View
 from runfold.projections.views.pagination import Page
 from runfold.projections.views.sides import is_among
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.overview import Sides, Step, sides_of, steps_of
-from runfold.rollout.stages.traffic import LATEST_RUNS, TrafficReport, traffic_of
-from runfold.runtime.access import runtime_of
+from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, Step, TrafficReport, sides_of, steps_of, traffic_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.names import TWIN_LABEL
 from runfold.server.api.dependencies import Cursor, Name, Reader, RefreshedRuntime, json_of
@@ -120,9 +118,9 @@ def list_pairs(
 
 
 def _figures_of(log: RolloutLog, step: Step, tenant: str | None) -> Figures:
-    runtime, state = runtime_of(log.ledger), log.cached()
+    runtime = log.runtime
     runtime.refresh()
-    traffic = traffic_of(log, step.candidate, log.bundle(state, step.candidate.version).target.model)
+    traffic = traffic_of(log, step.candidate)
     own = tenant and {run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **step.runs(log.workflow, tenant))}
 
     def by_cause(causes: Mapping[str, str]) -> dict[str, list[str]]:
@@ -132,7 +130,7 @@ def _figures_of(log: RolloutLog, step: Step, tenant: str | None) -> Figures:
         return dict(sorted(found.items(), key=lambda each: -len(each[1])))
 
     return Figures(
-        sides=sides_of(log, state, step, tenant),
+        sides=sides_of(log, step, tenant),
         faults=by_cause(traffic.faults),
         excused=by_cause(traffic.excused),
         traffic=traffic if tenant is None else None,

@@ -17,10 +17,9 @@ from runfold.producers.gateway.errors import GatewayError
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
 from runfold.projections.views.pagination import Page
-from runfold.rollout.stages.bar import TrafficCriteria
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.overview import Step, steps_of
-from runfold.rollout.stages.state import RolloutAction, RolloutError, RolloutEvent, RolloutState, Stage
+from runfold.rollout.stages.state import RolloutAction, RolloutError, RolloutEvent, RolloutState, Stage, TrafficCriteria
+from runfold.rollout.stages.traffic import Step, steps_of
 from runfold.rollout.stages.watcher import is_watched
 from runfold.runtime.access import runtime_of
 from runfold.server.access import Caller

@@ -5,8 +5,7 @@ import json
 from runfold.rollout import Rollout, Stage
 from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.stages.bar import TrafficCriteria
-from runfold.rollout.stages.state import RolloutAction
+from runfold.rollout.stages.state import TrafficCriteria
 
 BY = {"actor": "ann", "reason": "For the test."}
 AGENT = {"principal": "agent", "tenant": "acme"}
@@ -45,12 +44,12 @@ def put_at(ledger, folder, stage, percent=100, scripted=True, watch=False, **bar
     if rollout_log.current().stable is None:
         rollout.adopt("old", **BY)
         write(
-            RolloutAction.START,
+            "start",
             bundle=bundle.model_dump(mode="json"),
             bar=TrafficCriteria(**{"min_runs": 2, "max_fault_percent": 0} | bar),
         )
     while (candidate := rollout_log.current().candidate) and candidate.stage != Stage(stage):
-        write(RolloutAction.ADVANCE, stage=candidate.stage.next, percent=percent)
+        write("advance", stage=candidate.stage.next, percent=percent)
     return rollout
 
 

@@ -10,7 +10,6 @@ from runfold import Ledger
 from runfold.rollout import Rollout, RolloutError
 from runfold.rollout.stages import shadows
 from runfold.rollout.stages.assignment import candidate_assignment
-from runfold.rollout.stages.state import RolloutAction
 from runfold.testing import HttpError, Reply, ToolCall
 from runfold.workflows import ApprovalRequiredError
 from runfold.workflows.authority.pins import twin_id
@@ -157,7 +156,7 @@ def test_a_capability_reaches_the_requests_of_new_runs_only(at, provider, refund
     rollout.converse("Hi.", run_id="earlier", tools=[refund])
     rollout_log, state = rollout._log, rollout._log.current()
     rollout_log.append(
-        rollout_log.change(state, RolloutAction.ENABLE, version=state.candidate.version, capability="prompt_caching"),
+        rollout_log.change(state, "enable", version=state.candidate.version, capability="prompt_caching"),
         **BY,
     )
     for run_id in ("earlier", "later"):

@@ -85,7 +85,7 @@ class Rig:
 
     def traffic(self):
         self.view()
-        return traffic_of(self.rollout._log, self.rollout._log.current().candidate, "new-model")
+        return traffic_of(self.rollout._log, self.rollout._log.current().candidate)
 
     @property
     def models(self):
@@ -243,7 +243,7 @@ def test_guarded_tools_run_from_a_translated_reply_and_after_a_read_only_run_has
 
     assert [request.model for request in provider.requests] == ["new-model", "old-model", "old-model"]
     assert (ledger.wait("r").state, len(shop.refunds)) == ("completed", 1)
-    assert traffic_of(rollout._log, rollout._log.current().candidate, "new-model").sound == ["r"]
+    assert traffic_of(rollout._log, rollout._log.current().candidate).sound == ["r"]
 
 
 def test_what_cannot_be_translated_is_the_stable_bundles_and_no_fault(rig, provider):

@@ -18,7 +18,6 @@ from runfold.projections.store.database import Database, DatabaseError
 from runfold.projections.store.writer import Store
 from runfold.rollout import BundleStoppedError, Rollout, RolloutError
 from runfold.rollout.stages import admin, rollback
-from runfold.rollout.stages.state import RolloutAction
 from runfold.schemas.codec import encode
 from runfold.testing import HttpError, Reply
 from runfold.workflows import ApprovalRequiredError, HostedToolError, InDoubtError, ToolRefusedError
@@ -108,7 +107,7 @@ def test_of_two_operators_who_advance_at_once_one_is_told_that_the_other_won(any
         with Ledger() as own:
             rollout_log = Rollout(own, folder, scripted=True)._log
             change = rollout_log.change(
-                seen := rollout_log.current(), RolloutAction.ADVANCE, version=seen.candidate.version, stage="read_only"
+                seen := rollout_log.current(), "advance", version=seen.candidate.version, stage="read_only"
             )
             ready.wait(30)
             try:
@@ -232,7 +231,7 @@ def test_a_rollback_that_died_at_each_step_in_turn_is_finished_by_the_same_again
 ):
     rollout = at("canary")
     leave_in_flight(rollout, ledger, provider, shop, refund)
-    for step in ("mirror", "end_runs", "_deny_approvals", "_cancel_jobs", "_reconcile"):
+    for step in ("mirror", "finish", "_deny_approvals", "_cancel_jobs", "_reconcile"):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
             patch.setattr(admin if step == "mirror" else rollback.Rollback, step, lambda *_: sys.exit())
             rollout.roll_back("new", tools=[refund], **BY)
@@ -284,7 +283,7 @@ def test_an_event_that_cannot_be_read_stops_runs_since_it_may_be_a_kill(at, ledg
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_run_that_the_rollback_did_not_see_neither_answers_nor_completes(at, ledger, refund, monkeypatch, is_async):
     rollout = at("canary")
-    monkeypatch.setattr(rollback.Rollback, "end_runs", lambda self, report: report)  # As if it were still in a spool.
+    monkeypatch.setattr(rollback.Rollback, "finish", lambda self: None)  # As if it were still in a spool.
 
     def work(session):
         rollout.roll_back("new", **BY)

@@ -47,7 +47,7 @@ class Traffic:
 
     def report(self):
         self.ledger._runtime.refresh()
-        return traffic_of(self.rollout._log, self.rollout._log.current().candidate, "new-model")
+        return traffic_of(self.rollout._log, self.rollout._log.current().candidate)
 
 
 @pytest.fixture

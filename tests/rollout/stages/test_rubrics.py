@@ -3,7 +3,7 @@
 import json
 
 from runfold.rollout import Manifest
-from runfold.rollout.stages.bar import ScoreBar
+from runfold.rollout.stages.state import ScoreBar
 from runfold.testing import Reply
 from tests.rollout.stages.staging import put_at
 from tests.rollout.stages.test_attached import Chat

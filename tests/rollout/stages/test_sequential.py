@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from runfold.rollout.stages.sequential import FAULT_ERROR, SCORE_ERROR, boundary, breach, cusum, first_runs
+from runfold.rollout.stages.stopping import FAULT_ERROR, SCORE_ERROR, boundary, breach, cusum, first_runs
 
 
 def early_chance(rate, allowed, error=FAULT_ERROR):

@@ -1,10 +1,12 @@
+import functools
 import itertools
 import random
+import typing
 from datetime import UTC, datetime
 
 import pytest
 
-from runfold.rollout.stages.state import DeployedBundle, RolloutAction, RolloutEvent, Stage, evolve, fold_rollout
+from runfold.rollout.stages.state import DeployedBundle, RolloutAction, RolloutEvent, RolloutState, Stage, evolve
 
 NUMBERS = itertools.count()
 
@@ -21,7 +23,7 @@ def then(state, act, version="new", **fields):
 
 
 def at(stage):
-    state = then(then(fold_rollout([]), "adopt", "old"), "start")
+    state = then(then(RolloutState(), "adopt", "old"), "start")
     while state.candidate and state.candidate.stage != stage:
         state = then(state, "advance", stage=state.candidate.stage.next, percent=5)
     return state
@@ -99,7 +101,7 @@ def test_operators_with_stale_views_never_break_the_rules(seed):
     for _ in range(150):
         seen, before = chance.choice(states[-3:]), states[-1]
         act, version = (
-            chance.choice([*RolloutAction, *[RolloutAction.ADVANCE] * 12]),
+            chance.choice([*typing.get_args(RolloutAction), *["advance"] * 12]),
             chance.choice(["old", "new", "newer"]),
         )
         if seen.candidate and chance.random() < 0.7:
@@ -113,7 +115,8 @@ def test_operators_with_stale_views_never_break_the_rules(seed):
         if before.candidate and after.candidate and before.candidate.stage != after.candidate.stage:
             assert after.candidate.stage == before.candidate.stage.next
             assert (seen.revision, before.is_on, version in before.stopped) == (before.revision, True, False)
-        if act == RolloutAction.KILL and version in seen.bundles:
+        if act == "kill" and version in seen.bundles:
             assert version in after.stopped
         assert after.stopped.get(after.stable.version) != "rolled back"
-    assert fold_rollout(each.model_copy(update={"void": None}) for each in states[-1].history) == states[-1]
+    stored = (each.model_copy(update={"void": None}) for each in states[-1].history)
+    assert functools.reduce(evolve, stored, RolloutState()) == states[-1]

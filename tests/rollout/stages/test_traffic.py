@@ -1,6 +1,6 @@
 import pytest
 
-from runfold.rollout.stages.bar import TrafficCriteria
+from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.traffic import TrafficReport
 from runfold.testing import HttpError, Reply, ToolCall
 from runfold.workflows import InDoubtError

@@ -17,8 +17,7 @@ from runfold.consumers.inline import folding
 from runfold.consumers.notifications import notifier
 from runfold.rollout import Rollout, RolloutError
 from runfold.rollout.stages import checks, watcher
-from runfold.rollout.stages.bar import TrafficCriteria
-from runfold.rollout.stages.state import RolloutAction
+from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.watcher import is_watched
 from runfold.testing import HttpError, Reply
 from runfold.workflows import ApprovalRequiredError
@@ -51,7 +50,7 @@ def inbox():
 
 
 def rollbacks(rollout):
-    return [each for each in rollout.history() if each.act == RolloutAction.ROLL_BACK and not each.void]
+    return [each for each in rollout.history() if each.act == "roll_back" and not each.void]
 
 
 def cli(*arguments, exits=0):
@@ -139,7 +138,7 @@ def test_of_rivals_one_rolls_back_and_old_evidence_stops_no_new_start(
     rollout._log.append(rollout._log.change(rollout._log.current(), "start", bar=stale.candidate.bar, **bundle), **BY)
     at("canary")
     assert rivals[0].look() is None
-    late = rollout._log.change(stale, RolloutAction.ROLL_BACK, version=bundle["version"], evidence={"stop": {}})
+    late = rollout._log.change(stale, "roll_back", version=bundle["version"], evidence={"stop": {}})
     with pytest.raises(RolloutError, match="acted first"):
         rollout._log.append(late, "runfold", "It was slow to write this.")
     assert len(rollbacks(rollout)) == 1
