@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StringConstraints, field_validator
 from referencing.jsonschema import DRAFT202012
@@ -13,15 +12,13 @@ from referencing.jsonschema import DRAFT202012
 from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.json_text import JsonError, parse_text
 from runfold.producers.adapters.wire.shapes import dig
+from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, Request, ToolSpec
 from runfold.rollout.portable.request import checked_schema, with_conversation
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
 from runfold.workflows.guard import contracts_of
-
-if TYPE_CHECKING:
-    from runfold.rollout.manifest import Manifest
 
 LAYERS: Final = ("adapter", "model", "instructions", "rendering", "tools", "fixtures")
 NO_FIXTURES: Final = "none"
@@ -121,30 +118,34 @@ class Bundle(_Contents):
     fixtures: str
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], manifest: "Manifest") -> Self:
-        path = Path(path)
+    def load(cls, path: Path, manifest: Manifest) -> Self:
         file = checked(_File, read_toml(path), path)
         if file.target not in manifest.targets:
             problem = f"The manifest has no target {file.target!r:.60}."
             raise FileError(path, Mistake("target", problem, choices(file.target, manifest.targets)))
-        fixtures, reads = _of_corpus(manifest.folder / "corpus", file.fixtures)
+        fixtures, reads = file.fixtures, set(file.reads)
+        if (home := manifest.folder / "corpus").is_dir():
+            from runfold.rollout.corpus.loader import Corpus, read_settings  # Other workflows need not load it.
+
+            reads |= {name for name, tool in read_settings(home).tools.items() if tool.access == "read"}
+            fixtures = fixtures or Corpus.load(home).version
         found = {
             "name": path.stem,
             "workflow": manifest.workflow,
             "target_name": file.target,
             "target": manifest.targets[file.target],
             "adapters": {api.value: APIS[api].revision for api in _PORTABLE},
-            "fixtures": fixtures,
-            "reads": sorted({*file.reads, *reads}),
+            "fixtures": fixtures or NO_FIXTURES,
+            "reads": sorted(reads),
         }
         bundle = cls.model_validate(dict(file) | found)
-        if len(bundle.to_json()) > MAX_BUNDLE_CHARS:
+        if len(bundle.model_dump_json()) > MAX_BUNDLE_CHARS:
             problem = f"It comes to over {MAX_BUNDLE_CHARS:,} characters of JSON."
             raise FileError(path, Mistake("", problem, "Send long reference text as a document in the messages."))
         return bundle
 
     @classmethod
-    def named(cls, manifest: "Manifest", name: str) -> Self:
+    def named(cls, manifest: Manifest, name: str) -> Self:
         """Loads the bundle from bundles/NAME.toml in the workflow's folder."""
         folder = manifest.folder / "bundles"
         paths = {path.stem: path for path in sorted(folder.glob("*.toml"))}
@@ -154,19 +155,12 @@ class Bundle(_Contents):
         return cls.load(paths[name], manifest)
 
     @staticmethod
-    def path_of(manifest: "Manifest", name: str) -> Path:
+    def path_of(manifest: Manifest, name: str) -> Path:
         return manifest.folder / "bundles" / f"{name}.toml"
-
-    def to_json(self) -> str:
-        return self.model_dump_json()
 
     def as_logged(self) -> dict[str, Any]:
         """Returns the fields by which an event of the control log holds it."""
         return {"version": self.version, "bundle": self.model_dump(mode="json")}
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        return cls.model_validate_json(text)
 
     @property
     def layers(self) -> dict[str, str]:
@@ -193,10 +187,7 @@ class Bundle(_Contents):
         return {"bundle": self.name, "bundle.version": self.version, **layers}
 
     def changed_from(self, other: "Bundle") -> list[str]:
-        """Returns the layers that differ.
-
-        Another API brings its own adapter, and that is part of the change of model.
-        """
+        """Returns the layers that differ. Another API brings its own adapter, as part of the change of model."""
         api, ours, theirs = self.target.api, self.layers, other.layers
         ours["adapter"], theirs["adapter"] = self.adapters[api], other.adapters.get(api, self.adapters[api])
         return [layer for layer in LAYERS if ours[layer] != theirs[layer]]
@@ -214,22 +205,14 @@ class Bundle(_Contents):
     def request(
         self, messages: Any = (), *, instructions: str | None = None, capabilities: Iterable[Capability | str] = ()
     ) -> Request:
-        """Returns the bundle's request.
-
-        `messages` are as `Request` takes them, `instructions` are the application's, and `capabilities` add to its own.
-        """
-        target, rendering = self.target, self.own_rendering
-        fields = {
+        """Returns the bundle's request. `instructions` are the application's, and `capabilities` add to its own."""
+        options = self.own_rendering.options
+        fields = self.model_dump(include={"output_schema", "max_output_tokens"}) | {
             "instructions": instructions,
             "messages": messages,
-            "output_schema": self.output_schema,
-            "tools": [
-                ToolSpec(name=name, description=tool.description, parameters=tool.parameters)
-                for name, tool in self.tools.items()
-            ],
-            "max_output_tokens": self.max_output_tokens,
-            "capabilities": sorted({*self.capabilities, *capabilities}),
-            "options": {target.api: rendering.options} if rendering.options else {},
+            "tools": [{"name": name, **tool.model_dump(exclude={"version"})} for name, tool in self.tools.items()],
+            "capabilities": {*self.capabilities, *capabilities},
+            "options": {self.target.api: options} if options else {},
         }
         return Request.model_validate(with_conversation(fields, self.instructions_for))
 
@@ -306,13 +289,3 @@ def _options_by_layer(target: Target) -> tuple[dict[str, Any], list[Any], list[A
 
     contract = list(taken(path for path, field in form.reserved.items() if field in ("instructions", "output_schema")))
     return rest, contract, list(taken([form.tools_at, "mcp_servers"]))
-
-
-def _of_corpus(home: Path, version: str | None) -> tuple[str, list[str]]:
-    """Returns its version, and the tools that it declares as reads. Given a version, it reads no fixture."""
-    if not home.is_dir():
-        return version or NO_FIXTURES, []
-    from runfold.rollout.corpus.loader import Corpus, read_settings  # A workflow without a corpus need not load it.
-
-    reads = [name for name, tool in read_settings(home).tools.items() if tool.access == "read"]
-    return version or Corpus.load(home).version, reads

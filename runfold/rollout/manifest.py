@@ -1,26 +1,19 @@
-"""The manifest: what a workflow needs of a provider, and the targets that it may use.
-
-docs/guides/routing.md describes the file.
-"""
+"""The manifest: what a workflow needs of a provider, and the targets that it may use. See docs/guides/routing.md."""
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import date, timedelta
+import tokenize
+from collections.abc import Iterator, Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Final, Generic, Literal, NamedTuple, Self, TypeVar, get_args
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StringConstraints
 
-from runfold.rollout.judges.declared import Judge, JudgeTable
-from runfold.rollout.targets import Target
-from runfold.schemas import RunfoldError
+from runfold.rollout.targets import Target, TargetError
 from runfold.schemas.names import checked_name
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
-
-FILE_NAME: Final = "manifest.toml"
 
 Boundary = Literal["application", "account", "provider"]
 BOUNDARIES: Final[tuple[str, ...]] = get_args(Boundary)
@@ -29,11 +22,9 @@ BOUNDARIES: Final[tuple[str, ...]] = get_args(Boundary)
 DATA_TERMS: Final = ("retention_boundary", "retention_days", "residency")
 
 _TARGET_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_PAIR_LOSS_PERCENT: Final = 60
+"""A candidate that is as good as the stable bundle loses up to half of its pairs."""
 _Value = TypeVar("_Value")
-
-
-class UnknownTargetError(RunfoldError, LookupError):
-    """The manifest has no target of that name."""
 
 
 def checked_url(text: str) -> str:
@@ -45,18 +36,8 @@ def checked_url(text: str) -> str:
     return text
 
 
-def _places(value: object) -> object:
-    places = [value] if isinstance(value, str) else value
-    return (
-        [each.strip().lower() if isinstance(each, str) else each for each in places]
-        if isinstance(places, list)
-        else places
-    )
-
-
-_Places = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=64)]], Field(min_length=1), BeforeValidator(_places)
-]
+_Place = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1, max_length=64)]
+_Places = Annotated[list[_Place], Field(min_length=1), BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
 _Days = Annotated[int, Field(strict=True, ge=0, le=36_500)]
 
 
@@ -112,11 +93,34 @@ class Declared(Table):
         return bool(self.managed_agents and self.managed_agents.value)
 
     def by_fact(self) -> dict[str, Declaration[Any]]:
-        return {
-            "tools.managed_agents" if name == "managed_agents" else name: declaration
-            for name, declaration in self
-            if declaration is not None
-        }
+        return {"tools.managed_agents" if name == "managed_agents" else name: value for name, value in self if value}
+
+
+class JudgeTable(Table):
+    """The fields of [judges.NAME]."""
+
+    function: str | None = Field(None, max_length=200)
+    """FILE.py:NAME, in the workflow's folder."""
+    rubric: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=20_000)] | None = None
+    target: str | None = None
+    pair: StrictBool = False
+    required: StrictBool = True
+    at_least: float = Field(0.5, strict=True, gt=0, le=1)
+    max_below_percent: float | None = Field(None, strict=True, ge=0, lt=100)
+    """How many runs may score less. By default such a run counts as one with a fault."""
+    timeout_seconds: float = Field(60, strict=True, gt=0, le=600)
+    allow_redacted: StrictBool = False
+
+
+class Judge(JudgeTable):
+    name: str
+    version: str
+    """The digest of all that decides its scores. The limits are no part of it."""
+    actor: str
+    """The actor of its scores: the model or the function, and the version."""
+    model: str | None
+    code: str = Field(repr=False)
+    """The function's file as it was when the manifest was read, so that the version is that of what runs."""
 
 
 class _Capabilities(Table):
@@ -130,13 +134,15 @@ class _File(Table):
     capabilities: _Capabilities = _Capabilities()
     targets: dict[str, Target] = Field(min_length=1, max_length=100)
     declared: dict[str, Declared] = {}
-    judges: dict[str, JudgeTable] = Field({}, max_length=20)
+    """What is declared of each target. Once it is loaded, every target has an entry."""
+    judges: Mapping[str, JudgeTable] = Field({}, max_length=20)
 
 
 class Requirement(NamedTuple):
     fact: str
     """Such as modalities.image, background or retention_days."""
-    level: Literal["required", "preferred"]
+    level: str
+    """Either required or preferred."""
     wanted: Any = True
     """True, or the limit."""
 
@@ -145,85 +151,86 @@ class Requirement(NamedTuple):
         return self.fact if self.wanted is True else f"{self.fact} = {wanted}"
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(_File):
     path: Path
-    workflow: str
+    folder: Path
     required: Needs
     preferred: Needs
     requirements: tuple[Requirement, ...]
     """One for each fact: the required ones, then the preferred, in the file's order."""
-    targets: dict[str, Target]
-    declared: dict[str, Declared]
-    """What is declared of each target. Every target has an entry."""
-    stale_after: timedelta
     judges: dict[str, Judge]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Loads the manifest from the file, or from the folder that holds manifest.toml."""
-        path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        path = Path(path) / "manifest.toml" if Path(path).is_dir() else Path(path)
         document = read_toml(path)
         file = checked(_File, document, path)
         if mistakes := list(_mistakes(file)):
             raise FileError(path, *mistakes)
-        needs, written = file.capabilities, document.get("capabilities", {})
-        return cls(
-            path=path.absolute(),
-            workflow=file.workflow,
-            required=needs.required,
-            preferred=needs.preferred,
-            requirements=(
-                *_requirements(needs.required, "required", list(written.get("required", ()))),
-                *_requirements(needs.preferred, "preferred", list(written.get("preferred", ()))),
-            ),
-            targets=file.targets,
-            declared={name: file.declared.get(name, Declared()) for name in file.targets},
-            stale_after=timedelta(days=file.stale_after_days),
-            judges={name: Judge.of(name, table, path.parent, file.targets) for name, table in file.judges.items()},
-        )
-
-    @property
-    def folder(self) -> Path:
-        return self.path.parent
+        found = {
+            "path": path.absolute(),
+            "folder": path.absolute().parent,
+            "requirements": tuple(_requirements(file.capabilities, document.get("capabilities", {}))),
+            "declared": {name: file.declared.get(name, Declared()) for name in file.targets},
+            "judges": {name: _judge(name, file, path) for name in file.judges},
+        }
+        return cls.model_validate(dict(file) | dict(file.capabilities) | found)
 
     @property
     def retention_version(self) -> str:
         """The digest of all that is wanted and declared on retention and residency. A new URL or date is no change."""
-        wanted = {f"{each.level} {each.fact}": each.wanted for each in self.requirements if each.fact in DATA_TERMS}
-        declared = {
-            f"{name} {fact}": declaration.value
-            for name, facts in self.declared.items()
-            for fact, declaration in facts.by_fact().items()
-            if fact in DATA_TERMS
-        }
-        terms = wanted | declared
+        terms = {f"{each.level} {each.fact}": each.wanted for each in self.requirements if each.fact in DATA_TERMS}
+        for name, facts in self.declared.items():
+            terms |= {f"{name} {fact}": each.value for fact, each in facts.by_fact().items() if fact in DATA_TERMS}
         return digest({name: sorted(set(value)) if isinstance(value, list) else value for name, value in terms.items()})
 
     def target(self, name: str) -> Target:
         if name not in self.targets:
-            raise UnknownTargetError(f"{self.path} has no target {name!r:.80}. {choices(name, self.targets)}")
+            raise TargetError(f"{self.path} has no target {name!r:.80}. {choices(name, self.targets)}")
         return self.targets[name]
 
 
-def _requirements(needs: Needs, level: Literal["required", "preferred"], order: list[str]) -> Iterator[Requirement]:
-    for name in order:
-        value = getattr(needs, name)
-        if name in (*DATA_TERMS, "latency_seconds"):
-            yield Requirement(name, level, value)
-        elif value is True:
-            yield Requirement(name, level)
-        elif value:
-            members = [value] if isinstance(value, str) else dict.fromkeys(value)
-            yield from (Requirement(f"{name}.{member}", level) for member in members)
+def _requirements(capabilities: _Capabilities, written: dict[str, Any]) -> Iterator[Requirement]:
+    for level, needs in capabilities:
+        for name, value in ((name, getattr(needs, name)) for name in written.get(level, ())):
+            if name in (*DATA_TERMS, "latency_seconds") or value is True:
+                yield Requirement(name, level, value)
+            elif value:
+                members = [value] if isinstance(value, str) else dict.fromkeys(value)
+                yield from (Requirement(f"{name}.{member}", level) for member in members)
+
+
+def _judge(name: str, file: _File, path: Path) -> Judge:
+    table = file.judges[name]
+    code = "" if table.function is None else _code_of(table.function, path, f"judges.{name}.function")
+    target = file.targets[table.target] if table.target else None
+    asked = target and [table.rubric, target.identity, target.options]
+    version = digest([table.function, code, asked, table.pair, table.allow_redacted])
+    given = ({"max_below_percent": _PAIR_LOSS_PERCENT} if table.pair else {}) | table.model_dump(exclude_unset=True)
+    actor = f"{target.model if target else table.function:.200}@{version}"
+    return Judge(name=name, version=version, actor=actor, model=target.model if target else None, code=code, **given)
+
+
+def _code_of(function: str, manifest: Path, field: str) -> str:
+    folder, match = manifest.parent.resolve(), re.fullmatch(r"([^\0]+\.py):\w+", function)
+    if not match:
+        problem, remedy = f"It is {function!r:.80}.", 'Name a file and a function in it, as in "judges.py:polite".'
+    elif not (path := (folder / match[1]).resolve()).is_relative_to(folder):
+        problem, remedy = "Its file is outside the workflow's folder.", "Move it there."
+    else:
+        try:
+            with tokenize.open(path) as file:  # As Python reads it, so that a BOM or CRLF makes no new version.
+                return file.read()
+        except (OSError, SyntaxError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or "It is not UTF-8"
+            problem, remedy = f"{match[1]} cannot be read: {cause}.", "Check the file."
+    raise FileError(manifest, Mistake(field, problem, remedy))
 
 
 def _mistakes(file: _File) -> Iterator[Mistake]:
-    for name in file.targets:
-        if not _TARGET_NAME.fullmatch(name):
-            yield Mistake(
-                f"targets.{name:.80}", "That cannot be a name.", "Use up to 64 letters, digits, -, _ and dots."
-            )
+    for name in (name for name in file.targets if not _TARGET_NAME.fullmatch(name)):
+        yield Mistake(f"targets.{name:.80}", "That cannot be a name.", "Use up to 64 letters, digits, -, _ and dots.")
     for field in ("account", "region"):
         first: dict[str, Target] = {}
         for name, target in file.targets.items():
@@ -234,23 +241,24 @@ def _mistakes(file: _File) -> Iterator[Mistake]:
     for name, judge in file.judges.items():
         if not _TARGET_NAME.fullmatch(name) or "." in name:
             yield Mistake(f"judges.{name:.80}", "That cannot be a name.", "Use up to 64 letters, digits, - and _.")
+        if (judge.function is None) == (judge.rubric is None) or (judge.rubric is None) != (judge.target is None):
+            remedy = "Give it either a function, or a rubric and a target."
+            yield Mistake(f"judges.{name:.80}", "It is a function or a model.", remedy)
         if judge.target is not None and judge.target not in file.targets:
             yield Mistake(f"judges.{name:.80}.target", "There is no such target.", choices(judge.target, file.targets))
-    for name in file.declared:
-        if name not in file.targets:
-            yield Mistake(f"declared.{name:.80}", "There is no such target.", choices(name, file.targets))
+    for name in sorted(file.declared.keys() - file.targets.keys()):
+        yield Mistake(f"declared.{name:.80}", "There is no such target.", choices(name, file.targets))
     required, preferred = file.capabilities.required, file.capabilities.preferred
     if required.state_owner and preferred.state_owner not in (None, required.state_owner):
         problem = f"It contradicts the required owner, {required.state_owner}."
         yield Mistake("capabilities.preferred.state_owner", problem, "Remove one of them.")
-    if required.forbids_retention:
-        for level, needs in (("required", required), ("preferred", preferred)):
-            stored = {
-                "state_owner": needs.state_owner == "provider",
-                "background": needs.background,
-                "recovery": bool(set(needs.recovery) - {"resend"}),
-                "tools": "managed_agents" in needs.tools,
-            }
-            for name in filter(stored.get, stored):
-                problem = "It needs the provider to keep content, which the required retention forbids."
-                yield Mistake(f"capabilities.{level}.{name}", problem, "Remove it, or allow retention.")
+    for level, needs in file.capabilities if required.forbids_retention else ():
+        stored = {
+            "state_owner": needs.state_owner == "provider",
+            "background": needs.background,
+            "recovery": bool(set(needs.recovery) - {"resend"}),
+            "tools": "managed_agents" in needs.tools,
+        }
+        for name in filter(stored.get, stored):
+            problem = "It needs the provider to keep content, which the required retention forbids."
+            yield Mistake(f"capabilities.{level}.{name}", problem, "Remove it, or allow retention.")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from runfold.ledger import Ledger
     from runfold.rollout.manifest import Manifest
     from runfold.rollout.targets import Clients
-    from runfold.rollout.verifying import Observation, Observations
+    from runfold.rollout.verifying.records import Observation, Observations
 
 _COLUMNS = (Column("FACT"), Column("NEED"), Column("STATUS"), Column("BASIS"), Column("DATE"), Column("EVIDENCE"))
 
@@ -41,7 +41,7 @@ def verify(
     from runfold.rollout.manifest import Manifest
     from runfold.rollout.routing import route
     from runfold.rollout.targets import Clients, TargetError
-    from runfold.rollout.verifying import verify as probe
+    from runfold.rollout.verifying.verifier import verify as probe
 
     manifest = Manifest.load(folder)
     chosen = {name: manifest.target(name) for name in names or manifest.targets}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from runfold.rollout.corpus.fixtures import Fixture
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.corpus.loader import Corpus, CorpusError
-from runfold.rollout.judges.rubrics import LEAD
+from runfold.rollout.judges import LEAD
 from runfold.rollout.targets import Clients, Target
 from runfold.testing import HttpError, Reply, ScriptedProvider, ToolCall, Usage
 from runfold.testing.request import Request

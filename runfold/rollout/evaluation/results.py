@@ -12,8 +12,8 @@ from pydantic import Field, computed_field
 from runfold.projections.views.models import RunView, View
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus.gates import Gate
-from runfold.rollout.judges.declared import Judge
-from runfold.rollout.judges.scoring import ERROR_SUFFIX, Judgement
+from runfold.rollout.judges import ERROR_SUFFIX, Judgement
+from runfold.rollout.manifest import Judge
 from runfold.rollout.trials import Trial
 from runfold.schemas import RunfoldError
 from runfold.schemas.scores import JUDGES_SOURCES

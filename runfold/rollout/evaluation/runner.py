@@ -37,7 +37,7 @@ from runfold.rollout.evaluation.results import (
     TrialResult,
 )
 from runfold.rollout.evaluation.staleness import policy_version
-from runfold.rollout.judges.scoring import TRIES, Judges
+from runfold.rollout.judges import TRIES, Judges
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.drift import as_served
 from runfold.rollout.targets import Clients, Target

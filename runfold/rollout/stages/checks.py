@@ -15,7 +15,7 @@ from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutEvent, 
 from runfold.rollout.stages.traffic import TrafficReport, await_fold, judged_runs, traffic_of
 from runfold.rollout.stages.watcher import watch_warnings
 from runfold.rollout.targets import Clients
-from runfold.rollout.verifying import observations
+from runfold.rollout.verifying.records import observations
 
 
 class StageChecks:

@@ -35,7 +35,7 @@ from runfold.workflows.guard import RemoteTool, contracts_of
 from runfold.workflows.invocation import in_thread
 
 if TYPE_CHECKING:
-    from runfold.rollout.judges.scoring import Judges
+    from runfold.rollout.judges import Judges
 
 logger: Final = logging.getLogger("runfold")
 
@@ -61,7 +61,7 @@ def watch_warnings(rollout_log: RolloutLog, bar: TrafficCriteria) -> list[str]:
 
 def load_judges(rollout_log: RolloutLog, manifest: Manifest, clients: Clients, bar: TrafficCriteria) -> "Judges":
     """Returns the manifest's judges, or raises unless they can work and those of the bar are among them."""
-    from runfold.rollout.judges.scoring import Judges
+    from runfold.rollout.judges import Judges
 
     for each in bar.scores:
         if each.judge and (each.name not in manifest.judges or manifest.judges[each.name].actor != each.actor):

@@ -4,17 +4,16 @@ import functools
 from collections.abc import Mapping
 from datetime import UTC, datetime, time, timedelta
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Final, Literal
+from typing import Any, Final, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
+from runfold.ledger import Ledger
+from runfold.projections.views.models import View
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.targets import Clients, Target
 from runfold.runtime.access import runtime_of
 from runfold.util.config_files import digest
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
 
 KIND: Final = "observations"
 TEXT: Final = "modalities.text"
@@ -34,11 +33,7 @@ class Status(StrEnum):
     """The probe met a failure that says nothing of the capability."""
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Observation(_Record):
+class Observation(View):
     status: Status
     basis: Literal["observed", "declared", "api"]
     """With api, nothing was sent: the request cannot be written for it."""
@@ -59,7 +54,7 @@ class Observation(_Record):
         return self.stale_at is not None and self.stale_at <= (now or datetime.now(UTC))
 
 
-class Observations(_Record):
+class Observations(View):
     format: Literal[1] = 1
     api: str
     model: str
@@ -75,21 +70,24 @@ class Observations(_Record):
     facts: dict[str, Observation]
 
 
-def observations(
-    ledger: "Ledger", manifest: Manifest, name: str, clients: Clients | None = None
-) -> Observations | None:
-    """Returns a target's observations with the manifest's declarations, or None if the target, as it now reads, has
-    never been verified.
+def observations(ledger: Ledger, manifest: Manifest, name: str, clients: Clients | None = None) -> Observations | None:
+    """Returns what is known of the target as it now reads, with its declarations, or None if it was never verified.
 
-    They are those made at the target's present address. Failing that they are the latest, real ones first, and `host`
-    says where those were made.
+    That is what was seen at its present address, or else the latest, real ones first, and `host` says where.
     """
     target, controls = manifest.target(name), runtime_of(ledger).controls
     controls.sync(within=_EVER_S)
     prefix, host = _prefix(target), (clients or Clients(ledger)).host(target)
     found = filter(None, (_parsed(each.value) for each in controls.list(KIND) if each.name.startswith(prefix)))
     best = max(found, key=lambda each: (each.host == host, not each.scripted, each.at), default=None)
-    return best and best.model_copy(update={"facts": _dated(best, manifest) | declarations(manifest, name)})
+    if best is None:
+        return None
+    facts = {}
+    for fact, seen in best.facts.items():
+        is_earlier_snapshot = seen.served_model and best.served_model not in (None, seen.served_model)
+        lifetime = timedelta(days=0 if is_earlier_snapshot else manifest.stale_after_days)
+        facts[fact] = seen.model_copy(update={"stale_at": seen.at and seen.at + lifetime})
+    return best.model_copy(update={"facts": facts | declarations(manifest, name)})
 
 
 def declarations(manifest: Manifest, name: str) -> dict[str, Observation]:
@@ -107,11 +105,8 @@ def declarations(manifest: Manifest, name: str) -> dict[str, Observation]:
     }
 
 
-def record(ledger: "Ledger", target: Target, host: str | None, new: Mapping[str, Observation], actor: str) -> None:
-    """Records observations on top of what was known.
-
-    A probe that says nothing leaves the earlier finding, with its earlier date.
-    """
+def record(ledger: Ledger, target: Target, host: str | None, new: Mapping[str, Observation]) -> None:
+    """Records observations on top of what was known. A probe that says nothing leaves the earlier one and its date."""
     controls, name = runtime_of(ledger).controls, _prefix(target) + (host or "")[:200]
     controls.sync()
     earlier = _parsed(control.value) if (control := controls.get(KIND, name)) else None
@@ -129,37 +124,18 @@ def record(ledger: "Ledger", target: Target, host: str | None, new: Mapping[str,
         served_model=facts[TEXT].served_model,
         facts=facts,
     )
-    controls.set(KIND, name, merged.model_dump_json(), actor=actor)
+    controls.set(KIND, name, merged.model_dump_json(), actor="runfold")
 
 
 def _prefix(target: Target) -> str:
-    """Returns how the names of a target's observations begin.
-
-    Options count too: one of them can turn a capability off.
-    """
+    """Returns how the names of a target's observations begin. Options count, as one can turn a capability off."""
     return f"{digest([target.identity, target.options])}/"
 
 
 @functools.lru_cache(maxsize=256)
 def _parsed(value: str | None) -> Observations | None:
-    """Parses observations.
-
-    Returns None for a format that this version does not know, which then vouches for nothing.
-    """
+    """Returns None for a format that this version does not know, which then vouches for nothing."""
     try:
         return Observations.model_validate_json(value or "")
     except ValidationError:
         return None
-
-
-def _dated(known: Observations, manifest: Manifest) -> dict[str, Observation]:
-    """Returns the facts with the time at which each goes stale.
-
-    What was seen of an earlier snapshot of the model is stale at once.
-    """
-    dated = {}
-    for fact, found in known.facts.items():
-        is_other_model = bool(found.served_model and known.served_model) and found.served_model != known.served_model
-        lifetime = timedelta() if is_other_model else manifest.stale_after
-        dated[fact] = found.model_copy(update={"stale_at": found.at and found.at + lifetime})
-    return dated

@@ -6,7 +6,6 @@ import secrets
 import struct
 import wave
 import zlib
-from collections.abc import Sequence
 from typing import Final
 
 COLOURS: Final = {
@@ -25,7 +24,7 @@ def codeword() -> str:
     return "".join(secrets.choice("bdfgkmnprstvz") + secrets.choice("aeiou") for _ in range(4))
 
 
-def stripes(colours: Sequence[str]) -> bytes:
+def stripes(colours: list[str]) -> bytes:
     """Returns a square PNG of upright stripes."""
     side = STRIPE_PIXELS * len(colours)
     row = b"\0" + b"".join(bytes(COLOURS[colour]) * STRIPE_PIXELS for colour in colours)
@@ -43,9 +42,9 @@ def tone(seconds: int, rate: int = 16_000) -> bytes:
     return buffer.getvalue()
 
 
-def page(line: str) -> bytes:
-    """Returns a PDF of one line of plain ASCII without brackets."""
-    drawing = f"BT /F 16 Tf 20 50 Td ({line}) Tj ET"
+def page(word: str) -> bytes:
+    """Returns a PDF of one line, which gives the codeword."""
+    drawing = f"BT /F 16 Tf 20 50 Td (The codeword is {word}.) Tj ET"
     objects = (
         "<< /Type /Catalog /Pages 2 0 R >>",
         "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",

@@ -3,24 +3,20 @@
 from collections.abc import Callable
 from concurrent.futures import wait
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from pydantic import ValidationError
 
+from runfold.ledger import Ledger
 from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.targets import Clients, TargetError
-from runfold.rollout.verifying import jobs
-from runfold.rollout.verifying.context import ProbeContext, ProbeFailure
-from runfold.rollout.verifying.probes import PROBES
+from runfold.rollout.verifying.probes import PROBES, Probe, ProbeFailure
 from runfold.rollout.verifying.records import TEXT, Observation, Observations, Status, observations, record
 from runfold.run import open_entry_of
 from runfold.schemas import RunfoldError
-from runfold.util.config_files import FileError, Mistake
+from runfold.schemas.text import well_formed
 from runfold.workflows.invocation import in_thread
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
 
 WORKFLOW: Final = "runfold.verify"
 """Probes are no work of the manifest's workflow, so they stay out of its figures."""
@@ -28,14 +24,13 @@ _CANCEL_S: Final = 10
 
 
 def verify(
-    ledger: "Ledger",
+    ledger: Ledger,
     manifest: Manifest,
     name: str,
     clients: Clients | None = None,
     *,
     everything: bool = False,
     timeout: float = 120,
-    actor: str = "runfold",
     on_probe: Callable[[str, Observation], object] | None = None,
 ) -> Observations:
     """Probes what the manifest requires or prefers, or `everything`. Each probe gets `timeout` seconds.
@@ -57,36 +52,34 @@ def verify(
                 on_probe(fact, found[fact])
     finally:  # What has been paid for is kept, even after Ctrl-C.
         if found:
-            record(ledger, target, clients.host(target), found, actor)
+            record(ledger, target, clients.host(target), found)
     if (known := observations(ledger, manifest, name, clients)) is None:
         raise RunfoldError(f"The observations of {name} were cleared as soon as they were recorded. Verify it again.")
     return known
 
 
-def _probe(ledger: "Ledger", manifest: Manifest, name: str, clients: Clients, fact: str, timeout: float) -> Observation:
+def _probe(ledger: Ledger, manifest: Manifest, name: str, clients: Clients, fact: str, timeout: float) -> Observation:
     labels = {"verify.workflow": manifest.workflow, "verify.target": name, "verify.fact": fact}
+    target, is_agent = manifest.targets[name], manifest.declared[name].is_agent
+    experiment, shown = PROBES["background" if fact == TEXT and is_agent and manifest.required.background else fact]
     status, value, is_inexpressible = Status.SUPPORTED, None, False
-    is_agent = manifest.declared[name].is_agent
-    probe = PROBES["background" if fact == TEXT and is_agent and manifest.required.background else fact]
     with ledger.run(WORKFLOW, labels=labels, capture="full") as run:
-        context = ProbeContext(
-            ledger, clients, manifest.targets[name], run, timeout, is_baseline=fact == TEXT, is_agent=is_agent
-        )
-        probing = in_thread(lambda: probe(context))
+        probe = Probe(ledger, clients, target, run, timeout, is_agent=is_agent, first=fact == TEXT)
+        probing = in_thread(lambda: experiment(probe))
         try:
             while not wait([probing], 0.05).done:  # An SDK's own timeout is for each read, and it tries again.
-                context.check_time()
-            detail, value = probing.result()
+                probe.check_time()
+            detail, value = shown.format(probing.result()), probing.result() if fact == "latency_seconds" else None
         except ProbeFailure as failure:
-            status, detail = failure.status, failure.detail
+            status, detail = failure.status, str(failure)
         except portable.UnsupportedError as error:
             status, detail, is_inexpressible = Status.UNSUPPORTED, str(error)[:500], True
         except (TypeError, ValueError) as error:
-            if isinstance(error, RunfoldError) or open_entry_of(run).turns or not manifest.targets[name].options:
+            if isinstance(error, RunfoldError) or open_entry_of(run).turns or not target.options:
                 raise
-            raise TargetError(str(FileError(manifest.path, _refused_options(name, error)))) from error
+            raise TargetError(f"{manifest.path}: targets.{name}.options: {_refusal(error)}") from error
         if status != Status.SUPPORTED:
-            wait([in_thread(lambda: jobs.cancel_running(context))], _CANCEL_S)
+            wait([in_thread(probe.cancel_running)], _CANCEL_S)
         run.label({"verify.status": status})
         if status == Status.UNPROVEN:  # Or a reply that proves nothing would read completed.
             run.verdict("rejected", detail, actor="runfold")
@@ -94,7 +87,7 @@ def _probe(ledger: "Ledger", manifest: Manifest, name: str, clients: Clients, fa
     return Observation(
         status=status,
         basis="api" if is_inexpressible else "observed",
-        detail=detail.encode(errors="replace").decode(),
+        detail=well_formed(detail),
         value=value,
         at=datetime.now(UTC),
         evidence=run.run_id if calls else None,
@@ -103,9 +96,8 @@ def _probe(ledger: "Ledger", manifest: Manifest, name: str, clients: Clients, fa
     )
 
 
-def _refused_options(name: str, error: Exception) -> Mistake:
-    said = str(error)
-    if isinstance(error, ValidationError):
-        said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+def _refusal(error: Exception) -> str:
+    faults = error.errors() if isinstance(error, ValidationError) else []
+    said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in faults) or str(error)
     remedy = "Spell each as an argument of the SDK's method, and put what the SDK does not know in extra_body."
-    return Mistake(f"targets.{name}.options", f"The SDK refuses them: {said.rstrip('.'):.300}.", remedy)
+    return f"The SDK refuses them: {said.rstrip('.'):.300}. {remedy}"

@@ -64,7 +64,7 @@ def test_how_a_file_was_saved_changes_no_version(workflow):
 
 def test_a_bundle_comes_back_from_json_alone(workflow):
     bundle = workflow.bundle("claude")
-    restored = Bundle.from_json(bundle.to_json())
+    restored = Bundle.model_validate(json.loads(json.dumps(bundle.as_logged()))["bundle"])
 
     assert restored.labels == bundle.labels
     assert set(restored.labels) == {"bundle", "bundle.version", *(f"bundle.{layer}" for layer in LAYERS)}

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from runfold.cli import app
 from runfold.rollout.evaluation import Budget, Evaluation, compare, html_report, outdated
 from runfold.rollout.evaluation.results import EvaluatedJudge
-from runfold.rollout.judges.scoring import JudgeError, Judgement
+from runfold.rollout.judges import JudgeError, Judgement
 from runfold.testing import HttpError
 from tests.paths import ROOT
 from tests.rollout.evaluation.conftest import MANIFEST

@@ -10,9 +10,7 @@ import pytest
 from runfold import Ledger
 from runfold.producers.recording.spend import call_limit, limited_by
 from runfold.rollout import Clients, FileError, Manifest, Target
-from runfold.rollout.judges.attempts import attempt
-from runfold.rollout.judges.rubrics import questions
-from runfold.rollout.judges.scoring import TRIES, JudgeError, Judges, judge_run_id, judgement_of
+from runfold.rollout.judges import TRIES, JudgeError, Judges, attempt, judge_run_id, judgement_of, questions
 from runfold.rollout.portable import caveats, render
 from runfold.testing import HttpError, Reply, ScriptedProvider
 from runfold.upstreams import Upstream
@@ -239,7 +237,7 @@ def test_content_that_is_missing_or_changed_is_not_judged(ledger, world):
     with Ledger(redact=lambda text: text.replace("idiot", "[word]")) as private:
         world.chat(private, "hooked", "You idiot.")
         with pytest.raises(JudgeError, match="set allow_redacted"):
-            Judges(private, world.manifest(FUNCTION)).check()
+            Judges(private, world.manifest(FUNCTION), None).check()
     score = world.judge(ledger, RUBRIC)
     found = [score(run_id) for run_id in ("bare", "long", "silent", "hooked")]
     assert [each.error for each in found] == ["not_captured", "too_long", "no_answer", "redacted"]
@@ -298,7 +296,7 @@ def test_every_api_takes_a_rubric_strictly_and_a_target_keeps_its_own_limit():
             assert "4096" in str(render(request, target))
             assert caveats(request, target) == []
     target = Target(api="anthropic.messages", model="m", options={"max_tokens": 9000})
-    assert render(questions("Kind.", target, [])[0][0], target)["max_tokens"] == 9000
+    assert render(next(questions("Kind.", target, []))[0], target)["max_tokens"] == 9000
 
 
 def test_waiting_for_a_rate_limit_is_not_the_judges_time():

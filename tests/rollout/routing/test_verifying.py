@@ -1,5 +1,6 @@
 import itertools
 import threading
+import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -7,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from runfold.producers.adapters.wire.shapes import dig
-from runfold.rollout.verifying import observations
 from runfold.rollout.verifying.probes import PROBES
+from runfold.rollout.verifying.records import observations
 from runfold.testing import Raw, Reply, render
 from tests.cli.conftest import Cli
 from tests.rollout.routing.world import down
@@ -65,6 +66,12 @@ def test_a_200_without_evidence_proves_nothing(world):
 def test_a_right_answer_is_not_enough(world, need, change):
     world.write(need).provider.responder = lambda request: replace(world.probes(request), **change)
     assert [found.status for found in world.verify().facts.values()] == ["supported", "unproven"]
+
+
+def test_no_cache_can_answer_for_a_target_s_latency(world):
+    found = world.write("latency_seconds = 60", targets=["gpt"]).verify().facts["latency_seconds"]
+    assert 0 < found.value < 60
+    assert len({request.body for request in world.provider.requests}) == 4
 
 
 def test_a_server_that_ignores_stream_does_not_stream(world):
@@ -133,8 +140,8 @@ def test_nothing_follows_a_bad_key(world):
 def late(monkeypatch):
     """Once it is set, the probes' clock jumps a day at each reading."""
     event, days = threading.Event(), itertools.count(1)
-    clock = SimpleNamespace(monotonic=lambda: next(days) * 86_400 if event.is_set() else 0)
-    monkeypatch.setattr("runfold.rollout.verifying.context.time", clock)
+    clock = SimpleNamespace(monotonic=lambda: next(days) * 86_400 if event.is_set() else 0, sleep=time.sleep)
+    monkeypatch.setattr("runfold.rollout.verifying.probes.time", clock)
     return event
 
 

@@ -2,9 +2,9 @@
 
 from runfold.rollout import Clients, Manifest
 from runfold.rollout.routing import Router, route
-from runfold.rollout.verifying import verify
 from runfold.rollout.verifying.records import TEXT, record
 from runfold.rollout.verifying.scripted import ProbeResponder
+from runfold.rollout.verifying.verifier import verify
 from runfold.testing import HttpError
 
 APIS = {
@@ -42,7 +42,7 @@ class World:
         for name, target in self.manifest.targets.items():
             key = target.model_dump_json(), frozenset(each.fact for each in self.manifest.requirements)
             if key in _FOUND and self.provider.responder is self.probes:
-                record(self.ledger, target, self.clients.host(target), _FOUND[key], "test")
+                record(self.ledger, target, self.clients.host(target), _FOUND[key])
             else:
                 facts = {fact: each for fact, each in self.verify(name).facts.items() if each.basis != "declared"}
                 if self.provider.responder is self.probes:
