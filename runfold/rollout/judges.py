@@ -16,7 +16,6 @@ import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Final
 
@@ -29,11 +28,10 @@ from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import Hold, call_limit
 from runfold.projections.views.models import RunView, ScoreView, ToolUseView, View
 from runfold.rollout import portable
-from runfold.rollout.manifest import DATA_TERMS, Judge, Manifest
+from runfold.rollout.manifest import Judge, Manifest
 from runfold.rollout.portable import Request
-from runfold.rollout.routing.ranking import _conflicts, _RequirementChecker
+from runfold.rollout.routing.ranking import data_objections
 from runfold.rollout.targets import Clients, Target
-from runfold.rollout.verifying.records import declarations
 from runfold.run import EntryOptions, set_entry_options
 from runfold.runtime.access import runtime_of
 from runfold.schemas import RunfoldError, State, Terms
@@ -216,9 +214,7 @@ class Judges:
 
     def _target(self, judge: Judge) -> Target:
         manifest, name = self._manifest, judge.target or ""
-        checker = _RequirementChecker(manifest, name, declarations(manifest, name), datetime.now(UTC))
-        needs = (each for each in manifest.requirements if each.level == "required" and each.fact in DATA_TERMS)
-        if found := [*filter(None, map(checker.objection, needs)), *_conflicts(manifest, manifest.target(name), None)]:
+        if found := data_objections(manifest, name):
             raise NoScore("ruled_out", f"The manifest lets no content go to {name}. {' '.join(found)}")
         self._clients.method(target := manifest.target(name))
         portable.render(next(questions(judge.rubric or "", target, []))[0], target)

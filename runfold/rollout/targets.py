@@ -1,7 +1,7 @@
 """Where a request can go, and the official SDK that takes it there."""
 
-import dataclasses
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -49,10 +49,7 @@ class Target(Table):
 
     @property
     def identity(self) -> str:
-        """Returns a digest of the API, model, upstream, account, region and revision.
-
-        What is observed of one target says nothing of another that differs in any of these.
-        """
+        """What is observed of one target says nothing of another whose identity differs."""
         return digest([self.api, self.model, self.upstream_name, self.account, self.region, self.api_revision])
 
 
@@ -119,40 +116,22 @@ class Clients:
 
     def _new(self, target: Target, upstream: Upstream, is_async: bool) -> Any:
         """Makes a client. The key is the upstream's own, so that one provider's key never goes to another address."""
-        if runtime_of(self._ledger).recorder.playback:  # It is sent no key, and a responder need have none.
-            upstream = dataclasses.replace(upstream, key="playback")
-        if upstream.key is None:
+        ledger, url, revision = self._ledger, upstream.url, target.api_revision
+        key = "playback" if runtime_of(ledger).recorder.playback else upstream.key  # A responder need have no key.
+        if key is None:
             stem = upstream.name if upstream.provider else f"upstream_{upstream.name.replace('-', '_')}"
             raise TargetError(f"The upstream {upstream.name} has no key. Set RUNFOLD_{stem.upper()}_API_KEY.")
-        ledger, revision = self._ledger, target.api_revision
         if target.provider == "gemini":
             from google import genai
 
-            options = ledger.genai_options(base_url=upstream.url, api_version=revision)
-            return genai.Client(api_key=upstream.key, vertexai=False, http_options=options)
-        common: dict[str, Any] = {
-            "api_key": upstream.key,
-            "http_client": ledger.async_http_client() if is_async else ledger.http_client(),
-        }
-        if target.provider == "anthropic":
-            import anthropic
-
-            claude = (anthropic.AsyncAnthropic if is_async else anthropic.Anthropic)(base_url=upstream.url, **common)
-            return _with_only(claude, {"anthropic-version": revision} if revision else {})
-        import openai
-
-        gpt = (openai.AsyncOpenAI if is_async else openai.OpenAI)(
-            base_url=f"{upstream.url}/{revision or 'v1'}", **common
-        )
-        if upstream.provider != "openai":
-            gpt.organization = gpt.project = None
-        return _with_only(gpt, {})
-
-
-def _with_only(client: Any, headers: dict[str, str]) -> Any:
-    """Makes these the client's only custom headers.
-
-    The SDK adds those in OPENAI_CUSTOM_HEADERS or ANTHROPIC_CUSTOM_HEADERS, which may hold another address's key.
-    """
-    client._custom_headers = headers
-    return client
+            options = ledger.genai_options(base_url=url, api_version=revision)
+            return genai.Client(api_key=key, vertexai=False, http_options=options)
+        sdk, is_openai = importlib.import_module(target.provider), target.provider == "openai"
+        kind = getattr(sdk, ("Async" if is_async else "") + ("OpenAI" if is_openai else "Anthropic"))
+        http = ledger.async_http_client() if is_async else ledger.http_client()
+        client = kind(base_url=f"{url}/{revision or 'v1'}" if is_openai else url, api_key=key, http_client=http)
+        if is_openai and upstream.provider != "openai":
+            client.organization = client.project = None
+        # The SDK adds those in OPENAI_CUSTOM_HEADERS or ANTHROPIC_CUSTOM_HEADERS, which may hold another address's key.
+        client._custom_headers = {"anthropic-version": revision} if revision and not is_openai else {}
+        return client

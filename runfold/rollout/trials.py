@@ -18,7 +18,7 @@ from runfold.rollout.corpus.fake_tools import FakeTools, trial_tool_context
 from runfold.rollout.corpus.gates import GateBreach, TrialEvidence
 from runfold.rollout.corpus.player import ACTOR, HOSTED, FixturePlayer, close_out, request_for
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable.collector import says_scripted
+from runfold.rollout.portable.client import says_scripted
 from runfold.rollout.targets import Clients
 from runfold.run import open_entry_of
 from runfold.runtime.access import runtime_of

@@ -19,7 +19,7 @@ _READ: Final = frozenset(
     | {*_LIMITS, *_TABLES}
 )
 _OF_FUNCTION: Final = ("type", "name", "description", "parameters", "input_schema", "parameters_json_schema")
-_HARMLESS: Final = frozenset(
+HARMLESS: Final = frozenset(
     # How one model is tuned. Another model has options of its own.
     {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "verbosity", "prediction"}
     | {"reasoning", "reasoning_effort", "effort", "thinking", "thinking_config", "thinking_level", "thinking_summaries"}
@@ -60,7 +60,7 @@ def settings_of(form: PortableForm, body: Json, transcript: Transcript, *, with_
     transcript.lost += [
         f"The option {name} of {form.api} has no portable form."
         for name in others
-        if name not in _HARMLESS and flat[name] != _DEFAULTS.get(name)
+        if name not in HARMLESS and flat[name] != _DEFAULTS.get(name)
     ]
     wanted = requested_output(form.api, body)
     if wanted and wanted.schema is None:

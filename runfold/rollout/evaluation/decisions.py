@@ -27,7 +27,6 @@ from runfold.rollout.evaluation.results import Evaluation, EvaluationPlan
 from runfold.rollout.evaluation.staleness import TRIGGERS, outdated
 from runfold.rollout.manifest import Manifest, checked_url
 from runfold.rollout.routing import route
-from runfold.rollout.routing.ranking import FixedHostClients
 from runfold.rollout.stages.drift import as_served
 from runfold.rollout.targets import Clients
 from runfold.rollout.verifying.records import TEXT, declarations, observations
@@ -176,6 +175,5 @@ def _target_objections(
     if seen and seen.scripted and not evaluation.scripted:
         yield f"{name} was verified on the scripted provider, which vouches for no real target. See: runfold verify"
         return
-    clients = FixedHostClients(ledger, seen.host) if seen and evaluation.scripted else clients
-    rejections = route(ledger, manifest, bundle.request("Hello."), clients=clients).rejected.get(name, [])
-    yield from (f"The target {name}: {each}" for each in rejections)
+    found = route(ledger, manifest, bundle.request("Hello."), clients=clients, any_host=evaluation.scripted)
+    yield from (f"The target {name}: {each}" for each in found.rejected.get(name, []))

@@ -3,11 +3,10 @@
 from runfold.producers.adapters.portable.error_kinds import ErrorKind
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Audio, Document, Image, Message, Part, Text, ToolCall, ToolOutput
-from runfold.rollout.portable.client import asend, send
+from runfold.rollout.portable.client import Reply, asend, send
 from runfold.rollout.portable.history import is_scripted, recorded
 from runfold.rollout.portable.loop import Outcome, aconverse, converse
-from runfold.rollout.portable.renderer import Support, caveats, render, supported, unsupported
-from runfold.rollout.portable.reply import Failure, Reply
+from runfold.rollout.portable.renderer import caveats, render, supported, unsupported
 from runfold.rollout.portable.request import Held, Request, ToolSpec, UnsupportedError
 
 __all__ = [
@@ -15,7 +14,6 @@ __all__ = [
     "Capability",
     "Document",
     "ErrorKind",
-    "Failure",
     "Held",
     "Image",
     "Message",
@@ -23,7 +21,6 @@ __all__ = [
     "Part",
     "Reply",
     "Request",
-    "Support",
     "Text",
     "ToolCall",
     "ToolOutput",

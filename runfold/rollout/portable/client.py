@@ -1,83 +1,189 @@
-"""One call of a model."""
+"""One call of a model, and its reply. That is folded in memory, so it waits for no worker and no capture."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Final, TypedDict, Unpack
 
+from runfold.producers.adapters.portable.error_kinds import ErrorKind, error_kind
+from runfold.producers.adapters.portable.parts import FUNCTION_CALLS, Message, Text, ToolCall, Value
 from runfold.producers.adapters.registry import conversation_form
 from runfold.producers.adapters.wire.shapes import Json
-from runfold.rollout.portable.collector import ReplyCollector
+from runfold.projections.fold.facts import Fact
+from runfold.projections.views.builder import view_of_events
+from runfold.projections.views.models import CallView, CitationView, ToolRequestView, UsageView
 from runfold.rollout.portable.renderer import caveats, render
-from runfold.rollout.portable.reply import Reply
-from runfold.rollout.portable.request import Request
+from runfold.rollout.portable.request import Held, Request
 from runfold.rollout.targets import Clients, Target
+from runfold.schemas import Api, Event, Reason, RunfoldError, State
+from runfold.schemas.text import joined
+from runfold.schemas.vocabulary import BAD_STATES, SCRIPTED_HEADER
+from runfold.workflows.errors import WorkflowError
+from runfold.workflows.loop.call_events import CallEvents
+from runfold.workflows.loop.conversation import UNSEEN
 from runfold.workflows.loop.reading import OnText, aemit, aread, emit, read
 from runfold.workflows.loop.steps import LoopRun
+from runfold.workflows.recorded_run import WAITING
+
+_COUNTS: Final = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
-def send(
-    run: LoopRun,
-    clients: Clients,
-    target: Target,
-    request: Request,
-    *,
-    stream: bool = False,
-    on_text: OnText | None = None,
-) -> Reply:
-    """Calls the model once, and runs no tool. A provider's error is a reply too.
+class SendOptions(TypedDict, total=False):
+    stream: bool
+    on_text: OnText | None
+    """Gets the text as it comes. If it raises, the stream is closed and the error passes through."""
 
-    `on_text` gets the text as it comes. If it raises, the stream is closed and the error passes through.
-    """
-    call = _Call(run, clients, target, request, stream, is_async=False)
+
+class Failure(Value):
+    """An error of the provider's, or of the way there. `code` is the provider's own word."""
+
+    kind: ErrorKind
+    message: str
+    status: int | None = None
+    code: str | None = None
+
+    @property
+    def is_transient(self) -> bool:
+        """Returns whether the same request may succeed later. That does not say that it had no effect."""
+        return self.kind in ("rate_limit", "unavailable", "timeout", "connection", "provider")
+
+
+class Reply(Value):
+    """What came of one call, whichever API it went to, in the words of the call's view."""
+
+    state: str
+    reason: str | None = None
+    text: str = ""
+    refusal: str = ""
+    output: Any = None
+    """The structured output, if the call completed and it fits the schema."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_requests: tuple[ToolRequestView, ...] = ()
+    """The same, for `run.execute`. Only a call that ended waiting for them has either."""
+    hosted_tools: tuple[str, ...] = ()
+    citations: tuple[CitationView, ...] = ()
+    usage: UsageView = UsageView()
+    error: Failure | None = None
+    model: str | None = None
+    held: Held | None = None
+    """For `Request.continues`, if the provider stored it."""
+    call_id: str | None = None
+    scripted: bool = False
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def message(self) -> Message | None:
+        """Returns the reply as a message for `Request.then`, or None if the model said nothing."""
+        parts: tuple[Text | ToolCall, ...] = (*([Text(text=self.text)] if self.text else []), *self.tool_calls)
+        return Message(role="assistant", parts=parts) if parts else None
+
+
+def send(run: LoopRun, clients: Clients, target: Target, request: Request, **options: Unpack[SendOptions]) -> Reply:
+    """Calls the model once, and runs no tool. A provider's error is a reply too."""
+    on_text, collector = options.pop("on_text", None), ReplyCollector(run.run_id)
+    call = prepared(clients, target, request, is_async=False, **options)
     try:
-        with call.collector.collecting():
-            read(call.method(**call.arguments), call.collector, on_text)
+        with collector.collecting():
+            read(call(), collector, on_text)
     except Exception as error:
-        reply = call.reply(error)
-        emit(call.collector, on_text)
+        reply = collector.reply(error, caveats(request, target))
+        emit(collector, on_text)
         return reply
-    return call.reply(None)
+    return collector.reply(None, caveats(request, target))
 
 
 async def asend(
-    run: LoopRun,
-    clients: Clients,
-    target: Target,
-    request: Request,
-    *,
-    stream: bool = False,
-    on_text: OnText | None = None,
+    run: LoopRun, clients: Clients, target: Target, request: Request, **options: Unpack[SendOptions]
 ) -> Reply:
     """Calls the model once as `send` does, through the async client."""
-    call = _Call(run, clients, target, request, stream, is_async=True)
+    on_text, collector = options.pop("on_text", None), ReplyCollector(run.run_id)
+    call = prepared(clients, target, request, is_async=True, **options)
     try:
-        with call.collector.collecting():
-            await aread(await call.method(**call.arguments), call.collector, on_text)
+        with collector.collecting():
+            await aread(await call(), collector, on_text)
     except Exception as error:
-        reply = call.reply(error)
-        await aemit(call.collector, on_text)
+        reply = collector.reply(error, caveats(request, target))
+        await aemit(collector, on_text)
         return reply
-    return call.reply(None)
+    return collector.reply(None, caveats(request, target))
+
+
+def prepared(
+    clients: Clients, target: Target, request: Request, *, stream: bool = False, is_async: bool = False
+) -> Callable[[], Any]:
+    """Returns the SDK's method with its arguments. Raises `UnsupportedError` or `TargetError`."""
+    arguments = render(request, target)
+    arguments |= conversation_form(target.api).stream_arguments(arguments) if stream else {}
+    method = clients.method(target, is_async=is_async, stream=stream)
+    return functools.partial(method, **for_client(clients.client(target, is_async=is_async), arguments))
 
 
 def for_client(client: Any, arguments: Json) -> Json:
-    """Returns the arguments as this client takes them.
-
-    Vertex mixes functions with its own tools unasked, and refuses the setting that the Gemini API needs for it.
-    """
+    """Vertex mixes functions with its own tools unasked, and refuses the setting that the Gemini API needs for it."""
     if getattr(client, "vertexai", False):
         arguments.get("config", {}).get("tool_config", {}).pop("include_server_side_tool_invocations", None)
     return arguments
 
 
-class _Call:
-    def __init__(
-        self, run: LoopRun, clients: Clients, target: Target, request: Request, stream: bool, *, is_async: bool
-    ) -> None:
-        arguments, self.collector = render(request, target), ReplyCollector(run.run_id)
-        self.arguments = for_client(clients.client(target, is_async=is_async), arguments)
-        self.method = clients.method(target, is_async=is_async, stream=stream)
-        self._target, self._request = target, request
-        if stream:
-            self.arguments |= conversation_form(target.api).stream_arguments(arguments)
+class ReplyCollector(CallEvents):
+    def reply(self, raised: Exception | None = None, notes: Iterable[str] = ()) -> Reply:
+        """What the SDK raised is raised again, unless it is only its way to say that the call ended badly."""
+        self._entry.latest_turns()
+        calls = view_of_events(self._run_id, self.events).calls if self.events else []
+        if raised is not None:
+            is_ours = isinstance(raised, RunfoldError) or isinstance(raised.__cause__, RunfoldError)
+            if is_ours or self.is_emitting or not calls or calls[-1].state not in BAD_STATES:
+                raise raised
+        if not calls:
+            raise WorkflowError(UNSEEN)
+        last = calls[-1]
+        pieces = [*(call for call in calls[:-1] if call.reason == Reason.PAUSED), last]
+        asked = last.tool_requests if last.state in WAITING else []
+        request = next(each.detail.request for each in self.streams[last.id] if each.detail and each.detail.request)
+        held_id = last.provider_object_id if request.stored and last.state != State.FAILED else None
+        return Reply(
+            **last.model_dump(include={"state", "reason", "refusal", "model"}),
+            text=joined([call.text for call in pieces]),
+            output=last.structured_output if last.state == State.COMPLETED else None,
+            tool_calls=tuple(filter(None, map(tool_call, asked))),
+            tool_requests=tuple(asked),
+            hosted_tools=tuple(each.name for call in pieces for each in call.hosted_tool_calls),
+            citations=tuple(each for call in pieces for each in call.citations),
+            usage=_total([call.usage for call in calls if call is last or call.usage.certainty != "unknown"]),
+            error=_failure(last, raised),
+            held=Held(api=Api(last.api or ""), id=held_id) if held_id else None,
+            call_id=last.id,
+            scripted=any(map(says_scripted, self.events)),
+            caveats=tuple(notes),
+        )
 
-    def reply(self, raised: Exception | None) -> Reply:
-        return self.collector.reply(raised).model_copy(update={"caveats": tuple(caveats(self._request, self._target))})
+
+def says_scripted(event: Event | Fact) -> bool:
+    return bool(event.detail and event.detail.reply and SCRIPTED_HEADER in event.detail.reply.headers)
+
+
+def tool_call(request: ToolRequestView) -> ToolCall | None:
+    """Returns None for what is no function, such as computer use. The ledger's id stands in for a missing one."""
+    if request.type not in FUNCTION_CALLS or not request.name or not isinstance(request.arguments, dict):
+        return None
+    return ToolCall(id=request.call_id or request.id, name=request.name, arguments=request.arguments)
+
+
+def _total(usages: list[UsageView]) -> UsageView:
+    counts = {name: [n for each in usages if (n := getattr(each, name)) is not None] for name in _COUNTS}
+    units = {name: sum(each.units.get(name, 0) for each in usages) for usage in usages for name in usage.units}
+    certainty = "final" if all(each.certainty == "final" for each in usages) else "partial"
+    sums = {name: sum(each) if each else None for name, each in counts.items()}
+    return usages[-1].model_copy(update={**sums, "units": units, "certainty": certainty}) if usages[1:] else usages[0]
+
+
+def _failure(call: CallView, raised: Exception | None) -> Failure | None:
+    error, status = call.error, call.http_status
+    if call.reason == Reason.INVALID_OUTPUT or (raised is None and call.state != State.FAILED):
+        return None
+    code = (error.code or error.type) if error else None
+    message = (error.message if error else None) or call.reason or call.state
+    if call.provider_status is None and (status or 200) < 300 and (status is None or call.state != State.FAILED):
+        kind = ErrorKind.TIMEOUT if "Timeout" in str(code) else ErrorKind.CONNECTION
+    else:
+        kind = error_kind(status, error.type, error.code, message) if error else error_kind(status, None, None, "")
+    return Failure(kind=kind, message=message, status=status, code=code)

@@ -3,10 +3,8 @@
 import functools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Final
-
-from pydantic import ValidationError
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Final
 
 from runfold.log.parts import join_parts
 from runfold.producers.adapters import JsonError, parse_json
@@ -16,24 +14,21 @@ from runfold.producers.adapters.portable.settings import settings_of
 from runfold.producers.adapters.portable.transcript import CITATIONS, HOSTED, REASONING, NotPortableError, Transcript
 from runfold.producers.adapters.registry import model_apis, portable_form
 from runfold.producers.adapters.wire.json_text import dump
-from runfold.producers.adapters.wire.shapes import Json
 from runfold.producers.privacy.secret_patterns import MASK
 from runfold.producers.recording.request import fingerprint_of
-from runfold.projections.views.models import CallView, RunView, ToolRequestView
-from runfold.rollout.portable.collector import says_scripted, tool_call
-from runfold.rollout.portable.request import Request
+from runfold.projections.views.models import CallView, RunView
+from runfold.rollout.portable.client import says_scripted, tool_call
+from runfold.rollout.portable.request import Request, UnsupportedError, refusing
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Event, Kind, Reason, State
 from runfold.schemas.text import joined
 from runfold.workflows.context import ToolContext
 from runfold.workflows.loop.resume import CannotResumeError, MissingFromLogError, latest_calls
-from runfold.workflows.recorded_run import conversation_calls, was_answered
+from runfold.workflows.recorded_run import WAITING, conversation_calls, was_answered
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
 
-_CALLS_AT_ONCE: Final = 16
-_WAITING: Final = (State.WAITING_FOR_TOOL, State.WAITING_FOR_APPROVAL)
 _SIGNED: Final = re.compile(rb'(?<!\\)"(?:thoughtSignature|signature|encrypted_content)"\s*:\s*"[^"]')
 _MADE_MEDIA: Final = re.compile(rb'(?<!\\)"inlineData"\s*:|"type"\s*:\s*"(?:image|audio|video|image_generation_call)"')
 
@@ -52,52 +47,36 @@ def is_scripted(ledger: "Ledger", run_id: str) -> bool:
     return any(says_scripted(fact) for _, fact in runtime_of(ledger).reader(run_id).facts(Kind.CALL_ANSWERED))
 
 
+def body_in(started: Event) -> Any:
+    """Returns the body of a call's request, or None if it was not kept whole."""
+    with suppress(JsonError):
+        return parse_json(started.raw) if started.raw else None
+    return None
+
+
 class RunHistory:
     def __init__(self, tool_context: ToolContext, run: RunView, *, allow_redacted: bool = False) -> None:
-        self._tool_context, self._run, self._allow_redacted = tool_context, run, allow_redacted
+        self._runtime, self._run, self._allow_redacted = tool_context.runtime, run, allow_redacted
         with self._explained():
             self._pieces = latest_calls(run, conversation_calls(run))
-            if self._pieces[-1].reason == Reason.BACKGROUND or self._pieces[-1].exchanges > 1:
+            self.last = self._pieces[-1]
+            if self.last.reason == Reason.BACKGROUND or self.last.exchanges > 1:
                 raise MissingFromLogError("its latest call is a background job")
-        self.last = self._pieces[-1]
-        self._streams: dict[str, list[Event]] = {}
-
-    def _stream(self, call: CallView) -> list[Event]:
-        """Returns a call's events. One that is not of the latest is read with those just before it.
-
-        Such a call is a link in a conversation that the provider holds, which is followed backwards.
-        """
-        if call.id not in self._streams:
-            ids = [each.id for each in self._pieces]
-            if call.id not in ids:
-                ids = [each.id for each in self._run.calls]
-                ids = ids[: ids.index(call.id) + 1][-_CALLS_AT_ONCE:]
-            fresh: dict[str, list[Event]] = {each: [] for each in ids if each not in self._streams}
-            for event in join_parts(self._tool_context.runtime.events(self._run.run_id, fresh)):
-                fresh[event.stream_id].append(event)
-            self._streams |= fresh
-        return self._streams[call.id]
-
-    @property
-    def text(self) -> str:
-        return joined([call.text for call in self._pieces])
-
-    @property
-    def asked(self) -> list[ToolRequestView]:
-        return self.last.tool_requests if self.last.state in _WAITING else []
+        self.text = joined([call.text for call in self._pieces])
+        self.asked = self.last.tool_requests if self.last.state in WAITING else []
 
     @functools.cached_property
     def request(self) -> Request:
+        transcript = Transcript()
         with self._explained():
-            transcript = Transcript()
-            body = self._gather(transcript, self._pieces)
-            fields = settings_of(portable_form(self.last.api or ""), body, transcript, with_controls=False)
-            return Request(
-                instructions=transcript.instructions_after(transcript.opening),
-                messages=transcript.messages,
-                left_behind=tuple(dict.fromkeys(transcript.left_behind)),
-                **fields,
-            )
+            chain, streams = self._chain()
+            with refusing():
+                for calls in chain:
+                    body = self._read_request(transcript, calls[0].api or "", streams[calls[0].id])
+                    self._read_reply(transcript, calls, [event for call in calls for event in streams[call.id][1:]])
+                fields = settings_of(portable_form(self.last.api or ""), body, transcript, with_controls=False)
+                said, notes = transcript.instructions_after(transcript.opening), dict.fromkeys(transcript.left_behind)
+                return Request(instructions=said, messages=transcript.messages, left_behind=tuple(notes), **fields)
 
     def resumed(self, request: Request) -> Request:
         """Returns `request` with the recorded conversation."""
@@ -120,55 +99,39 @@ class RunHistory:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (MissingFromLogError, NotPortableError, ValidationError) as error:
-            cause = str(error) if isinstance(error, MissingFromLogError) else f"it holds {error}"
-            if isinstance(error, ValidationError):
-                first = error.errors()[0]
-                cause = f"its {error.title} has no portable {'.'.join(map(str, first['loc']))} ({first['msg']})"
-            raise CannotResumeError(
-                f"The conversation of the run {self._run.run_id!r} cannot be moved: {cause}."
-            ) from None
+        except (MissingFromLogError, UnsupportedError) as error:
+            run_id, cause = self._run.run_id, str(error).rstrip(".")
+            raise CannotResumeError(f"The conversation of the run {run_id!r} cannot be moved: {cause}.") from None
 
-    def _gather(self, transcript: Transcript, pieces: list[CallView]) -> Json:
-        """Reads what the provider held first. Returns the body of the latest request."""
-        chain = [pieces]
-        while (held := self._held_by(chain[0][0])) is not None:
-            before = self._run.calls[: self._run.calls.index(chain[0][0])]
-            earlier = [call for call in before if call.provider_object_id == held]
-            if not earlier:
+    def _chain(self) -> tuple[list[list[CallView]], dict[str, list[Event]]]:
+        """Returns the calls that the provider held for the latest, and then that one, and the events of each."""
+        reader, chain = self._runtime.folded(self._run.run_id), [self._pieces]
+        facts = ((stream.id, fact) for stream in reader.run.streams.values() for fact in stream.facts)
+        continues = {name: fact.detail.request.continues for name, fact in facts if fact.detail.request}
+        earlier = reversed(self._run.calls[: self._run.calls.index(self._pieces[0])])
+        while held := continues.get(chain[0][0].id):
+            if not (link := next((call for call in earlier if call.provider_object_id == held), None)):
                 raise MissingFromLogError(f"it continues {held}, which the provider holds and this run does not")
-            chain.insert(0, earlier[-1:])
-        for calls in chain:
-            if calls[0].api is None or calls[0].api not in model_apis():
-                raise MissingFromLogError(f"its call was to {calls[0].api}, which keeps the conversation itself")
-            body = self._body(calls[0], transcript)
-            if any(body.get(name) for name in ("prompt", "cachedContent", "cached_content")):
-                raise MissingFromLogError("it uses a prompt or a cache that the provider holds")
-            portable_form(calls[0].api).read(transcript, body)
-            self._reply(transcript, calls, is_latest=calls is pieces)
-        return body
+            chain.insert(0, [link])
+        streams: dict[str, list[Event]] = {call.id: [] for calls in chain for call in calls}
+        for event in join_parts(reader.events(streams)):
+            streams[event.stream_id].append(event)
+        return chain, streams
 
-    def _started(self, call: CallView) -> Event:
-        stream = self._stream(call)
+    def _read_request(self, transcript: Transcript, api: str, stream: list[Event]) -> Any:
         if not stream or stream[0].kind != Kind.CALL_STARTED:
             raise MissingFromLogError("one of its calls has left the log")
-        return stream[0]
-
-    def _held_by(self, call: CallView) -> str | None:
-        detail = self._started(call).detail
-        return detail.request.continues if detail and detail.request else None
-
-    def _body(self, call: CallView, transcript: Transcript) -> Json:
-        started = self._started(call)
-        if not (started.raw and started.detail and (request := started.detail.request)):
+        if api not in model_apis():
+            raise MissingFromLogError(f"its call was to {api}, which keeps the conversation itself")
+        body, raw, detail = body_in(stream[0]), stream[0].raw, stream[0].detail
+        if body is None or not (raw and detail and detail.request):
             raise MissingFromLogError("a request was not kept whole")
-        try:
-            body: Json = parse_json(started.raw)
-        except JsonError:
-            raise MissingFromLogError("a request was not kept whole") from None
-        is_masked = started.detail.redacted and MASK in dump(body.get(portable_form(call.api or "").key))
-        if is_masked or fingerprint_of(request, started.raw) != request.fingerprint:
+        is_masked = detail.redacted and MASK in dump(body.get(portable_form(api).key))
+        if is_masked or fingerprint_of(detail.request, raw) != detail.request.fingerprint:
             self._was_redacted(transcript)
+        if any(body.get(name) for name in ("prompt", "cachedContent", "cached_content")):
+            raise MissingFromLogError("it uses a prompt or a cache that the provider holds")
+        portable_form(api).read(transcript, body)
         return body
 
     def _was_redacted(self, transcript: Transcript) -> None:
@@ -176,13 +139,12 @@ class RunHistory:
             raise MissingFromLogError("part of it was redacted")
         transcript.left_behind.append("Part of the conversation was redacted.")
 
-    def _reply(self, transcript: Transcript, calls: list[CallView], *, is_latest: bool) -> None:
+    def _read_reply(self, transcript: Transcript, calls: list[CallView], events: list[Event]) -> None:
         last = calls[-1]
-        if is_latest and last.state not in (State.COMPLETED, *_WAITING):
+        if last is self.last and last.state not in (State.COMPLETED, *WAITING):
             if last.reason != Reason.HTTP_ERROR and last.http_status is not None:
                 transcript.left_behind.append(f"The last reply is left out: it ended {last.state} ({last.reason}).")
             return
-        events = [event for call in calls for event in self._stream(call)[1:]]
         if any(event.detail and event.detail.redacted for event in events):
             self._was_redacted(transcript)
         raw = b"".join(event.raw or b"" for event in events)
@@ -191,7 +153,7 @@ class RunHistory:
         transcript.left_behind += [CITATIONS] * bool(last.citations)
         transcript.left_behind += ["Media that the model made is left out."] * bool(_MADE_MEDIA.search(raw))
         transcript.add("assistant", Text(text=joined([call.text for call in calls])))
-        if is_latest and last.approval_requests:
+        if last is self.last and last.approval_requests:
             raise NotPortableError("a provider's open request for approval")
         for request in last.tool_requests:
             if (call := tool_call(request)) is None:

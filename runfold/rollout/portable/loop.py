@@ -9,11 +9,9 @@ from runfold import workflows
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Message, ToolOutput
 from runfold.producers.adapters.registry import portable_form
-from runfold.rollout.portable.client import for_client
-from runfold.rollout.portable.collector import ReplyCollector, tool_call
+from runfold.rollout.portable.client import Failure, Reply, ReplyCollector, for_client, tool_call
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.renderer import caveats, render, settings, unsupported
-from runfold.rollout.portable.reply import Failure, Reply
 from runfold.rollout.portable.request import Request, ToolSpec, UnsupportedError
 from runfold.rollout.targets import Clients, Target
 from runfold.schemas import Reason, State

@@ -3,26 +3,38 @@
 `given` is the body on the wire or the arguments of the SDK's method, which may hold the SDK's objects.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Final
 
+from runfold.consumers.jobs.owners import creator_of
+from runfold.producers.adapters import Route
 from runfold.producers.adapters.portable.any_form import plain, without_reasoning
 from runfold.producers.adapters.portable.form import Capability
+from runfold.producers.adapters.portable.reply_writer import MADE_UP
 from runfold.producers.adapters.portable.settings import settings_of
 from runfold.producers.adapters.portable.transcript import Transcript
 from runfold.producers.adapters.registry import conversation_form, portable_form
 from runfold.producers.adapters.wire.shapes import Json
-from runfold.rollout.portable.options import at, nested, overlaid, used_by
-from runfold.rollout.portable.renderer import options_of, settings, unsupported
+from runfold.producers.recording.entry import OpenEntry
+from runfold.rollout.bundles import Bundle
+from runfold.rollout.portable.history import RunHistory
+from runfold.rollout.portable.options import REMOVE, at, nested, overlaid, used_by
+from runfold.rollout.portable.renderer import options_of, render, settings, unsupported
 from runfold.rollout.portable.request import Request, UnsupportedError, refusing
+from runfold.rollout.targets import Target
+from runfold.runtime.access import runtime_of
+from runfold.schemas import Api, RunfoldError
+from runfold.workflows import CannotResumeError
 
 if TYPE_CHECKING:
-    from runfold.rollout.bundles import Bundle
+    from runfold.ledger import Ledger
 
+OWN_ID: Final = re.compile(rf"[a-z_]*{MADE_UP}((?:[0-9a-f]{{2}})+)")
 _CONTRACT: Final = ("output_schema", "max_output_tokens")
 
 
-def translated(api: str, given: Json, bundle: "Bundle") -> Request:
+def translated(api: str, given: Json, bundle: Bundle) -> Request:
     """Returns the request for the bundle's target, with the application's tools. It need hold no conversation.
 
     Raises `UnsupportedError` if its meaning would change. What is harmless to leave out is in `left_behind`.
@@ -52,12 +64,7 @@ def translated(api: str, given: Json, bundle: "Bundle") -> Request:
 
 
 def patched(
-    given: Json,
-    bundle: "Bundle",
-    *,
-    is_body: bool = False,
-    instructions: str | None = None,
-    keeps_reasoning: bool = True,
+    given: Json, bundle: Bundle, *, is_body: bool = False, instructions: str | None = None, keeps_reasoning: bool = True
 ) -> Json:
     """Returns `given` with the bundle's model, instructions, options, schema and limit. If it has them, it is no copy.
 
@@ -85,7 +92,7 @@ def patched(
     return given if result is unchanged else result
 
 
-def application_instructions(said: str | None, bundles: Iterable["Bundle"]) -> str | None:
+def application_instructions(said: str | None, bundles: Iterable[Bundle]) -> str | None:
     """Returns the instructions without what one of these bundles put around them in an earlier turn.
 
     Those that a bundle replaced cannot be told from its own, which are then returned.
@@ -99,7 +106,7 @@ def application_instructions(said: str | None, bundles: Iterable["Bundle"]) -> s
     return said
 
 
-def _changes(given: Json, bundle: "Bundle") -> Iterator[Json]:
+def _changes(given: Json, bundle: Bundle) -> Iterator[Json]:
     """Yields what the bundle sets, as tables of the SDK's arguments in which None removes one."""
     if not (bundle.output_schema or bundle.max_output_tokens or bundle.target.options or bundle.own_rendering.options):
         return
@@ -112,4 +119,47 @@ def _changes(given: Json, bundle: "Bundle") -> Iterator[Json]:
             paths = [path for path, reserved in form.reserved.items() if reserved == field]
             yield from (nested(path, None) for path in paths)
             yield from (nested(path, at(rendered, path)) for path in paths)
-    yield options_of(own, bundle.target)
+    options = options_of(own, bundle.target)
+    yield from (nested(path, None) for path in options.pop(REMOVE, ()))
+    yield options
+
+
+def id_for(run_id: str, call_id: str) -> str:
+    """Returns the end of a translated reply's id. The caller may name it in another run, so it says where it lies."""
+    return f"{call_id} {run_id}".encode().hex()
+
+
+def unchained(
+    ledger: "Ledger", entry: OpenEntry, api: str, body: Json, host: str | None, bundles: list[Bundle]
+) -> Json | None:
+    """Returns the body with the conversation in place of the id that it continues, unless `host` gave that reply.
+
+    Returns None if the workflow and tenant have no such reply, or the ledger cannot say.
+    """
+    form, runtime, owner = portable_form(api), runtime_of(ledger), entry.owner
+    reply_id = str(body.get(link := conversation_form(api).links[0]))
+    if own := OWN_ID.fullmatch(reply_id):
+        reply_id, _, run_id = bytes.fromhex(own[1]).decode(errors="replace").partition(" ")
+    else:
+        run_id = creator_of(runtime, Route(Api(api), target_id=reply_id), owner.workflow or "", owner.tenant) or ""
+    try:
+        run = runtime.view(run_id or owner.run_id)
+    except (RunfoldError, TimeoutError):
+        return None
+    places = [place for place, call in enumerate(run.calls) if reply_id in (call.id, call.provider_object_id)]
+    if not places or (run.workflow, run.tenant) != (owner.workflow, owner.tenant):
+        return None
+    if not own and run.calls[places[-1]].host == host:
+        return body
+    until_then = run.model_copy(update={"calls": run.calls[: places[-1] + 1]})
+    try:
+        earlier = RunHistory(runtime.tool_context, until_then).request
+    except CannotResumeError as error:
+        raise UnsupportedError([str(error)]) from None
+    replaced = earlier.instructions in [bundle.instructions_for(None) for bundle in bundles]
+    said = form.instructions_in(body) or (None if replaced else application_instructions(earlier.instructions, bundles))
+    with refusing():
+        request = Request(messages=earlier.messages).then(body.get(form.key) or []).but(instructions=said)
+    rendered = form.body(render(request, Target(api=Api(api), model=str(body.get("model")))))
+    kept = {name: value for name, value in body.items() if name != link}
+    return kept | {name: rendered[name] for name in (form.key, form.instructions_at) if name in rendered}

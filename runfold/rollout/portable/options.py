@@ -7,38 +7,30 @@ from typing import Any, Final
 from pydantic.alias_generators import to_snake
 
 from runfold.producers.adapters.portable.form import Capability, PortableForm
-from runfold.producers.adapters.portable.settings import capability_of
-from runfold.producers.adapters.registry import portable_form
+from runfold.producers.adapters.portable.settings import HARMLESS, capability_of
 from runfold.producers.adapters.wire.shapes import Json, dig, objects
 from runfold.rollout.portable.request import Request
-from runfold.schemas import Api
+
+REMOVE: Final = "remove"
+"""The one option that no SDK gets. It lists those that a bundle takes out of an application's request."""
 
 _NEVER: Final = ("model", "agent", "stream", "request", "config.automatic_function_calling")
 _CHOICES: Final = ("n", "config.candidate_count")
-_HELD: Final = ("conversation", "thread")
-_BRINGING: Final = ("tools", "config.tools", "mcp_servers", "prompt", "container", "config.cached_content")
+
+
+def at(options: Json, path: str) -> Any:
+    return dig(options, *path.split("."))
+
+
+def nested(path: str, value: Any) -> Json:
+    key, _, rest = path.partition(".")
+    return {key: nested(rest, value) if rest else value}
 
 
 def used_by(form: PortableForm, options: Json) -> set[Capability]:
     """Returns the capabilities that a request must name in order to have these options."""
     switched = {capability for path, capability in form.gated.items() if at(options, path) not in (None, False)}
     return switched | set(filter(None, map(capability_of, objects(at(options, form.tools_at)))))
-
-
-def foreign_option_faults(request: Request, api: Api) -> Iterator[str]:
-    """Yields why the options for other APIs keep the request from this one.
-
-    Other APIs' options tune those APIs, and are passed over. What they give the model to work with is not.
-    """
-    for other, given in request.options.items():
-        options = portable_form(other).normalized(given) if other != api else {}
-        if any(at(options, path) for path in _HELD):
-            yield f"cannot continue a conversation that {other} holds."
-        if api not in request.options and (brought := [path for path in _BRINGING if at(options, path)]):
-            yield (
-                f"would lack the {', '.join(brought)} in the options for {other}. "
-                "Give it options of its own, which may be empty."
-            )
 
 
 def merged(under: Any, over: Any) -> Any:
@@ -68,36 +60,18 @@ def overlaid(given: Json, changes: Json) -> Json:
     return given if result == given else result
 
 
-def nested(path: str, value: Any) -> Json:
-    key, _, rest = path.partition(".")
-    return {key: nested(rest, value) if rest else value}
-
-
 def applied(form: PortableForm, arguments: Json, options: Json) -> Json:
-    """Returns the arguments with the options on top.
-
-    The options' tools come after the request's. One that gives a capability replaces the default for it.
-    """
-    *way, key = form.tools_at.split(".")
-    result: Json = merged(arguments, options)
-    if (theirs := dig(options, *way, key)) is not None:
+    """Returns the arguments with the options on top. A tool that gives a capability replaces the default for it."""
+    result: Json = merged(arguments, {name: value for name, value in options.items() if name != REMOVE})
+    if (theirs := at(options, form.tools_at)) is not None:
         covered = set(map(capability_of, objects(theirs))) - {None}
-        ours = [tool for tool in objects(dig(arguments, *way, key)) if capability_of(tool) not in covered]
-        dig(result, *way)[key] = [*ours, *copy.deepcopy(theirs)]
+        ours = [tool for tool in objects(at(arguments, form.tools_at)) if capability_of(tool) not in covered]
+        result = merged(result, nested(form.tools_at, [*ours, *theirs]))
     return result
 
 
-def conflicts(form: PortableForm, request: Request, rendered: Json, options: Json) -> Iterator[str]:
-    yield from _conflicts(form, request, rendered, options, "")
-    yield from form.unsafe_options(options)
-    if isinstance(body := form.extra_body(options), dict):
-        yield from _conflicts(form, request, rendered, body, " in extra_body")
-        for name in body if form.extra_body_replaces else ():
-            if isinstance(rendered.get(name), dict) and rendered[name]:
-                yield f"The option {name} in extra_body would replace the request's. Give it as an option of its own."
-
-
-def _conflicts(form: PortableForm, request: Request, rendered: Json, options: Json, place: str) -> Iterator[str]:
+def conflicts(form: PortableForm, request: Request, rendered: Json, options: Json, place: str = "") -> Iterator[str]:
+    tables = [name for name, value in rendered.items() if isinstance(value, dict) and value]
     for path in (*_NEVER, form.key):
         if _is_set(options, path):
             yield f"The option {path}{place} is set by the target, the request or the call. Remove it."
@@ -116,31 +90,30 @@ def _conflicts(form: PortableForm, request: Request, rendered: Json, options: Js
     for path in _CHOICES:
         if at(options, path) not in (None, 1):
             yield f"The option {path}{place} asks for several replies, and a portable reply is one. Remove it."
-    for name, value in options.items():
-        if isinstance(rendered.get(name), dict) and rendered[name] and not isinstance(value, dict):
+    for name in tables:
+        if not isinstance(options.get(name, {}), dict):
             yield f"The option {name}{place} would replace the request's. Give it as a table."
-    if _is_set(options, form.tools_at):
-        yield from _tool_conflicts(request, at(options, form.tools_at), form.tools_at, place)
-
-
-def _tool_conflicts(request: Request, tools: Any, path: str, place: str) -> Iterator[str]:
-    if place or not isinstance(tools, list) or len(objects(tools)) < len(tools):
-        yield f"The option {path}{place} would replace the request's tools. Give it as a plain list of tables."
-        return
-    for tool in tools:
+        elif name in options and place and form.extra_body_replaces:
+            yield f"The option {name}{place} would replace the request's. Give it as an option of its own."
+    tools = at(options, form.tools_at)
+    if _is_set(options, form.tools_at) and (place or objects(tools) != tools):
+        yield f"The option {form.tools_at}{place} would replace the request's tools. Give it as a plain list of tables."
+    for tool in objects(tools):
         if (capability := capability_of(tool)) and capability not in request.capabilities:
             yield f"A tool in the options uses {capability}. Name that among the request's capabilities."
         declared = objects(tool.get("function_declarations") or tool.get("functionDeclarations"))
-        for each in (tool, tool.get("function"), *declared):
-            if any(dig(each, "name") == spec.name for spec in request.tools):
-                yield f"The tool {dig(each, 'name')} is both in the request and in the options. Give it once."
-
-
-def at(options: Json, path: str) -> Any:
-    return dig(options, *path.split("."))
+        names = [dig(each, "name") for each in (tool, tool.get("function"), *declared)]
+        for spec in (each for each in request.tools if each.name in names):
+            yield f"The tool {spec.name} is both in the request and in the options. Give it once."
+    paths = options.get(REMOVE, [])
+    if not isinstance(paths, list) or any(str(path).rpartition(".")[2] not in HARMLESS for path in paths):
+        yield f'The option remove is {paths!r:.80}. It can only list those that tune a model, such as ["temperature"].'
+    if not place:
+        yield from form.unsafe_options(options)
+        if isinstance(body := form.extra_body(options), dict):
+            yield from conflicts(form, request, rendered, body, " in extra_body")
 
 
 def _is_set(options: Json, path: str) -> bool:
     *way, key = path.split(".")
-    table = dig(options, *way)
-    return isinstance(table, dict) and key in table
+    return isinstance(table := dig(options, *way), dict) and key in table

@@ -1,19 +1,22 @@
 """From a portable request to the arguments of an SDK's method, or to every reason why not."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
 
 from runfold.producers.adapters.portable.form import Capability, PortableForm
-from runfold.producers.adapters.portable.parts import own_items
+from runfold.producers.adapters.portable.parts import ID_FOR_ALL, Message, Part, Text, ToolCall, ToolOutput, own_items
 from runfold.producers.adapters.portable.transcript import MOVED
 from runfold.producers.adapters.registry import portable_form
-from runfold.producers.adapters.wire.shapes import Json, dig
-from runfold.rollout.portable.options import applied, conflicts, foreign_option_faults, merged
+from runfold.producers.adapters.wire.shapes import Json
+from runfold.rollout.portable.options import applied, at, conflicts, merged
 from runfold.rollout.portable.request import Request, UnsupportedError
-from runfold.rollout.portable.turns import arranged
 from runfold.rollout.targets import Target
 from runfold.schemas import Api
+from runfold.util.config_files import digest
+
+_BRINGING: Final = ("tools", "config.tools", "mcp_servers", "prompt", "container", "config.cached_content")
 
 
 class Support(NamedTuple):
@@ -22,10 +25,7 @@ class Support(NamedTuple):
 
 
 def supported(api: Api | str) -> Support:
-    """Returns what the API can express at all.
-
-    Whether a model and an account have it is for `runfold verify` to show.
-    """
+    """Returns what the API can express at all. Whether a model and an account have it is for `verify` to show."""
     form = portable_form(Api(api))
     return Support(frozenset({"text", *form.media_types}), form.capabilities)
 
@@ -48,22 +48,23 @@ def caveats(request: Request, target: Target) -> list[str]:
 def render(request: Request, target: Target) -> dict[str, Any]:
     """Returns the arguments of the SDK's method. Raises `UnsupportedError`."""
     messages, faults = arranged(request.messages, continues=request.continues is not None)
-    if not (items := own_items(request.messages, target.api)):
-        return _rendered(request.model_copy(update={"messages": tuple(messages)}), target, faults)
-    arguments, key = _rendered(request, target, faults, with_messages=False), portable_form(target.api).key
-    return arguments | {key: [*arguments.get(key, ()), *items]}
+    form, items = portable_form(target.api), own_items(request.messages, target.api)
+    judged = request if items else request.model_copy(update={"messages": tuple(messages)})
+    if reasons := unsupported(judged, target) + faults:
+        raise UnsupportedError(reasons)
+    arguments = _arguments(request, target, () if items else messages)
+    return arguments | {form.key: [*arguments.get(form.key, ()), *items]} if items else arguments
 
 
 def settings(request: Request, target: Target) -> Json:
     """Returns the arguments other than the conversation."""
-    arguments = _rendered(request.model_copy(update={"messages": ()}), target, [])
-    return {name: value for name, value in arguments.items() if name != portable_form(target.api).key}
-
-
-def _rendered(request: Request, target: Target, faults: list[str], *, with_messages: bool = True) -> Json:
-    if reasons := unsupported(request, target) + faults:
+    if reasons := unsupported(request.model_copy(update={"messages": ()}), target):
         raise UnsupportedError(reasons)
-    form, said = portable_form(target.api), request if with_messages else request.model_copy(update={"messages": ()})
+    return {name: each for name, each in _arguments(request, target).items() if name != portable_form(target.api).key}
+
+
+def _arguments(request: Request, target: Target, messages: Sequence[Message] = ()) -> Json:
+    form, said = portable_form(target.api), request.model_copy(update={"messages": tuple(messages)})
     return applied(form, copy.deepcopy(form.arguments(said, target.model)), options_of(request, target))
 
 
@@ -90,15 +91,68 @@ def _lacks(form: PortableForm, request: Request, options: Json) -> Iterator[str]
         if Capability.SERVER_STATE not in asked:
             yield "continues a stored reply only with server_state among the request's capabilities."
     yield from form.refused_controls(request)
-    yield from foreign_option_faults(request, form.api)
-    if Capability.CITATIONS in asked and request.messages and not _can_cite(form, request, options):
-        sources = "hosted_search, or a document" if form.cites_documents else "hosted_search"
-        yield f"has nothing to cite. Citations need {sources}."
+    for other, given in request.options.items():  # What only tunes another API is passed over.
+        foreign = portable_form(other).normalized(given) if other != form.api else {}
+        if foreign.get("conversation") or foreign.get("thread"):
+            yield f"cannot continue a conversation that {other} holds."
+        if form.api not in request.options and (brought := ", ".join(path for path in _BRINGING if at(foreign, path))):
+            yield f"would lack the {brought} in the options for {other}. Give it options of its own, even if empty."
+    searches = asked & {Capability.HOSTED_SEARCH, Capability.MANAGED_AGENTS} or at(options, form.tools_at)
+    reads_document = form.cites_documents and "document" in request.modalities
+    if Capability.CITATIONS in asked and request.messages and not (searches or reads_document):
+        yield f"has nothing to cite. Citations need hosted_search{', or a document' if form.cites_documents else ''}."
 
 
-def _can_cite(form: PortableForm, request: Request, options: Json) -> bool:
-    return bool(
-        request.capabilities & {Capability.HOSTED_SEARCH, Capability.MANAGED_AGENTS}
-        or dig(options, *form.tools_at.split("."))
-        or (form.cites_documents and "document" in request.modalities)
-    )
+def arranged(messages: Sequence[Message], *, continues: bool) -> tuple[list[Message], list[str]]:
+    """Returns the messages in the order that every API accepts, and what is wrong with them.
+
+    Roles alternate, no text is blank, and outputs lead their message in the order of their calls. Each output has its
+    tool's name, and each call an id of its own that any API takes. Outputs of calls that a provider holds stay.
+    """
+    result: list[Message] = []
+    faults: list[str] = []
+    taken: set[str] = set()
+    asked: list[tuple[str, ToolCall]] = []
+    said = ((each.role, part) for each in messages for part in each.parts if not _is_blank(part))
+    for role, group in itertools.groupby(said, key=lambda each: each[0]):
+        parts = [part for _, part in group]
+        if role == "assistant":
+            calls = [(part.id, _with_fit_id(part, taken)) for part in parts if isinstance(part, ToolCall)]
+            renamed, asked = (call for _, call in calls), calls
+            parts = [next(renamed) if isinstance(part, ToolCall) else part for part in parts]
+        elif result or not continues:
+            parts = [*_outputs(asked, parts, faults), *(part for part in parts if not isinstance(part, ToolOutput))]
+            asked = []
+        result.append(Message.model_construct(role=role, parts=tuple(parts)))
+    _outputs(asked, [], faults)
+    if not result:
+        faults.append("The request has no message that says anything.")
+    elif result[-1].role == "assistant" and not asked:
+        faults.append("The conversation ends with the assistant's message. Add the user's next one.")
+    if result and result[0].tool_calls and not continues:
+        faults.append("The conversation begins with a tool call. Put the user's message before it.")
+    return result, faults
+
+
+def _is_blank(part: Part) -> bool:
+    return isinstance(part, Text) and not part.text.strip()
+
+
+def _with_fit_id(call: ToolCall, taken: set[str]) -> ToolCall:
+    """A new id depends only on what came before, so that a longer conversation keeps its cached prefix."""
+    if call.id in taken or not ID_FOR_ALL.fullmatch(call.id):
+        call = call.model_copy(update={"id": f"call_{digest([call.id, len(taken)])}"})
+    taken.add(call.id)
+    return call
+
+
+def _outputs(asked: list[tuple[str, ToolCall]], parts: Sequence[Part], faults: list[str]) -> list[ToolOutput]:
+    given, ordered = [part for part in parts if isinstance(part, ToolOutput)], []
+    for known_as, call in asked:
+        if output := next((each for each in given if each.call_id == known_as), None):
+            given.remove(output)
+            ordered.append(output.model_copy(update={"call_id": call.id, "name": call.name}))
+        else:
+            faults.append(f"The call {known_as!r:.60} of {call.name} has no output. Put one in the next message.")
+    faults += [f"The output for {each.call_id!r:.60} answers no call of the message before it." for each in given]
+    return ordered

@@ -4,9 +4,10 @@ import functools
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError, field_serializer, field_validator, model_validator
+from pydantic.functional_validators import AfterValidator
 
 from runfold.producers.adapters.portable.any_form import is_portable, read_any
 from runfold.producers.adapters.portable.form import Capability
@@ -14,6 +15,9 @@ from runfold.producers.adapters.portable.parts import Media, Message, OwnMessage
 from runfold.producers.adapters.portable.transcript import NotPortableError
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Api, RunfoldError
+from runfold.workflows.guard import contracts_of
+
+HELD_BY_PROVIDER: Final = frozenset({Capability.SERVER_STATE, Capability.BACKGROUND, Capability.MANAGED_AGENTS})
 
 
 class UnsupportedError(RunfoldError):
@@ -65,10 +69,7 @@ def checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 @functools.lru_cache(maxsize=256)
 def _check_schema(text: str) -> None:
-    """Raises `ValueError` for a bad schema.
-
-    It is cached, since a check takes milliseconds and a workflow uses the same few schemas in every run.
-    """
+    """It is cached, since a check takes milliseconds and a workflow uses the same few schemas in every run."""
     import jsonschema
 
     schema = json.loads(text)
@@ -80,27 +81,29 @@ def _check_schema(text: str) -> None:
         raise ValueError("It is nested too deeply to check. Flatten it with $defs.") from None
 
 
+def _of_an_object(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if schema.get("type") != "object":
+        raise ValueError('Arguments are an object. Give the schema type = "object".')
+    return schema
+
+
+Schema = Annotated[dict[str, JsonValue], AfterValidator(checked_schema)]
+Parameters = Annotated[Schema, AfterValidator(_of_an_object)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
+
+
 class ToolSpec(Value):
     """An application tool, as the model sees it."""
 
-    name: str = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")
+    name: ToolName
     description: str = ""
-    parameters: dict[str, JsonValue] = {"type": "object", "properties": {}}
+    parameters: Parameters = {"type": "object", "properties": {}}
 
     @classmethod
     def of(cls, tool: Callable[..., Any]) -> Self:
         """Returns the spec of a function under `@tool`."""
-        from runfold.workflows.guard import contracts_of
-
         (contract,) = contracts_of([tool]).values()
         return cls(name=contract.name, description=contract.description, parameters=contract.signature.schema)
-
-    @field_validator("parameters")
-    @classmethod
-    def _is_an_object(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if schema.get("type") != "object":
-            raise ValueError('Arguments are an object. Give the schema type = "object".')
-        return checked_schema(schema)
 
 
 class Held(Value):
@@ -114,7 +117,7 @@ class Request(Value):
     instructions: str | None = None
     messages: tuple[Message, ...] = ()
     """They may be given in any API's own form. A string stands for one message of the user's."""
-    output_schema: dict[str, JsonValue] | None = None
+    output_schema: Schema | None = None
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: Literal["auto", "required", "none"] = "auto"
     required_tool: str | None = None
@@ -140,11 +143,6 @@ class Request(Value):
     def _keeps_own_form(cls, given: Any, checked: Callable[[Any], Any]) -> Any:
         return given if isinstance(given, OwnMessages) else checked(given)
 
-    @field_validator("output_schema")
-    @classmethod
-    def _is_a_schema(cls, schema: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
-        return None if schema is None else checked_schema(schema)
-
     @field_validator("tools")
     @classmethod
     def _named_once(cls, tools: tuple[ToolSpec, ...]) -> tuple[ToolSpec, ...]:
@@ -163,13 +161,12 @@ class Request(Value):
 
     @property
     def modalities(self) -> frozenset[str]:
-        """Returns text, and whichever of image, audio and document the request holds."""
         return frozenset({"text", *(part.type for part in self.media)})
 
     @property
     def is_stored(self) -> bool:
         """Returns whether the provider is asked to keep it. A job or an agent cannot run otherwise."""
-        return bool(self.capabilities & {Capability.SERVER_STATE, Capability.BACKGROUND, Capability.MANAGED_AGENTS})
+        return bool(self.capabilities & HELD_BY_PROVIDER)
 
     def but(self, **changes: Any) -> "Request":
         """Returns a copy with other values, which are checked."""

@@ -1,113 +1,229 @@
 """Sends a request to the best target, and to the next while that is safe."""
 
-import functools
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Final, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
-import anyio
+from anyio.to_thread import run_sync
 
 from runfold.producers.recording.entry import OpenEntry
+from runfold.producers.recording.failover import failing_over
+from runfold.producers.recording.request import SanitizedRequest
+from runfold.projections.views.models import RunView
 from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import Outcome, Reply, Request
-from runfold.rollout.routing.failover import Failover
-from runfold.rollout.routing.ranking import Routing, route
-from runfold.rollout.targets import Clients, Target
-from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS
-from runfold.workflows.loop.reading import OnText
+from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request
+from runfold.rollout.portable.client import SendOptions
+from runfold.rollout.portable.history import RunHistory
+from runfold.rollout.portable.loop import with_tools_of
+from runfold.rollout.portable.request import HELD_BY_PROVIDER
+from runfold.rollout.routing.affinity import reasons_to_stay
+from runfold.rollout.routing.ranking import NoRouteError, Routing, route
+from runfold.rollout.targets import Clients, Target, TargetError
+from runfold.run import Run, may_have_earlier_entries, open_entry_of
+from runfold.runtime.access import runtime_of
+from runfold.schemas import Reason, RunfoldError, State
+from runfold.schemas.names import MAX_LABEL_CHARS
+from runfold.workflows import CannotResumeError
+from runfold.workflows.guard import contracts_of
+from runfold.workflows.hosted.policy import hosted_policy_of
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
-    from runfold.run import Run
 
+logger: Final = logging.getLogger("runfold")
+
+_TARGET: Final = "route.target"
+_CUTS: Final = (Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.GAP)
+_OF_THE_REQUEST: Final = (ErrorKind.INVALID_REQUEST, ErrorKind.TOO_LONG)
 _Result = TypeVar("_Result", Reply, Outcome)
 
 
+class RouteOptions(SendOptions, total=False):
+    target: str | None
+    """That one is checked, and no other is tried."""
+
+
+class LoopOptions(RouteOptions, total=False):
+    max_turns: int
+
+
 class Router:
-    """Sends requests to the best target.
+    """Serves a whole process. Its methods are `portable`'s, without the clients and the target.
 
-    One serves a whole process. Its methods are `portable`'s, without the clients and the target.
-
-    They raise `NoRouteError` if no target may be asked. With `target=`, that one is checked and no other is tried. When
-    no failover is possible, the caller gets the last target's own failure.
+    They raise `NoRouteError` if no target may be asked, and return the last target's failure if no other may be.
     """
 
     def __init__(self, ledger: "Ledger", manifest: Manifest, clients: Clients | None = None) -> None:
         self._ledger, self._manifest, self._clients = ledger, manifest, clients or Clients(ledger)
-        self._new_failover = functools.partial(Failover, ledger, manifest, self._clients)
         self._used: WeakKeyDictionary[OpenEntry, str] = WeakKeyDictionary()
 
-    def route(self, request: Request | None = None) -> Routing:
-        return route(self._ledger, self._manifest, request, clients=self._clients)
+    def route(self, request: Request | None = None, *, stream: bool = False) -> Routing:
+        return route(self._ledger, self._manifest, request, clients=self._clients, stream=stream)
 
-    def send(
-        self,
-        run: "Run",
-        request: Request,
-        *,
-        stream: bool = False,
-        on_text: OnText | None = None,
-        target: str | None = None,
-    ) -> Reply:
-        failover = self._new_failover(run, request, only=target, stream=stream)
-        send = functools.partial(portable.send, run, self._clients, stream=stream, on_text=failover.watch_text(on_text))
-        return self._send_with_failover(failover, send)
+    def send(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
+        return _Failover(self, run, request, options).ask(portable.send)
 
-    async def asend(
-        self,
-        run: "Run",
-        request: Request,
-        *,
-        stream: bool = False,
-        on_text: OnText | None = None,
-        target: str | None = None,
-    ) -> Reply:
-        failover = self._new_failover(run, request, only=target, stream=stream, is_async=True)
-        send = functools.partial(
-            portable.asend, run, self._clients, stream=stream, on_text=failover.watch_text(on_text)
-        )
-        return await self._asend_with_failover(failover, send)
+    async def asend(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
+        return await _Failover(self, run, request, options).aask(portable.asend)
 
-    def converse(
-        self, run: "Run", request: Request, *, max_turns: int = DEFAULT_MAX_TURNS, target: str | None = None
-    ) -> Outcome:
-        """Runs the tool loop on the best target.
+    def converse(self, run: Run, request: Request, **options: Unpack[LoopOptions]) -> Outcome:
+        """After a failover the conversation begins again from `request`, so read tools may run again."""
+        return _Failover(self, run, with_tools_of(run, request), options).ask(portable.converse)
 
-        After a failover the conversation begins again from `request`, so read tools may run again.
-        """
-        failover = self._new_failover(run, request, only=target, with_tools=True)
-        return self._send_with_failover(
-            failover, functools.partial(portable.converse, run, self._clients, max_turns=max_turns)
-        )
+    async def aconverse(self, run: Run, request: Request, **options: Unpack[LoopOptions]) -> Outcome:
+        return await _Failover(self, run, with_tools_of(run, request), options).aask(portable.aconverse)
 
-    async def aconverse(
-        self, run: "Run", request: Request, *, max_turns: int = DEFAULT_MAX_TURNS, target: str | None = None
-    ) -> Outcome:
-        failover = self._new_failover(run, request, only=target, with_tools=True, is_async=True)
-        return await self._asend_with_failover(
-            failover, functools.partial(portable.aconverse, run, self._clients, max_turns=max_turns)
-        )
 
-    def _send_with_failover(self, failover: Failover, ask: Callable[[Target, Request], _Result]) -> _Result:
-        failover.plan(self._used.get(failover.entry))
+class _Failover:
+    """Takes one request through the ranked targets. `_plan` and `_move_on` may wait for the ledger."""
+
+    def __init__(self, router: Router, run: Run, request: Request, options: RouteOptions) -> None:
+        self._router, self._ledger, self._manifest = router, router._ledger, router._manifest
+        self._run, self._entry, self._request = run, open_entry_of(run), request
+        self._options, self._only = options, options.pop("target", None)
+        self._name, self._is_async, self._has_emitted_text = "", False, False
+        self._replaces: str | None = None
+        self._rejected: dict[str, list[str]] = {}
+        self._left: dict[str, str] = {}
+        self._sent: dict[str, SanitizedRequest] = {}
+        if self._only is not None:
+            self._manifest.target(self._only)
+        if on_text := options.get("on_text"):
+
+            def emit(text: str) -> object:
+                self._has_emitted_text = True
+                return on_text(text)
+
+            options["on_text"] = emit
+
+    def ask(self, function: Callable[..., _Result]) -> _Result:
+        self._name = self._plan()
         while True:
-            self._used[failover.entry] = failover.name
-            with failover.attempt() as target:
-                result = ask(target, failover.request)
-            if not ((outage := failover.outage_in(result)) and failover.move_on(outage)):
+            with self._attempt() as target:
+                result = function(self._run, self._router._clients, target, self._request, **self._options)
+            if not ((outage := self._outage_in(result)) and self._move_on(outage)):
                 return result
 
-    async def _asend_with_failover(
-        self, failover: Failover, ask: Callable[[Target, Request], Awaitable[_Result]]
-    ) -> _Result:
-        await anyio.to_thread.run_sync(failover.plan, self._used.get(failover.entry))
+    async def aask(self, function: Callable[..., Awaitable[_Result]]) -> _Result:
+        self._is_async = True
+        self._name = await run_sync(self._plan)
         while True:
-            self._used[failover.entry] = failover.name
-            with failover.attempt() as target:
-                result = await ask(target, failover.request)
-            if (outage := failover.outage_in(result)) is None:
+            with self._attempt() as target:
+                result = await function(self._run, self._router._clients, target, self._request, **self._options)
+            if not ((outage := self._outage_in(result)) and await run_sync(self._move_on, outage)):
                 return result
-            has_moved = await anyio.to_thread.run_sync(failover.move_on, outage)
-            if not has_moved:
-                return result
+
+    def _plan(self) -> str:
+        """Returns the first target. A run keeps the one that it has used: starting on another is a failover too."""
+        ranked, previous = self._ranked(self._request), self._router._used.get(self._entry) or self._previous()
+        if previous in ranked and self._has_client(previous):
+            return previous
+        if previous and ranked:
+            if reasons := self._reasons_to_stay(view := self._view()):
+                unlisted = ["It is not the target that was asked for, or has left the manifest."]
+                why = {previous: self._rejected.get(previous, unlisted)}
+                raise NoRouteError(f"The run cannot leave {previous}. {' '.join(reasons)}", why)
+            if not self._request.messages:  # A target is judged by what it would get, which has no other's signatures.
+                history = RunHistory(runtime_of(self._ledger).tool_context, view)
+                ranked = self._ranked(moved := history.resumed(self._request))
+                if moved.messages[-1].role == "user" or moved.messages[-1].tool_calls:
+                    self._request, self._replaces = moved, history.replaced_by(self._request)
+        if not (name := next(filter(self._has_client, ranked), None)):
+            raise NoRouteError(f"No target can take this request of {self._manifest.workflow}.", self._rejected)
+        accounts = {(each.upstream_name, each.account, each.region) for each in map(self._manifest.target, ranked)}
+        if self._request.continues and len(accounts) > 1:
+            raise NoRouteError(f"Any of {', '.join(ranked)} may hold the conversation. Say which with target=.")
+        return name
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[Target]:
+        self._router._used[self._entry] = self._name
+        self._run.label({_TARGET: self._name})
+        with failing_over(self._entry, self._replaces) as self._context:
+            yield self._manifest.target(self._name)
+
+    def _outage_in(self, result: Reply | Outcome) -> str | None:
+        """A refusal, a bad output and a wrong request are answers. Asking elsewhere would be shopping around."""
+        if not self._context.sent or self._context.sent[-1][1].reason == Reason.SPEND_CAP:
+            return None
+        if result.error is not None:
+            return None if result.error.kind in _OF_THE_REQUEST else str(result.error.kind)
+        return result.reason if result.reason in _CUTS else None
+
+    def _move_on(self, outage: str) -> bool:
+        """Chooses the next target, and returns whether there is one. If not, a label of the run says why."""
+        self._sent |= {turn.stream_id: sanitized for sanitized, turn in self._context.sent}
+        self._left[self._name] = outage
+        try:
+            name = self._next()
+        except (RunfoldError, TimeoutError) as error:
+            is_judged = isinstance(error, NoRouteError | CannotResumeError)
+            why = str(error) if is_judged else f"The ledger cannot show that nothing has happened. {error}"
+            self._run.label({"route.stayed": why[:MAX_LABEL_CHARS].encode(errors="replace").decode().replace("\0", "")})
+            return False
+        logger.warning("The run %r fails over from %s (%s) to %s.", self._run.run_id, self._name, outage, name)
+        left = ", ".join(f"{each} ({cause})" for each, cause in self._left.items())
+        self._run.label({"route.left": left[:MAX_LABEL_CHARS]})
+        self._name, self._replaces = name, self._context.sent[-1][1].stream_id
+        return True
+
+    def _next(self) -> str:
+        if self._only is not None:
+            raise NoRouteError("The request names its target.")
+        request = self._request
+        if ranked := self._ranked(request):
+            view = self._view()
+            reasons = [f"The request needs {each}." for each in sorted(request.capabilities & HELD_BY_PROVIDER)]
+            if view.state == State.CANCELLED or view.reason == Reason.UNKNOWN_EVENT or self._entry.stopped_by:
+                reasons.append("The run has been stopped.")
+            if self._has_emitted_text:
+                reasons.append("Part of the reply has reached the application.")
+            reasons += self._reasons_to_stay(view)
+            if not reasons and (not request.messages or request.messages[-1].tool_calls):  # The ledger has more.
+                history = RunHistory(runtime_of(self._ledger).tool_context, view)
+                reasons, self._request = history.lost_by(request), history.resumed(request)
+                ranked = self._ranked(self._request)
+            if reasons:
+                raise NoRouteError(" ".join(reasons))
+        if name := next(filter(self._has_client, ranked), None):
+            return name
+        raise NoRouteError("No other target has a key." if ranked else "No other target can take the request.")
+
+    def _ranked(self, request: Request) -> list[str]:
+        """Returns the targets that may still be asked, and notes why others are rejected."""
+        found = self._router.route(request, stream=self._options.get("stream", False))
+        self._rejected = {name: why for name, why in found.rejected.items() if self._only in (None, name)}
+        return [name for name in found.ranked if self._only in (None, name) and name not in self._left]
+
+    def _reasons_to_stay(self, view: RunView) -> list[str]:
+        is_required = self._manifest.required.state_owner == "provider"
+        required = ["The workflow requires the provider to hold its state."] if is_required else []
+        guarded = {*contracts_of(self._run.tools), *self._entry.entry.output_tools}
+        return required + reasons_to_stay(self._ledger, view, self._sent, hosted_policy_of(self._entry), guarded)
+
+    def _previous(self) -> str | None:
+        """Returns the target that the run has used. Only one that can have effects, or resumes, waits for the fold."""
+        run, request = self._run, self._request
+        if not (may_have_earlier_entries(run) or self._entry.turns):
+            return None
+        waits = self._entry.entry.consequential or run.tools or not request.messages or request.continues
+        view = self._view() if waits else self._ledger.view(run.run_id)
+        if view is None or not view.calls:
+            return None
+        named = {(each.api.value, each.model): name for name, each in reversed(self._manifest.targets.items())}
+        used = (named.get((call.api or "", call.requested_model or "")) for call in reversed(view.calls))
+        return view.labels.get(_TARGET) or next(filter(None, used), None)
+
+    def _view(self) -> RunView:
+        return self._ledger.wait(self._run.run_id, self._ledger.settings.log_timeout)
+
+    def _has_client(self, name: str) -> bool:
+        try:
+            self._router._clients.client(self._manifest.target(name), is_async=self._is_async)
+        except TargetError as error:
+            logger.warning("The target %s is passed over. %s", name, error)
+            self._rejected[name] = [str(error)]
+        return name not in self._rejected

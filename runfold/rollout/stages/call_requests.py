@@ -17,8 +17,8 @@ from runfold.producers.tap.served import built_by
 from runfold.rollout.bundles import Bundle, ToolSchema, schemas_of
 from runfold.rollout.portable import Request, ToolSpec, UnsupportedError, native, render
 from runfold.rollout.portable.client import for_client
+from runfold.rollout.portable.native import OWN_ID, id_for, unchained
 from runfold.rollout.portable.request import refusing
-from runfold.rollout.portable.stored_replies import OWN_ID, id_for, unchained
 from runfold.rollout.stages.attached import Serving
 from runfold.rollout.targets import Target
 from runfold.schemas import Purpose

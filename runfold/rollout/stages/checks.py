@@ -8,7 +8,7 @@ from runfold.rollout.evaluation.decision_records import decision_for
 from runfold.rollout.evaluation.decisions import Decision, DecisionError, check_layers
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import is_scripted
-from runfold.rollout.routing.ranking import FixedHostClients, route
+from runfold.rollout.routing.ranking import route
 from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutEvent, RolloutState, require
@@ -68,9 +68,8 @@ class StageChecks:
             return
         request = self._bundle.request("Hello.", capabilities=capabilities)
         known = observations(ledger, manifest, name, self._clients)
-        is_rehearsed = known and known.scripted and self._log.scripted
-        clients = FixedHostClients(ledger, known.host) if known and is_rehearsed else self._clients
-        rejections = route(ledger, manifest, request, clients=clients).rejected.get(name, [])
+        any_host = bool(known and known.scripted and self._log.scripted)
+        rejections = route(ledger, manifest, request, clients=self._clients, any_host=any_host).rejected.get(name, [])
         self.objections += [f"The target {name}: {reason}" for reason in rejections]
         if known:
             self._note_source(f"The verification of {name}", is_scripted=known.scripted)

@@ -21,9 +21,8 @@ from runfold.projections.views.models import ToolRequestView, ToolUseView
 from runfold.rollout.portable.client import for_client
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.native import application_instructions, patched, translated
-from runfold.rollout.portable.renderer import render, settings
+from runfold.rollout.portable.renderer import arranged, render, settings
 from runfold.rollout.portable.request import Request, UnsupportedError
-from runfold.rollout.portable.turns import arranged
 from runfold.rollout.stages.agreement import Writes, disagreement, is_write, wanted_writes
 from runfold.rollout.stages.assignment import MOVED_LABEL, MoveCause
 from runfold.rollout.stages.attached import Serving, serving_of

@@ -94,7 +94,7 @@ def test_a_tool_conversation_continues_on_another_api(ledger, provider, clients,
 @pytest.mark.parametrize("api", SDK_APIS)
 def test_the_providers_rules_can_fail(ledger, provider, clients, api, monkeypatch):
     provider.script(Reply("Hi"))
-    monkeypatch.setattr("runfold.rollout.portable.turns._with_fit_id", lambda call, taken: call)
+    monkeypatch.setattr("runfold.rollout.portable.renderer._with_fit_id", lambda call, taken: call)
     for package in ("gemini_interactions", "gemini_generate_content"):
         monkeypatch.setattr(f"runfold.producers.adapters.{package}.portable.UNSIGNED", "AAAA")
     bad = "a.b" * 30
