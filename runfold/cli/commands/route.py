@@ -9,20 +9,16 @@ import typer
 from runfold.cli import options
 from runfold.cli.output import layout, terminal
 
+Folder = Annotated[Path, typer.Argument(metavar="[FOLDER]", help="The workflow's folder, or its manifest.")]
 
-def route(
-    folder: Annotated[
-        Path, typer.Argument(metavar="[FOLDER]", help="The workflow's folder, or its manifest.")
-    ] = Path(),
-    as_json: options.Json = False,
-) -> None:
+
+def route(folder: Folder = Path(), as_json: options.Json = False) -> None:
     """Rank a manifest's targets, and say why any is rejected.
 
     It goes by what `runfold verify` recorded, and sends nothing. It exits with 1 if every target is rejected.
     """
     from runfold.ledger import Ledger
-    from runfold.rollout import routing
-    from runfold.rollout.manifest import Manifest
+    from runfold.rollout import Manifest, routing
 
     manifest = Manifest.load(folder)
     with Ledger() as ledger:

@@ -1,29 +1,26 @@
 """`runfold verify`."""
 
 import contextlib
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from runfold.cli import options
+from runfold.cli.commands.route import Folder
 from runfold.cli.output import layout, terminal
 from runfold.cli.output.layout import Column
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
-    from runfold.rollout.manifest import Manifest
-    from runfold.rollout.targets import Clients
+    from runfold.rollout import Clients, Manifest
     from runfold.rollout.verifying.records import Observation, Observations
 
 _COLUMNS = (Column("FACT"), Column("NEED"), Column("STATUS"), Column("BASIS"), Column("DATE"), Column("EVIDENCE"))
 
 
 def verify(
-    folder: Annotated[
-        Path, typer.Argument(metavar="[FOLDER]", help="The workflow's folder, or its manifest.")
-    ] = Path(),
+    folder: Folder = Path(),
     names: Annotated[
         list[str] | None, typer.Option("--target", metavar="NAME", help="Only this target. It can be repeated.")
     ] = None,
@@ -38,19 +35,24 @@ def verify(
     probe of that got no answer, whatever was known before.
     """
     from runfold.ledger import Ledger
-    from runfold.rollout.manifest import Manifest
-    from runfold.rollout.routing import route
-    from runfold.rollout.targets import Clients, TargetError
-    from runfold.rollout.verifying.verifier import verify as probe
+    from runfold.rollout import Clients, Manifest, route
+    from runfold.rollout import verify as probe
+    from runfold.rollout.targets import TargetError
 
     manifest = Manifest.load(folder)
     chosen = {name: manifest.target(name) for name in names or manifest.targets}
     reports: dict[str, Any] = {}
+    found: dict[str, Observation] = {}
+
+    def note(fact: str, observation: "Observation") -> None:
+        found[fact] = observation
+        if terminal.width() is not None:
+            terminal.note(f"  {fact}: {observation.status}")
+
     with Ledger() as ledger, contextlib.ExitStack() as stack:
         clients = _rehearsal(ledger, manifest, stack) if scripted else Clients(ledger)
         for name in chosen:
-            found: dict[str, Observation] = {}
-            note = functools.partial(_note_probe, found)
+            found.clear()
             try:
                 known = probe(ledger, manifest, name, clients, everything=everything, timeout=patience, on_probe=note)
             except TargetError as error:
@@ -85,12 +87,6 @@ def _unanswered(manifest: "Manifest", found: dict[str, "Observation"]) -> list[s
         for fact, each in found.items()
         if fact in required and each.status == "inconclusive"
     ]
-
-
-def _note_probe(so_far: dict[str, "Observation"], fact: str, found: "Observation") -> None:
-    so_far[fact] = found
-    if terminal.width() is not None:
-        terminal.note(f"  {fact}: {found.status}")
 
 
 def _show(manifest: "Manifest", name: str, known: "Observations | None", reasons: list[str]) -> None:
