@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StringConstraints, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
 from referencing.jsonschema import DRAFT202012
 
 from runfold.producers.adapters.registry import APIS, portable_form
@@ -14,7 +14,7 @@ from runfold.producers.adapters.wire.json_text import JsonError, parse_text
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, Request, ToolSpec
-from runfold.rollout.portable.request import checked_schema, with_conversation
+from runfold.rollout.portable.request import Parameters, Schema, ToolName, with_conversation
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
@@ -30,6 +30,7 @@ APPLICATION: Final = "{application}"
 
 _SLOT: Final = "{instructions}"
 _WORDING: Final = ("description", "title", "examples", "$comment")
+_NO_ARGUMENTS: Final[dict[str, JsonValue]] = {"type": "object", "properties": {}, "additionalProperties": False}
 _PORTABLE: Final = tuple(api for api in Api if APIS[api].portable)
 _RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in _PORTABLE}), *(api.value for api in _PORTABLE))
 
@@ -44,10 +45,6 @@ def _parsed(value: object) -> object:
         return parse_text(value) if isinstance(value, str) else value
     except (JsonError, RecursionError):
         raise ValueError("It cannot be read as JSON. Give the schema as a table, or as JSON text.") from None
-
-
-Schema = Annotated[dict[str, JsonValue], BeforeValidator(_parsed), AfterValidator(checked_schema)]
-ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 
 
 class Rendering(Table):
@@ -67,21 +64,14 @@ class Rendering(Table):
 
 class ToolSchema(Table):
     description: str = ""
-    parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: Annotated[Parameters, BeforeValidator(_parsed)] = _NO_ARGUMENTS
     version: str = "1"
     """The version of the tool's contract."""
-
-    @field_validator("parameters")
-    @classmethod
-    def _is_an_object(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if schema.get("type") != "object":
-            raise ValueError('Arguments are an object. Give the schema type = "object".')
-        return schema
 
 
 class _Contents(Table):
     instructions: str = ""
-    output_schema: Schema | None = None
+    output_schema: Annotated[Schema, BeforeValidator(_parsed)] | None = None
     max_output_tokens: int | None = Field(None, gt=0, strict=True)
     rendering: dict[str, Rendering] = {}
     """The renderings by provider or by API. An API's outranks its provider's."""
@@ -238,13 +228,10 @@ def schemas_of(tools: Iterable[Callable[..., Any] | ToolSpec]) -> dict[str, Tool
     """Returns what the model is offered of guarded tools, or of a request's. They were checked when they were made."""
     schemas = {}
     for tool in tools:
-        if isinstance(tool, ToolSpec):
-            name, description, parameters = tool.name, tool.description, tool.parameters
-        elif contract := getattr(tool, "contract", None):
-            name, description, parameters = contract.name, contract.description, contract.signature.schema
-        else:
+        if (spec := tool if isinstance(tool, ToolSpec) else getattr(tool, "contract", None)) is None:
             raise BundleError(f"{getattr(tool, '__name__', tool)} is no guarded tool. Decorate it with @tool.")
-        schemas[name] = ToolSchema.model_construct(description=description, parameters=parameters)
+        parameters = spec.parameters if isinstance(spec, ToolSpec) else spec.signature.schema
+        schemas[spec.name] = ToolSchema.model_construct(description=spec.description, parameters=parameters)
     return schemas
 
 

@@ -7,7 +7,6 @@ import contextvars
 import inspect
 import itertools
 import json
-import math
 import numbers
 import sys
 import time
@@ -26,10 +25,10 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import Hold, call_limit
-from runfold.projections.views.models import RunView, ScoreView, ToolUseView, View
-from runfold.rollout import portable
+from runfold.projections.views.models import RunView, ScoreView, View
 from runfold.rollout.manifest import Judge, Manifest
-from runfold.rollout.portable import Request
+from runfold.rollout.portable import Request, send, unsupported
+from runfold.rollout.portable.client import prepared
 from runfold.rollout.routing.ranking import data_objections
 from runfold.rollout.targets import Clients, Target
 from runfold.run import EntryOptions, set_entry_options
@@ -83,7 +82,6 @@ class Subject:
     """The text of each reply in this run, without those that came with its history."""
     answer: str
     """The last of them."""
-    tools: list[ToolUseView]
     view: RunView
 
     def transcript(self) -> list[dict[str, Any]]:
@@ -155,7 +153,6 @@ class Judges:
             return known or Judgement(error="gone")
         earlier = _latest(judge, judge.name + ERROR_SUFFIX, run, self._scripted)
         tries = _try_of(earlier) + 1 if earlier else 1
-        value: float | str
         source = ScoreSource.FUNCTION if judge.function else ScoreSource.MODEL
         try:
             subjects = [self._subject(judge, run)]
@@ -163,11 +160,11 @@ class Judges:
                 subjects.append(self._subject(judge, self._view(twin_id) if twin_id else None, subjects[0]))
             work = partial(self._call if judge.function else self._ask, judge, subjects)
             value, comment, source = attempt(work, judge.timeout_seconds, self._overdue[judge.name])
-            name, found = judge.name, Judgement(value=float(value), scripted=source == ScoreSource.SCRIPTED)
+            name, found = judge.name, Judgement(value=value, scripted=source == ScoreSource.SCRIPTED)
         except NoScore as error:
-            name, value, comment = judge.name + ERROR_SUFFIX, error.cause, str(error)
+            name, comment = judge.name + ERROR_SUFFIX, str(error)
             found = Judgement(error=error.cause, is_final=error.cause in _LASTING or tries >= TRIES)
-        draft = draft_of(name, value, comment and comment[:_COMMENT_CHARS], judge.actor, source)
+        draft = draft_of(name, found.error or found.value, comment and comment[:_COMMENT_CHARS], judge.actor, source)
         if self._runtime.summary(run_id) is None:  # It was forgotten meanwhile, perhaps before the copy was found.
             if judge.rubric and self._view(own_id := judge_run_id(judge, run_id)):
                 self._ledger.forget(own_id, actor="runfold", reason="The run that it judged is gone.")
@@ -213,16 +210,16 @@ class Judges:
         return float(value), None if comment is None else str(comment), ScoreSource.FUNCTION
 
     def _target(self, judge: Judge) -> Target:
-        manifest, name = self._manifest, judge.target or ""
-        if found := data_objections(manifest, name):
+        name = judge.target or ""
+        if found := data_objections(self._manifest, name):
             raise NoScore("ruled_out", f"The manifest lets no content go to {name}. {' '.join(found)}")
-        self._clients.method(target := manifest.target(name))
-        portable.render(next(questions(judge.rubric or "", target, []))[0], target)
+        target = self._manifest.target(name)
+        prepared(self._clients, target, next(questions(judge.rubric or "", target, []))[0])
         return target
 
     def _ask(self, judge: Judge, subjects: list[Subject]) -> tuple[float, str | None, ScoreSource]:
         target, judged = self._target(judge), subjects[0].view
-        asked = list(questions(judge.rubric or "", target, *(each.transcript() for each in subjects)))
+        asked = questions(judge.rubric or "", target, *(each.transcript() for each in subjects))
         known = [self._runtime.known_runs.get(each.view.run_id, waits=True) for each in subjects]
         terms = strictest(each.terms or Terms(metadata_only=True) for each in known)
         run = self._ledger.run(
@@ -238,7 +235,7 @@ class Judges:
         values, reasons, source = [], [], ScoreSource.MODEL
         with run:
             for request, worth in asked:
-                reply = portable.send(run, self._clients, target, request)
+                reply = send(run, self._clients, target, request)
                 if reply.error:
                     raise NoScore("provider", f"{reply.error.kind}: {reply.error.message}")
                 if reply.state != State.COMPLETED or reply.output is None:
@@ -273,7 +270,7 @@ def _subject_of(view: RunView, turns: list[Turn], judge: Judge, like: Subject | 
     if not (replies := [turn for turn in turns if turn.state and turn.parts]):
         raise NoScore("no_answer", "No model said anything in the run.")
     answers = [turn.text for turn in replies if turn.text]
-    return Subject(turns, answers, answers[-1] if answers else "", view.tools, view)
+    return Subject(turns, answers, answers[-1] if answers else "", view)
 
 
 def _numbered(turns: list[Turn]) -> Iterator[tuple[int, Turn]]:
@@ -298,7 +295,7 @@ def questions(rubric: str, target: Target, *transcripts: object) -> Iterator[tup
             output_schema={"type": "object", "properties": fields, "required": list(fields)},
         )
         limited = request.but(max_output_tokens=MAX_OUTPUT_TOKENS)
-        yield request if portable.unsupported(limited, target) else limited, worth  # It may have a limit of its own.
+        yield request if unsupported(limited, target) else limited, worth  # It may have a limit of its own.
 
 
 def attempt(work: Callable[[], Any], seconds: float, overdue: set[object]) -> Any:
@@ -314,7 +311,7 @@ def attempt(work: Callable[[], Any], seconds: float, overdue: set[object]) -> An
         """Waits for the limit, which does not count as the judge's time."""
         nonlocal deadline
         assert limit
-        left, deadline = deadline - time.monotonic(), math.inf
+        left, deadline = deadline - time.monotonic(), float("inf")
         try:
             return limit(request)
         except Exception as refusal:

@@ -22,7 +22,7 @@ BOUNDARIES: Final[tuple[str, ...]] = get_args(Boundary)
 DATA_TERMS: Final = ("retention_boundary", "retention_days", "residency")
 
 _TARGET_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-_PAIR_LOSS_PERCENT: Final = 60
+_PAIR_DEFAULTS: Final[dict[str, Any]] = {"max_below_percent": 60}
 """A candidate that is as good as the stable bundle loses up to half of its pairs."""
 _Value = TypeVar("_Value")
 
@@ -207,7 +207,7 @@ def _judge(name: str, file: _File, path: Path) -> Judge:
     target = file.targets[table.target] if table.target else None
     asked = target and [table.rubric, target.identity, target.options]
     version = digest([table.function, code, asked, table.pair, table.allow_redacted])
-    given = ({"max_below_percent": _PAIR_LOSS_PERCENT} if table.pair else {}) | table.model_dump(exclude_unset=True)
+    given = (_PAIR_DEFAULTS if table.pair else {}) | table.model_dump(exclude_unset=True)
     actor = f"{target.model if target else table.function:.200}@{version}"
     return Judge(name=name, version=version, actor=actor, model=target.model if target else None, code=code, **given)
 

@@ -177,10 +177,13 @@ class Probe:
 
     def cancel(self) -> None:
         object_id = self._begin("Count from 1 to 300 in words.", Capability.BACKGROUND)
-        refusal = self.cancel_running()
+        try:
+            self.cancel_running()
+        except ProbeFailure:
+            if self._fetch(object_id).reason == Reason.BACKGROUND:  # A job that has ended is refused too.
+                raise
         call = self._latest() if self._latest().state == State.CANCELLED else self._fetch(object_id)
-        if call.reason == Reason.BACKGROUND:
-            raise refusal or ProbeFailure("The job went on after it was cancelled.")
+        _expect(call.reason != Reason.BACKGROUND, "The job went on after it was cancelled.")
         _expect(call.state == State.CANCELLED, "The job ended before it could be cancelled.", Status.INCONCLUSIVE)
 
     def _says(self, call: CallView, otherwise: str = "The reply lacks the codeword.") -> CallView:
@@ -262,15 +265,11 @@ class Probe:
             getattr(replies, routes.sdk_fetch)(object_id)
         return self._latest()
 
-    def cancel_running(self) -> ProbeFailure | None:
-        """Cancels any job that is running, which would go on being billed. Returns why it could not."""
-        try:
-            if (call := self._latest()).reason == Reason.BACKGROUND:
-                with self._stored_replies() as (replies, _):
-                    replies.cancel(call.provider_object_id)
-        except ProbeFailure as failure:
-            return failure
-        return None
+    def cancel_running(self) -> None:
+        """Cancels any job that is running, which would go on being billed."""
+        if (call := self._latest()).reason == Reason.BACKGROUND:
+            with self._stored_replies() as (replies, _):
+                replies.cancel(call.provider_object_id)
 
 
 def _expect(condition: object, otherwise: str, status: Status = Status.UNPROVEN) -> None:

@@ -112,10 +112,8 @@ def record(ledger: Ledger, target: Target, host: str | None, new: Mapping[str, O
     earlier = _parsed(control.value) if (control := controls.get(KIND, name)) else None
     facts = dict(earlier.facts) if earlier else {}
     for fact, found in new.items():
-        if found.status == Status.INCONCLUSIVE and fact in facts and facts[fact].status != Status.INCONCLUSIVE:
-            facts[fact] = facts[fact].model_copy(update={"retried": found.detail})
-        else:
-            facts[fact] = found
+        stays = found.status == Status.INCONCLUSIVE and facts.get(fact, found).status != Status.INCONCLUSIVE
+        facts[fact] = facts[fact].model_copy(update={"retried": found.detail}) if stays else found
     merged = Observations(
         **target.model_dump(include={"api", "model", "account", "region", "api_revision"}),
         host=host,

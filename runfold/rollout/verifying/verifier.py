@@ -79,7 +79,7 @@ def _probe(ledger: Ledger, manifest: Manifest, name: str, clients: Clients, fact
                 raise
             raise TargetError(f"{manifest.path}: targets.{name}.options: {_refusal(error)}") from error
         if status != Status.SUPPORTED:
-            wait([in_thread(probe.cancel_running)], _CANCEL_S)
+            wait([in_thread(probe.cancel_running)], _CANCEL_S)  # Whether it fails changes no finding.
         run.label({"verify.status": status})
         if status == Status.UNPROVEN:  # Or a reply that proves nothing would read completed.
             run.verdict("rejected", detail, actor="runfold")

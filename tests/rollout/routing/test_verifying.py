@@ -159,6 +159,22 @@ def test_a_job_that_does_not_end_is_inconclusive_and_is_cancelled(world, late):
     assert any(request.path.endswith("/resp_1/cancel") for request in world.provider.requests)
 
 
+@pytest.mark.parametrize(
+    ("cancelling", "then", "status"),
+    [(down(400), "in_progress", "unsupported"), (down(400), "end", "inconclusive"), (None, "in_progress", "unproven")],
+    ids=["refused", "too late", "ignored"],
+)
+def test_a_job_that_is_not_cancelled_shows_no_cancelling(world, cancelling, then, status):
+    def answer(request):
+        if not request.object_id:
+            return world.probes(request)
+        job = Reply(id=request.object_id, **({} if then == "end" else {"stop": then}))
+        return cancelling if cancelling and request.path.endswith("/cancel") else job
+
+    world.write('recovery = ["cancel"]').provider.responder = answer
+    assert world.verify().facts["recovery.cancel"].status == status
+
+
 def test_a_provider_that_never_answers_does_not_hold_verify(world, late):
     over = threading.Event()
     world.write().provider.responder = lambda request: (late.set(), over.wait(60), Reply("Late."))[-1]
