@@ -14,7 +14,6 @@ from runfold.examples.support.scripted import respond
 from runfold.rollout.stages.assignment import candidate_assignment
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.verifying.scripted import ProbeResponder
-from runfold.schemas import Api
 from runfold.testing import HttpError, Reply
 from tests.cli.conftest import Cli
 from tests.consumers.notifications.support import Inbox
@@ -23,12 +22,17 @@ from tests.log.kafka.support import environment, eventually
 from tests.paths import ROOT
 
 GUIDE = (ROOT / "docs/guides/first-rollout.md").read_text("utf-8")
+OPENAI, ANTHROPIC = "openai.responses", "anthropic.messages"
 INSULT = "Find it yourself, idiot."
 TEA = "Order 1041 is Green tea, for 19.00."
 
 
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", GUIDE, re.DOTALL)
+
+
+def session_of(login):
+    return sha256(login.encode()).hexdigest()[:32]
 
 
 def as_responses(request):
@@ -53,7 +57,7 @@ class Models:
     def __call__(self, request):
         if probe := self._probes(request):
             return probe
-        is_candidate = request.api == Api.ANTHROPIC_MESSAGES
+        is_candidate = request.api == ANTHROPIC
         reply = replace(respond(as_responses(request) if is_candidate else request), delay=0, model=request.model)
         return self.flaw(reply) if is_candidate and self.flaw and not reply.tool_calls else reply
 
@@ -82,7 +86,7 @@ class Reader:
         return Cli().json("rollout", "status", "rollout")
 
     def advance(self, stage):
-        eventually(lambda: not self.status()["traffic"]["pending"])
+        eventually(lambda: not self.status()["objections"])
         self.run(f"--to {stage}")
 
     def edit_application(self):
@@ -98,24 +102,26 @@ class Reader:
     def ask(self, customer, question, chat=None):
         """Returns the chat's run, once the entry that got the question has left it."""
         chat = chat or next(self._chats)
-        earlier = [run for run in self.ledger.runs(workflow="support", limit=1000) if run.run_id.endswith(f"-{chat}")]
-        entries = len(self.ledger.view(earlier[0].run_id).entries) if earlier else 0
+        run_id = f"{session_of(customer.cookies['login'])}-{chat}"
+        calls = len(earlier.calls) if (earlier := self.ledger.view(run_id)) else 0
         customer.post(f"/chats/{chat}", json={"question": question}).raise_for_status()
 
         def left():
-            for run in self.ledger.runs(workflow="support", limit=10):
-                if run.run_id.endswith(f"-{chat}") and len((view := self.ledger.view(run.run_id)).entries) > entries:
-                    return view if view.calls and all(entry.closed_at for entry in view.entries) else None
-            return None
+            view = self.ledger.view(run_id)
+            return view and view.calls[calls:] and all(entry.closed_at for entry in view.entries) and view
 
         return eventually(left)
+
+    def chat_until(self, customer, role):
+        """The application learns of a step about a second after it is taken."""
+        eventually(lambda: self.ask(customer, "Hello.") and self.ledger.runs(labels={"rollout.role": role}))
 
     def customer_of_the_candidate(self):
         """Returns a customer who is within every share that the guide sets, so that few chats are needed."""
         state = RolloutLog(self.ledger, "support", scripted=False).current()
         narrowest = replace(state, candidate=replace(state.candidate, percent=25))
         logins = (f"{number:032}" for number in itertools.count())
-        login = next(each for each in logins if candidate_assignment(narrowest, sha256(each.encode()).hexdigest()[:32]))
+        login = next(each for each in logins if candidate_assignment(narrowest, session_of(each)))
         customer = self.site.customer()
         customer.cookies = {"login": login}
         return customer
@@ -171,21 +177,23 @@ def test_the_guide_ends_in_a_canary_that_rolls_back_by_itself(site, reader, prov
         reader.run(words)
 
     bob = reader.customer_of_the_candidate()
-    for stage, api in (("read_only", "openai.responses"), ("canary", "anthropic.messages")):
-        reader.run(f"--to {stage}", exits=1)
-        runs = [reader.ask(bob, "Where is 1041?") for _ in range(21)]
-        assert (runs[-1].calls[-1].api, runs[-1].calls[-1].text) == (api, TEA)
-        reader.advance(stage)
-    eventually(lambda: reader.ask(bob, "Hello.").labels["rollout.role"] == "canary")
+    for stage, then, api in (("shadow", "read_only", OPENAI), ("read_only", "canary", ANTHROPIC)):
+        reader.run(f"--to {then}", exits=1)
+        reader.chat_until(bob, stage)
+        runs = [reader.ask(bob, "Where is 1041?") for _ in range(19)]
+        assert {(run.calls[-1].api, run.calls[-1].text) for run in runs} == {(api, TEA)}
+        reader.advance(then)
+    reader.chat_until(bob, "canary")
 
     models.flaw = flaw
     refunded = reader.ask(bob, "Please refund order 1041.", chat=1000)
-    assert (refunded.calls[0].api, refunded.state == "completed") == ("anthropic.messages", flaw is rude)
+    assert (refunded.calls[0].api, refunded.tools[-1].status) == (ANTHROPIC, "succeeded")
     eventually(lambda: reader.ask(bob, "Where is 1041?").labels["rollout.role"] == "stable")
 
     assert reader.status()["candidate"] is None
     assert re.search(r"runfold +roll back .* runs had a fault", reader.run("rollout history"))
     assert [each["bundle"] for each in eventually(lambda: inbox.items("rollout.rolled_back"))] == ["claude-sonnet-5"]
+    eventually(lambda: site.ledger.view(refunded.run_id).state == "completed")  # If it failed, its handler finishes it.
     again = reader.ask(bob, "Refund 1041 again, please.", chat=1000)
-    assert (again.calls[-1].api, again.calls[-1].text[:9]) == ("openai.responses", "Good news")
+    assert (again.calls[-1].api, again.calls[-1].text[:9]) == (OPENAI, "Good news")
     assert (site.refunds(), reader.unused) == ([("1042", 24_000), ("1041", 1_900)], set())
