@@ -188,12 +188,12 @@ def test_the_guide_ends_in_a_canary_that_rolls_back_by_itself(site, reader, prov
     models.flaw = flaw
     refunded = reader.ask(bob, "Please refund order 1041.", chat=1000)
     assert (refunded.calls[0].api, refunded.tools[-1].status) == (ANTHROPIC, "succeeded")
-    eventually(lambda: reader.ask(bob, "Where is 1041?").labels["rollout.role"] == "stable")
+    eventually(lambda: reader.ask(bob, "Where is 1041?").calls[0].api == OPENAI)
 
     assert reader.status()["candidate"] is None
     assert re.search(r"runfold +roll back .* runs had a fault", reader.run("rollout history"))
     assert [each["bundle"] for each in eventually(lambda: inbox.items("rollout.rolled_back"))] == ["claude-sonnet-5"]
-    eventually(lambda: site.ledger.view(refunded.run_id).state == "completed")  # If it failed, its handler finishes it.
+    eventually(lambda: "Good news" in site.ledger.view(refunded.run_id).calls[-1].text)  # If need be, by its handler.
     again = reader.ask(bob, "Refund 1041 again, please.", chat=1000)
-    assert (again.calls[-1].api, again.calls[-1].text[:9]) == (OPENAI, "Good news")
+    assert (again.state, again.calls[-1].api, again.calls[-1].text[:9]) == ("completed", OPENAI, "Good news")
     assert (site.refunds(), reader.unused) == ([("1042", 24_000), ("1041", 1_900)], set())
