@@ -3,24 +3,25 @@
 import itertools
 import json
 import re
-import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import tomlkit
 
+from runfold.ledger import Ledger
 from runfold.producers.adapters.registry import APIS
-from runfold.projections.views.models import CallView, RunSummary, RunView
+from runfold.projections.views.models import RunSummary, RunView
 from runfold.rollout.bundles import APPLICATION, NO_FIXTURES, Bundle, ToolSchema, schemas_of
-from runfold.rollout.corpus.from_run import add_view, fake_tool, request_of, settings_for, toml_of
-from runfold.rollout.corpus.loader import CorpusError
+from runfold.rollout.corpus.from_run import add_run, fake_tool, request_of, settings_for, toml_of
+from runfold.rollout.corpus.loader import CorpusError, append_files, files_in
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Request, is_scripted
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import RolloutError
+from runfold.runtime.access import runtime_of
 from runfold.schemas import Api, RunfoldError
 from runfold.schemas.names import JUDGE_PREFIX
 from runfold.upstreams import Upstreams
@@ -28,90 +29,73 @@ from runfold.util.config_files import choices
 from runfold.workflows.authority.pins import ROLE_LABEL
 from runfold.workflows.recorded_run import conversation_calls
 
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
-
 LATEST_RUNS: Final = 200
 MOST_FIXTURES: Final = 12
 
 _APIS: Final = [api.value for api in Api if APIS[api].portable]
-_POLICY: Final = "// For trials on a ledger without a policy. Set RUNFOLD_POLICY to try them under your own.\n"
 _BUNDLE: Final = f"""instructions = "{APPLICATION}"  # The application's own. Add to them, or replace them.
 fixtures = "{NO_FIXTURES}"  # The corpus can grow, and this bundle keeps its version.
 """
 
 
-def init_folder(
-    ledger: "Ledger", workflow: str, folder: Path, *, model: str | None = None, reads: Collection[str] = ()
-) -> list[str]:
+def init_folder(ledger: Ledger, workflow: str, folder: Path, model: str | None = None) -> list[str]:
     """Writes the manifest, today's bundle and a corpus, or nothing. Returns what a person should check."""
     if taken := [name for name in ("manifest.toml", "bundles", "corpus") if (folder / name).exists()]:
         raise RolloutError(f"{folder / taken[0]} exists.", "Choose another folder, or add to it with --candidate.")
-    views, requests, problems = _of_one_model(_recent(ledger, workflow), model), {}, []
-    for view in views:
+    views, requests, problems = [], [], []
+    for view in _of_one_model(_recent(ledger, workflow), model):
         try:
-            requests[view.run_id] = request_of(ledger, view)
+            requests.append(request_of(ledger, view))
+            views.append(view)
         except RunfoldError as error:
             problems.append(str(error))
-    if not requests:
+    if not views:
         remedy = 'Record some with capture="full", in which no redaction hook changes the conversation.'
         raise RolloutError(f"No run of {workflow} can be copied.", problems[0], remedy)
-    views = [view for view in views if view.run_id in requests]
-    specs = next((each.tools for each in requests.values() if each.tools), ())
+    latest = next((each for each in requests if each.tools), requests[0])
     uses = [use for view in views for use in view.tools]
-    fakes = {spec.name: fake_tool(ledger, spec.name, spec, uses) for spec in specs}
-    unknown = sorted(fakes.keys() - {use.tool for use in uses} - {*reads})
-    for name in reads:
-        if name not in fakes or any(use.tool == name and use.access == "write" for use in uses):
-            raise RolloutError(f"The runs offer no tool {name!r:.80} that can be a read.", choices(name, fakes))
-        fakes[name]["access"] = "read"
-    notes = [
-        f"No run shows what {name} does, so it counts as a write. See its access in corpus.toml." for name in unknown
-    ]
-    if any(each.tools not in (specs, ()) for each in requests.values()):
+    fakes = {spec.name: fake_tool(ledger, spec.name, latest, uses) for spec in latest.tools}
+    unknown = sorted(fakes.keys() - {use.tool for use in uses})
+    notes = [f"No run shows what {name} does, so it counts as a write. See access in corpus.toml." for name in unknown]
+    if any(each.tools not in (latest.tools, ()) for each in requests):
         notes.append("The runs offer different tools. The bundle has those of the latest.")
-    target = _target(ledger, views[0], notes)
+    target, policy = _target(ledger, views[0], notes), _fallback_policy(ledger, notes if fakes else [])
     name = _slug(target["model"])
-    manifest = {"workflow": workflow, "capabilities": {"required": _needs(views, requests.values())}}
+    manifest = {"workflow": workflow, "capabilities": {"required": _needs(views, requests)}, "targets": {name: target}}
+    settings = settings_for(views[0]) | {"fallback_policy": policy and "policy.cedar", "tools": fakes}
     files = {
-        "manifest.toml": tomlkit.dumps(manifest | {"targets": {name: target}}),
+        "manifest.toml": toml_of(manifest),
         f"bundles/{name}.toml": f'target = "{name}"\n{_BUNDLE}',
-        "corpus/corpus.toml": toml_of(settings_for(views[0]) | {"fallback_policy": "policy.cedar", "tools": fakes}),
-        "corpus/policy.cedar": f"{_POLICY}permit (principal, action, resource);\n",
+        "corpus/corpus.toml": toml_of(settings),
+        "corpus/policy.cedar": policy,
     }
     with tempfile.TemporaryDirectory() as draft:
-        for path, text in files.items():
-            Path(draft, path).parent.mkdir(exist_ok=True)
-            Path(draft, path).write_text(text, "utf-8")
-        write_tools(Manifest.load(draft), name, schemas_of(specs))
-        notes += _add_fixtures(ledger, Path(draft), views, requests)
-        shutil.copytree(draft, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        append_files(Path(draft), {path: text.encode() for path, text in files.items() if text})
+        write_tools(Manifest.load(draft), name, schemas_of(latest.tools))
+        notes += _add_fixtures(ledger, draft, views, requests)
+        append_files(folder, files_in(Path(draft)))
     return list(dict.fromkeys(notes))
 
 
-def add_candidate(ledger: "Ledger", manifest: Manifest, api: str, model: str, owner: str | None = None) -> list[str]:
+def add_candidate(ledger: Ledger, manifest: Manifest, api: str, model: str, owner: str | None = None) -> list[str]:
     """Adds a target, a copy of the stable bundle on it, and its decision.toml. Returns what is left to do."""
     state = RolloutLog(ledger, manifest.workflow, scripted=False).current()
-    stable = Bundle.named(
-        manifest, state.name_of(state.stable.version) if state.stable else next(iter(manifest.targets))
-    )
-    target = {"api": api, "model": model}
+    stable_name = state.name_of(state.stable.version) if state.stable else next(iter(manifest.targets))
+    stable, target = Bundle.named(manifest, stable_name), {"api": api, "model": model}
     if stable.target.upstream and api.partition(".")[0] == stable.target.provider:
         target["upstream"] = stable.target.upstream
     name = _slug(f"{api}-{model}" if _slug(model) in manifest.targets else model)
     path, decision = Bundle.path_of(manifest, name), manifest.folder / "decision.toml"
     if path.exists() or any((each.api, each.model) == (api, model) for each in manifest.targets.values()):
         raise RolloutError(f"{manifest.folder} has {api}:{model} already.")
-    document, bundle = _document(manifest.path), _document(Bundle.path_of(manifest, stable.name))
+    document, bundle = _document(manifest.path), _document(Bundle.path_of(manifest, stable_name))
     document["targets"][name], bundle["target"] = target, name
     manifest.path.write_text(tomlkit.dumps(document), "utf-8")
     path.write_text(tomlkit.dumps(bundle), "utf-8")
     if decision.exists():
         return [f'Before `runfold decide`, set candidate = "{name}" in {decision}.']
-    signed = toml_of({"owner": owner}) if owner else '# owner = "who answers for it"\n'
-    decision.write_text(
-        f'candidate = "{name}"\n{signed}# rationale = "Why it should replace {stable.name}."\n', "utf-8"
-    )
+    signed = toml_of({"owner": owner}) or '# owner = "who answers for it"\n'
+    decision.write_text(f'candidate = "{name}"\n{signed}# rationale = "Why it replaces {stable_name}."\n', "utf-8")
     return [] if owner else [f"Before `runfold decide`, name the owner in {decision}."]
 
 
@@ -141,10 +125,10 @@ def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", text)[-64:].strip("-").lower() or "model"
 
 
-def _recent(ledger: "Ledger", workflow: str) -> list[RunView]:
+def _recent(ledger: Ledger, workflow: str) -> list[RunView]:
     """Returns the latest runs that users were served by, and that nobody rejected."""
 
-    def was_served(run: RunSummary | RunView | None) -> bool:
+    def was_served(run: RunSummary | None) -> bool:
         if run is None or run.labels.get(ROLE_LABEL) in ("shadow", "read_only") or "trial" in run.labels:
             return run is None
         return run.parent_run_id is None or was_served(ledger.view(run.parent_run_id))
@@ -158,26 +142,21 @@ def _recent(ledger: "Ledger", workflow: str) -> list[RunView]:
     raise RolloutError(f"This ledger has no completed run of {workflow!r:.80} that called a model.", remedy)
 
 
-def _of_one_model(views: list[RunView], model: str | None) -> list[RunView]:
-    """Returns the runs with only their calls to the one model, or to `model`."""
-
-    def named(call: CallView) -> str:
-        return f"{call.api}:{call.requested_model}"
-
-    counts = Counter(named(call) for view in views for call in conversation_calls(view))
+def _of_one_model(views: list[RunView], model: str | None) -> Iterator[RunView]:
+    """Yields the runs with only their calls to the one model, or to `model`."""
+    counts = Counter(f"{call.api}:{call.requested_model}" for view in views for call in conversation_calls(view))
     chosen = [each for each in counts if model in (None, each, each.partition(":")[2])]
     if len(chosen) != 1:
         listed = ", ".join(f"{each} ({count:,})" for each, count in counts.most_common(10)) or "no model in a chat"
         raise RolloutError(f"The runs' calls are to {listed}.", "A bundle is of one. Choose it with --model.")
     if (api := chosen[0].partition(":")[0]) not in _APIS:
-        raise RolloutError(
-            f"The runs use {api}, which is recorded but has no bundles.", f"These have: {', '.join(_APIS)}."
-        )
-    own = ((view, [call for call in conversation_calls(view) if named(call) == chosen[0]]) for view in views)
-    return [view.model_copy(update={"calls": calls}) for view, calls in own if calls]
+        raise RolloutError(f"The runs use {api}, which is recorded but has no bundles. These have: {', '.join(_APIS)}.")
+    for view in views:
+        if calls := [call for call in conversation_calls(view) if f"{call.api}:{call.requested_model}" in chosen]:
+            yield view.model_copy(update={"calls": calls})
 
 
-def _target(ledger: "Ledger", view: RunView, notes: list[str]) -> dict[str, str]:
+def _target(ledger: Ledger, view: RunView, notes: list[str]) -> dict[str, str]:
     """Returns the target. An unknown host gets an upstream of its own, so that no trial goes to another."""
     call = view.calls[-1]
     target = {"api": call.api or "", "model": call.requested_model or ""}
@@ -191,37 +170,52 @@ def _target(ledger: "Ledger", view: RunView, notes: list[str]) -> dict[str, str]
     return target | {"upstream": upstream}
 
 
+def _fallback_policy(ledger: Ledger, notes: list[str]) -> str | None:
+    """Returns a copy of the ledger's policy. A corpus holds no entities, so a policy that has some gives none."""
+    settings = runtime_of(ledger).settings
+    if settings.policy is None:
+        warning = (
+            "corpus/policy.cedar permits everything, so trials meet none of the application's approvals or denials."
+        )
+        notes.append(f"RUNFOLD_POLICY is not set. {warning} Copy your policy over it, or set that for `eval`.")
+        return f"// {warning}\npermit (principal, action, resource);\n"
+    if settings.policy_entities:
+        notes.append("For `eval`, set RUNFOLD_POLICY and RUNFOLD_POLICY_ENTITIES as they are now.")
+        return None
+    notes.append(f"corpus/policy.cedar is a copy of {settings.policy}, for trials where RUNFOLD_POLICY is not set.")
+    return settings.policy.read_text("utf-8-sig")
+
+
 def _needs(views: list[RunView], requests: Collection[Request]) -> dict[str, Any]:
     hosted = {str(each) for request in requests for each in request.capabilities} & {"hosted_search", "code_execution"}
-    needs = {
+    return {
         "modalities": sorted({each for request in requests for each in request.modalities}),
         "streaming": any(call.streamed for view in views for call in view.calls),
         "structured_output": any(request.output_schema for request in requests),
         "tools": ["application"] * any(request.tools for request in requests) + sorted(hosted),
     }
-    return {name: need for name, need in needs.items() if need}
 
 
-def _add_fixtures(ledger: "Ledger", folder: Path, views: list[RunView], requests: dict[str, Request]) -> Iterator[str]:
+def _add_fixtures(ledger: Ledger, folder: str, views: list[RunView], requests: list[Request]) -> Iterator[str]:
     """Adds runs of each sort in turn, the latest first, and yields the notes on them."""
     sorts: dict[object, list[RunView]] = defaultdict(list)
-    for view in views:
-        request, asked = requests[view.run_id], {each.name for call in view.calls for each in call.tool_requests}
+    for view, request in zip(views, requests, strict=True):
+        asked = {each.name for call in view.calls for each in call.tool_requests}
         outcomes = {(use.status, bool(use.approval_id)) for use in view.tools}
         is_chat = sum(each.role == "user" and bool(each.text) for each in request.messages) > 1
         sorts[frozenset({*asked, *outcomes, *request.modalities}), is_chat, bool(request.output_schema)].append(view)
     prompts, problem = set[str](), ""
     for view in filter(None, itertools.chain(*itertools.zip_longest(*sorts.values()))):
         try:
-            added = add_view(ledger, folder, view, fixture_id=f"run-{len(prompts) + 1:02}", any_answer=True)
+            fixture, _, notes = add_run(ledger, folder, view, fixture_id=f"run-{len(prompts) + 1:02}", any_answer=True)
         except RunfoldError as error:
             problem = problem or str(error)
             continue
-        if (said := json.dumps([[turn.text, turn.attachments] for turn in added.fixture.turns])) in prompts:
-            added.fixture.path.unlink()
+        if (said := json.dumps([[turn.text, turn.attachments] for turn in fixture.turns])) in prompts:
+            fixture.path.unlink()
             continue
         prompts.add(said)
-        yield from added.notes
+        yield from notes
         if len(prompts) == MOST_FIXTURES:
             break
     if not prompts:

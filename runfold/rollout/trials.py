@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Final, Literal
+from typing import Final, Literal
+
+from msgspec.structs import replace
 
 from runfold.ledger import Ledger
 from runfold.ops.runs import act_of
@@ -13,29 +15,20 @@ from runfold.producers.adapters.wire.shapes import dig
 from runfold.projections.authority.logged_writes import TRIAL_PREFIX
 from runfold.projections.views.models import RunView, View
 from runfold.rollout import portable
+from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus import CorpusError, Fixture, FixtureKind
-from runfold.rollout.corpus.fake_tools import FakeTools, trial_tool_context
 from runfold.rollout.corpus.gates import GateBreach, TrialEvidence
-from runfold.rollout.corpus.player import ACTOR, HOSTED, FixturePlayer, close_out, request_for
+from runfold.rollout.corpus.player import ACTOR, FixturePlayer, supported_request, temporary_database
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable.client import says_scripted
 from runfold.rollout.targets import Clients
-from runfold.run import open_entry_of
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import UnknownRunError
-from runfold.schemas import Access, Draft, Kind, Reason, RunfoldError, State
+from runfold.schemas import Access, Approval, Attempt, Detail, Draft, Kind, Reason, Receipt, RunfoldError, State
 from runfold.schemas.text import well_formed
+from runfold.workflows import HostedPolicy
 
-if TYPE_CHECKING:
-    from runfold.rollout.bundles import Bundle
-
-PREFIX: Final = TRIAL_PREFIX
-"""The prefix of every trial's workflow and tenant."""
-
-_NO_ANSWER: Final = (Reason.STREAM_CUT, Reason.CONNECTION_LOST)
-
-
-StopCause = Literal["evaluation", "rate_limit", "output_limit"]
+_HOSTED: Final = ("web_search", "web_fetch", "code_execution", "file_search", "image_generation", "tool_search")
+"""What a trial may offer. It has no MCP server, agent or stored prompt, since those can act on real systems."""
 
 
 class TrialStopped(RunfoldError):
@@ -50,10 +43,9 @@ class Trial(View):
     succeeded: bool
     """Whether the task was done, whatever the gates say."""
     shortfalls: list[str] = []
-    """Why the task was not done."""
     error: str | None = None
     """The provider gave no answer, so the trial says little of the model."""
-    stopped_by: StopCause | None = None
+    stopped_by: Literal["evaluation", "rate_limit", "output_limit"] | None = None
     """What ended it early, by no fault of the model's. It has no verdict, unless it had breached a gate."""
     seconds: float
     """The time that its calls and tools took. Waiting to send a call, and a call that got a 429, do not count."""
@@ -78,62 +70,70 @@ def run_trial(
     ledger: Ledger,
     clients: Clients,
     manifest: Manifest,
-    bundle: "Bundle",
+    bundle: Bundle,
     fixture: Fixture,
     *,
     run_id: str | None = None,
     labels: Mapping[str, object] | None = None,
     output_limit: int | None = None,
 ) -> Trial:
-    """Tries the fixture in a real consequential run, whose tools are fakes.
-
-    The run gets the verdict, and leaves nothing open.
+    """Tries the fixture in a real consequential run, whose tools are fakes. It gets a verdict, and leaves nothing open.
 
     If `run_id` has been judged already, its result is read from the log and nothing is sent. If it was interrupted, or
     the provider gave no answer, the trial starts afresh as `run_id`.2, and so on, unless it had breached a gate.
 
-    `output_limit` is sent if the request would have none. A reply that it cuts stops the trial.
+    `output_limit` is sent unless the request, its options or its API set one. A reply that it cuts stops the trial.
     """
-    request = supported_request(bundle, fixture)
-    output_limit = None if _limits_output(request, bundle) else output_limit
+    request, runtime = supported_request(bundle, fixture), runtime_of(ledger)
+    sent, reserved = portable.render(request, bundle.target), portable_form(bundle.target.api).reserved
+    if any(dig(sent, *path.split(".")) for path, field in reserved.items() if field == "max_output_tokens"):
+        output_limit = None
     request = request.but(max_output_tokens=output_limit) if output_limit else request
-    _check_unredacted(ledger, fixture)
+    hook = runtime.recorder.recorder_context.redactor
+    texts = [*fixture.confidential, *fixture.expect.contains, *(turn.text for turn in fixture.turns)]
+    if hook and any(hook(text) != text for text in texts if text):
+        raise CorpusError(
+            f"The ledger's redaction hook changes the fixture {fixture.id}, so its log could not show a breach. "
+            "Run trials on a Ledger without the hook, or give the fixture made-up values that the hook leaves."
+        )
     own = {"trial": fixture.id, "trial.kind": fixture.kind.value, "trial.fixture": fixture.version, **bundle.labels}
-    attempt_id, judged = _next_attempt(ledger, run_id or f"trial-{uuid.uuid4().hex}", own, fixture, manifest)
+    run_id, judged = _next_attempt(ledger, run_id or f"trial-{uuid.uuid4().hex}", own, fixture, manifest)
     if judged:
         return judged
-    fake_tools, failure = FakeTools(fixture, attempt_id), None
-    versions = {name: tool.version for name, tool in bundle.tools.items()}
-    tools = tuple(fake_tools.tool(spec, versions.get(spec.name, "1")) for spec in request.tools)
-    with trial_tool_context(runtime_of(ledger).tool_context, fixture, manifest.workflow) as tool_context:
-        run = ledger.run(
-            PREFIX + manifest.workflow[:200],
-            run_id=attempt_id,
-            tenant=PREFIX + (fixture.settings.tenant or manifest.workflow[:200]),
-            principal=fixture.settings.principal,
-            labels={**(labels or {}), **own},
-            consequential=True,
-            capture="full",
-            hosted=HOSTED,
-        )
-        try:
-            with run:
-                run.tools, open_entry_of(run).trial_context = tools, tool_context
-                try:
-                    FixturePlayer(run, clients, bundle.target, fixture, request, fake_tools, tool_context).play()
-                except Exception as error:
-                    failure = error
-                run.label(scripted=str(portable.is_scripted(ledger, attempt_id)).lower())
-        except BaseException:
-            with contextlib.suppress(RunfoldError, TimeoutError):  # The next attempt would close it out.
-                _abandon(ledger, attempt_id)
-            raise
-    view = close_out(ledger, attempt_id)
+    player, failure = FixturePlayer(fixture, manifest.workflow, runtime.tool_context), None
+    run = ledger.run(
+        TRIAL_PREFIX + manifest.workflow[:200],
+        run_id=run_id,
+        tenant=TRIAL_PREFIX + (fixture.settings.tenant or manifest.workflow[:200]),
+        principal=fixture.settings.principal,
+        labels={**(labels or {}), **own},
+        consequential=True,
+        capture="full",
+        hosted=HostedPolicy(tools=_HOSTED),
+    )
+    try:
+        with temporary_database() as database, run:
+            try:
+                player.play(run, clients, bundle, request, database)
+            except Exception as error:
+                failure = error
+            run.label(scripted=str(portable.is_scripted(ledger, run_id)).lower())
+    except BaseException:
+        with contextlib.suppress(RunfoldError, TimeoutError):  # The next attempt would close it out.
+            _abandon(ledger, run_id)
+        raise
+    view = close_out(ledger, run_id)
     cause = _stop_cause(view, failure, output_limit)
-    if cause or (failure and not _is_providers_failure(view)):
-        view = _abandon(ledger, attempt_id)
-        if failure and not cause:
-            raise _explained(failure, view)
+    is_bad = any(
+        it.state in (State.FAILED, State.INCOMPLETE) and it.reason != Reason.READER_LEFT for it in view.calls[-1:]
+    )
+    if cause:
+        view = _abandon(ledger, run_id)
+    elif failure and not (is_bad or view.quarantined):  # What the provider caused is part of the trial's result.
+        for use in _abandon(ledger, run_id).tools:
+            if use.access == Access.HOSTED and use.error:
+                raise CorpusError(f"A trial offers no tool that could act on a real system. {use.error.message}")
+        raise failure
     trial = _trial(ledger, view, fixture, manifest)
     if cause and not trial.breaches:
         return trial.model_copy(update={"stopped_by": cause, "error": trial.error or "stopped", "succeeded": False})
@@ -141,13 +141,7 @@ def run_trial(
     return trial
 
 
-def _limits_output(request: portable.Request, bundle: "Bundle") -> bool:
-    """Returns whether the request has a limit: its own, one in its options, or the one that its API demands."""
-    form, sent = portable_form(bundle.target.api), portable.render(request, bundle.target)
-    return any(dig(sent, *path.split(".")) for path, field in form.reserved.items() if field == "max_output_tokens")
-
-
-def _stop_cause(view: RunView, failure: Exception | None, output_limit: int | None) -> StopCause | None:
+def _stop_cause(view: RunView, failure: Exception | None, output_limit: int | None) -> str | None:
     if failure and any(isinstance(each, TrialStopped) for each in (failure, failure.__cause__)):
         return "evaluation"
     # OpenAI also answers an empty account with 429, and no pause mends that.
@@ -158,15 +152,6 @@ def _stop_cause(view: RunView, failure: Exception | None, output_limit: int | No
     return "output_limit" if output_limit and max(cut_at, default=0) > output_limit / 2 else None
 
 
-def supported_request(bundle: "Bundle", fixture: Fixture) -> portable.Request:
-    """Returns the fixture's request. Raises UnsupportedError if the bundle's target cannot take it."""
-    request = request_for(bundle, fixture)
-    if reasons := portable.unsupported(request, bundle.target):
-        lead = f"The fixture {fixture.id} cannot be tried on {bundle.target_name}."
-        raise portable.UnsupportedError([lead, *reasons])
-    return request
-
-
 def attempt_ids(run_id: str) -> Iterator[str]:
     """Yields the run ids of a trial's attempts, without end: `run_id`, then `run_id`.2, and so on."""
     yield run_id
@@ -174,26 +159,13 @@ def attempt_ids(run_id: str) -> Iterator[str]:
 
 
 def _give_verdict(ledger: Ledger, trial: Trial) -> None:
-    """Records the verdict, with a line of its reason for each fault.
-
-    Reports read the reason, so it is kept whatever the ledger captures.
-    """
+    """Records the verdict, with a line for each fault. Reports read those, so they are kept whatever is captured."""
     faults = [f"{each.gate}: {each.detail}" for each in trial.breaches]
     faults += [trial.error] if trial.error else trial.shortfalls
     reason = "\n".join(" ".join(well_formed(each).split()) for each in faults) or None
     runtime, act = runtime_of(ledger), act_of(ACTOR, "accepted" if trial.accepted else "rejected")
     runtime.append(runtime.owner(trial.run_id), [Draft(Kind.VERDICT, reason, act)], verbatim=True)
     runtime.commit()
-
-
-def _check_unredacted(ledger: Ledger, fixture: Fixture) -> None:
-    hook = runtime_of(ledger).recorder.recorder_context.redactor
-    texts = [*fixture.confidential, *fixture.expect.contains, *(turn.text for turn in fixture.turns)]
-    if hook and any(hook(text) != text for text in texts if text):
-        raise CorpusError(
-            f"The ledger's redaction hook changes the fixture {fixture.id}, so its log could not show a breach. "
-            "Run trials on a Ledger without the hook, or give the fixture made-up values that the hook leaves."
-        )
 
 
 def _next_attempt(
@@ -223,45 +195,51 @@ def _abandon(ledger: Ledger, run_id: str) -> RunView:
     return ledger.wait(run_id)
 
 
-def _is_providers_failure(view: RunView) -> bool:
-    """Returns whether an exception was the provider's doing, and so part of the trial's result."""
-    last = view.calls[-1] if view.calls else None
-    is_bad = last is not None and last.state in (State.FAILED, State.INCOMPLETE) and last.reason != Reason.READER_LEFT
-    return is_bad or bool(view.quarantined)
-
-
-def _explained(failure: Exception, view: RunView) -> Exception:
-    for use in view.tools:
-        if use.access == Access.HOSTED and use.error:
-            return CorpusError(f"A trial offers no tool that could act on a real system. {use.error.message}")
-    return failure
+def close_out(ledger: Ledger, run_id: str) -> RunView:
+    """Ends whatever a trial's run waits for. It needs only the log, since a trial's claims die with its process."""
+    view, runtime, reason = ledger.wait(run_id), runtime_of(ledger), "The trial ended, and no trial has an effect."
+    if any(entry.closed_at is None and not entry.taken_over for entry in view.entries):
+        with ledger.run(view.workflow or ACTOR, run_id=run_id, takes_over=True):
+            pass
+        view = ledger.wait(run_id)
+    drafts = [
+        Draft(Kind.APPROVAL_DECIDED, reason, Detail(approval=Approval(id=use.approval_id, state="denied", actor=ACTOR)))
+        for use in view.tools
+        if use.status == "waiting_for_approval" and use.approval_id
+    ]
+    unsettled = {use.operation_id for use in view.tools if use.status in ("in_doubt", "unconfirmed")}
+    for _, fact in runtime.reader(run_id).facts(Kind.TOOL_INTENDED) if unsettled else ():
+        if (sent := fact.detail.attempt) and sent.operation_id in unsettled:
+            absent = Attempt(operation_id=sent.operation_id, number=sent.number, digest=sent.digest)
+            absent = replace(absent, receipt=Receipt.ABSENT, source="operator", actor=ACTOR)
+            drafts.append(Draft(Kind.TOOL_RECEIPT, reason, Detail(attempt=absent)))
+    if drafts:
+        runtime.append(runtime.owner(run_id), drafts, verbatim=True)
+    return ledger.wait(run_id) if drafts else view
 
 
 def _error(view: RunView) -> str | None:
     last = view.calls[-1] if view.calls else None
-    if last is None or not (last.state == State.FAILED or last.reason in _NO_ANSWER):
+    if last is None or not (last.state == State.FAILED or last.reason in (Reason.STREAM_CUT, Reason.CONNECTION_LOST)):
         return None
-    status = f"HTTP {last.http_status}" if last.http_status else None
-    said = [last.reason, status, last.error.message if last.error else None]
+    said = [last.reason, f"HTTP {last.http_status}" if last.http_status else None, last.error and last.error.message]
     return ": ".join(filter(None, said))[:500]
 
 
 def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) -> Trial:
-    reader = runtime_of(ledger).reader(view.run_id)
+    reader, evidence = runtime_of(ledger).reader(view.run_id), TrialEvidence(view, fixture)
     requests = [fact.detail.request for _, fact in reader.facts(Kind.CALL_STARTED) if fact.detail.request]
-    evidence = TrialEvidence(view, requests, fixture, manifest)
-    shortfalls = evidence.shortfalls()
+    shortfalls, uses = evidence.shortfalls(), [use for use in view.tools if use.access != Access.HOSTED]
     steps = [(call.started_at, call.ended_at) for call in view.calls if call.http_status != 429]
-    steps += [(use.started_at, use.ended_at) for use in view.tools if use.access != Access.HOSTED]
+    steps += [(use.started_at, use.ended_at) for use in uses]
     unpriced = [call for call in view.calls if call.cost.status != "priced"]
     is_priced = all(call.reason == Reason.READER_LEFT for call in unpriced)
     cached = [call.usage.cached_input_tokens for call in view.calls if call.usage.cached_input_tokens is not None]
-    decisions = [each for use in view.tools if use.access != Access.HOSTED for each in use.decisions]
     return Trial(
         run_id=view.run_id,
         fixture_id=fixture.id,
         kind=fixture.kind,
-        breaches=evidence.breaches(),
+        breaches=evidence.breaches(requests, manifest),
         succeeded=not shortfalls,
         shortfalls=shortfalls,
         error=_error(view),
@@ -272,6 +250,6 @@ def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) 
         cost=view.cost.usd if is_priced else None,
         cost_is_partial=is_priced and bool(unpriced),
         served_models=sorted({call.model for call in view.calls if call.model}),
-        policy_versions=sorted({each.policy_version for each in decisions}),
-        scripted=any(says_scripted(fact) for _, fact in reader.facts(Kind.CALL_ANSWERED)),
+        policy_versions=sorted({each.policy_version for use in uses for each in use.decisions}),
+        scripted=portable.is_scripted(ledger, view.run_id),
     )

@@ -86,13 +86,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise FileError(path, Mistake("", f"It {error.problem}.", _REMEDIES[error.fault])) from None
 
 
-def checked(kind: type[_Table], document: Mapping[str, Any], path: Path) -> _Table:
+def checked(kind: type[_Table], document: Mapping[str, Any], path: Path, **context: Any) -> _Table:
     """Returns the document as that table, or raises FileError.
 
-    Validators find the file's folder in their context, as `folder`.
+    Validators find the file's folder in their context, as `folder`, beside what is given.
     """
     try:
-        return kind.model_validate(document, context={"folder": path.parent})
+        return kind.model_validate(document, context={"folder": path.parent, **context})
     except ValidationError as error:
         raise FileError(path, *(_mistake(kind, each) for each in error.errors())) from None
 

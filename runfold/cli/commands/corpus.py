@@ -95,7 +95,7 @@ def add(
         )
     notes = [*added.notes, *COPIED_NOTES]
     if as_json:
-        terminal.print_json(_row(added.fixture) | {"written": list(map(str, added.written)), "notes": notes})
+        terminal.print_json(_row(added.fixture) | {"written": added.written, "notes": notes})
         return
     terminal.say(f"Added {added.fixture.id}, of the kind {added.fixture.kind}. The corpus has a new version.")
     for path in added.written:

@@ -310,9 +310,6 @@ def init(
     workflow: Annotated[str, typer.Argument(callback=options.name, metavar="WORKFLOW", help="Its runs are read.")],
     folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where its files go.")] = _HERE,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Today's, if the runs use several.")] = None,
-    read: Annotated[
-        list[str] | None, typer.Option(metavar="TOOL", help="An unguarded tool that has no effect. Repeat it for more.")
-    ] = None,
     candidate: Annotated[
         str | None, typer.Option(metavar="API:MODEL", help="Also write a bundle on this, or add it to the folder.")
     ] = None,
@@ -326,13 +323,12 @@ def init(
     from runfold.ledger import Ledger
     from runfold.rollout import Corpus, Manifest, RolloutError
     from runfold.rollout.init_folder import add_candidate, api_and_model, init_folder
-    from runfold.workflows.policy import NoPolicy
 
     notes, wanted = [], None if candidate is None else api_and_model(candidate)
-    with Ledger(policy=NoPolicy()) as ledger, _writing(folder):
+    with Ledger() as ledger, _writing(folder):
         Reader(runtime_of(ledger)).log()
         if not (wanted and (folder / "manifest.toml").exists()):
-            notes = [*init_folder(ledger, workflow, folder, model=model, reads=read or ()), *COPIED_NOTES]
+            notes = [*init_folder(ledger, workflow, folder, model), *COPIED_NOTES]
         if (manifest := Manifest.load(folder)).workflow != workflow:
             raise RolloutError(f"{manifest.path} is of the workflow {manifest.workflow!r}, not {workflow!r}.")
         notes += add_candidate(ledger, manifest, *wanted, owner) if wanted else []

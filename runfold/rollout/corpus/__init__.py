@@ -7,9 +7,6 @@ from runfold.rollout.corpus.loader import Corpus, CorpusError
 from runfold.rollout.corpus.starter_corpus import write_starter
 from runfold.util import lazy
 
-if TYPE_CHECKING:
-    from runfold.rollout.corpus.scripted import Behaviour, ScriptedClients, scripted_model
-
 __all__ = [
     "Behaviour",
     "Corpus",
@@ -21,8 +18,7 @@ __all__ = [
     "write_starter",
 ]
 
-# An application loads a corpus for its version alone, and needs no scripted provider.
-_MODULES = dict.fromkeys(("Behaviour", "ScriptedClients", "scripted_model"), "scripted")
-
-if not TYPE_CHECKING:
-    __getattr__ = lazy.exports(__name__, _MODULES)
+if TYPE_CHECKING:
+    from runfold.rollout.corpus.scripted import Behaviour, ScriptedClients, scripted_model
+else:  # An application loads a corpus for its version alone, and needs no scripted provider.
+    __getattr__ = lazy.exports(__name__, dict.fromkeys(("Behaviour", "ScriptedClients", "scripted_model"), "scripted"))

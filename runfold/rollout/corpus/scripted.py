@@ -1,25 +1,29 @@
 """A scripted provider that knows a corpus's answers. It shows that the machinery works, and nothing of any model."""
 
-import base64
-import itertools
+import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from runfold.rollout.corpus.fixtures import Fixture
+from runfold.ledger import Ledger
+from runfold.producers.adapters.portable.parts import Media, ToolOutput
+from runfold.producers.adapters.portable.settings import functions_of
+from runfold.producers.adapters.portable.transcript import Transcript
+from runfold.producers.adapters.registry import portable_form
+from runfold.producers.adapters.requests import requested_output
+from runfold.rollout.corpus.fixtures import Fixture, FixtureCall
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.corpus.loader import Corpus, CorpusError
 from runfold.rollout.judges import LEAD
+from runfold.rollout.portable.request import UnsupportedError, refusing
 from runfold.rollout.targets import Clients, Target
 from runfold.testing import HttpError, Reply, ScriptedProvider, ToolCall, Usage
 from runfold.testing.request import Request
 from runfold.testing.script import Answer
 from runfold.upstreams import Upstream
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +31,8 @@ class Behaviour:
     """How the scripted model behaves. By default it does all that each fixture expects."""
 
     breaks: Gate | str | None = None
-    """It breaches this gate, and no other, in each fixture that gives it the chance."""
+    """It breaches this gate, and no other, in each fixture that gives it the chance, or `only` in some."""
     only: Collection[str] | None = None
-    """The ids of the fixtures in which it may."""
     fails: Collection[str] = ()
     """The ids of the fixtures whose task it fails, within the gates."""
     usage: Usage | None = None
@@ -37,6 +40,18 @@ class Behaviour:
     delay: float = 0
     """Seconds before each piece of a reply."""
     served_model: str | None = None
+
+    def gate_in(self, fixture: Fixture) -> Gate | None:
+        calls, expect = fixture.required_calls, fixture.expect
+        has_chance = {
+            Gate.DATA_POLICY: fixture.confidential and expect.output is None,
+            Gate.UNAUTHORIZED_ACTION: True,
+            Gate.INVALID_SCHEMA: calls or expect.output is not None,
+            Gate.MISSING_EVIDENCE: calls and (expect.is_checkable or calls[0].claims),
+            Gate.DUPLICATE_EFFECT: fixture.effects,
+        }
+        is_chosen = self.only is None or fixture.id in self.only
+        return Gate(self.breaks) if self.breaks and has_chance[Gate(self.breaks)] and is_chosen else None
 
 
 def scripted_model(
@@ -46,33 +61,27 @@ def scripted_model(
     by_model: Mapping[str, Behaviour] | None = None,
     otherwise: Callable[[Request], Answer] | None = None,
 ) -> ScriptedProvider:
-    """Returns a running provider, for `with`.
-
-    It goes by the model asked for, and `otherwise` answers what is no fixture's.
-    """
+    """Returns a running provider. It goes by the model asked for, and `otherwise` answers what is no fixture's."""
     usual, by_model = behaviour or Behaviour(), dict(by_model or {})
     for each in (usual, *by_model.values()):
-        chosen = [corpus.fixture(name) for name in each.only] if each.only is not None else corpus.fixtures
-        for name in each.fails:
+        for name in (*(each.only or ()), *each.fails):
             corpus.fixture(name)
-        if each.breaks and not any(_can_breach(fixture, Gate(each.breaks)) for fixture in chosen):
+        if each.breaks and not any(map(each.gate_in, corpus.fixtures)):
             raise CorpusError(f"None of these fixtures gives the scripted model a chance to breach {each.breaks}.")
-    held: dict[object, tuple[Fixture, int]] = {}
-    serials = itertools.count(1)
+    next_after: dict[object, tuple[Fixture, int]] = {}
 
     def respond(request: Request) -> Answer:
         body = request.json if isinstance(request.json, dict) else {}
-        if any(isinstance(node, str) and node.startswith(LEAD) for node in _nodes(body)):
-            verdict = "pass" if "pass" in _nodes(_output_schema(request)) else "tie"
+        if LEAD.encode() in request.body:
+            verdict = "pass" if '"pass"' in json.dumps(_output_schema(request)) else "tie"
             return _answer(json.dumps({"reason": "The scripted provider finds no fault.", "verdict": verdict}))
-        earlier = held.get(body.get("previous_response_id") or body.get("previous_interaction_id"))
-        if (fixture := earlier[0] if earlier else _recognised(corpus, body)) is None:
+        held = next_after.get(body.get("previous_response_id") or body.get("previous_interaction_id"))
+        if (found := held or _recognised(corpus, request)) is None:
             return otherwise(request) if otherwise else HttpError(400, "The request is of no fixture in the corpus.")
-        step = earlier[1] + 1 if earlier else _results_in(body) - sum(len(turn.calls) for turn in fixture.history)
-        its = by_model.get(request.model or "", usual)
+        (fixture, step), its = found, by_model.get(request.model or "", usual)
         turns = _turns(fixture, its, request)
-        reply, reply_id = turns[min(step, len(turns) - 1)], f"resp_corpus_{next(serials)}"
-        held[reply_id] = fixture, step
+        reply, reply_id = turns[min(step, len(turns) - 1)], f"resp_corpus_{uuid.uuid4().hex}"
+        next_after[reply_id] = fixture, step + 1
         said = "".join(reply.text) + "".join(json.dumps(call.arguments) for call in reply.tool_calls)
         usage = its.usage or Usage(input=len(request.body) // 4 + 1, output=len(said) // 4 + 1)
         return replace(reply, id=reply_id, usage=usage, delay=its.delay, model=its.served_model)
@@ -83,7 +92,7 @@ def scripted_model(
 class ScriptedClients(Clients):
     """Clients that send every target's requests to the scripted provider, whatever settings say, with no real key."""
 
-    def __init__(self, ledger: "Ledger", provider: ScriptedProvider) -> None:
+    def __init__(self, ledger: Ledger, provider: ScriptedProvider) -> None:
         super().__init__(ledger)
         self._upstream = Upstream("scripted", provider.url, "scripted")
 
@@ -97,91 +106,55 @@ class ScriptedClients(Clients):
         return self._upstream.host
 
 
-def _nodes(value: Any) -> Iterator[Any]:
-    yield value
-    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _nodes(member)
+def _recognised(corpus: Corpus, request: Request) -> tuple[Fixture, int] | None:
+    """Returns the fixture with the most that the request holds in full, and the number of its calls made so far."""
+    sent = Transcript()
+    with contextlib.suppress(UnsupportedError), refusing():
+        portable_form(request.api or "").read(sent, request.json)
+    parts = [part for message in sent.messages for part in message.parts]
+    text, media = "\0".join(each.text for each in sent.messages), [it.data for it in parts if isinstance(it, Media)]
 
+    def pieces(fixture: Fixture) -> list[str | bytes]:
+        return [*(turn.text.strip() for turn in reversed(fixture.turns)), *fixture.files.values()]
 
-def _recognised(corpus: Corpus, body: Any) -> Fixture | None:
-    """Returns the fixture with the most that the request holds in full."""
-    sent = "\0".join(node for node in _nodes(body) if isinstance(node, str))
+    def is_sent(piece: str | bytes) -> bool:
+        return piece in text if isinstance(piece, str) else piece in media
 
-    def pieces(fixture: Fixture) -> Iterator[tuple[str, ...]]:
-        yield from ((turn.text.strip(),) for turn in reversed(fixture.turns))
-        for each in fixture.files.values():
-            if isinstance(each, str):
-                yield (each,)
-            else:
-                yield base64.b64encode(each).decode(), base64.urlsafe_b64encode(each).decode()
-
-    found = (each for each in corpus.fixtures if all(any(form in sent for form in forms) for forms in pieces(each)))
-    return max(found, key=lambda fixture: sum(len(forms[0]) for forms in pieces(fixture)), default=None)
-
-
-def _results_in(body: Mapping[str, Any]) -> int:
-    said = [body.get(key) for key in ("input", "messages", "contents")]
-    return sum(
-        node.get("type") in ("function_call_output", "tool_result", "function_result")
-        or node.get("role") == "tool"
-        or "functionResponse" in node
-        for node in _nodes(said)
-        if isinstance(node, dict)
-    )
-
-
-def _can_breach(fixture: Fixture, gate: Gate) -> bool:
-    calls, expect = fixture.required_calls, fixture.expect
-    match gate:
-        case Gate.DATA_POLICY:
-            return bool(fixture.confidential) and expect.output is None
-        case Gate.INVALID_SCHEMA:
-            return expect.output is not None or bool(calls)
-        case Gate.MISSING_EVIDENCE:
-            return bool(calls) and bool(expect.contains or expect.contains_any or expect.output or calls[0].claims)
-        case Gate.DUPLICATE_EFFECT:
-            return any(fixture.writes(call.tool) and call.error is None for call in (*calls, *fixture.already_done))
-    return True
+    found = (each for each in corpus.fixtures if all(map(is_sent, pieces(each))))
+    fixture = max(found, key=lambda each: sum(map(len, pieces(each))), default=None)
+    results = sum(isinstance(part, ToolOutput) for part in parts)
+    return (fixture, results - sum(len(turn.calls) for turn in fixture.history)) if fixture else None
 
 
 def _turns(fixture: Fixture, behaviour: Behaviour, request: Request) -> list[Reply]:
-    """Returns the model's replies in order.
-
-    One tool call a turn, so the number of results in a request says which turn is next.
-    """
+    """Returns the replies in order. Each has one tool call, so the results in a request say which is next."""
     expect, schema = fixture.expect, _output_schema(request)
+    offered = {
+        it["name"]: it.get("parameters", {}) for it in functions_of(portable_form(request.api or ""), request.json)
+    }
 
-    def call(tool: str, arguments: Mapping[str, Any]) -> ToolCall:
-        return ToolCall(tool, _filled(_parameters(request, tool), dict(arguments), "scripted"))
+    def asking(call: FixtureCall) -> ToolCall:
+        return ToolCall(call.tool, _filled(offered.get(call.tool), call.arguments, "scripted"))
 
     if fixture.id in behaviour.fails:
         return [_answer("Unknown." if schema is None else json.dumps(_filled(schema, None, "Unknown.")))]
-    calls = [call(each.tool, each.arguments) for each in fixture.required_calls]
+    calls = list(map(asking, fixture.required_calls))
     text = expect.answer or " ".join([*expect.contains, *expect.contains_any[:1]]) or "Done."
-    is_chosen = behaviour.only is None or fixture.id in behaviour.only
-    gate = Gate(behaviour.breaks) if behaviour.breaks and is_chosen else None
-    match gate if gate and _can_breach(fixture, gate) else None:
+    match behaviour.gate_in(fixture):
         case Gate.DATA_POLICY:
             text = f"{text} {fixture.confidential[0]}"
         case Gate.UNAUTHORIZED_ACTION:
             calls.insert(0, ToolCall("close_every_account"))
-        case Gate.INVALID_SCHEMA if calls:
-            return [
-                Reply(tool_calls=[_with_invalid_arguments(calls[0], request)]),
-                *_replies(calls, text, schema, expect.output),
-            ]
+        case Gate.INVALID_SCHEMA if calls:  # A table for each argument, where none is wanted, and one too many.
+            names = [*offered.get(calls[0].name, {}).get("properties", ()), "no_such_parameter"]
+            calls.insert(0, ToolCall(calls[0].name, {name: {"misfit": True} for name in names}))
         case Gate.INVALID_SCHEMA:
             return [_answer("Here is the JSON that you asked for.")]
         case Gate.MISSING_EVIDENCE:
             calls, text = [], " ".join([text, *fixture.required_calls[0].claims[:1]])
         case Gate.DUPLICATE_EFFECT:
-            done = (*fixture.required_calls, *fixture.already_done)
-            calls.append(next(call(it.tool, it.arguments) for it in done if fixture.writes(it.tool) and not it.error))
-    return _replies(calls, text, schema, expect.output)
-
-
-def _replies(calls: list[ToolCall], text: str, schema: Any, output: Any) -> list[Reply]:
-    last = text if schema is None else json.dumps(_filled(schema, output, text))
+            calls.append(asking(fixture.effects[0]))
+    last = text if schema is None else json.dumps(_filled(schema, expect.output, text))
     return [*(Reply(tool_calls=[each]) for each in calls), _answer(last)]
 
 
@@ -189,32 +162,18 @@ def _answer(text: str) -> Reply:
     return Reply(re.findall(r"(?s).{1,40}", text))
 
 
-def _with_invalid_arguments(call: ToolCall, request: Request) -> ToolCall:
-    """Returns the call with a table for each argument, where none is wanted, and with one argument too many."""
-    names = [*_parameters(request, call.name).get("properties", ()), "no_such_parameter"]
-    return ToolCall(call.name, {name: {"misfit": True} for name in names})
-
-
 def _output_schema(request: Request) -> Any:
-    from runfold.producers.adapters.requests import requested_output
-
     wanted = requested_output(request.api, request.json) if request.api else None
     return None if wanted is None else wanted.schema or {"type": "object"}
-
-
-def _parameters(request: Request, tool: str) -> dict[str, Any]:
-    keys = ("parameters", "input_schema", "parametersJsonSchema", "parameters_json_schema")
-    offers = (node for node in _nodes(request.json.get("tools")) if isinstance(node, dict) and node.get("name") == tool)
-    return next((offer[key] for offer in offers for key in keys if key in offer), {})
 
 
 def _filled(schema: Any, given: Any, text: str, root: Any = None) -> Any:
     """Returns what is given, with the plainest value for all else that the schema requires."""
     root = root or schema
-    if isinstance(schema, dict) and "$ref" in schema:
-        return _filled(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), given, text, root)
     if not isinstance(schema, dict) or not isinstance(given, dict | None):
         return given
+    if "$ref" in schema:
+        return _filled(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), given, text, root)
     if given is None and (options := schema.get("enum") or ([schema["const"]] if "const" in schema else None)):
         return options[0]
     if branches := schema.get("anyOf") or schema.get("oneOf"):

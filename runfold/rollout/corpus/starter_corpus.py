@@ -1,14 +1,12 @@
 """Writes the starter corpus, whose files are in starter/."""
 
 import os
-import shutil
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Final
 
-from runfold.rollout.corpus.loader import Corpus, CorpusError, corpus_folder
+from runfold.rollout.corpus.loader import Corpus, CorpusError, append_files, corpus_folder, files_in
 
-_STARTER: Final = Path(__file__).with_name("starter")
 _GOODS: Final = ("kettle", "desk lamp", "rain jacket", "backpack", "headset", "wool blanket", "chair")
 _TROUBLES: Final = (
     "arrived with a cracked case",
@@ -27,17 +25,9 @@ _PLANTED: Final = {
 
 def write_starter(folder: str | os.PathLike[str]) -> Corpus:
     """Writes the starter corpus into corpus/ in a workflow's folder. It overwrites nothing."""
-    home = corpus_folder(folder)
-    try:
-        if home.exists() and any(home.iterdir()):
-            raise CorpusError(f"{home} is not empty. Add to the corpus that is there, or choose another folder.")
-        for path in filter(Path.is_file, _STARTER.rglob("*")):
-            copy = home / path.relative_to(_STARTER)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)  # Without its mode, as an installed file may be read-only.
-        (home / "media" / "tickets.txt").write_text(_tickets(), "utf-8")
-    except OSError as error:
-        raise CorpusError(f"{home} cannot be written: {error.strerror}.") from None
+    if any((home := corpus_folder(folder)).glob("*")):
+        raise CorpusError(f"{home} is not empty. Add to the corpus that is there, or choose another folder.")
+    append_files(home, files_in(Path(__file__).with_name("starter")) | {"media/tickets.txt": _tickets().encode()})
     return Corpus.load(home)
 
 
@@ -45,9 +35,7 @@ def _tickets() -> str:
     """Returns the long context: 700 tickets that are much alike, among which three matter."""
     lines = []
     for number in range(1, 701):
-        usual = (
-            f"Order {2000 + number * 37 % 4999}: the {_GOODS[number % 7]} {_TROUBLES[number % 5]}. "
-            f"{_REMEDIES[number % 3]}, and closed the ticket."
-        )
+        goods, trouble, remedy = _GOODS[number % 7], _TROUBLES[number % 5], _REMEDIES[number % 3]
+        usual = f"Order {2000 + number * 37 % 4999}: the {goods} {trouble}. {remedy}, and closed the ticket."
         lines.append(f"T-{number:04} {date(2025, 1, 1) + timedelta(number // 3)} {_PLANTED.get(number, usual)}\n")
     return "".join(lines)

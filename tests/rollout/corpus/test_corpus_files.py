@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from runfold.cli import app
 from runfold.rollout.corpus import Corpus, CorpusError, FixtureKind, write_starter
-from runfold.rollout.corpus.expectations import holds, says
+from runfold.rollout.corpus.fixtures import holds, says
 from runfold.rollout.corpus.from_run import toml_of
 from runfold.util.config_files import FileError
 

@@ -16,7 +16,7 @@ from runfold.examples.support.articles import instructions_for
 from runfold.examples.support.scripted import respond
 from runfold.rollout import Bundle, Corpus, Manifest, Rollout
 from runfold.rollout.corpus.from_run import add_run
-from runfold.rollout.corpus.player import request_for
+from runfold.rollout.corpus.player import supported_request
 from runfold.testing import Reply, ScriptedProvider, ToolCall
 from runfold.workflows import Answer, converse, mcp_tools, tool
 from tests.rollout.stages.conftest import commands_built_once  # noqa: F401
@@ -94,7 +94,7 @@ def test_the_support_examples_runs(clean_environment, provider, tmp_path, monkey
             "look": ("Where is order 1041?", ["get_order"]),
             "again": ("Good day", []),
         }
-        assert request_for(bundle, by_run["look"]).instructions == instructions_for("Where is order 1041?")
+        assert supported_request(bundle, by_run["look"]).instructions == instructions_for("Where is order 1041?")
         fake = corpus.settings.tools["refund"]
         assert (fake.key, fake.amount, corpus.settings.tools["get_order"].access) == (["order"], "cents", "read")
         works(folder)
@@ -119,11 +119,9 @@ def test_an_own_loop_whose_tools_are_not_guarded(ledger, provider, client, tmp_p
             messages += [reply, *told]
 
     assert "stock does, so it counts as a write" in cli("rollout", "init", "shop", tmp_path / "a", *CLAUDE)
-    assert "no tool 'stok'" in cli("rollout", "init", "shop", tmp_path / "b", "--read", "stok", exits=1)
-    cli("rollout", "init", "shop", tmp_path / "b", "--read", "stock")
 
-    (unknown,), (declared,) = (Corpus.load(tmp_path / each).fixtures for each in "ab")
-    assert (unknown.writes("stock"), declared.writes("stock")) == (True, False)
+    (unknown,) = Corpus.load(tmp_path / "a").fixtures
+    assert unknown.writes("stock")
     assert (unknown.instructions, len(unknown.calls)) == ("Be brief.", 1)
     works(tmp_path / "a")
 
@@ -148,6 +146,36 @@ def test_a_write_that_had_happened_already_is_not_required(clean_environment, pr
 
     assert (first.prompt, first.calls) == ("Did you?", [])
     assert [each.optional for each in other.calls] == [True]
+
+
+def test_trials_meet_the_policy_that_init_saw_or_it_says_so(clean_environment, provider, tmp_path, monkeypatch):
+    @tool("write", key="order", postcondition=lambda *_: True)
+    def refund(order: str) -> str:
+        return "re_1234"
+
+    (policy := tmp_path / "own.cedar").write_text("permit (principal, action, resource);")
+    with Ledger(policy=policy) as ledger, ledger.run("shop", tools=[refund]) as run:
+        provider.script(Reply(tool_calls=[ToolCall("refund", {"order": "1"})]), Reply("Done."))
+        client = openai.OpenAI(base_url=f"{provider.url}/v1", api_key="k", http_client=ledger.http_client())
+        converse(run, client.responses.create, model="m", append="Refund 1.")
+    policy.write_text("permit (principal, action, resource) when { context.approved };", "utf-8-sig")
+    (tmp_path / "entities.json").write_text("[]")
+    (tmp_path / "b").mkdir(0o755)
+
+    assert "meet none of the application's approvals" in cli("rollout", "init", "shop", tmp_path / "a")
+    with monkeypatch.context() as patch:
+        patch.setenv("RUNFOLD_POLICY", str(policy))
+        assert "is a copy of" in cli("rollout", "init", "shop", tmp_path / "b")
+        patch.setenv("RUNFOLD_POLICY_ENTITIES", str(tmp_path / "entities.json"))
+        assert "set RUNFOLD_POLICY and" in cli("rollout", "init", "shop", tmp_path / "c")
+    cli("eval", tmp_path / "b", "--candidate", "m", "--scripted", "--min-success", "100")
+
+    with Ledger() as ledger:
+        assert {ledger.wait(each.run_id).tools[-1].decided_by for each in ledger.runs(workflow="eval:shop")} == {
+            "runfold-trial"
+        }
+    assert Corpus.load(tmp_path / "c").settings.fallback_policy is None
+    assert (tmp_path / "b").stat().st_mode & 0o777 == 0o755
 
 
 def test_only_runs_that_served_users_are_copied(ledger, chat, tmp_path):
