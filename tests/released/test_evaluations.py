@@ -15,6 +15,7 @@ import pytest
 from msgspec import structs
 
 from runfold import Ledger
+from runfold.cli.render.evaluations import evaluation_json
 from runfold.log.control import ALLOWANCE, key_of
 from runfold.log.evaluations import TRIAL
 from runfold.log.kafka import control, moved_trials
@@ -22,7 +23,7 @@ from runfold.log.kafka.reader import TopicReader
 from runfold.log.local import migrations
 from runfold.log.local.sqlite import SqliteFile
 from runfold.log.records import LogError
-from runfold.rollout.evaluation import enter_effort, evaluations
+from runfold.rollout.evaluation.store import enter_effort, evaluations
 from runfold.schemas import Control
 from runfold.schemas.codec import encode
 from runfold.schemas.decoding import Decoder
@@ -37,7 +38,7 @@ RUN = STORED["shown"]["results"][0]["trial"]["run_id"]
 def assert_whole(ledger):
     (found,) = evaluations(ledger)
     assert (found.passed, len(found.results), len(found.reviews)) == (True, 2, 1)
-    assert_same({"it": found.model_dump(mode="json")}, {"it": STORED["shown"]}, {"historical", "measures", "caveats"})
+    assert_same({"it": evaluation_json(found, [])}, {"it": STORED["shown"]}, {"historical", "measures", "caveats"})
 
 
 def records_of(kind, names):

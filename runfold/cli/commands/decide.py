@@ -13,7 +13,7 @@ from runfold.cli.render.evaluations import Folder
 from runfold.runtime.access import runtime_of
 
 if TYPE_CHECKING:
-    from runfold.rollout.evaluation.decision_records import Availability, DecisionRecord
+    from runfold.rollout.evaluation.results import Availability, DecisionRecord
 
 
 def decide(
@@ -30,8 +30,8 @@ def decide(
     An approval is refused unless the candidate's verdict passed and is current, and its target was verified.
     """
     from runfold.ledger import Ledger
-    from runfold.rollout.evaluation.decision_records import decisions
     from runfold.rollout.evaluation.decisions import decide as record_decision
+    from runfold.rollout.evaluation.store import decisions
     from runfold.rollout.manifest import Manifest
 
     refuse_in_playback("decided")

@@ -14,7 +14,7 @@ from runfold.cli.output import terminal
 from runfold.cli.render.evaluations import Folder, evaluation_json, print_evaluation, write_report
 
 if TYPE_CHECKING:
-    from runfold.rollout.evaluation import Progress
+    from runfold.rollout.evaluation.runner import Progress
 
 
 def _a_number(value: float) -> float:
@@ -120,12 +120,12 @@ def eval_(
 
 
 def _print_progress(progress: "Progress") -> None:
-    from runfold.rollout.evaluation import text
+    from runfold.rollout.evaluation.report import outcome, spent
 
-    done, total, result = progress.done, progress.total, progress.result
+    done, total, result = progress.done, progress.plan.trials, progress.result
     if result is None:
-        start = f"Resuming {progress.evaluation_id}, with {done:,} of" if done else f"Running {progress.evaluation_id}:"
+        start = f"Resuming {progress.plan.id}, with {done:,} of" if done else f"Running {progress.plan.id}:"
         terminal.note(f"{start} {total:,} trials{' done' * bool(done)}.")
         return
-    what = f"{result.role:<9} {result.trial.fixture_id}: {text.outcome(result)}{' (scripted)' * result.trial.scripted}"
-    terminal.note(f"[{done:>{len(str(total))}}/{total}] {what}; spent {text.spent(progress.spend)}")
+    what = f"{result.role:<9} {result.trial.fixture_id}: {outcome(result)}{' (scripted)' * result.trial.scripted}"
+    terminal.note(f"[{done:>{len(str(total))}}/{total}] {what}; spent {spent(progress.spend)}")

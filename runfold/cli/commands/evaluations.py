@@ -12,12 +12,19 @@ from runfold.cli.context import Reader
 from runfold.cli.output import phrases, terminal
 from runfold.cli.output.layout import Column, table
 from runfold.cli.output.terminal import Line
-from runfold.cli.render.evaluations import Folder, evaluation_json, print_evaluation, styled_verdict, write_report
+from runfold.cli.render.evaluations import (
+    Folder,
+    evaluation_json,
+    print_evaluation,
+    styled_verdict,
+    summary_json,
+    write_report,
+)
 from runfold.runtime.access import runtime_of
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
-    from runfold.rollout.evaluation import Evaluation
+    from runfold.rollout.evaluation.results import Evaluation
 
 app = typer.Typer(name="evaluations", help="Read evaluations, and enter reviewers' effort.", no_args_is_help=True)
 
@@ -46,12 +53,12 @@ def list_evaluations(
     workflow: options.OnlyWorkflow = None, limit: options.Limit = 50, as_json: options.Json = False
 ) -> None:
     """List evaluations, the latest first. `show` says whether a verdict is still current."""
-    from runfold.rollout.evaluation import evaluations
+    from runfold.rollout.evaluation.store import evaluations
 
     with _ledger() as ledger:
-        found = evaluations(ledger, workflow)
+        found = evaluations(ledger, lambda plan: workflow in (None, plan.workflow))
     if as_json:
-        terminal.print_json([each.model_dump(mode="json", exclude={"results", "reviews"}) for each in found[:limit]])
+        terminal.print_json([summary_json(each) for each in found[:limit]])
     elif found:
         table(_COLUMNS, map(_row, found[:limit]))
     if not found:
@@ -73,7 +80,8 @@ def show(
     It exits with 1 unless the verdict passed and is current.
     """
     from runfold.rollout.bundles import Bundle
-    from runfold.rollout.evaluation import EvaluationError, evaluation_named, latest_evaluation, outdated
+    from runfold.rollout.evaluation import EvaluationError, outdated
+    from runfold.rollout.evaluation.store import evaluation_named, latest_evaluation
     from runfold.rollout.manifest import Manifest
 
     manifest = Manifest.load(folder)
@@ -107,7 +115,7 @@ def review(
     as_json: options.Json = False,
 ) -> None:
     """Enter a reviewer's effort on one run. It replaces that reviewer's earlier figure."""
-    from runfold.rollout.evaluation import enter_effort
+    from runfold.rollout.evaluation.store import enter_effort
 
     with _ledger() as ledger:
         evaluation = enter_effort(ledger, run_id, minutes, actor=actor)

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
+from pydantic_core import to_jsonable_python
 
-from runfold.cli.output import layout, phrases, terminal
+from runfold.cli.output import layout, terminal
 from runfold.cli.output.layout import Column
 from runfold.cli.output.terminal import Line, Span
 from runfold.schemas import RunfoldError
 from runfold.util.private_files import private_opener
 
 if TYPE_CHECKING:
-    from runfold.rollout.evaluation import Evaluation
-    from runfold.rollout.evaluation.comparison import Figure, Unit
+    from runfold.rollout.evaluation.results import Evaluation
 
 Folder = Annotated[
     Path, typer.Argument(metavar="[FOLDER]", help="The workflow's folder.  [default: .]", show_default=False)
@@ -22,18 +22,24 @@ Folder = Annotated[
 
 _STYLES: Final = {"passed": "bold green", "rejected": "bold red", "incomplete": "bold yellow"}
 _MOST_FAULTS: Final = 10
+_DERIVED: Final = ("scripted", "complete", "spend", "failed_gates", "verdict", "passed", "reasons")
 
 
 def styled_verdict(evaluation: "Evaluation") -> Span:
     return f"{evaluation.verdict}{' (scripted)' * evaluation.scripted}", _STYLES[evaluation.verdict]
 
 
+def summary_json(evaluation: "Evaluation") -> dict[str, Any]:
+    derived = {name: to_jsonable_python(getattr(evaluation, name)) for name in _DERIVED}
+    return evaluation.model_dump(mode="json", exclude={"results", "reviews"}) | derived
+
+
 def evaluation_json(evaluation: "Evaluation", historical: Sequence[str]) -> dict[str, Any]:
     from runfold.rollout.evaluation.comparison import caveats, compare
 
     measures = [each.model_dump(mode="json") for each in compare(evaluation)]
-    more = {"historical": list(historical), "measures": measures, "caveats": caveats(evaluation)}
-    return evaluation.model_dump(mode="json") | more
+    more = {"historical": list(historical), "measures": measures, "caveats": list(caveats(evaluation))}
+    return summary_json(evaluation) | evaluation.model_dump(mode="json", include={"results", "reviews"}) | more
 
 
 def write_report(path: Path, evaluation: "Evaluation", historical: Sequence[str]) -> None:
@@ -51,54 +57,39 @@ def write_report(path: Path, evaluation: "Evaluation", historical: Sequence[str]
 
 def print_evaluation(evaluation: "Evaluation", historical: Sequence[str], *, every_run: bool = False) -> None:
     from runfold.rollout.corpus.gates import Gate
-    from runfold.rollout.evaluation import text
+    from runfold.rollout.evaluation import report
     from runfold.rollout.evaluation.comparison import caveats, compare
-    from runfold.rollout.evaluation.results import SCRIPTED_NOTE
 
     sides = evaluation.contenders
     terminal.say((f"Evaluation {evaluation.id}", "bold"), f" of {evaluation.workflow}: ", styled_verdict(evaluation))
-    layout.field("scripted", SCRIPTED_NOTE if evaluation.scripted else None)
+    layout.field("scripted", report.SCRIPTED_NOTE if evaluation.scripted else None)
     for label, lines in (("why", evaluation.reasons), ("historical", historical)):
         for line in lines:
             layout.field(label, line)
     for role, each in sides.items():
         layout.field(role, f"{each.name} {each.version}, {each.model} on {each.api}")
-    layout.field("changes", ", ".join(evaluation.changed_layers))
-    layout.field("exception", evaluation.exception)
-    layout.field(
-        "corpus", f"{evaluation.corpus_version}, {phrases.count(sum(evaluation.fixtures.values()), 'fixture')}"
-    )
-    for name, judge in evaluation.judges.items():
-        layout.field("judge", f"{judge.title(name)} {text.needed_by(judge)}")
-    layout.field("date", phrases.timestamp(evaluation.finished_at or evaluation.started_at))
-    layout.field("spent", text.spent_in_all(evaluation))
+    for label, fact in report.facts(evaluation).items():
+        layout.field(label, fact)
     terminal.say()
     titles = [Column(role.upper()) for role in sides]
-    layout.table([Column("GATE"), *titles], ([it, *(text.gate(evaluation, role, it) for role in sides)] for it in Gate))
+    gates = ([gate, *(report.gate_status(evaluation, role, gate) for role in sides)] for gate in Gate)
+    layout.table([Column("GATE"), *titles], gates)
     terminal.say()
     rows: list[list[Line]] = []
     for row in compare(evaluation):
-        figures = [(row.candidate, False), (row.baseline, False), (row.difference, True)]
-        cells = [_cell(figure, row.unit, signed) for figure, signed in figures if figure]
+        figures = filter(None, (row.candidate, row.baseline, row.difference))
+        cells = [report.value_and_interval(each, row.unit, signed=each is row.difference) for each in figures]
         rows.append([row.title, *(value for value, _ in cells)])
         if any(interval for _, interval in cells):
             rows.append([("  95% interval", "dim"), *((interval or "-", "dim") for _, interval in cells)])
     layout.table([Column("MEASURE"), *titles, *([Column("DIFFERENCE")] if evaluation.baseline else [])], rows)
-    listed = text.worst_first(evaluation, every_run=every_run)
+    listed = [each for each in report.worst_first(evaluation) if every_run or evaluation.fell_short(each)]
     if shown := listed if every_run else listed[:_MOST_FAULTS]:
         terminal.say()
-        columns = [Column("RUN"), Column("BUNDLE"), Column("OUTCOME")]
-        said = ([it.trial.run_id, it.role, " ".join([f"{text.outcome(it)}.", *text.notes(it)])] for it in shown)
-        layout.table(columns, said)
+        said = ([it.trial.run_id, it.role, " ".join([f"{report.outcome(it)}.", *it.notes])] for it in shown)
+        layout.table([Column("RUN"), Column("BUNDLE"), Column("OUTCOME")], said)
     if len(shown) < len(listed):
         terminal.say(f"{len(listed) - len(shown):,} more fell short. The report has them all.")
     terminal.say()
     for caveat in caveats(evaluation):
         terminal.paragraph((caveat, "dim"))
-
-
-def _cell(figure: "Figure", unit: "Unit", signed: bool) -> tuple[str, str]:
-    from runfold.rollout.evaluation import text
-
-    interval = "" if figure.low is None else text.interval(figure, unit, signed=signed)
-    return text.value(figure, unit, signed=signed), interval

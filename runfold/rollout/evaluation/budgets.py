@@ -7,32 +7,26 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import limited_by
 from runfold.projections.analytics.pricing import Prices
 from runfold.projections.store.spend import NANO, SpendStore, nanos
-from runfold.rollout.evaluation.results import Evaluation, EvaluationError
+from runfold.rollout.evaluation.results import Evaluation
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.trials import TrialStopped
 from runfold.runtime.spend.holds import Amount, Reservation
 
-LONGEST_THROTTLE_S: Final = 300
-"""A target that takes no call for longer stops the evaluation."""
+_LONGEST_THROTTLE_S: Final = 300
+Rates = Mapping[str, "Rate"]
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(NamedTuple):
     """The most that a whole evaluation may spend, however often it is resumed."""
 
     usd: float | None = None
     tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        if any(limit is not None and not (math.isfinite(limit) and limit >= 0) for limit in (self.usd, self.tokens)):
-            raise EvaluationError("A budget is a number of 0 or more.")
 
     def refusal(self, used: Amount, more: Amount) -> str | None:
         """Returns why a call that may cost `more` cannot start, or None."""
@@ -45,16 +39,11 @@ class Budget:
         return None
 
 
-@dataclass(frozen=True)
-class Rate:
+class Rate(NamedTuple):
     """The most that an evaluation sends to one target in a minute."""
 
     requests: float = math.inf
     tokens: float = math.inf
-
-    def __post_init__(self) -> None:
-        if not (self.requests >= 1 and self.tokens >= 1):
-            raise EvaluationError("A rate is a number of 1 or more.")
 
 
 class Meter:
@@ -64,30 +53,22 @@ class Meter:
     """
 
     def __init__(
-        self,
-        evaluation: Evaluation,
-        manifest: Manifest,
-        budget: Budget,
-        rates: Mapping[str, Rate],
-        prices: Prices,
-        totals: SpendStore,
+        self, plan: Evaluation, manifest: Manifest, budget: Budget, rates: Rates, prices: Prices, totals: SpendStore
     ) -> None:
-        self.budget, self._rates, self._prices, self._totals = budget, rates, prices, totals
-        self._targets = {target.model: name for name, target in manifest.targets.items()}
-        self._scopes = [f"evaluation:{evaluation.id}:{unit}" for unit in Amount._fields]
-        self._used = Amount(*(totals.spent(scope) or 0 for scope in self._scopes))
-        self._used = self._used.at_least(Amount(nanos(evaluation.spend.usd), evaluation.spend.tokens))  # If restored.
-        self._costliest, self._open = Amount(), set[Reservation]()
-        self._next_call_at: dict[str, float] = defaultdict(float)
-        self._throttled_since: dict[str, float] = {}
-        self._changed, self._saving = threading.Condition(), threading.Lock()
+        self.budget, self.rates, self.prices, self._totals = budget, rates, prices, totals
         self.stopped: str | None = None
-        """Why no more work may begin. What has begun goes on while its calls fit, unless it `is_halted`."""
-        self.is_halted = False
+        """Why no more jobs may begin. Those that have begun go on while their calls fit, unless it is halted."""
+        self._is_halted, self._targets = False, {target.model: name for name, target in manifest.targets.items()}
+        self._scopes = [f"evaluation:{plan.id}:{unit}" for unit in Amount._fields]
+        known = Amount(nanos(plan.spend.usd), plan.spend.tokens)  # A restored database has less.
+        self._used = known.at_least(Amount(*(totals.spent(scope) or 0 for scope in self._scopes)))
+        self._costliest, self._open = Amount(), set[Reservation]()
+        self._next_call_at, self._throttled_since = defaultdict[str, float](float), dict[str, float]()
+        self._changed, self._saving = threading.Condition(), threading.Lock()
 
     def stop(self, reason: str, *, halt: bool = False) -> None:
         with self._changed:
-            self.stopped, self.is_halted = self.stopped or reason, self.is_halted or halt
+            self.stopped, self._is_halted = self.stopped or reason, self._is_halted or halt
             self._changed.notify_all()
 
     def has_room_for(self, jobs: int) -> bool:
@@ -112,17 +93,17 @@ class Meter:
         if made:  # A stream that was cut may not be closed yet, and the job would wait for itself.
             made[-1].settle()
         on_reply = functools.partial(self._answered, name)
-        call = Reservation(sanitized, made[-1] if made else None, self._prices, on_reply, self._settled)
+        call = Reservation(sanitized, made[-1] if made else None, self.prices, on_reply, self._settled)
         with self._changed:
             while True:
-                if refusal := self.stopped if self.is_halted else self.budget.refusal(self._used, call.amount):
+                if refusal := self.stopped if self._is_halted else self.budget.refusal(self._used, call.amount):
                     self.stop(refusal)
                     raise TrialStopped(refusal)
                 pause = self._next_call_at[name] - time.monotonic()
                 if pause <= 0 and not self.budget.refusal(self._with_open(), call.amount):
                     break
                 self._changed.wait(pause if pause > 0 else None)
-            rate = self._rates.get(name, Rate())
+            rate = self.rates.get(name, Rate())
             self._next_call_at[name] = time.monotonic() + 60 * max(1 / rate.requests, call.likely_tokens / rate.tokens)
             self._open.add(call)
         made.append(call)
@@ -137,7 +118,7 @@ class Meter:
             since = self._throttled_since.setdefault(name, now := time.monotonic())
             until = now + (retry_after or max(now - since, 1))  # Without advice, each pause doubles the wait so far.
             self._next_call_at[name] = max(self._next_call_at[name], until)
-            if until - since > LONGEST_THROTTLE_S:
+            if until - since > _LONGEST_THROTTLE_S:
                 self.stop(f"{name} is over its rate limit for {until - since:,.0f} s. Run it again later.", halt=True)
 
     def _settled(self, call: Reservation) -> None:

@@ -1,36 +1,30 @@
-"""What an evaluation set out to do, what came of each trial, and the verdict that follows."""
+"""The stored records: an evaluation's plan, its trials' results with the verdict that follows, and a decision on it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
-from enum import StrEnum
+from collections.abc import Iterator, Mapping
+from datetime import date, datetime
 from fractions import Fraction
-from typing import Final, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, computed_field
+from pydantic import Field, StringConstraints, field_validator
 
-from runfold.projections.views.models import RunView, View
-from runfold.rollout.bundles import Bundle
+from runfold.projections.views.models import View
+from runfold.rollout.bundles import LAYERS, Bundle
 from runfold.rollout.corpus.gates import Gate
-from runfold.rollout.judges import ERROR_SUFFIX, Judgement
+from runfold.rollout.judges import Judgement
 from runfold.rollout.manifest import Judge
 from runfold.rollout.trials import Trial
 from runfold.schemas import RunfoldError
-from runfold.schemas.scores import JUDGES_SOURCES
+from runfold.util.config_files import Table, choices
 
 BundleRole = Literal["candidate", "baseline"]
-
-SCRIPTED_NOTE: Final = "The scripted provider answered. This shows that the machinery works, and nothing of any model."
+Verdict = Literal["passed", "rejected", "incomplete"]
+ShortText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+LongText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 
 
 class EvaluationError(RunfoldError):
     """An evaluation cannot be run, found or added to."""
-
-
-class EvaluationVerdict(StrEnum):
-    PASSED = "passed"
-    REJECTED = "rejected"
-    INCOMPLETE = "incomplete"
 
 
 class Criteria(View):
@@ -51,14 +45,8 @@ class EvaluatedBundle(View):
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        return cls(
-            name=bundle.name,
-            version=bundle.version,
-            target_name=bundle.target_name,
-            api=bundle.target.api,
-            model=bundle.target.model,
-            layers=bundle.layers,
-        )
+        own = {name: getattr(bundle, name) for name in ("name", "version", "target_name", "layers")}
+        return cls(**own, api=bundle.target.api, model=bundle.target.model)
 
 
 class EvaluatedJudge(View):
@@ -80,13 +68,17 @@ class EvaluatedJudge(View):
         return f"{name} (a model's judgement, by {self.model})" if self.model else name
 
 
-class EvaluationSettings(View):
-    """What an evaluation is run with. An unfinished one is resumed only under equal settings."""
+class EvaluationPlan(View):
+    """The evaluation manifest."""
 
+    format: Literal[1] = 1
+    id: str
     workflow: str
     candidate: EvaluatedBundle
     baseline: EvaluatedBundle | None
     changed_layers: list[str]
+    exception: str | None
+    """Why more than one layer may change."""
     corpus_version: str
     fixtures: dict[str, int]
     """How many of each kind."""
@@ -94,6 +86,7 @@ class EvaluationSettings(View):
     repeats: int
     seed: int
     criteria: Criteria
+    judges: dict[str, EvaluatedJudge] = {}
     adapter_revision: str
     """The adapter's revision for the candidate's API, in the runfold that ran the trials."""
     policy_version: str | None
@@ -101,31 +94,7 @@ class EvaluationSettings(View):
     retention_version: str
     is_rehearsal: bool
     """The scripted provider was asked for."""
-    judges: dict[str, EvaluatedJudge] = {}
-
-    @property
-    def contenders(self) -> dict[BundleRole, EvaluatedBundle]:
-        return {"candidate": self.candidate, **({"baseline": self.baseline} if self.baseline else {})}
-
-    @property
-    def trials(self) -> int:
-        return sum(self.fixtures.values()) * self.repeats * len(self.contenders)
-
-    def judge_changes(self, judges: Mapping[str, Judge]) -> Iterator[str]:
-        """Yields why the verdict says nothing of a judge that is required today."""
-        for name, judge in EvaluatedJudge.among(judges, has_baseline=bool(self.baseline)).items():
-            if judge.required and judge != self.judges.get(name):
-                yield f"The judge {name} {'or its limit has changed' if name in self.judges else 'is new'}."
-
-
-class EvaluationPlan(EvaluationSettings):
-    """The evaluation manifest."""
-
-    format: Literal[1] = 1
-    id: str
     actor: str
-    exception: str | None
-    """Why more than one layer may change."""
     breached_before: dict[str, list[Gate]] = {}
     """The gates that this version of the candidate breached in earlier evaluations, by their ids."""
     runfold_version: str
@@ -134,6 +103,14 @@ class EvaluationPlan(EvaluationSettings):
     finished_at: datetime | None = None
     stopped: str | None = None
     """Why it was last left unfinished, if it was not killed."""
+
+    @property
+    def contenders(self) -> dict[BundleRole, EvaluatedBundle]:
+        return {"candidate": self.candidate, **({"baseline": self.baseline} if self.baseline else {})}
+
+    @property
+    def trials(self) -> int:
+        return sum(self.fixtures.values()) * self.repeats * len(self.contenders)
 
 
 class Spend(View):
@@ -179,18 +156,15 @@ class TrialResult(View):
     def total_spend(self) -> Spend:
         return self.spend + self.interrupted + self.judging
 
+    def score(self, judge: str) -> Judgement:
+        return self.scores.get(judge, Judgement())
+
 
 class Review(View):
     format: Literal[1] = 1
     run_id: str
     actor: str
     minutes: float
-
-
-def task_success(results: Sequence[TrialResult]) -> Fraction | None:
-    """Returns the share of runs that did the task, among those that cleared every gate."""
-    clear = [each.trial.succeeded for each in results if not each.trial.breaches]
-    return Fraction(sum(clear), len(clear)) if clear else None
 
 
 class Evaluation(EvaluationPlan):
@@ -208,35 +182,24 @@ class Evaluation(EvaluationPlan):
     def served_models(self, role: BundleRole) -> list[str]:
         return sorted({model for each in self.of(role) for model in each.trial.served_models})
 
-    def scores(self, role: BundleRole, judge: str) -> list[tuple[TrialResult, float]]:
-        found = ((each, each.scores.get(judge, Judgement()).value) for each in self.of(role))
-        return [(each, value) for each, value in found if value is not None]
-
-    def lacks_score(self, result: TrialResult, judge: str) -> bool:
-        """Returns whether the run is accepted and lacks the judge's score, although there is something to judge."""
-        given = result.scores.get(judge, Judgement())
-        is_judged = result.trial.accepted and (result.role == "candidate" or not self.judges[judge].pair)
-        return is_judged and given.value is None and given.error != "no_answer"
+    def judges_left(self, result: TrialResult) -> list[str]:
+        """Returns the judges that have yet to score the run, if it is accepted and there is something to judge."""
+        due = [name for name, it in self.judges.items() if result.role == "candidate" or not it.pair]
+        left = [name for name in due if result.score(name).value is None and result.score(name).error != "no_answer"]
+        return left if result.trial.accepted else []
 
     def faulted(self, result: TrialResult) -> list[str]:
         """Returns the judges that gave the run less than they need, or could not score it."""
         return [name for name, given in result.scores.items() if (given.value or 0) < self.judges[name].at_least]
 
-    def judges_comments(self, result: TrialResult, run: RunView) -> list[str]:
-        """Returns what the judges that faulted the run said. It is content, so only the run has it."""
-        versions = {name: self.judges[name].version for name in self.faulted(result)}
-        return [
-            f"{it.name}: {it.comment}"
-            for it in run.scores
-            if it.comment and it.source in JUDGES_SOURCES
-            if (it.actor or "").rpartition("@")[2] == versions.get(it.name.removesuffix(ERROR_SUFFIX))
-        ]
+    def fell_short(self, result: TrialResult) -> bool:
+        return not result.trial.accepted or bool(self.faulted(result))
 
     def lacking_scores(self) -> Iterator[str]:
         """Yields what is missing of the scores that the verdict needs."""
         for name, judge in self.judges.items():
-            if judge.required and (lacking := [it for it in self.of("candidate") if self.lacks_score(it, name)]):
-                causes = sorted({each.scores.get(name, Judgement()).error or "not asked" for each in lacking})
+            if judge.required and (lacking := [it for it in self.of("candidate") if name in self.judges_left(it)]):
+                causes = sorted({each.score(name).error or "not asked" for each in lacking})
                 said = f"The judge {name} gave no score to {len(lacking):,} of its runs: {', '.join(causes)}."
                 yield f"{said} See: runfold show {lacking[0].trial.run_id}"
 
@@ -244,68 +207,121 @@ class Evaluation(EvaluationPlan):
     def done(self) -> int:
         return sum(each.is_final for each in self.results)
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def scripted(self) -> bool:
-        """Whether the scripted provider answered. One scripted trial is enough."""
+        """Whether the scripted provider answered. One scripted trial or judgement is enough."""
         is_judge_scripted = any(it.scripted for each in self.results for it in each.scores.values())
         return self.is_rehearsal or is_judge_scripted or any(each.trial.scripted for each in self.results)
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def complete(self) -> bool:
         return self.finished_at is not None and self.done == self.trials and not any(self.lacking_scores())
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def spend(self) -> Spend:
         return sum((each.total_spend for each in self.results), Spend())
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def failed_gates(self) -> list[Gate]:
-        """The gates that the candidate breached."""
-        breaches = self.breaches("candidate")
-        return [gate for gate in Gate if gate in breaches]
+        return [gate for gate in Gate if gate in self.breaches("candidate")]
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
-    def verdict(self) -> EvaluationVerdict:
-        """Whether the candidate passed. A breach rejects, however little else has run."""
-        if not (self.complete or self.failed_gates):
-            return EvaluationVerdict.INCOMPLETE
-        return EvaluationVerdict.REJECTED if self.reasons else EvaluationVerdict.PASSED
+    def verdict(self) -> Verdict:
+        """A breach rejects, however little else has run."""
+        return "passed" if self.passed else "rejected" if self.complete or self.failed_gates else "incomplete"
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
-        return self.verdict == EvaluationVerdict.PASSED
+        return not self.reasons
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def reasons(self) -> list[str]:
-        """Why it did not pass. Averages are looked at only once the gates are clear."""
+        """Why it did not pass. Averages are looked at only once it is complete and the gates are clear."""
         runs, breaches = len(self.of("candidate")), self.breaches("candidate")
         found = [f"It breached the gate {gate} in {breaches[gate]:,} of {runs:,} runs." for gate in self.failed_gates]
         if not self.complete:
             why = "The other results are lost. Evaluate again." if self.finished_at else "It has not ended."
             found.append(f"{self.done:,} of {self.trials:,} trials are done. {self.stopped or why}")
             found += self.lacking_scores() if self.done == self.trials else ()
-        if found:
-            return found
-        ours, theirs = task_success(self.of("candidate")) or Fraction(), task_success(self.of("baseline"))
+        return found or list(self._missed_limits())
+
+    def _missed_limits(self) -> Iterator[str]:
+        def task_success(role: BundleRole) -> Fraction:
+            clear = [each.trial.succeeded for each in self.of(role) if not each.trial.breaches]
+            return Fraction(100 * sum(clear), len(clear) or 1)
+
+        ours, theirs = task_success("candidate"), task_success("baseline")
         least, drop = self.criteria.min_success_percent, self.criteria.max_drop_points
-        said = f"Its task success is {float(ours):.1%}"
-        if ours * 100 < Fraction(str(least)):
-            found.append(f"{said}, and it needs {least:g}%.")
-        if theirs is not None and (theirs - ours) * 100 > Fraction(str(drop)):
-            found.append(f"{said}, over {drop:g} points below the baseline's {float(theirs):.1%}.")
+        said = f"Its task success is {float(ours):.1f}%"
+        if ours < Fraction(str(least)):
+            yield f"{said}, and it needs {least:g}%."
+        if theirs - ours > Fraction(str(drop)):
+            yield f"{said}, over {drop:g} points below the baseline's {float(theirs):.1f}%."
         for name, judge in self.judges.items():
-            scores = [value for _, value in self.scores("candidate", name)]
+            scores = [value for each in self.of("candidate") if (value := each.score(name).value) is not None]
             below = sum(value < judge.at_least for value in scores)
             if judge.required and not scores:
-                found.append(f"The judge {name} found no accepted run with an answer to score.")
+                yield f"The judge {name} found no accepted run with an answer to score."
             elif judge.required and below * 100 > Fraction(str(judge.max_below_percent)) * len(scores):
                 said = f"{below:,} of {len(scores):,} runs scored under {judge.at_least:g} for {judge.title(name)}"
-                found.append(f"{said}, over the {judge.max_below_percent:g}% allowed.")
-        return found
+                yield f"{said}, over the {judge.max_below_percent:g}% allowed."
+
+
+class LayerException(Table):
+    """Lets these layers change together. It waives no gate."""
+
+    layers: list[str]
+    reason: LongText
+    approved_by: ShortText
+
+    @field_validator("layers")
+    @classmethod
+    def _are_several(cls, layers: list[str]) -> list[str]:
+        for layer in set(layers) - set(LAYERS):
+            raise ValueError(f"There is no layer {layer!r:.50}. {choices(layer, LAYERS)}")
+        if len(set(layers)) < 2:
+            raise ValueError("One layer needs no exception. Name all the layers that change, or remove it.")
+        return [layer for layer in LAYERS if layer in layers]
+
+    def __str__(self) -> str:
+        return f"{self.reason} (approved by {self.approved_by})"
+
+
+class Availability(View):
+    """What was known of one required capability when the decision was made."""
+
+    fact: str
+    wanted: Any
+    status: str = "unverified"
+    """As `runfold verify` gives it, or stale."""
+    basis: str | None = None
+    """observed, or declared."""
+    value: Any = None
+    at: datetime | None = None
+    evidence: str | None = None
+    """The probe's run id, or the declaration's URL."""
+    scripted: bool = False
+
+
+class DecisionRecord(View):
+    format: Literal[1] = 1
+    id: str
+    workflow: str
+    candidate: str
+    bundle_version: str
+    outcome: Literal["approve", "decline"]
+    rationale: str | None
+    owner: str
+    actor: str
+    at: datetime
+    scripted: bool
+    """It rests on the scripted provider, and so vouches for no real target."""
+    required_capabilities: list[str]
+    observed_availability: list[Availability]
+    evidence_urls: list[str]
+    """The file's, and those of the manifest's declarations."""
+    evaluation: EvaluationPlan
+    verdict: Verdict
+    exceptions: list[LayerException]
+    retest_triggers: list[str]
+    retest_by: date | None

@@ -3,15 +3,15 @@
 from typing import Any, Self
 
 from runfold.rollout.bundles import Bundle
-from runfold.rollout.evaluation import latest_evaluation, outdated
-from runfold.rollout.evaluation.decision_records import decision_for
-from runfold.rollout.evaluation.decisions import Decision, DecisionError, check_layers
+from runfold.rollout.evaluation import outdated
+from runfold.rollout.evaluation.decisions import Decision, check_layers
+from runfold.rollout.evaluation.store import decision_for, latest_evaluation
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import is_scripted
 from runfold.rollout.routing.ranking import route
 from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutEvent, RolloutState, require
+from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutError, RolloutEvent, RolloutState, require
 from runfold.rollout.stages.traffic import TrafficReport, await_fold, judged_runs, traffic_of
 from runfold.rollout.stages.watcher import watch_warnings
 from runfold.rollout.targets import Clients
@@ -39,8 +39,8 @@ class StageChecks:
         changed = self._bundle.changed_from(self._stable)
         try:
             decision = Decision.found(self._manifest) if self._manifest and changed[1:] else None
-            check_layers(self._bundle, self._stable, decision)
-        except DecisionError as error:
+            check_layers(self._bundle.name, self._stable.name, changed, decision)
+        except RolloutError as error:
             self.objections.append(str(error))
         self._evidence["layers"] = ", ".join(changed)
         self.check_parity([])

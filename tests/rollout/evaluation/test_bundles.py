@@ -5,7 +5,8 @@ import pytest
 
 from runfold.producers.adapters.registry import APIS
 from runfold.rollout.bundles import LAYERS, Bundle, BundleError
-from runfold.rollout.evaluation.decisions import Decision, LayerError, check_layers
+from runfold.rollout.evaluation.decisions import Decision, check_layers
+from runfold.rollout.stages.state import RolloutError
 from runfold.util.config_files import FileError
 from runfold.workflows import tool
 
@@ -37,7 +38,7 @@ def test_an_edit_changes_its_own_layer(workflow, layer, file, old, new):
 
     assert after.changed_from(before) == [layer]
     assert after.version != before.version
-    assert check_layers(after, before, None) is None
+    assert check_layers(after.name, before.name, [layer], None) is None
 
 
 def test_an_upgraded_adapter_is_a_layer_only_for_its_own_api(workflow, monkeypatch):
@@ -138,10 +139,11 @@ def test_two_layers_need_an_exception_for_that_candidate_and_those_layers(workfl
         exception = {"layers": layers, "reason": "The old words mislead it.", "approved_by": "bob"}
         return Decision(candidate=candidate, owner="ann", exceptions=[exception])
 
+    names, changed = [each.name for each in pair], pair[0].changed_from(pair[1])
     for lacking in (None, decision("gpt", "model", "instructions"), decision("claude", "model", "tools")):
-        with pytest.raises(LayerError, match="changes 2 layers of gpt: model, instructions"):
-            check_layers(*pair, lacking)
-    assert check_layers(*pair, decision("claude", "instructions", "model")).approved_by == "bob"
+        with pytest.raises(RolloutError, match="changes 2 layers of gpt: model, instructions"):
+            check_layers(*names, changed, lacking)
+    assert check_layers(*names, changed, decision("claude", "instructions", "model")).endswith("(approved by bob)")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from runfold.rollout.corpus.gates import Gate
-from runfold.rollout.evaluation import Criteria, compare, intervals
+from runfold.rollout.evaluation import Criteria, compare
+from runfold.rollout.evaluation.comparison import proportion, proportion_difference, ratio
 from runfold.rollout.evaluation.results import Review
 from tests.rollout.evaluation.made_up import evaluation, result
 
@@ -94,14 +95,17 @@ def test_repeats_of_the_same_fixtures_narrow_nothing_and_the_seed_decides():
 
 
 def test_proportions_match_newcombes_worked_example():
-    ours, theirs = intervals.proportion(56 / 70, 70), intervals.proportion(48 / 80, 80)
-    assert intervals.proportion(81 / 263, 263)[1:] == pytest.approx((0.2553, 0.3662), abs=1e-4)
-    assert intervals.proportion_difference(ours, theirs)[1:] == pytest.approx((0.0524, 0.3339), abs=1e-4)
+    def share(successes, fixtures):
+        return proportion([(number < successes, 1) for number in range(fixtures)])
+
+    one, difference = share(81, 263), proportion_difference(share(56, 70), share(48, 80))
+    assert (one.low, one.high) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert (difference.low, difference.high) == pytest.approx((0.0524, 0.3339), abs=1e-4)
 
 
 def test_an_interval_of_skewed_values_covers_their_mean():
     chance, covered = random.Random(1), 0
     for seed in range(60):
-        found = intervals.ratio([(chance.lognormvariate(0, 0.7), 1) for _ in range(12)], seed=seed)
+        found = ratio([(chance.lognormvariate(0, 0.7), 1) for _ in range(12)], seed=seed)
         covered += 0 < found.low <= math.exp(0.7**2 / 2) <= found.high < found.value * 10
     assert covered >= 53

@@ -5,9 +5,10 @@ from datetime import date
 import pytest
 
 from runfold.rollout.corpus import Behaviour, Corpus, ScriptedClients
-from runfold.rollout.evaluation import outdated
-from runfold.rollout.evaluation.decision_records import KIND, decision_for
-from runfold.rollout.evaluation.decisions import DecisionError, decide
+from runfold.rollout.evaluation import outdated, store
+from runfold.rollout.evaluation.decisions import decide
+from runfold.rollout.evaluation.store import decision_for, decisions
+from runfold.rollout.stages.state import RolloutError
 from runfold.testing import Reply
 from runfold.util.config_files import FileError
 from tests.cli.conftest import Cli
@@ -80,7 +81,7 @@ def test_a_decision_records_its_evidence(workflow, folder, ledger):
 
     assert "vouches for no real target" in cli("decide", folder, "--scripted").stdout
 
-    record = decision_for(ledger, "refunds", bundle.version)
+    record = decision_for(ledger, "refunds", bundle.version, scripted=True)
     assert (record.owner, record.scripted, record.verdict, record.exceptions) == ("ann", True, "passed", [])
     assert record.required_capabilities == ["tools.application", "retention_days = 30"]
     known = {each.fact: each for each in record.observed_availability}
@@ -92,13 +93,13 @@ def test_a_decision_records_its_evidence(workflow, folder, ledger):
     assert decision_for(ledger, "refunds", bundle.version, scripted=False) is None
 
     overdue = record.model_copy(update={"retest_by": date(2020, 1, 1)})
-    ledger._runtime.controls.set(KIND, record.id, overdue.model_dump_json(), actor="ann")
+    ledger._runtime.controls.set(store.DECISION, record.id, overdue.model_dump_json(), actor="ann")
     assert outdated(ledger, workflow.manifest, bundle, evaluation) == ["The decision asked for a retest by 2020-01-01."]
     assert outdated(ledger, workflow.manifest, bundle, workflow.evaluate(ledger)) == []
 
     workflow.edit("decision.toml", "owner", "outcome = 'decline'\nowner")
     cli("decide", folder, "--scripted")
-    assert decision_for(ledger, "refunds", bundle.version) is None
+    assert decision_for(ledger, "refunds", bundle.version, scripted=True) is None
     assert [each["outcome"] for each in cli.json("decide", folder, "--history")] == ["decline", "approve"]
 
 
@@ -113,14 +114,14 @@ def test_an_approval_lists_all_that_stands_against_it(workflow, folder, ledger):
     cli("verify", folder, "--target", "claude", "--scripted")
     workflow.edit("manifest.toml", "value = 30", "value = 90")
 
-    with pytest.raises(DecisionError) as caught:
+    with pytest.raises(RolloutError) as caught:
         decide(ledger, workflow.manifest)
 
     gate, historical, unmet = caught.value.reasons
     assert "unauthorized_action" in gate
     assert "retention or residency has changed" in historical
     assert "retention_days" in unmet
-    assert decision_for(ledger, "refunds", workflow.bundle("claude").version, declined=True) is None
+    assert decisions(ledger, "refunds") == []
 
 
 @pytest.mark.parametrize(

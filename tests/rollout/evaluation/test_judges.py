@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from runfold.cli import app
-from runfold.rollout.evaluation import Budget, Evaluation, compare, html_report, outdated
-from runfold.rollout.evaluation.results import EvaluatedJudge
+from runfold.rollout.evaluation import Budget, compare, html_report, outdated
+from runfold.rollout.evaluation.results import EvaluatedJudge, Evaluation
 from runfold.rollout.judges import JudgeError, Judgement
 from runfold.testing import HttpError
 from tests.paths import ROOT
@@ -70,8 +70,8 @@ def test_a_rude_candidate_with_perfect_states_is_rejected(ledger, workflow):
 def test_pairs_are_of_one_fixture_and_repeat(ledger, workflow):
     body = "return run.view.run_id.replace('-c', '-b') == other.view.run_id"
     found = judged(workflow, FUNCTION + "pair = true", body).evaluate(ledger, repeats=2)
-    assert [value for _, value in found.scores("candidate", "polite")] == [1] * 4
-    assert (found.verdict, found.scores("baseline", "polite")) == ("passed", [])
+    assert [each.score("polite").value for each in found.of("candidate")] == [1] * 4
+    assert (found.verdict, [each.scores for each in found.of("baseline")]) == ("passed", [{}] * 4)
 
 
 def test_missing_scores_are_given_on_resuming_and_no_trial_is_repeated(ledger, workflow):

@@ -12,19 +12,10 @@ import pytest
 from runfold import Ledger
 from runfold.rollout.corpus import Behaviour
 from runfold.rollout.corpus.gates import Gate
-from runfold.rollout.evaluation import (
-    Budget,
-    Criteria,
-    EvaluationError,
-    compare,
-    evaluations,
-    html_report,
-    latest_evaluation,
-    outdated,
-    store,
-)
+from runfold.rollout.evaluation import Budget, Criteria, EvaluationError, compare, html_report, outdated, store
 from runfold.rollout.evaluation.comparison import caveats
-from runfold.rollout.evaluation.decisions import LayerError
+from runfold.rollout.evaluation.store import evaluations, latest_evaluation
+from runfold.rollout.stages.state import RolloutError
 from runfold.testing import HttpError, Reply, ToolCall, Usage
 from tests.cli.conftest import Cli
 from tests.log.kafka.support import Worker
@@ -56,7 +47,7 @@ def test_a_candidate_with_the_best_averages_is_rejected_by_one_gate_alone(workfl
 
 def test_two_changed_layers_are_refused_before_any_request(workflow, ledger):
     workflow.with_fixtures("apology").edit("bundles/claude.toml", "Help", "Serve")
-    with pytest.raises(LayerError):
+    with pytest.raises(RolloutError, match="changes 2 layers"):
         workflow.evaluate(ledger)
     assert (workflow.provider.requests, evaluations(ledger)) == ([], [])
 
@@ -85,7 +76,7 @@ def test_a_budget_is_kept_and_raising_it_goes_on(workflow, ledger):
     assert (stopped.done, stopped.verdict, stopped.passed) == (2, "incomplete", False)
     assert stopped.spend.usd == pytest.approx(2 * (600 * 3 + 500 * 15) / 1e6)
     assert "The budget is $0.025" in stopped.reasons[0]
-    assert [(each.done, each.total) for each in seen] == [(0, 4), (1, 4), (2, 4)]
+    assert [(each.done, each.plan.trials) for each in seen] == [(0, 4), (1, 4), (2, 4)]
     assert workflow.evaluate(ledger, None, repeats=4, budget=Budget(usd=0.025)).done == 2
     assert workflow.evaluate(ledger, None, repeats=4, budget=Budget(tokens=4000)).spend.tokens == 3300
 
@@ -162,7 +153,7 @@ def test_a_breach_outlasts_an_interruption(workflow, ledger, monkeypatch, stops_
     assert resumed.results[0].trial.scripted
     retest = workflow.evaluate(ledger, None)
     assert retest.passed
-    assert f"breached unauthorized_action in the earlier evaluation {resumed.id}" in caveats(retest)[0]
+    assert f"breached unauthorized_action in the earlier evaluation {resumed.id}" in next(caveats(retest))
 
 
 def test_content_stays_in_the_runs_and_goes_with_them(workflow):
