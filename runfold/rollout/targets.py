@@ -4,11 +4,12 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue
 
+from runfold.ledger import Ledger
 from runfold.producers.adapters.registry import conversation_form
 from runfold.producers.providers import provider_name
 from runfold.producers.tap._genai import http_options_of
@@ -18,8 +19,7 @@ from runfold.upstreams import Upstream, Upstreams
 from runfold.util.config_files import Table, choices, digest
 from runfold.workflows.loop.sdks import require_sdk_for
 
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
+_Given = Mapping[str, Any] | None
 
 
 class TargetError(RunfoldError):
@@ -61,12 +61,7 @@ class Clients:
     """
 
     def __init__(
-        self,
-        ledger: "Ledger",
-        given: Mapping[str, Any] | None = None,
-        given_async: Mapping[str, Any] | None = None,
-        *,
-        upstreams: Upstreams | None = None,
+        self, ledger: Ledger, given: _Given = None, given_async: _Given = None, *, upstreams: Upstreams | None = None
     ) -> None:
         self._upstreams = upstreams
         self._ledger, self._given = ledger, {False: dict(given or {}), True: dict(given_async or {})}

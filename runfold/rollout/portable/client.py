@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Final, TypedDict, Unpack
+from typing import Any
 
 from runfold.producers.adapters.portable.error_kinds import ErrorKind, error_kind
 from runfold.producers.adapters.portable.parts import FUNCTION_CALLS, Message, Text, ToolCall, Value
 from runfold.producers.adapters.registry import conversation_form
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.projections.fold.facts import Fact
+from runfold.projections.fold.status import total
 from runfold.projections.views.builder import view_of_events
 from runfold.projections.views.models import CallView, CitationView, ToolRequestView, UsageView
 from runfold.rollout.portable.renderer import caveats, render
@@ -23,14 +24,6 @@ from runfold.workflows.loop.conversation import UNSEEN
 from runfold.workflows.loop.reading import OnText, aemit, aread, emit, read
 from runfold.workflows.loop.steps import LoopRun
 from runfold.workflows.recorded_run import WAITING
-
-_COUNTS: Final = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens")
-
-
-class SendOptions(TypedDict, total=False):
-    stream: bool
-    on_text: OnText | None
-    """Gets the text as it comes. If it raises, the stream is closed and the error passes through."""
 
 
 class Failure(Value):
@@ -77,10 +70,17 @@ class Reply(Value):
         return Message(role="assistant", parts=parts) if parts else None
 
 
-def send(run: LoopRun, clients: Clients, target: Target, request: Request, **options: Unpack[SendOptions]) -> Reply:
-    """Calls the model once, and runs no tool. A provider's error is a reply too."""
-    on_text, collector = options.pop("on_text", None), ReplyCollector(run.run_id)
-    call = prepared(clients, target, request, is_async=False, **options)
+def send(
+    run: LoopRun,
+    clients: Clients,
+    target: Target,
+    request: Request,
+    *,
+    stream: bool = False,
+    on_text: OnText | None = None,
+) -> Reply:
+    """Calls the model once, and runs no tool. A provider's error is a reply too, but one of `on_text` is raised."""
+    call, collector = prepared(clients, target, request, stream=stream), ReplyCollector(run.run_id)
     try:
         with collector.collecting():
             read(call(), collector, on_text)
@@ -92,11 +92,16 @@ def send(run: LoopRun, clients: Clients, target: Target, request: Request, **opt
 
 
 async def asend(
-    run: LoopRun, clients: Clients, target: Target, request: Request, **options: Unpack[SendOptions]
+    run: LoopRun,
+    clients: Clients,
+    target: Target,
+    request: Request,
+    *,
+    stream: bool = False,
+    on_text: OnText | None = None,
 ) -> Reply:
     """Calls the model once as `send` does, through the async client."""
-    on_text, collector = options.pop("on_text", None), ReplyCollector(run.run_id)
-    call = prepared(clients, target, request, is_async=True, **options)
+    call, collector = prepared(clients, target, request, stream=stream, is_async=True), ReplyCollector(run.run_id)
     try:
         with collector.collecting():
             await aread(await call(), collector, on_text)
@@ -169,10 +174,10 @@ def tool_call(request: ToolRequestView) -> ToolCall | None:
 
 
 def _total(usages: list[UsageView]) -> UsageView:
-    counts = {name: [n for each in usages if (n := getattr(each, name)) is not None] for name in _COUNTS}
+    counts = [name for name in UsageView.model_fields if name.endswith("_tokens")]
+    sums = {name: total(getattr(each, name) for each in usages) for name in counts}
     units = {name: sum(each.units.get(name, 0) for each in usages) for usage in usages for name in usage.units}
     certainty = "final" if all(each.certainty == "final" for each in usages) else "partial"
-    sums = {name: sum(each) if each else None for name, each in counts.items()}
     return usages[-1].model_copy(update={**sums, "units": units, "certainty": certainty}) if usages[1:] else usages[0]
 
 

@@ -3,11 +3,11 @@
 import functools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Final
+from contextlib import contextmanager
+from typing import Any, Final
 
+from runfold.ledger import Ledger
 from runfold.log.parts import join_parts
-from runfold.producers.adapters import JsonError, parse_json
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Text
 from runfold.producers.adapters.portable.settings import settings_of
@@ -17,6 +17,7 @@ from runfold.producers.adapters.wire.json_text import dump
 from runfold.producers.privacy.secret_patterns import MASK
 from runfold.producers.recording.request import fingerprint_of
 from runfold.projections.views.models import CallView, RunView
+from runfold.replay.playback.recording import parsed
 from runfold.rollout.portable.client import says_scripted, tool_call
 from runfold.rollout.portable.request import Request, UnsupportedError, refusing
 from runfold.runtime.access import runtime_of
@@ -26,14 +27,11 @@ from runfold.workflows.context import ToolContext
 from runfold.workflows.loop.resume import CannotResumeError, MissingFromLogError, latest_calls
 from runfold.workflows.recorded_run import WAITING, conversation_calls, was_answered
 
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
-
 _SIGNED: Final = re.compile(rb'(?<!\\)"(?:thoughtSignature|signature|encrypted_content)"\s*:\s*"[^"]')
 _MADE_MEDIA: Final = re.compile(rb'(?<!\\)"inlineData"\s*:|"type"\s*:\s*"(?:image|audio|video|image_generation_call)"')
 
 
-def recorded(ledger: "Ledger", run_id: str, *, allow_redacted: bool = False) -> Request:
+def recorded(ledger: Ledger, run_id: str, *, allow_redacted: bool = False) -> Request:
     """Returns the run's latest request and its reply. `left_behind` says what could not be kept.
 
     Raises `CannotResumeError` if the log lacks part of the conversation, or no portable part can hold it.
@@ -41,17 +39,10 @@ def recorded(ledger: "Ledger", run_id: str, *, allow_redacted: bool = False) -> 
     return RunHistory(runtime_of(ledger).tool_context, ledger.wait(run_id), allow_redacted=allow_redacted).request
 
 
-def is_scripted(ledger: "Ledger", run_id: str) -> bool:
+def is_scripted(ledger: Ledger, run_id: str) -> bool:
     """Returns whether the scripted provider gave any reply in the run."""
     ledger.wait(run_id)
     return any(says_scripted(fact) for _, fact in runtime_of(ledger).reader(run_id).facts(Kind.CALL_ANSWERED))
-
-
-def body_in(started: Event) -> Any:
-    """Returns the body of a call's request, or None if it was not kept whole."""
-    with suppress(JsonError):
-        return parse_json(started.raw) if started.raw else None
-    return None
 
 
 class RunHistory:
@@ -123,8 +114,8 @@ class RunHistory:
             raise MissingFromLogError("one of its calls has left the log")
         if api not in model_apis():
             raise MissingFromLogError(f"its call was to {api}, which keeps the conversation itself")
-        body, raw, detail = body_in(stream[0]), stream[0].raw, stream[0].detail
-        if body is None or not (raw and detail and detail.request):
+        raw, detail = stream[0].raw, stream[0].detail
+        if not (raw and detail and detail.request) or (body := parsed(raw)) is None:
             raise MissingFromLogError("a request was not kept whole")
         is_masked = detail.redacted and MASK in dump(body.get(portable_form(api).key))
         if is_masked or fingerprint_of(detail.request, raw) != detail.request.fingerprint:

@@ -5,9 +5,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from runfold.consumers.jobs.owners import creator_of
+from runfold.ledger import Ledger
 from runfold.producers.adapters import Route
 from runfold.producers.adapters.portable.any_form import plain, without_reasoning
 from runfold.producers.adapters.portable.form import Capability
@@ -26,9 +27,6 @@ from runfold.rollout.targets import Target
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Api, RunfoldError
 from runfold.workflows import CannotResumeError
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
 
 OWN_ID: Final = re.compile(rf"[a-z_]*{MADE_UP}((?:[0-9a-f]{{2}})+)")
 _CONTRACT: Final = ("output_schema", "max_output_tokens")
@@ -130,7 +128,7 @@ def id_for(run_id: str, call_id: str) -> str:
 
 
 def unchained(
-    ledger: "Ledger", entry: OpenEntry, api: str, body: Json, host: str | None, bundles: list[Bundle]
+    ledger: Ledger, entry: OpenEntry, api: str, body: Json, host: str | None, bundles: list[Bundle]
 ) -> Json | None:
     """Returns the body with the conversation in place of the id that it continues, unless `host` gave that reply.
 

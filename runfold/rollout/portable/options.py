@@ -99,8 +99,8 @@ def conflicts(form: PortableForm, request: Request, rendered: Json, options: Jso
     if _is_set(options, form.tools_at) and (place or objects(tools) != tools):
         yield f"The option {form.tools_at}{place} would replace the request's tools. Give it as a plain list of tables."
     for tool in objects(tools):
-        if (capability := capability_of(tool)) and capability not in request.capabilities:
-            yield f"A tool in the options uses {capability}. Name that among the request's capabilities."
+        if (used := capability_of(tool)) and used not in request.capabilities:
+            yield f"A tool in the options uses {used}. Name that among the request's capabilities."
         declared = objects(tool.get("function_declarations") or tool.get("functionDeclarations"))
         names = [dig(each, "name") for each in (tool, tool.get("function"), *declared)]
         for spec in (each for each in request.tools if each.name in names):

@@ -48,22 +48,21 @@ def caveats(request: Request, target: Target) -> list[str]:
 def render(request: Request, target: Target) -> dict[str, Any]:
     """Returns the arguments of the SDK's method. Raises `UnsupportedError`."""
     messages, faults = arranged(request.messages, continues=request.continues is not None)
-    form, items = portable_form(target.api), own_items(request.messages, target.api)
-    judged = request if items else request.model_copy(update={"messages": tuple(messages)})
-    if reasons := unsupported(judged, target) + faults:
-        raise UnsupportedError(reasons)
-    arguments = _arguments(request, target, () if items else messages)
-    return arguments | {form.key: [*arguments.get(form.key, ()), *items]} if items else arguments
+    if not (items := own_items(request.messages, target.api)):
+        return _arguments(request.model_copy(update={"messages": tuple(messages)}), target, messages, faults)
+    arguments, key = _arguments(request, target, faults=faults), portable_form(target.api).key
+    return arguments | {key: [*arguments.get(key, ()), *items]}
 
 
 def settings(request: Request, target: Target) -> Json:
     """Returns the arguments other than the conversation."""
-    if reasons := unsupported(request.model_copy(update={"messages": ()}), target):
+    arguments = _arguments(request.model_copy(update={"messages": ()}), target)
+    return {name: value for name, value in arguments.items() if name != portable_form(target.api).key}
+
+
+def _arguments(request: Request, target: Target, messages: Sequence[Message] = (), faults: Sequence[str] = ()) -> Json:
+    if reasons := [*unsupported(request, target), *faults]:
         raise UnsupportedError(reasons)
-    return {name: each for name, each in _arguments(request, target).items() if name != portable_form(target.api).key}
-
-
-def _arguments(request: Request, target: Target, messages: Sequence[Message] = ()) -> Json:
     form, said = portable_form(target.api), request.model_copy(update={"messages": tuple(messages)})
     return applied(form, copy.deepcopy(form.arguments(said, target.model)), options_of(request, target))
 
@@ -113,7 +112,8 @@ def arranged(messages: Sequence[Message], *, continues: bool) -> tuple[list[Mess
     faults: list[str] = []
     taken: set[str] = set()
     asked: list[tuple[str, ToolCall]] = []
-    said = ((each.role, part) for each in messages for part in each.parts if not _is_blank(part))
+    every = ((each.role, part) for each in messages for part in each.parts)
+    said = ((role, part) for role, part in every if not isinstance(part, Text) or part.text.strip())
     for role, group in itertools.groupby(said, key=lambda each: each[0]):
         parts = [part for _, part in group]
         if role == "assistant":
@@ -132,10 +132,6 @@ def arranged(messages: Sequence[Message], *, continues: bool) -> tuple[list[Mess
     if result and result[0].tool_calls and not continues:
         faults.append("The conversation begins with a tool call. Put the user's message before it.")
     return result, faults
-
-
-def _is_blank(part: Part) -> bool:
-    return isinstance(part, Text) and not part.text.strip()
 
 
 def _with_fit_id(call: ToolCall, taken: set[str]) -> ToolCall:

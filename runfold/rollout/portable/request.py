@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError, field_serializer, field_validator, model_validator
+import jsonschema
+from pydantic import Field, JsonValue, PlainSerializer, ValidationError, field_validator, model_validator
 from pydantic.functional_validators import AfterValidator
 
 from runfold.producers.adapters.portable.any_form import is_portable, read_any
@@ -70,8 +71,6 @@ def checked_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
 @functools.lru_cache(maxsize=256)
 def _check_schema(text: str) -> None:
     """It is cached, since a check takes milliseconds and a workflow uses the same few schemas in every run."""
-    import jsonschema
-
     schema = json.loads(text)
     try:
         jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator).check_schema(schema)
@@ -125,7 +124,7 @@ class Request(Value):
     parallel_tool_calls: bool = True
     stop: tuple[str, ...] = ()
     max_output_tokens: int | None = Field(default=None, ge=1)
-    capabilities: frozenset[Capability] = frozenset()
+    capabilities: Annotated[frozenset[Capability], PlainSerializer(sorted, list[str], "json")] = frozenset()
     options: dict[Api, dict[str, JsonValue]] = {}
     """Arguments of the SDK's method, by API. They go on top of the target's."""
     continues: Held | None = None
@@ -150,10 +149,6 @@ class Request(Value):
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"Two tools are named {twice}. Give each name once.")
         return tools
-
-    @field_serializer("capabilities", when_used="json")
-    def _sorted(self, capabilities: frozenset[Capability]) -> list[str]:
-        return sorted(map(str, capabilities))
 
     @property
     def media(self) -> list[Media]:

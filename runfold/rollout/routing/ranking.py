@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from runfold.ledger import Ledger
 from runfold.producers.adapters.registry import portable_form
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.rollout.manifest import BOUNDARIES, DATA_TERMS, Manifest, Requirement
@@ -14,9 +15,6 @@ from runfold.rollout.portable.request import HELD_BY_PROVIDER
 from runfold.rollout.targets import Clients
 from runfold.rollout.verifying.records import TEXT, Observation, Status, declarations, observations
 from runfold.schemas import RunfoldError
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
 
 _TOOLS: Final = (Capability.HOSTED_SEARCH, Capability.CODE_EXECUTION, Capability.MANAGED_AGENTS)
 _FACTS: Final = {Capability.SERVER_STATE: "state_owner.provider"} | {each: f"tools.{each}" for each in _TOOLS}
@@ -51,7 +49,7 @@ class Routing:
 
 
 def route(
-    ledger: "Ledger",
+    ledger: Ledger,
     manifest: Manifest,
     request: Request | None = None,
     *,

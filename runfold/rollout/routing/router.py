@@ -3,11 +3,12 @@
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Final, TypeVar, Unpack
+from typing import Final, TypedDict, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
 from anyio.to_thread import run_sync
 
+from runfold.ledger import Ledger
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.failover import failing_over
 from runfold.producers.recording.request import SanitizedRequest
@@ -15,7 +16,6 @@ from runfold.projections.views.models import RunView
 from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request
-from runfold.rollout.portable.client import SendOptions
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.loop import with_tools_of
 from runfold.rollout.portable.request import HELD_BY_PROVIDER
@@ -27,11 +27,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Reason, RunfoldError, State
 from runfold.schemas.names import MAX_LABEL_CHARS
 from runfold.workflows import CannotResumeError
-from runfold.workflows.guard import contracts_of
-from runfold.workflows.hosted.policy import hosted_policy_of
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
+from runfold.workflows.loop.reading import OnText
 
 logger: Final = logging.getLogger("runfold")
 
@@ -41,12 +37,12 @@ _OF_THE_REQUEST: Final = (ErrorKind.INVALID_REQUEST, ErrorKind.TOO_LONG)
 _Result = TypeVar("_Result", Reply, Outcome)
 
 
-class RouteOptions(SendOptions, total=False):
+class RouteOptions(TypedDict, total=False):
+    """Those of `portable`'s function of the same name. With `target`, that one is checked and no other is tried."""
+
     target: str | None
-    """That one is checked, and no other is tried."""
-
-
-class LoopOptions(RouteOptions, total=False):
+    stream: bool
+    on_text: OnText | None
     max_turns: int
 
 
@@ -56,7 +52,7 @@ class Router:
     They raise `NoRouteError` if no target may be asked, and return the last target's failure if no other may be.
     """
 
-    def __init__(self, ledger: "Ledger", manifest: Manifest, clients: Clients | None = None) -> None:
+    def __init__(self, ledger: Ledger, manifest: Manifest, clients: Clients | None = None) -> None:
         self._ledger, self._manifest, self._clients = ledger, manifest, clients or Clients(ledger)
         self._used: WeakKeyDictionary[OpenEntry, str] = WeakKeyDictionary()
 
@@ -69,11 +65,11 @@ class Router:
     async def asend(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
         return await _Failover(self, run, request, options).aask(portable.asend)
 
-    def converse(self, run: Run, request: Request, **options: Unpack[LoopOptions]) -> Outcome:
+    def converse(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Outcome:
         """After a failover the conversation begins again from `request`, so read tools may run again."""
         return _Failover(self, run, with_tools_of(run, request), options).ask(portable.converse)
 
-    async def aconverse(self, run: Run, request: Request, **options: Unpack[LoopOptions]) -> Outcome:
+    async def aconverse(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Outcome:
         return await _Failover(self, run, with_tools_of(run, request), options).aask(portable.aconverse)
 
 
@@ -81,7 +77,7 @@ class _Failover:
     """Takes one request through the ranked targets. `_plan` and `_move_on` may wait for the ledger."""
 
     def __init__(self, router: Router, run: Run, request: Request, options: RouteOptions) -> None:
-        self._router, self._ledger, self._manifest = router, router._ledger, router._manifest
+        self._router, self._manifest, self._runtime = router, router._manifest, runtime_of(run)
         self._run, self._entry, self._request = run, open_entry_of(run), request
         self._options, self._only = options, options.pop("target", None)
         self._name, self._is_async, self._has_emitted_text = "", False, False
@@ -104,7 +100,7 @@ class _Failover:
         while True:
             with self._attempt() as target:
                 result = function(self._run, self._router._clients, target, self._request, **self._options)
-            if not ((outage := self._outage_in(result)) and self._move_on(outage)):
+            if (outage := self._outage_in(result)) is None or not self._move_on(outage):
                 return result
 
     async def aask(self, function: Callable[..., Awaitable[_Result]]) -> _Result:
@@ -113,7 +109,7 @@ class _Failover:
         while True:
             with self._attempt() as target:
                 result = await function(self._run, self._router._clients, target, self._request, **self._options)
-            if not ((outage := self._outage_in(result)) and await run_sync(self._move_on, outage)):
+            if (outage := self._outage_in(result)) is None or not await run_sync(self._move_on, outage):
                 return result
 
     def _plan(self) -> str:
@@ -122,12 +118,12 @@ class _Failover:
         if previous in ranked and self._has_client(previous):
             return previous
         if previous and ranked:
-            if reasons := self._reasons_to_stay(view := self._view()):
+            if reasons := self._reasons_to_stay(view := self._runtime.view(self._run.run_id)):
                 unlisted = ["It is not the target that was asked for, or has left the manifest."]
                 why = {previous: self._rejected.get(previous, unlisted)}
                 raise NoRouteError(f"The run cannot leave {previous}. {' '.join(reasons)}", why)
             if not self._request.messages:  # A target is judged by what it would get, which has no other's signatures.
-                history = RunHistory(runtime_of(self._ledger).tool_context, view)
+                history = RunHistory(self._runtime.tool_context, view)
                 ranked = self._ranked(moved := history.resumed(self._request))
                 if moved.messages[-1].role == "user" or moved.messages[-1].tool_calls:
                     self._request, self._replaces = moved, history.replaced_by(self._request)
@@ -175,7 +171,7 @@ class _Failover:
             raise NoRouteError("The request names its target.")
         request = self._request
         if ranked := self._ranked(request):
-            view = self._view()
+            view = self._runtime.view(self._run.run_id)
             reasons = [f"The request needs {each}." for each in sorted(request.capabilities & HELD_BY_PROVIDER)]
             if view.state == State.CANCELLED or view.reason == Reason.UNKNOWN_EVENT or self._entry.stopped_by:
                 reasons.append("The run has been stopped.")
@@ -183,7 +179,7 @@ class _Failover:
                 reasons.append("Part of the reply has reached the application.")
             reasons += self._reasons_to_stay(view)
             if not reasons and (not request.messages or request.messages[-1].tool_calls):  # The ledger has more.
-                history = RunHistory(runtime_of(self._ledger).tool_context, view)
+                history = RunHistory(self._runtime.tool_context, view)
                 reasons, self._request = history.lost_by(request), history.resumed(request)
                 ranked = self._ranked(self._request)
             if reasons:
@@ -201,8 +197,7 @@ class _Failover:
     def _reasons_to_stay(self, view: RunView) -> list[str]:
         is_required = self._manifest.required.state_owner == "provider"
         required = ["The workflow requires the provider to hold its state."] if is_required else []
-        guarded = {*contracts_of(self._run.tools), *self._entry.entry.output_tools}
-        return required + reasons_to_stay(self._ledger, view, self._sent, hosted_policy_of(self._entry), guarded)
+        return required + reasons_to_stay(self._run, view, self._sent)
 
     def _previous(self) -> str | None:
         """Returns the target that the run has used. Only one that can have effects, or resumes, waits for the fold."""
@@ -210,15 +205,12 @@ class _Failover:
         if not (may_have_earlier_entries(run) or self._entry.turns):
             return None
         waits = self._entry.entry.consequential or run.tools or not request.messages or request.continues
-        view = self._view() if waits else self._ledger.view(run.run_id)
+        view = self._runtime.view(run.run_id) if waits else self._router._ledger.view(run.run_id)
         if view is None or not view.calls:
             return None
         named = {(each.api.value, each.model): name for name, each in reversed(self._manifest.targets.items())}
         used = (named.get((call.api or "", call.requested_model or "")) for call in reversed(view.calls))
         return view.labels.get(_TARGET) or next(filter(None, used), None)
-
-    def _view(self) -> RunView:
-        return self._ledger.wait(self._run.run_id, self._ledger.settings.log_timeout)
 
     def _has_client(self, name: str) -> bool:
         try:

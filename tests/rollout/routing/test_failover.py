@@ -6,6 +6,7 @@ import pytest
 from runfold import Ledger
 from runfold.rollout.portable import Audio, Message, Request, ToolOutput, ToolSpec
 from runfold.rollout.routing import NoRouteError
+from runfold.runtime.access import runtime_of
 from runfold.testing import HttpError, Reply, ToolCall, WebSearch
 from runfold.workflows import HostedPolicy
 from tests.log.kafka.support import Worker, settings_for
@@ -298,7 +299,7 @@ def test_on_kafka_it_moves_only_while_the_log_can_be_read(world, kafka, topic_pr
     with Ledger(settings) as ledger:
         world = World(ledger, world.provider, tmp_path).write()
         assert world.route().ranked == ["gpt", "claude"]
-        ledger.settings = settings.model_copy(update={"log_timeout": 0.5})
+        runtime_of(ledger).settings = settings.model_copy(update={"log_timeout": 0.5})
         with enter(world, run_id=None) as run:
             assert call(world, run, "send").state == "failed"
     assert world.asked() == ["gpt", "claude", "gpt"]
