@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from runfold.rollout.evaluation.decisions import Decision as Decision
     from runfold.rollout.evaluation.decisions import decide as decide
     from runfold.rollout.manifest import Manifest as Manifest
-    from runfold.rollout.routing import NoRouteError as NoRouteError
-    from runfold.rollout.routing import Router as Router
-    from runfold.rollout.routing import route as route
+    from runfold.rollout.routing.ranking import NoRouteError as NoRouteError
+    from runfold.rollout.routing.ranking import route as route
+    from runfold.rollout.routing.router import Router as Router
     from runfold.rollout.stages.application import Served as Served
     from runfold.rollout.stages.application import Session as Session
     from runfold.rollout.stages.rollout import Rollout as Rollout

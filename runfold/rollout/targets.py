@@ -79,10 +79,8 @@ class Clients:
         if (key := (name, target.provider, target.api_revision, is_async)) not in self._made:
             upstreams = self._upstreams or Upstreams.from_environment()
             if name not in upstreams:
-                variable = f"RUNFOLD_UPSTREAM_{name.upper().replace('-', '_')}_URL"
-                raise TargetError(
-                    f"There is no upstream {name!r} in settings. {choices(name, upstreams)} A new one needs {variable}."
-                )
+                remedy = f"A new one needs RUNFOLD_UPSTREAM_{name.upper().replace('-', '_')}_URL."
+                raise TargetError(f"There is no upstream {name!r} in settings. {choices(name, upstreams)} {remedy}")
             self._made[key] = self._new(target, upstreams[name], is_async)
         return self._made[key]
 

@@ -18,11 +18,11 @@ def route(folder: Folder = Path(), as_json: options.Json = False) -> None:
     It goes by what `runfold verify` recorded, and sends nothing. It exits with 1 if every target is rejected.
     """
     from runfold.ledger import Ledger
-    from runfold.rollout import Manifest, routing
+    from runfold.rollout import Manifest, route
 
     manifest = Manifest.load(folder)
     with Ledger() as ledger:
-        found = routing.route(ledger, manifest)
+        found = route(ledger, manifest)
     if as_json:
         terminal.print_json({"workflow": manifest.workflow, **dataclasses.asdict(found)})
     else:

@@ -13,7 +13,7 @@ from runfold.rollout.evaluation import store
 from runfold.rollout.evaluation.results import Availability, DecisionRecord, LayerException, LongText, ShortText
 from runfold.rollout.evaluation.staleness import outdated
 from runfold.rollout.manifest import Manifest, checked_url
-from runfold.rollout.routing import route
+from runfold.rollout.routing.ranking import route
 from runfold.rollout.stages.drift import as_served
 from runfold.rollout.stages.state import RolloutError
 from runfold.rollout.targets import Clients

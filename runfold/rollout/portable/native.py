@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Final
 
+from pydantic.alias_generators import to_snake
+
 from runfold.consumers.jobs.owners import creator_of
 from runfold.ledger import Ledger
 from runfold.producers.adapters import Route
@@ -16,12 +18,11 @@ from runfold.producers.adapters.portable.reply_writer import MADE_UP
 from runfold.producers.adapters.portable.settings import settings_of
 from runfold.producers.adapters.portable.transcript import Transcript
 from runfold.producers.adapters.registry import conversation_form, portable_form
-from runfold.producers.adapters.wire.shapes import Json
+from runfold.producers.adapters.wire.shapes import Json, dig
 from runfold.producers.recording.entry import OpenEntry
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.portable.history import RunHistory
-from runfold.rollout.portable.options import REMOVE, at, nested, overlaid, used_by
-from runfold.rollout.portable.renderer import options_of, render, settings, unsupported
+from runfold.rollout.portable.renderer import REMOVE, at, nested, options_of, render, settings, unsupported, used_by
 from runfold.rollout.portable.request import Request, UnsupportedError, refusing
 from runfold.rollout.targets import Target
 from runfold.runtime.access import runtime_of
@@ -86,7 +87,7 @@ def patched(
         for changes in _changes(given, bundle):
             if is_body and (names := form.outside_body(changes)):
                 raise UnsupportedError([f"The option {name} is no part of a request's body." for name in names])
-            result = overlaid(result, form.body(changes) if is_body else changes)
+            result = _overlaid(result, form.body(changes) if is_body else changes)
     return given if result is unchanged else result
 
 
@@ -120,6 +121,26 @@ def _changes(given: Json, bundle: Bundle) -> Iterator[Json]:
     options = options_of(own, bundle.target)
     yield from (nested(path, None) for path in options.pop(REMOVE, ()))
     yield options
+
+
+def _overlaid(given: Json, changes: Json) -> Json:
+    """Returns an application's arguments with these changes, or `given` itself if they change nothing.
+
+    None removes a key, tools are added once, and a key keeps the spelling that it has: Google takes two.
+    """
+    result, spellings = dict(given), {to_snake(key): key for key in given}
+    for name, value in changes.items():
+        had = given.get(key := spellings.get(to_snake(name), name))
+        if isinstance(value, dict) and (isinstance(had, dict) or any(each is None for each in value.values())):
+            if dig(had, "type") == value.get("type", dig(had, "type")):  # Tables of two types have other keys.
+                value = _overlaid(had, value) if isinstance(had, dict) else _overlaid({}, value) or had
+        elif name == "tools" and had:
+            value = [*had, *(tool for tool in value if tool not in had)]
+        if value is None and had is not None:
+            del result[key]
+        elif value is not None:
+            result[key] = value
+    return given if result == given else result
 
 
 def id_for(run_id: str, call_id: str) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Final, Literal, Self
@@ -145,9 +146,8 @@ class Request(Value):
     @field_validator("tools")
     @classmethod
     def _named_once(cls, tools: tuple[ToolSpec, ...]) -> tuple[ToolSpec, ...]:
-        names = [tool.name for tool in tools]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"Two tools are named {twice}. Give each name once.")
+        if twice := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
+            raise ValueError(f"Two tools are named {twice[0]}. Give each name once.")
         return tools
 
     @property

@@ -9,6 +9,7 @@ from runfold.producers.recording.offered_tools import OfferedTool, approvals_in,
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.projections.views.models import CallView, RunView
 from runfold.replay.playback.recording import parsed
+from runfold.rollout.manifest import Manifest
 from runfold.run import Run, open_entry_of
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Access, Kind, Reason, State, ToolStatus
@@ -22,9 +23,11 @@ _TURNED_AWAY: Final = frozenset(range(400, 500)) - {408, 424, 499}
 _MOST_RUNS: Final = 100
 
 
-def reasons_to_stay(run: Run, whole: RunView, sent: Mapping[str, SanitizedRequest]) -> list[str]:
+def reasons_to_stay(run: Run, whole: RunView, manifest: Manifest, sent: Mapping[str, SanitizedRequest]) -> list[str]:
     """Returns why, by all its entries and children. `sent` holds requests by call id, as the log may keep no bodies."""
     reasons, waiting, seen = [], [whole], {run.run_id}
+    if manifest.required.state_owner == "provider":
+        reasons.append("The workflow requires the provider to hold its state.")
     while waiting:
         view = waiting.pop()
         found = [*_application_reasons(run, view), *_provider_reasons(run, view, sent)]

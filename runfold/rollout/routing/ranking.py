@@ -62,9 +62,11 @@ def route(
 
     What the request uses is required too. `any_host` is for rehearsals, whose provider has another port each time.
     """
-    clients = clients or Clients(ledger)
+    clients, asked = clients or Clients(ledger), request or Request()
+    uses = {"structured_output": asked.output_schema is not None, "tools.application": asked.tools, "streaming": stream}
+    used = [TEXT, *_facts_of(asked.modalities, asked.capabilities), *(fact for fact in uses if uses[fact])]
     required = {each.fact: each for each in manifest.requirements if each.level == "required"}
-    required |= {fact: Requirement(fact, "required") for fact in _used_by(request or Request(), stream)}
+    required |= {fact: Requirement(fact, "required") for fact in used}
     preferred = [each for each in manifest.requirements if each.level == "preferred"]
     rejected, choices, scores = {}, {}, {}
     for name, target in manifest.targets.items():
@@ -75,7 +77,7 @@ def route(
             reasons.append(f"It was verified {where}, which says nothing of {host or 'a real one'}.")
         facts = known.facts if known and not reasons else declarations(manifest, name)
         reasons += _unmet(manifest, name, facts, required.values(), now).values()
-        reasons += _storing_conflicts(manifest, name, request or Request())
+        reasons += _storing_conflicts(manifest, name, asked)
         if request and manifest.declared[name].is_agent and Capability.MANAGED_AGENTS not in request.capabilities:
             reasons.append("It is an agent, and the request does not ask for managed_agents.")
         reasons += unsupported(request, target) if request else []
@@ -101,12 +103,6 @@ def data_objections(manifest: Manifest, name: str) -> list[str]:
 def _facts_of(modalities: Iterable[str], capabilities: Iterable[Capability]) -> list[str]:
     kinds = [f"modalities.{each}" for each in sorted(modalities)]
     return kinds + [_FACTS.get(each, str(each)) for each in sorted(capabilities)]
-
-
-def _used_by(request: Request, stream: bool) -> list[str]:
-    has_schema = request.output_schema is not None
-    uses = {"structured_output": has_schema, "tools.application": request.tools, "streaming": stream}
-    return [TEXT, *_facts_of(request.modalities, request.capabilities), *(fact for fact in uses if uses[fact])]
 
 
 def _storing_conflicts(manifest: Manifest, name: str, request: Request) -> Iterator[str]:

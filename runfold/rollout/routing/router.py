@@ -12,10 +12,8 @@ from runfold.ledger import Ledger
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.failover import failing_over
 from runfold.producers.recording.request import SanitizedRequest
-from runfold.projections.views.models import RunView
-from runfold.rollout import portable
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request
+from runfold.rollout.portable import ErrorKind, Outcome, Reply, Request, aconverse, asend, converse, send
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.loop import with_tools_of
 from runfold.rollout.portable.request import HELD_BY_PROVIDER
@@ -60,17 +58,17 @@ class Router:
         return route(self._ledger, self._manifest, request, clients=self._clients, stream=stream)
 
     def send(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
-        return _Failover(self, run, request, options).ask(portable.send)
+        return _Failover(self, run, request, options).ask(send)
 
     async def asend(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
-        return await _Failover(self, run, request, options).aask(portable.asend)
+        return await _Failover(self, run, request, options).aask(asend)
 
     def converse(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Outcome:
         """After a failover the conversation begins again from `request`, so read tools may run again."""
-        return _Failover(self, run, with_tools_of(run, request), options).ask(portable.converse)
+        return _Failover(self, run, with_tools_of(run, request), options).ask(converse)
 
     async def aconverse(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Outcome:
-        return await _Failover(self, run, with_tools_of(run, request), options).aask(portable.aconverse)
+        return await _Failover(self, run, with_tools_of(run, request), options).aask(aconverse)
 
 
 class _Failover:
@@ -118,7 +116,8 @@ class _Failover:
         if previous in ranked and self._has_client(previous):
             return previous
         if previous and ranked:
-            if reasons := self._reasons_to_stay(view := self._runtime.view(self._run.run_id)):
+            view = self._runtime.view(self._run.run_id)
+            if reasons := reasons_to_stay(self._run, view, self._manifest, self._sent):
                 unlisted = ["It is not the target that was asked for, or has left the manifest."]
                 why = {previous: self._rejected.get(previous, unlisted)}
                 raise NoRouteError(f"The run cannot leave {previous}. {' '.join(reasons)}", why)
@@ -177,7 +176,7 @@ class _Failover:
                 reasons.append("The run has been stopped.")
             if self._has_emitted_text:
                 reasons.append("Part of the reply has reached the application.")
-            reasons += self._reasons_to_stay(view)
+            reasons += reasons_to_stay(self._run, view, self._manifest, self._sent)
             if not reasons and (not request.messages or request.messages[-1].tool_calls):  # The ledger has more.
                 history = RunHistory(self._runtime.tool_context, view)
                 reasons, self._request = history.lost_by(request), history.resumed(request)
@@ -193,11 +192,6 @@ class _Failover:
         found = self._router.route(request, stream=self._options.get("stream", False))
         self._rejected = {name: why for name, why in found.rejected.items() if self._only in (None, name)}
         return [name for name in found.ranked if self._only in (None, name) and name not in self._left]
-
-    def _reasons_to_stay(self, view: RunView) -> list[str]:
-        is_required = self._manifest.required.state_owner == "provider"
-        required = ["The workflow requires the provider to hold its state."] if is_required else []
-        return required + reasons_to_stay(self._run, view, self._sent)
 
     def _previous(self) -> str | None:
         """Returns the target that the run has used. Only one that can have effects, or resumes, waits for the fold."""

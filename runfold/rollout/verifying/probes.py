@@ -15,7 +15,7 @@ from runfold.producers.recording.offered_tools import common_name
 from runfold.projections.views.models import CallView
 from runfold.rollout import portable
 from runfold.rollout.portable import Audio, Capability, Document, ErrorKind, Image, Message, Request, ToolOutput
-from runfold.rollout.portable.options import at, merged, nested, used_by
+from runfold.rollout.portable.renderer import at, merged, nested, used_by
 from runfold.rollout.targets import Clients, Target
 from runfold.rollout.verifying import samples
 from runfold.rollout.verifying.records import TEXT, Status

@@ -17,6 +17,7 @@ from google.genai import types as google
 from runfold.producers.adapters.registry import conversation_form, portable_form
 from runfold.rollout.portable import Request, ToolSpec, UnsupportedError, caveats, render, unsupported
 from runfold.rollout.portable.native import application_instructions, patched, translated
+from runfold.rollout.portable.renderer import merged, nested
 from runfold.testing import Reply
 from runfold.testing import ToolCall as Asks
 from runfold.testing import render as scripted
@@ -396,6 +397,33 @@ def test_a_patch_merges_options_in_the_spelling_that_it_finds():
     assert changed == {"top_p": 0.5, "seed": 3, "thinkingConfig": {"thinkingLevel": "LOW"}}
     changed = patched({"model": "m", "contents": "Hi", "config": google.GenerateContentConfig(seed=3)}, new)
     assert changed["config"] == {"seed": 3, **options["config"]}
+
+
+@pytest.mark.parametrize(
+    ("api", "path", "value", "kept"),
+    [
+        (RESPONSES, "temperature", 0.5, {"top_p": 0.5}),
+        (CHAT, "temperature", 0.5, {"top_p": 0.5}),
+        (MESSAGES, "thinking", {"type": "adaptive"}, {"service_tier": "auto"}),
+        (INTERACTIONS, "generation_config.thinking_level", "low", {"generation_config": {"seed": 1}}),
+        (GENERATE, "config.top_p", 0.5, {"config": {"seed": 1}}),
+    ],
+)
+def test_a_bundle_can_remove_an_option_that_tunes_the_model(api, path, value, kept):
+    hi = Request(messages="Hi")
+    before, after = render(hi, at(api, **merged(kept, nested(path, value)))), render(hi, at(api, **kept))
+    new = bundle(api).model_copy(update={"target": at(api, remove=[path])})
+
+    assert patched(before, new) == after != before
+    assert patched(sent(api, before), new, is_body=True) == sent(api, after)
+    assert patched(plain := render(hi, at(api)), new) is plain
+    assert render(hi, new.target) == plain
+
+
+@pytest.mark.parametrize("paths", [["store"], ["messages"], ["temprature"], "temperature", [1]])
+def test_no_other_option_can_be_removed(paths):
+    with pytest.raises(UnsupportedError, match="only list those that tune"):
+        patched({"model": "m", "messages": []}, bundle(CHAT, rendering={"openai": {"options": {"remove": paths}}}))
 
 
 def test_an_option_of_another_type_replaces_its_table_and_tools_are_added_once():

@@ -12,7 +12,6 @@ from runfold.rollout.portable import (
     Audio,
     Capability,
     Document,
-    Held,
     Image,
     Message,
     Request,
@@ -23,6 +22,7 @@ from runfold.rollout.portable import (
     supported,
     unsupported,
 )
+from runfold.rollout.portable.request import Held
 from tests.apis import SDK_APIS
 from tests.rollout.portable.samples import (
     AUDIO,

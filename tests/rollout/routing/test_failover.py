@@ -4,8 +4,8 @@ import contextlib
 import pytest
 
 from runfold import Ledger
+from runfold.rollout import NoRouteError
 from runfold.rollout.portable import Audio, Message, Request, ToolOutput, ToolSpec
-from runfold.rollout.routing import NoRouteError
 from runfold.runtime.access import runtime_of
 from runfold.testing import HttpError, Reply, ToolCall, WebSearch
 from runfold.workflows import HostedPolicy
@@ -93,11 +93,18 @@ def stayed(world, asked=("gpt",)):
     return view.labels["route.stayed"]
 
 
-def test_not_once_text_has_been_handed_on(world):
+@pytest.mark.parametrize("method", ["send", "asend", "converse", "aconverse"])
+def test_not_once_text_has_been_handed_on(world, method):
+    heard = []
+
+    async def hear(text):
+        heard.append(text)
+
     world.write("streaming = true").verified().provider.script(Reply("It", cut=True))
     with enter(world) as run:
-        call(world, run, "send", stream=True, on_text=[].append)
+        call(world, run, method, stream=True, on_text=hear if method.startswith("a") else heard.append)
     assert "reached the application" in stayed(world)
+    assert "".join(heard) == "It"
 
 
 def test_after_a_read_it_moves_and_the_write_happens_once(world, shop):

@@ -1,7 +1,7 @@
 import pytest
 
+from runfold.rollout import NoRouteError
 from runfold.rollout.portable import Audio, Message, Request
-from runfold.rollout.routing import NoRouteError
 
 
 def declare(name, **facts):

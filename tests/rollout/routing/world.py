@@ -1,7 +1,6 @@
 """A workflow's folder, and a scripted provider that passes every probe."""
 
-from runfold.rollout import Clients, Manifest
-from runfold.rollout.routing import Router, route
+from runfold.rollout import Clients, Manifest, Router, route
 from runfold.rollout.verifying.records import TEXT, record
 from runfold.rollout.verifying.scripted import ProbeResponder
 from runfold.rollout.verifying.verifier import verify
