@@ -68,7 +68,7 @@ def test_a_rude_candidate_with_perfect_states_is_rejected(ledger, workflow):
 
 
 def test_pairs_are_of_one_fixture_and_repeat(ledger, workflow):
-    body = "return run.view.run_id.replace('-c', '-b') == other.view.run_id"
+    body = "return '-b'.join(run.view.run_id.rsplit('-c', 1)) == other.view.run_id"
     found = judged(workflow, FUNCTION + "pair = true", body).evaluate(ledger, repeats=2)
     assert [each.score("polite").value for each in found.of("candidate")] == [1] * 4
     assert (found.verdict, [each.scores for each in found.of("baseline")]) == ("passed", [{}] * 4)
