@@ -1,6 +1,5 @@
 """The thread that sends a ledger's notifications. Nothing else ever waits for the receiver, but `close`."""
 
-import contextlib
 import logging
 import threading
 import time
@@ -16,7 +15,7 @@ from runfold.projections.store.notification_tables import notifier
 from runfold.projections.store.notifications import KEPT, KEPT_DAYS, queue
 from runfold.schemas import RunfoldError
 from runfold.settings import Settings
-from runfold.util.process import idle_for_ever
+from runfold.util.process import start_daemon, turns
 
 logger: Final = logging.getLogger("runfold")
 
@@ -57,10 +56,7 @@ class Notifier:
         with self._starting:
             if not (self._is_wanted or self._closing.is_set()):
                 self._is_wanted = True
-                thread = threading.Thread(target=self._run, name="runfold-notifier", daemon=True)
-                with contextlib.suppress(RuntimeError):  # The interpreter is exiting, and `close` will send.
-                    thread.start()
-                    self._thread = thread
+                self._thread = start_daemon("runfold-notifier", self._run)  # Without one, `close` will send.
 
     def close(self) -> None:
         """Sends what is queued, for up to `CLOSE_S`. The rest is left to the next process."""
@@ -75,13 +71,8 @@ class Notifier:
             self._try_turn(is_last=True)
 
     def _run(self) -> None:
-        closing = self._closing
-        while not closing.is_set():
-            began = time.thread_time()
+        for _ in turns(lambda: self._closing, self._every or LOOK_EVERY_S):
             self._try_turn(is_last=False)
-            closing.wait(max(self._every or LOOK_EVERY_S, min(20 * (time.thread_time() - began), 5)))
-            if closing is not self._closing:
-                idle_for_ever()
         self._try_turn(is_last=True)
 
     def _try_turn(self, *, is_last: bool) -> None:

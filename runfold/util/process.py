@@ -4,6 +4,8 @@ import atexit
 import os
 import signal
 import threading
+import time
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Final, Protocol
 
@@ -69,6 +71,30 @@ def _on_exit() -> None:
 def idle_for_ever() -> None:
     """Blocks a thread that finds itself in a forked child, as a greenlet does. If it ended, `threading` would raise."""
     threading.Event().wait()
+
+
+def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread | None:
+    """Returns the started thread, or None if the interpreter is exiting."""
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
+
+
+def turns(closing_now: Callable[[], threading.Event], every: float) -> Iterator[None]:
+    """Paces a background thread until its owner closes. A costly turn earns a longer pause, of up to 5 seconds.
+
+    The owner replaces its event in a forked child, where a greenlet that has survived then stops.
+    """
+    closing = closing_now()
+    while not closing.is_set():
+        began = time.thread_time()
+        yield
+        closing.wait(max(every, min(20 * (time.thread_time() - began), 5)))
+        if closing is not closing_now():
+            idle_for_ever()
 
 
 def _before_fork() -> None:

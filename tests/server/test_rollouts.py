@@ -6,7 +6,6 @@ import uuid
 import pytest
 
 import infra
-from runfold.cli.render.rollout import print_status
 from runfold.consumers.inline import folding
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.sides import side_of
@@ -101,7 +100,7 @@ def test_shadows_are_compared_with_the_runs_that_they_shadowed(world):
     assert scores["polite.error"]["categories"] == {"not_captured": 1}
 
 
-def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, monkeypatch, capsys):
+def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, monkeypatch):
     sides = read(world, "rollout/figures")["sides"]
     runs = world.ledger.runs(workflow="refunds", limit=12)
     for side, role in (("stable", "stable"), ("candidate", "canary")):
@@ -110,14 +109,9 @@ def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, mo
         assert (sides[side]["runs"], stars["judge"]) == (len(orders), None)
         assert stars["mean"] == pytest.approx(sum(orders) / len(orders))
 
-    status = world.rollout.status()
-    assert status.sides.model_dump(mode="json") == sides
-    print_status(status, as_json=False)
-    assert "stars (users' feedback), mean" in capsys.readouterr().out
-
     monkeypatch.setattr(traffic, "MAX_STABLE_RUNS", 1)
     latest = next(place for place, run in enumerate(runs) if run.labels["rollout.role"] == "stable")
-    capped = world.rollout.status().sides
+    capped = traffic.Sides.model_validate(read(world, "rollout/figures")["sides"])
     assert (capped.since, capped.stable.runs, capped.candidate.runs) == (runs[latest].started_at, 1, latest)
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Final
 from runfold.cli.output import phrases, terminal
 from runfold.cli.output.layout import Column, field, table
 from runfold.cli.output.phrases import listed
-from runfold.cli.render.sides import print_sides
 
 if TYPE_CHECKING:
     from runfold.rollout import Rollout
@@ -38,8 +37,6 @@ def print_status(status: "RolloutStatus", as_json: bool) -> None:
         field("stopped", (_bundle(stopped), "red"))
     if status.stage:
         _print_stage(status, status.stage)
-    if status.sides:
-        print_sides(status.sides)
 
 
 def _print_stage(status: "RolloutStatus", stage: "Stage") -> None:

@@ -1,15 +1,19 @@
-"""The operator's side of a rollout: its actions, and the report of its status."""
+"""The operator's side of a rollout: its actions, the evidence that they need, and its status."""
 
 import contextlib
 import heapq
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Final
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final
 
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle, schemas_of, tool_changes
+from runfold.rollout.evaluation import outdated
+from runfold.rollout.evaluation.decisions import Decision, check_layers
+from runfold.rollout.evaluation.store import decision_for, latest_evaluation
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import Capability, ToolSpec
+from runfold.rollout.portable import Capability, ToolSpec, is_scripted
+from runfold.rollout.routing.ranking import route
 from runfold.rollout.stages.drift import Drift
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.rollback import Rollback, RollbackReport, mirror
@@ -25,18 +29,21 @@ from runfold.rollout.stages.state import (
     TrafficCriteria,
     require,
 )
-from runfold.rollout.stages.traffic import Sides, TrafficReport, sides_of, steps_of
-from runfold.rollout.stages.watcher import load_judges
+from runfold.rollout.stages.traffic import TrafficReport, await_fold, judged_runs, traffic_of
+from runfold.rollout.stages.watcher import load_judges, watch_warnings
 from runfold.rollout.targets import Clients
+from runfold.rollout.verifying.records import observations
 from runfold.util.config_files import FileError, choices
 from runfold.workflows.guard import contracts_of
-
-if TYPE_CHECKING:
-    from runfold.rollout.stages.checks import StageChecks
 
 FIRST_PERCENT: Final = {Stage.SHADOW: 10.0, Stage.READ_ONLY: 5.0, Stage.CANARY: 5.0}
 NARROW_PERCENT: Final = 25.0
 """The most that a canary may begin with."""
+_ONLY_REHEARSED: Final = "came from the scripted provider, so it vouches only for a rehearsal."
+_UNCHECKED: Final = [
+    "Whether the target was verified to meet the manifest's requirements.",
+    "Whether the bundle's file, the manifest or the policy changed since the evaluation.",
+]
 
 
 class BundleStatus(View):
@@ -70,8 +77,6 @@ class RolloutStatus(View):
     """What stands in the way of the next stage."""
     unchecked: list[str] = []
     """What a quick status could not check, for lack of the workflow's manifest."""
-    sides: Sides | None
-    """Both sides in the latest step with traffic, also after a rollback or a promotion."""
 
 
 class RolloutAdmin:
@@ -105,8 +110,15 @@ class RolloutAdmin:
         bar = TrafficCriteria(min_runs=min_runs, max_fault_percent=max_fault_percent, scores=_bars(manifest, *scores))
         load_judges(self._log, manifest, self._clients, bar)
         change = self._log.change(state, "start", stage=Stage.PARITY, bar=bar, **candidate.as_logged())
-        checks = self._checks(state, manifest, candidate).for_start()
-        return self._log.append(checks.attached_to(change, f"{bundle} cannot start."), actor, reason)
+        candidate, stable = Drift(self._log).current(candidate), self._as_served(state.releases[-1])
+        change.evidence["layers"] = ", ".join(changed := candidate.changed_from(stable))
+        objections = list(self._check_parity(manifest, candidate, [], change.evidence))
+        try:  # There is no decision record yet. An evaluation will record the exception.
+            check_layers(candidate.name, stable.name, changed, Decision.found(manifest) if changed[1:] else None)
+        except RolloutError as error:
+            objections.append(str(error))
+        require(not objections, f"{bundle} cannot start.", *objections)
+        return self._log.append(change, actor, reason)
 
     def advance(self, to: Stage | str, *, actor: str, reason: str, percent: float | None = None) -> RolloutEvent:
         """Moves the candidate to the next stage, which is named so that a repeated command cannot go further."""
@@ -170,21 +182,19 @@ class RolloutAdmin:
     def status(self, *, quick: bool = False) -> RolloutStatus:
         """Returns the status, with all that stands in the way of the next stage.
 
-        With `quick` it needs no folder, leaves out `sides`, and neither waits for the worker nor objects to its lag.
+        With `quick` it needs no folder, and neither waits for the worker nor objects to its lag.
         """
         state, manifest, found = self._log.current(), None, dict[str, Any]()
         if candidate := state.candidate:
             with contextlib.suppress(FileError, RolloutError) if quick else contextlib.nullcontext():
                 manifest = self._manifest()
-            checks = self._checks(state, manifest)
+            objections, traffic = self._check_step(state, manifest, None, waits=not quick)
             try:
                 self._log.change(state, "advance", version=candidate.version, stage=candidate.stage.next)
             except RolloutError as error:
-                checks.objections += error.reasons
-            checks.for_step(candidate, waits=not quick)
-            found = {"traffic": checks.traffic, "objections": checks.objections, "unchecked": checks.unchecked}
+                objections = [*error.reasons, *objections]
+            found = {"traffic": traffic, "objections": objections, "unchecked": [] if manifest else _UNCHECKED}
             found |= {"stage": candidate.stage, "percent": candidate.percent, "bar": candidate.bar}
-        step = None if quick else next(reversed(steps_of(state).values()), None)
         return RolloutStatus(
             workflow=self._log.workflow,
             scripted=self.scripted,
@@ -194,13 +204,12 @@ class RolloutAdmin:
             previous=self._described(state, state.releases[-2]) if state.releases[1:] else None,
             stopped=[self._described(state, DeployedBundle(version)) for version in state.stopped],
             candidate=self._described(state, candidate) if candidate else None,
-            sides=sides_of(self._log, step) if step else None,
             **found,
         )
 
     def _described(self, state: RolloutState, release: DeployedBundle) -> BundleStatus:
         bundle = self._log.bundle(state, release.version)
-        serving = Drift(self._log).current(bundle) if release in (state.stable, state.candidate) else bundle
+        serving = self._as_served(release) if release in (state.stable, state.candidate) else bundle
         return BundleStatus(
             name=bundle.name,
             version=release.version,
@@ -217,11 +226,8 @@ class RolloutAdmin:
         require(state.stable, f"This ledger has no {kind} of {self._log.workflow!r}.", "See: runfold rollout adopt")
         return state
 
-    def _checks(self, state: RolloutState, manifest: Manifest | None, new: Bundle | None = None) -> "StageChecks":
-        from runfold.rollout.stages.checks import StageChecks  # Late: an application needs no probes or evaluations.
-
-        bundle = new or self._log.bundle(state, state.the_candidate.version)
-        return StageChecks(self._log, manifest, self._clients, state, bundle)
+    def _as_served(self, release: DeployedBundle) -> Bundle:
+        return Drift(self._log).current(self._log.bundle(self._log.cached(), release.version))
 
     def _step(
         self, state: RolloutState, act: RolloutAction, actor: str, reason: str, risk: str | None, **fields: Any
@@ -229,9 +235,74 @@ class RolloutAdmin:
         """Appends a change of the candidate. One with a `risk`, such as "be widened", must pass the checks."""
         change = self._log.change(state, act, version=state.the_candidate.version, **fields)
         if risk:
-            checks = self._checks(state, self._manifest()).for_step(state.the_candidate, change.capability)
-            change = checks.attached_to(change, f"{state.name_of(change.version)} cannot {risk}.")
+            objections, _ = self._check_step(state, self._manifest(), change)
+            require(not objections, f"{state.name_of(change.version)} cannot {risk}.", *objections)
         return self._log.append(change, actor, reason)
+
+    def _check_step(
+        self, state: RolloutState, manifest: Manifest | None, change: RolloutEvent | None, *, waits: bool = True
+    ) -> tuple[list[str], TrafficReport | None]:
+        """Returns every objection, so that all can be seen to at once. It adds what it read to the change."""
+        evidence, capability = (change.evidence, change.capability) if change else ({}, None)
+        candidate, behind = state.the_candidate, waits and await_fold(self._log.runtime)
+        found = [f"The latest runs are not folded, and may hold a fault. {behind}"] if behind else []
+        found += Drift(self._log).objections(self._log.bundle(state, candidate.version))
+        bundle, capabilities = self._as_served(candidate), [*candidate.capabilities, *filter(None, [capability])]
+        found += self._check_parity(manifest, bundle, capabilities, evidence) if manifest else ()
+        found += self._check_verdict(state, manifest, bundle, evidence)
+        if candidate.stage not in WITH_TRAFFIC:
+            return found, None
+        runs, warnings = judged_runs(self._log, candidate), watch_warnings(self._log, candidate.bar)
+        traffic = traffic_of(self._log, candidate, runs).model_copy(update={"warnings": warnings})
+        found += traffic.objections(candidate.bar)
+        sound = [each.outcome for each in runs if each.outcome.kind == "sound" and not self.scripted]
+        callers = (run_id for each in sound[: candidate.bar.min_runs] for run_id in each.callers)
+        if run_id := next((each for each in callers if is_scripted(self._log.ledger, each)), None):
+            found.append(f"The run {run_id} {_ONLY_REHEARSED}")
+        counts = {"sound": len(traffic.sound), "faults": len(traffic.faults), "excused": len(traffic.excused)}
+        evidence["runs"] = {"step": candidate.step, **counts, "pending": traffic.pending}
+        return found, traffic
+
+    def _check_parity(
+        self, manifest: Manifest, bundle: Bundle, enabled: list[str], evidence: dict[str, Any]
+    ) -> Iterator[str]:
+        """Checks that the target was seen to take what the manifest requires, and what this bundle's requests use."""
+        ledger, name, request = self._log.ledger, bundle.target_name, bundle.request("Hello.", capabilities=enabled)
+        if manifest.targets.get(name) != bundle.target:
+            yield f"The manifest's target {name} is no longer the bundle's. Restore it, or roll back."
+            return
+        known = observations(ledger, manifest, name, self._clients)
+        any_host = bool(known and known.scripted and self.scripted)
+        for reason in route(ledger, manifest, request, clients=self._clients, any_host=any_host).rejected.get(name, []):
+            yield f"The target {name}: {reason}"
+        if known:
+            evidence["parity"] = {"target": name, "model": known.served_model, "verified": known.at.isoformat()}
+            if known.scripted and not self.scripted:
+                yield f"The verification of {name} {_ONLY_REHEARSED}"
+
+    def _check_verdict(
+        self, state: RolloutState, manifest: Manifest | None, bundle: Bundle, evidence: dict[str, Any]
+    ) -> Iterator[str]:
+        ledger, stable = self._log.ledger, self._as_served(state.releases[-1])
+        evaluation = latest_evaluation(ledger, bundle.workflow, bundle.version, scripted=self.scripted or None)
+        if evaluation is None:
+            since = " since the tools changed, so any verdict is historical" * (bundle.version not in state.bundles)
+            yield f"{bundle.name} has no evaluation{since}. See: runfold eval"
+        else:
+            evidence["evaluation"] = evaluation.id
+            if evaluation.scripted and not self.scripted:
+                yield f"The evaluation {evaluation.id} {_ONLY_REHEARSED}"
+            if evaluation.baseline is None or evaluation.baseline.version != stable.version:
+                yield f"The evaluation {evaluation.id} is not against the stable {stable.name}."
+            yield from (f"The evaluation {evaluation.id} did not pass. {each}" for each in evaluation.reasons)
+            stale = outdated(ledger, manifest, bundle, evaluation) if evaluation.passed else []
+            yield from (f"The verdict is historical until it is retested. {each}" for each in stale)
+        if (record := decision_for(ledger, bundle.workflow, bundle.version, scripted=self.scripted)) is None:
+            yield f"{bundle.name} has no decision record that approves it. See: runfold decide"
+        elif evaluation is not None and record.evaluation.id != evaluation.id:
+            yield f"The decision record rests on another evaluation than {evaluation.id}. Decide again."
+        else:
+            evidence["decision"] = {"id": record.id, "owner": record.owner}
 
     def _switch(self, act: RolloutAction, bundle: str, actor: str, reason: str) -> RolloutEvent:
         """Stops or revives a bundle on the log, and in the database, which alone binds a run entered by its id."""

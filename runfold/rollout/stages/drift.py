@@ -9,19 +9,17 @@ import concurrent.futures
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
+from runfold.ledger import Ledger
 from runfold.rollout.bundles import Bundle, ToolSchema, shape_of, tool_changes
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import RolloutAction, RolloutEvent
 from runfold.schemas import RunfoldError
 from runfold.util.config_files import digest
 from runfold.workflows.invocation import in_thread
-
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
 
 Tools = Mapping[str, ToolSchema]
 
@@ -48,7 +46,7 @@ class Fitted(NamedTuple):
 
 class Drift:
     def __init__(self, rollout_log: RolloutLog) -> None:
-        self._log, self._retry_at = rollout_log, dict[str, float]()
+        self._log, self._retry_at = rollout_log, 0.0
 
     def admits(self, candidate: Bundle, tools: Tools) -> bool:
         """Returns whether the candidate may serve with these tools. If not, that is recorded, and stable serves."""
@@ -64,7 +62,8 @@ class Drift:
         """
         before, after = self._id(bundle.tools), self._id(tools)
         fitted, name = bundle if before == after else bundle.with_tools(tools), f"{before}-{after}"
-        if before != after and self._is_due(name):
+        if before != after and time.monotonic() > self._retry_at and name not in (each.id for each in self.events()):
+            self._retry_at = time.monotonic() + _RETRY_S
             with contextlib.suppress(RuntimeError):  # No thread to be had.
                 concurrent.futures.wait([in_thread(lambda: self._record(name, bundle, fitted))], _WAIT_S)
         return Fitted(fitted, fitted.labels | {ORIGIN_LABEL: bundle.version, TOOLS_LABEL: name})
@@ -80,15 +79,13 @@ class Drift:
         newest = next((each for each in reversed(self._in_use(bundle).values()) if each is not None), bundle.tools)
         return bundle if self._id(newest) == self._id(bundle.tools) else bundle.with_tools(newest)
 
-    def objections(self, candidate: Bundle) -> list[str]:
-        found = []
+    def objections(self, candidate: Bundle) -> Iterator[str]:
         for where, tools in self._in_use(candidate).items():
             if tools is None:
-                found.append(f"The run {where} had tools that could not be recorded. See: {_ACCEPT} --run {where}")
+                yield f"The run {where} had tools that could not be recorded. See: {_ACCEPT} --run {where}"
             elif not self._allows(candidate, tools):
                 changes = " ".join(tool_changes(candidate.tools, tools))
-                found.append(f"{changes} The stable bundle serves all runs with those tools. See: {_ACCEPT}")
-        return found
+                yield f"{changes} The stable bundle serves all runs with those tools. See: {_ACCEPT}"
 
     def _in_use(self, bundle: Bundle) -> dict[str, Tools | None]:
         """Returns the tools that stand for the bundle's, the newest last, and None under a run whose are unknown.
@@ -124,15 +121,6 @@ class Drift:
         offered = {name: [tool.description, tool.parameters] for name, tool in tools.items()}
         return digest([self._log.workflow, self._log.scripted, offered])
 
-    def _is_due(self, name: str) -> bool:
-        """Returns whether to try to record the change now. A try that fails is repeated after a minute."""
-        now = time.monotonic()
-        self._retry_at = {each: at for each, at in self._retry_at.copy().items() if at > now}
-        if name in self._retry_at or len(self._retry_at) >= MOST_A_DAY or name in (e.id for e in self.events()):
-            return False
-        self._retry_at[name] = now + _RETRY_S
-        return True
-
     def _record(self, name: str, bundle: Bundle, fitted: Bundle) -> None:
         change, yesterday = self._change("new_tools", bundle, fitted), datetime.now(UTC) - timedelta(1)
         try:
@@ -140,6 +128,7 @@ class Drift:
             times = {each.id: each.at for each in self.events()}
             if name not in times and sum(at > yesterday for at in times.values()) < MOST_A_DAY:
                 self._log.append(change, "runfold", str(change.evidence["changes"]), KIND, name)
+                self._retry_at = 0
         except RunfoldError as error:
             logger.warning("The tools of %s have changed, which is not recorded yet. %s", bundle.workflow, error)
 
@@ -153,7 +142,7 @@ class Drift:
         return RolloutEvent.model_validate(whose | after.as_logged() | {"act": act, "evidence": evidence})
 
 
-def as_served(ledger: "Ledger", bundle: Bundle, *, scripted: bool) -> Bundle:
+def as_served(ledger: Ledger, bundle: Bundle, *, scripted: bool) -> Bundle:
     """Returns the bundle with the tools that the application has now, so that a retest needs no edit of its file.
 
     It goes by the real rollout or by the rehearsal, as `scripted` says, and by the other where that one has not begun.

@@ -2,10 +2,11 @@
 
 import functools
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
+from runfold.ledger import Ledger
 from runfold.log.control import MAX_REASON_CHARS
 from runfold.producers.privacy.redaction import redact
 from runfold.projections.times import to_datetime
@@ -17,14 +18,11 @@ from runfold.schemas.names import checked_name
 from runfold.util.config_files import digest
 from runfold.workflows.authority.pins import ROLLOUT
 
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
-
 
 class RolloutLog:
     """One rollout's events. A rehearsal on the scripted provider has its own, so it can never move real traffic."""
 
-    def __init__(self, ledger: "Ledger", workflow: str, *, scripted: bool) -> None:
+    def __init__(self, ledger: Ledger, workflow: str, *, scripted: bool) -> None:
         self.ledger, self.runtime, self.workflow, self.scripted = ledger, runtime_of(ledger), workflow, scripted
         self._prefix, self._bundles = f"{digest([workflow, scripted])}/", dict[tuple[str, str], Bundle]()
         self._events: dict[str, tuple[list[Control], list[RolloutEvent]]] = {}

@@ -129,7 +129,7 @@ def _by_view(queries: Queries, run: RunView, model: str, callers: Collection[str
     if twin is None or ATTACHED_LABEL in run.labels:  # An attached run's process compared the two, turn by turn.
         return _by_wanted_writes(run, twin) if twin else _SOUND
     ours, theirs = _writes(run), _writes(twin)
-    fault = disagreement(ours, theirs & ours if held else theirs)
+    fault = disagreement(ours, theirs) if ours or not held else None
     return Outcome("fault", fault) if fault and (theirs or twin.state != State.FAILED) else _SOUND  # It got no further.
 
 

@@ -15,9 +15,7 @@ from pydantic import ConfigDict, Field, JsonValue
 
 from runfold.projections.views.models import View
 from runfold.schemas import RunfoldError
-from runfold.schemas.scores import ScoreSource
 
-KILLED: Final = "killed"
 ROLLED_BACK: Final = "rolled back"
 
 _Command = Literal[
@@ -90,13 +88,6 @@ class ScoreBar(View):
         """Returns whether a run can get it. No user sees a shadow, and only a shadow has a pair."""
         return self.judge is not None if to_shadow else not self.pair
 
-    def is_given_by(self, actor: str | None, source: str) -> bool:
-        """Returns whether such a score counts. An application can take a judge's name, and cannot take its source."""
-        return not self.judge or (actor == self.actor and source in (self.judge, ScoreSource.SCRIPTED))
-
-    def is_met_by(self, value: float | str) -> bool:
-        return value in self.passing if isinstance(value, str) else value >= self.at_least
-
 
 class TrafficCriteria(View):
     """What each step with traffic must show. It is fixed at the start, before any result is known."""
@@ -147,6 +138,15 @@ class Candidate(DeployedBundle):
     """The id of the event that last added risk. Only runs labelled with it are evidence for the next."""
 
 
+class Step(View):
+    """A period in which a candidate had traffic."""
+
+    candidate: Candidate
+    stable_version: str
+    since: datetime
+    until: datetime | None = None
+
+
 @dataclass(frozen=True)
 class RolloutState:
     revision: int = 0
@@ -156,10 +156,12 @@ class RolloutState:
     candidate: Candidate | None = None
     is_on: bool = True
     stopped: Mapping[str, str] = field(default_factory=dict)
-    """KILLED or ROLLED_BACK, by version."""
+    """killed or rolled back, by version."""
     bundles: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The JSON of each bundle, by version."""
     history: tuple[RolloutEvent, ...] = ()
+    steps: Mapping[str, Step] = field(default_factory=dict)
+    """By id, the earliest first."""
 
     @property
     def stable(self) -> DeployedBundle | None:
@@ -186,9 +188,14 @@ def evolve(state: RolloutState, event: RolloutEvent) -> RolloutState:
     An operator asks this before writing, and the fold asks again in the log's order.
     """
     try:
-        return replace(_applied(state, event), revision=state.revision + 1, history=(*state.history, event))
+        state = replace(_applied(state, event), revision=state.revision + 1, history=(*state.history, event))
     except RolloutError as void:
         return replace(state, history=(*state.history, event.model_copy(update={"void": str(void)})))
+    steps = {id: each.model_copy(update={"until": each.until or event.at}) for id, each in state.steps.items()}
+    if (live := state.candidate) and live.stage in WITH_TRAFFIC and state.is_on and live.version not in state.stopped:
+        since = steps[live.step].since if live.step in steps else event.at
+        steps[live.step] = Step(candidate=live, stable_version=state.releases[-1].version, since=since)
+    return replace(state, steps=steps)
 
 
 def _applied(state: RolloutState, event: RolloutEvent) -> RolloutState:
@@ -196,7 +203,7 @@ def _applied(state: RolloutState, event: RolloutEvent) -> RolloutState:
         rivals = [f"{each.actor} acted first ({each.act})." for each in state.history if not each.void]
         raise RolloutError(rivals[-1] if rivals else "The events before it are missing.")
     version, name, candidate = event.version or "", state.name_of(event.version), state.candidate
-    stable, bundles = state.stable and state.stable.version, {**state.bundles, version: event.bundle or {}}
+    stable, bundles = state.stable.version if state.stable else None, {**state.bundles, version: event.bundle or {}}
     match event.act:
         case "flag_off" | "flag_on":
             return replace(state, is_on=event.act == "flag_on")
@@ -216,7 +223,7 @@ def _applied(state: RolloutState, event: RolloutEvent) -> RolloutState:
         case _ if version not in state.bundles:
             raise RolloutError(f"The rollout has no bundle {version}.")
         case "kill":
-            return replace(state, stopped={version: KILLED, **state.stopped})
+            return replace(state, stopped={version: "killed", **state.stopped})
         case "revive":
             require(version in state.stopped, f"{name} is neither killed nor rolled back.")
             return replace(state, stopped={each: how for each, how in state.stopped.items() if each != version})

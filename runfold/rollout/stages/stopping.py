@@ -55,6 +55,7 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     candidate = state.candidate
     if candidate is None or candidate.stage not in _WITH_USERS or candidate.version in state.stopped:
         return None
+    rollout_log.runtime.refresh()
     events = [each for each in state.history if each.version == candidate.version and not each.void]
     since = [each for each in events if each.act in ("start", "revive")][-1].at
     if gate := _breached_gate(rollout_log, candidate.version, since):

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Final, NamedTuple
 
@@ -20,7 +20,7 @@ from runfold.projections.views.sides import Side, side_of
 from runfold.rollout.stages.assignment import MOVED_LABEL, STEP_LABEL
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import Outcome, is_shadow, outcomes_of, twin_of
-from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutState, ScoreBar, Stage, TrafficCriteria, evolve
+from runfold.rollout.stages.state import Candidate, ScoreBar, Stage, Step, TrafficCriteria
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Reason
 from runfold.schemas.scores import ScoreSource
@@ -30,8 +30,7 @@ LATEST_RUNS: Final = 1000
 MAX_STABLE_RUNS: Final = 5000
 _MOST_NAMED: Final = 5
 _MOST_UNSCORED_PERCENT: Final = 10
-_CLOCK_SKEW: Final = timedelta(hours=1)
-_SLACK: Final = timedelta(minutes=1)
+_SLACK: Final = timedelta(hours=1)
 """Clocks differ, and an application learns of a change a moment late."""
 
 
@@ -44,15 +43,14 @@ class ScoreCount(View):
     errors: dict[str, int] = {}
     """How many runs the judge has failed to score, by cause."""
 
-    def objections(self, bar: ScoreBar) -> list[str]:
-        found, failed, most = [], sum(self.errors.values()), bar.max_below_percent
+    def objections(self, bar: ScoreBar) -> Iterator[str]:
+        failed, most = sum(self.errors.values()), bar.max_below_percent
         if most is not None and self.below * 100 > most * self.scored:
-            found.append(f"{self.below:,} of {self.scored:,} runs fail {bar.title}, over the {most:g}% allowed.")
+            yield f"{self.below:,} of {self.scored:,} runs fail {bar.title}, over the {most:g}% allowed."
         if self.scored < bar.min_count:
-            found.append(f"{self.scored:,} of the {bar.min_count:,} runs that this step needs have {bar.title}.")
+            yield f"{self.scored:,} of the {bar.min_count:,} runs that this step needs have {bar.title}."
         if failed * 100 > _MOST_UNSCORED_PERCENT * (failed + self.scored):  # They may be the worst.
-            found.append(f"The judge {bar.name} could not score {failed:,} runs: {', '.join(self.errors)}.")
-        return found
+            yield f"The judge {bar.name} could not score {failed:,} runs: {', '.join(self.errors)}."
 
 
 class TrafficReport(View):
@@ -99,9 +97,8 @@ class JudgedRun(NamedTuple):
 def behind_since(runtime: Runtime, began: float) -> str | None:
     """Returns what is amiss, unless all that the log held at that monotonic time is folded."""
     waited, behind = time.monotonic() - began, lag(runtime) if runtime.settings.kafka else None
-    if behind is None or behind.events == 0 or (behind.seconds is not None and behind.seconds < waited):
-        return None
-    return str(behind)
+    is_folded = behind is None or behind.events == 0 or (behind.seconds is not None and behind.seconds < waited)
+    return None if is_folded else str(behind)
 
 
 def await_fold(runtime: Runtime) -> str | None:
@@ -113,15 +110,20 @@ def await_fold(runtime: Runtime) -> str | None:
     return behind
 
 
+def runs_in(step: Step, workflow: str, tenant: str | None = None) -> RunFilter:
+    """Returns the filter of the candidate's runs. Its times keep a list from reading any other period's."""
+    since, until, labels = step.since - _SLACK, step.until and step.until + _SLACK, {STEP_LABEL: step.candidate.step}
+    return RunFilter(workflow=workflow, tenant=tenant, labels=labels, since=since, until=until)
+
+
 def judged_runs(
     rollout_log: RolloutLog, candidate: Candidate, steps: Sequence[str] = (), limit: int = LATEST_RUNS
 ) -> list[JudgedRun]:
     """Returns the latest runs of these steps, or else of the candidate's own, the latest to start first."""
     queries, state, runs = rollout_log.runtime.queries, rollout_log.cached(), list[RunSummary]()
-    for step in reversed(state.history):
-        if step.id in (steps or [candidate.step]) and (room := limit - len(runs)):
-            wanted, since = {STEP_LABEL: step.id}, step.at - _CLOCK_SKEW
-            runs += queries.runs(workflow=rollout_log.workflow, labels=wanted, since=since, limit=room)
+    for id in reversed(steps or [candidate.step]):
+        if id in state.steps and len(runs) < limit:
+            runs += queries.runs(limit=limit - len(runs), **runs_in(state.steps[id], rollout_log.workflow))
     bars, given, ids = candidate.bar.scores, defaultdict(list), [run.run_id for run in runs]
     with queries.database.reading() as db:
         for row in db.execute(sa.select(tables.scores).where(among(db, tables.scores.c.run_id, ids))) if bars else ():
@@ -138,10 +140,11 @@ def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], gi
     for bar in (each for each in bars if outcome.callers and each.applies(to_shadow=is_shadow(run))):
         if MOVED_LABEL in run.labels and not bar.judge:  # Feedback may be about the stable bundle's words.
             continue
-        its = [each for each in given if bar.is_given_by(each.actor, each.source)]
+        sources = bar.judge, ScoreSource.SCRIPTED  # An application can take a judge's name, and not its source.
+        its = [each for each in given if not bar.judge or (each.actor == bar.actor and each.source in sources)]
         failure = next((each for each in its if each.name == f"{bar.name}.error"), None)
         its, error = [each for each in its if each.name == bar.name], failure and failure.category
-        passes = all(bar.is_met_by(each.category if each.value is None else each.value) for each in its)
+        passes = all(each.category in bar.passing if each.value is None else each.value >= bar.at_least for each in its)
         if its and not (passes and failure and failure.scored_at > its[0].scored_at):  # A chat may have gone on.
             marks[bar.name] = min(each.scored_at for each in its), not passes
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":
@@ -188,21 +191,6 @@ def _alarms(runtime: Runtime, scope: str) -> list[str]:
         return [f"The run {id} {what}" for what, has_it in troubles.items() for id in db.scalars(ours.where(has_it))]
 
 
-class Step(View):
-    """A period in which a candidate had traffic."""
-
-    candidate: Candidate
-    stable_version: str
-    since: datetime
-    until: datetime | None
-
-    def runs(self, workflow: str, tenant: str | None) -> RunFilter:
-        """Returns the filter of the candidate's runs. Its times keep a list from reading any other period's."""
-        since, until = self.since - _SLACK, self.until and self.until + _SLACK
-        labels = {STEP_LABEL: self.candidate.step}
-        return RunFilter(workflow=workflow, tenant=tenant, labels=labels, since=since, until=until)
-
-
 class Sides(View):
     step: Step
     since: datetime
@@ -212,29 +200,14 @@ class Sides(View):
     candidate: Side
 
 
-def steps_of(state: RolloutState) -> dict[str, Step]:
-    """Returns each step with traffic by its id, the earliest first."""
-    steps, then, live = dict[str, Step](), RolloutState(), None
-    for event in state.history:
-        then = evolve(then, event)
-        if live:
-            steps[live] = steps[live].model_copy(update={"until": event.at})
-        candidate, live = then.candidate, None
-        if candidate and candidate.stage in WITH_TRAFFIC and then.is_on and candidate.version not in then.stopped:
-            since = steps[live].since if (live := candidate.step) in steps else event.at
-            steps[live] = Step(candidate=candidate, stable_version=then.releases[-1].version, since=since, until=None)
-    return steps
-
-
 def sides_of(rollout_log: RolloutLog, step: Step, tenant: str | None = None) -> Sides:
     """Returns both sides' figures, as far as the runs are folded."""
     runtime, state, runs = rollout_log.runtime, rollout_log.cached(), tables.runs.c
-    page = runtime.queries.page(limit=LATEST_RUNS, **step.runs(rollout_log.workflow, tenant))
+    page = runtime.queries.page(limit=LATEST_RUNS, **(wanted := runs_in(step, rollout_log.workflow, tenant)))
     since, theirs = page.items[-1].started_at if page.next else step.since, list(map(twin_of, page.items))
     old, new = (rollout_log.bundle(state, each).target.model for each in (step.stable_version, step.candidate.version))
     with runtime.database.reading() as db:
         if step.candidate.stage != Stage.SHADOW:
-            wanted = step.runs(rollout_log.workflow, tenant)
             wanted |= {"labels": {ROLE_LABEL: "stable"}, "since": since, "until": step.until}
             # Only its pin tells a rehearsal's run from a real one.
             is_pinned = sa.exists().where(pins.c.run_id == runs.run_id, pins.c.scope.startswith(rollout_log.scope("")))

@@ -12,13 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-import sqlalchemy as sa
-
-from runfold.projections.store import tables
 from runfold.projections.store.notifications import KEPT_DAYS, ROLLED_BACK, Notification, queue
 from runfold.projections.times import to_micros
+from runfold.rollout.judges import Judges
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import WORKING, is_shadow, twin_of
@@ -30,12 +28,9 @@ from runfold.rollout.targets import Clients
 from runfold.runtime.leases import ChoreLease
 from runfold.runtime.runtime import LedgerClosedError
 from runfold.schemas import RunfoldError
-from runfold.util.process import idle_for_ever
+from runfold.util.process import start_daemon, turns
 from runfold.workflows.guard import RemoteTool, contracts_of
 from runfold.workflows.invocation import in_thread
-
-if TYPE_CHECKING:
-    from runfold.rollout.judges import Judges
 
 logger: Final = logging.getLogger("runfold")
 
@@ -59,10 +54,8 @@ def watch_warnings(rollout_log: RolloutLog, bar: TrafficCriteria) -> list[str]:
     return []
 
 
-def load_judges(rollout_log: RolloutLog, manifest: Manifest, clients: Clients, bar: TrafficCriteria) -> "Judges":
+def load_judges(rollout_log: RolloutLog, manifest: Manifest, clients: Clients, bar: TrafficCriteria) -> Judges:
     """Returns the manifest's judges, or raises unless they can work and those of the bar are among them."""
-    from runfold.rollout.judges import Judges
-
     for each in bar.scores:
         if each.judge and (each.name not in manifest.judges or manifest.judges[each.name].actor != each.actor):
             raise RolloutError(f"The manifest lacks the judge {each.name} as the bar has it. Restore it, or roll back.")
@@ -78,14 +71,13 @@ class Watcher:
         self._runtime = runtime = rollout_log.runtime
         self._is_on = is_on and runtime.tool_context.is_shared and not runtime.recorder.playback
         self._tools, self._finish_at = dict[str, Callable[..., Any]](), dict[tuple[str, int], float]()
-        self._judges_for = functools.lru_cache(1)(self._load_judges)
         self.disown()
 
     def disown(self) -> None:
         """Forgets the threads and the leases, as a forked child must."""
         self._started, self._closing = threading.Lock(), threading.Event()
-        self._threads, self._leases = list[threading.Thread](), dict[str, ChoreLease]()
-        self._judge_at, self._progress = dict[tuple[str, int], float](), dict[str, object]()
+        self._threads, self._leases = list[threading.Thread | None](), dict[str, ChoreLease]()
+        self._judges_for, self._judge_at = functools.lru_cache(1)(self._load_judges), dict[tuple[str, int], float]()
         self._suspected_at: float | None = None
 
     def start(self, tools: Iterable[Callable[..., Any]] = ()) -> bool:
@@ -97,38 +89,30 @@ class Watcher:
             self._tools[tool.__name__ if isinstance(tool, RemoteTool) else next(iter(contracts_of([tool])))] = tool
         if self._is_on and self._started.acquire(blocking=False):
             self._runtime.subscriptions.add(self)
-            for turn in (self._watch, self._judge, self._finish):
-                thread = threading.Thread(target=self._repeat, args=(turn,), name="runfold-rollout", daemon=True)
-                with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                    thread.start()
-                    self._threads.append(thread)
+            for turn in (self._watch, self.judge, self._finish):
+                self._threads.append(start_daemon("runfold-rollout", functools.partial(self._repeat, turn)))
         return self._is_on
 
     def close(self) -> None:
         self._closing.set()
-        for thread in self._threads:
+        for thread in filter(None, self._threads):
             thread.join(0.5)  # A judge or a tool may hang.
         for lease in list(self._leases.values()):
             with contextlib.suppress(RunfoldError):
                 lease.release()
 
-    def _repeat(self, turn: Callable[[], None]) -> None:
-        closing, trouble, pause = self._closing, None, 0.0
-        while not closing.wait(pause):
-            if closing is not self._closing:
-                idle_for_ever()
-            began = time.thread_time()
+    def _repeat(self, turn: Callable[[], object]) -> None:
+        trouble = None
+        for _ in turns(lambda: self._closing, LOOK_EVERY_S):
             try:
                 turn()
-                trouble, pause = None, min(max(LOOK_EVERY_S, 20 * (time.thread_time() - began)), 5)
+                trouble = None
             except Exception as error:
-                if closing.wait(LOOK_EVERY_S) or isinstance(error, LedgerClosedError):
+                if self._closing.wait(3 * LOOK_EVERY_S) or isinstance(error, LedgerClosedError):
                     return
                 if trouble != (trouble := str(error)):
                     said, is_ours = "The watcher of %s will try again. %s", isinstance(error, RunfoldError)
                     logger.warning(said, self._log.workflow, error, exc_info=not is_ours)
-                self._progress.clear()
-                pause = 4 * LOOK_EVERY_S
 
     def _holds(self, chore: str) -> bool:
         return self._leases.setdefault(chore, ChoreLease(self._runtime, self._log.scope(chore))).take()
@@ -137,30 +121,19 @@ class Watcher:
         candidate = self._log.current(within=5).candidate
         return candidate if candidate and candidate.stage in WITH_TRAFFIC else None
 
-    def _has_news(self, chore: str) -> bool:
-        """Returns whether the rollout has changed, or anything was folded, since this chore last asked."""
-        self._runtime.refresh()
-        with self._runtime.database.reading() as db:
-            folded = self._log.cached().revision, db.scalar(sa.select(sa.func.sum(tables.positions.c.next_offset)))
-        known, self._progress[chore] = self._progress.get(chore), folded
-        return folded != known
-
     def _watch(self) -> None:
         """Waits for a second look, as what excuses the candidate can end later, or lie in a partition that lags."""
         since, self._suspected_at = self._suspected_at, None
-        is_due = self._candidate() and self._holds("watch") and (self._has_news("watch") or since)
-        if is_due and stop_for(self._log, self._log.cached()):
+        if self._candidate() and self._holds("watch") and stop_for(self._log, self._log.cached()):
             self._suspected_at = since or time.monotonic()
             if since and (time.monotonic() - since > MOST_LAG_S or not behind_since(self._runtime, since)):
                 self.look()
 
     def look(self) -> RolloutEvent | None:
         """Rolls the candidate back if the ledger shows that it must be, and returns the event if it was this call's."""
-        self._runtime.refresh()
-        state = self._log.current()
-        if state.candidate is None or (stop := stop_for(self._log, state)) is None:
+        if (stop := stop_for(self._log, state := self._log.current())) is None:
             return None
-        evidence, version = {"stop": stop.model_dump(exclude_none=True)}, state.candidate.version
+        evidence, version = {"stop": stop.model_dump(exclude_none=True)}, state.the_candidate.version
         with contextlib.suppress(RolloutError):  # Somebody acted first.
             change = self._log.change(state, "roll_back", version=version, evidence=evidence)
             event = self._log.append(change, "runfold", str(stop))
@@ -191,13 +164,7 @@ class Watcher:
                     self._finish_at[key] = math.inf
                     self._leases[chore].release()
 
-    def _judge(self) -> None:
-        if (candidate := self._candidate()) and self._judges_for(candidate.bar) and self._holds("judge"):
-            is_due = min(self._judge_at.values(), default=math.inf) <= time.monotonic()
-            if self._has_news("judge") or is_due:
-                self.judge()
-
-    def _load_judges(self, bar: TrafficCriteria) -> tuple[Manifest, "Judges"] | None:
+    def _load_judges(self, bar: TrafficCriteria) -> tuple[Manifest, Judges] | None:
         is_needed = any(each.judge for each in bar.scores)
         with contextlib.suppress(*([] if is_needed else [RunfoldError])):  # This process may have no folder.
             if (manifest := self._manifest()).judges or is_needed:
@@ -206,9 +173,10 @@ class Watcher:
 
     def judge(self) -> int:
         """Has the manifest's judges score the step's latest runs that they have not, and returns how many it tried."""
-        self._runtime.refresh()
-        if not ((candidate := self._candidate()) and (loaded := self._judges_for(candidate.bar))):
+        candidate = self._candidate()
+        if not (candidate and (loaded := self._judges_for(candidate.bar)) and self._holds("judge")):
             return 0
+        self._runtime.refresh()
         (manifest, judges), runs = loaded, [r.run for r in judged_runs(self._log, candidate) if r.is_to_be_scored]
         ended = {(run.run_id, run.call_count): run for run in runs if run.state not in WORKING}
         self._judge_at = due_at = {key: self._judge_at.get(key, 0) for key in ended}

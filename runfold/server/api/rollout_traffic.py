@@ -15,7 +15,8 @@ from runfold.projections.views.models import RunSummary, ScoreView, View
 from runfold.projections.views.pagination import Page
 from runfold.projections.views.sides import is_among
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, Step, TrafficReport, sides_of, steps_of, traffic_of
+from runfold.rollout.stages.state import Step
+from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, TrafficReport, runs_in, sides_of, traffic_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.names import TWIN_LABEL
 from runfold.server.api.dependencies import Cursor, Name, Reader, RefreshedRuntime, json_of
@@ -55,8 +56,8 @@ class Pair(View):
 def _step(
     known: TheRollout, step: Annotated[Name | None, Query(description="A step's id. By default the latest.")] = None
 ) -> Step:
-    steps = steps_of(known.log.cached())
-    if (found := steps.get(step or next(reversed(steps), ""))) is None:
+    steps = known.log.cached().steps
+    if (found := steps.get(step or next(reversed([*steps]), ""))) is None:
         raise NotFoundError(f"The rollout has no step {step!r}." if step else "No candidate has had traffic yet.")
     return found
 
@@ -95,7 +96,7 @@ def list_pairs(
 ) -> Response:
     """Lists the candidate's latest 1,000 runs in a step, each with its last answer and the stable bundle's to that."""
     step = figures.sides.step
-    wanted = step.runs(known.log.workflow, caller.tenant)
+    wanted = runs_in(step, known.log.workflow, caller.tenant)
     ids = [run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **wanted)]
     fault_of, excuse_of = (
         {run_id: cause for cause, run_ids in each.items() for run_id in run_ids}
@@ -121,7 +122,8 @@ def _figures_of(log: RolloutLog, step: Step, tenant: str | None) -> Figures:
     runtime = log.runtime
     runtime.refresh()
     traffic = traffic_of(log, step.candidate)
-    own = tenant and {run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **step.runs(log.workflow, tenant))}
+    wanted = runs_in(step, log.workflow, tenant)
+    own = tenant and {run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **wanted)}
 
     def by_cause(causes: Mapping[str, str]) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}

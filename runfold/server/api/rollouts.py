@@ -18,8 +18,15 @@ from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
 from runfold.projections.views.pagination import Page
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import RolloutAction, RolloutError, RolloutEvent, RolloutState, Stage, TrafficCriteria
-from runfold.rollout.stages.traffic import Step, steps_of
+from runfold.rollout.stages.state import (
+    RolloutAction,
+    RolloutError,
+    RolloutEvent,
+    RolloutState,
+    Stage,
+    Step,
+    TrafficCriteria,
+)
 from runfold.rollout.stages.watcher import is_watched
 from runfold.runtime.access import runtime_of
 from runfold.server.access import Caller
@@ -224,7 +231,7 @@ def _view_of(known: KnownRollout, caller: Caller) -> RolloutView:
         percent=candidate.percent if candidate else None,
         bar=candidate.bar if candidate else None,
         bundles=bundles,
-        steps=list(steps_of(state).values()),
+        steps=list(state.steps.values()),
         history=[_shown(event, state, caller) for event in history if caller.tenant is None or not event.void],
     )
 

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from runfold import Ledger
 from runfold.cli import app
+from runfold.consumers.inline import folding
 from runfold.log.control import Controls
 from runfold.log.records import LogError
 from runfold.rollout import Bundle, Manifest, Rollout
@@ -14,7 +15,8 @@ from runfold.rollout.bundles import BundleError, ToolSchema, schemas_of, shape_o
 from runfold.rollout.stages import drift
 from runfold.testing import Reply
 from runfold.workflows import tool
-from tests.rollout.stages.staging import BY
+from tests.log.kafka.support import eventually
+from tests.rollout.stages.staging import BY, put_at
 from tests.rollout.stages.test_checks import NAME, operator, started  # noqa: F401
 
 
@@ -110,7 +112,7 @@ def test_runs_are_served_while_the_change_cannot_be_recorded(at, monkeypatch):
     assert {(each.role, each.value.tools["find"].description) for each in served} == {("canary", "Find an order.")}
     assert (len(tries), changes(rollout)) == (1, [])
     assert "could not be recorded" in blocks(rollout)[0]
-    rollout._assigner.drift._retry_at.clear()  # A minute later.
+    rollout._assigner.drift._retry_at = 0  # A minute later.
     serve(rollout, FIXED)
     assert (len(changes(rollout)), blocks(rollout)) == (1, [])
 
@@ -141,6 +143,24 @@ def test_a_new_schema_is_served_by_stable_until_it_is_accepted(at, folder, provi
     assert [serve(rollout, each).role for each in (by_shop, OLD, FIXED)] == ["canary"] * 3
     assert serve(rollout).role == "stable"
     assert "The tool find is gone." in blocks(rollout)[0]
+
+
+def test_on_kafka_a_change_is_recorded_once_and_another_process_hears_of_its_exception(
+    surroundings, kafka, topic_prefix, postgres_url, folder
+):
+    settings = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url}
+    with Ledger(**settings) as ledger, Ledger(**settings) as other:
+        ours, theirs = put_at(ledger, folder, "canary"), Rollout(other, folder, scripted=True, watch=False)
+        assert [serve(each, FIXED).role for each in (ours, theirs)] == ["canary", "canary"]
+        assert (serve(theirs, by_shop).role, changes(ours)) == ("stable", [("new_tools", "runfold")] * 2)
+
+        # No run is folded yet, so the records alone must block the step.
+        assert "The schema of find has changed." in " ".join(ours.status(quick=True).objections)
+        ours.accept_tools([by_shop], **BY)
+        eventually(lambda: serve(theirs, by_shop).role == "canary")
+        other.flush()
+        with folding(ledger.settings):
+            assert blocks(ours) == []
 
 
 def test_a_candidate_with_tools_of_its_own_keeps_them(at, folder):

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import time
 
 import openai
 import pytest
 
+from runfold.consumers.run_expiry import sweep
+from runfold.log.records import EventBatch
 from runfold.ops.scores import draft_of, give_score
+from runfold.projections.store.writer import Store
 from runfold.rollout import ScoreBar
 from runfold.rollout.portable import UnsupportedError
 from runfold.rollout.stages.outcomes import _is_clearly_more
 from runfold.rollout.stages.traffic import traffic_of
+from runfold.schemas.codec import encode
 from runfold.schemas.scores import ScoreSource
 from runfold.testing import HttpError, Reply
 from tests.rollout.stages.staging import AGENT, BY
@@ -86,6 +91,19 @@ def test_what_no_model_caused_counts_for_nothing(traffic, ledger, refund):
         "denied": "nobody approved its write",
     }
     assert (sorted(report.faults), report.sound, report.pending) == (["down", "raised", "renders", "slow"], [], 1)
+
+
+def test_a_run_that_expired_is_excused_and_counts_again_if_it_had_only_stalled(traffic, ledger):
+    def stall(session):
+        runtime, much_later = ledger._runtime, (time.time_ns() + 10**14) // 1000
+        ledger.wait("t")
+        ((_, expiry),) = sweep(Store(runtime.database), runtime.backend.log.source(), [0], much_later)
+        runtime.backend.log.append([EventBatch(runtime.owner("t"), [expiry.kind], [encode(expiry)])])
+        seen.extend([canary.report().excused, canary.rollout.watcher.look()])
+
+    canary, seen = traffic(), []
+    canary.serve("t", stall)
+    assert (seen, canary.report().sound) == ([{"t": "its process ended"}, None], ["t"])
 
 
 def test_a_chat_stays_sound_while_it_goes_on_and_a_later_turn_can_give_it_a_fault(traffic):

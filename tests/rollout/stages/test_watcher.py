@@ -16,11 +16,12 @@ from runfold.cli import app
 from runfold.consumers.inline import folding
 from runfold.consumers.notifications import notifier
 from runfold.rollout import Rollout, RolloutError
-from runfold.rollout.stages import checks, watcher
+from runfold.rollout.stages import admin, watcher
 from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.watcher import is_watched
-from runfold.testing import HttpError, Reply
+from runfold.testing import HttpError, Reply, WebSearch
 from runfold.workflows import ApprovalRequiredError
+from runfold.workflows.hosted.policy import HostedPolicy
 from tests.consumers.notifications.support import Inbox
 from tests.log.kafka.support import eventually
 from tests.ops.quarantine.scene import reply_with
@@ -68,7 +69,7 @@ def judged(ledger, folder, provider, refund, monkeypatch):
         with (folder / "manifest.toml").open("a") as file:
             file.write('[judges.polite]\nfunction = "judges.py:polite"\n')
         Rollout(ledger, folder, scripted=True).adopt("old", **BY)
-        monkeypatch.setattr(checks.StageChecks, "check_parity", lambda *_: None)
+        monkeypatch.setattr(admin.RolloutAdmin, "_check_parity", lambda *_: ())
         cli("start", folder, "--bundle", "new", "--actor", "ann", "--reason", "Try it.", *options)
         rollout = put_at(ledger, folder, stage, watch=watch)
 
@@ -189,6 +190,22 @@ def test_an_unknown_event_stops_at_once_unless_the_stable_side_meets_it_too(at, 
     assert rollout.watcher.look().reason == "A run breached the hard gate missing_evidence."
 
 
+def test_a_broken_hosted_policy_stops_at_once_unless_the_stable_side_breaks_it_too(at, provider, refund):
+    def search(session):
+        provider.script(Reply("Yes.", search=WebSearch("q", "https://elsewhere.test/")))
+        tool = {"type": "web_search", "filters": {"allowed_domains": ["example.com"]}}
+        canary.create(model=session.bundle.target.model, input="Hi", tools=[tool])
+
+    canary = Traffic(rollout := at("canary", max_fault_percent=50), provider, refund)
+    hosted = HostedPolicy(tools=["web_search"], domains=["example.com"])
+    canary.serve("t", search, asks=False, hosted=hosted)
+    stop = watcher.stop_for(rollout._log, rollout._log.current())
+    assert str(stop) == "A run breached the hard gate data_policy."
+    with canary.on_stable():
+        canary.serve("stable", search, asks=False, hosted=hosted)
+    assert (rollout.watcher.look(), list(canary.report().excused)) == (None, ["t"])
+
+
 def test_a_duplicate_effect_stops_at_once(at, ledger, provider, refund):
     Traffic(rollout := at("canary", max_fault_percent=50), provider, refund).serve("t", lambda _: refund("1", 100))
     (seen,) = ledger.operations.list(only_unsettled=False)
@@ -281,7 +298,7 @@ def test_a_forked_child_watches_for_itself_and_takes_over_when_the_holder_closes
         if not (child := os.fork()):
             try:
                 rollout.watcher.start()
-                eventually(lambda: rollout.watcher._progress)  # Only the lease's holder looks.
+                eventually(lambda: any(each._holder for each in rollout.watcher._leases.copy().values()))
                 os._exit(0)
             finally:
                 os._exit(1)
