@@ -153,8 +153,8 @@ class Watcher:
     def _finish(self) -> None:
         """Sees the automatic rollbacks through, whoever began them. Processes with other tools each have a turn."""
         state, tools = self._log.current(within=5), self._tools.copy()
-        turns = (each for each in state.history if "stop" in each.evidence or each.act == "revive")
-        for event in {each.version: each for each in turns if not each.void}.values():
+        acts = (each for each in state.history if "stop" in each.evidence or each.act == "revive")
+        for event in {each.version: each for each in acts if not each.void}.values():
             is_recent = datetime.now(UTC) - event.at < timedelta(days=KEPT_DAYS)
             is_due = self._finish_at.get(key := (event.id, len(tools)), 0) <= time.monotonic()
             if "stop" in event.evidence and is_recent and is_due and self._holds(chore := f"finish {sorted(tools)}"):
