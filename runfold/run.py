@@ -78,13 +78,11 @@ class EntryOptions:
     """The entry that sent the request."""
     is_proxied: bool = False
     """Whether the gateway makes the entry."""
-    restriction: Restriction | None = None
-    """Set by a rollout, which has pinned the run already."""
     resumption: Resumption | None = None
     is_attached: bool = True
     """Whether a rollout that is attached to the workflow assigns the entry."""
     serving: EntryServing | None = None
-    """Set for the shadow of an attached run, which is pinned already."""
+    """Set by a rollout that has pinned the run already."""
 
 
 class Run:
@@ -228,8 +226,7 @@ class Run:
         elif self._adds_terms:  # Its id may reach another process before the next commit.
             self._runtime.commit()
         is_guarded = self._entered.entry.consequential or self._entered.restrictions or self._options.resumption
-        is_pinned = self._serving or self._options.restriction
-        if is_guarded and not is_pinned and (self._may_exist or self._entered.restrictions):
+        if is_guarded and not self._serving and (self._may_exist or self._entered.restrictions):
             from runfold.workflows.authority.pins import bind
 
             bind(self._runtime.tool_context, self._entered, is_new=not self._may_exist)
@@ -249,7 +246,7 @@ class Run:
         None assigns an entry that names its bundle, as a trial does, nor one that is bound by the run around it.
         """
         attachment = self._runtime.attached.get(self._workflow)
-        if attachment is None or "bundle.version" in self._labels or not self._options.is_attached:
+        if attachment is None or "bundle.version" in self._labels or self._serving or not self._options.is_attached:
             return None, None
         if (outer := current_entry()) is None:
             return attachment, None
@@ -260,7 +257,6 @@ class Run:
 
     def _prepare(self, attachment: Attachment | None, outer_key: str | None) -> tuple[KnownRun, Order]:
         known, order = self._read_history()
-        self._serving = self._options.serving
         if attachment is not None and known.owner.workflow in (None, self._workflow):
             key = self._user or known.user or self._session or known.session or outer_key or self.run_id
             waits = self._consequential or known.owner.consequential or self._options.resumption is not None
@@ -320,7 +316,7 @@ class Run:
             hosted = self._runtime.tool_context.job_policies.of_run(self.run_id, terms.hosted, hosted)
         kin = enclosing if enclosing.tenant in (None, tenant) else recorder.template  # Ids are their tenant's own.
         innermost = current_entry()  # Another ledger is no way out of a restriction.
-        own = self._serving.restriction if self._serving else self._options.restriction
+        own = self._serving.restriction if self._serving else None
         restrictions = (*(innermost.restrictions if innermost else ()), *filter(None, [own]))
         if self._options.headers.read_only:
             restrictions += (Restriction(f"run:{self.run_id}", read_only=True),)
@@ -503,7 +499,7 @@ class Run:
 
 def set_entry_options(run: Run, options: EntryOptions) -> None:
     """Sets the options, which take effect when the run is entered."""
-    run._options = options
+    run._options, run._serving = options, options.serving
 
 
 def entry_options_of(run: Run) -> EntryOptions:

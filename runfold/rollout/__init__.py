@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from runfold.rollout.routing.ranking import NoRouteError as NoRouteError
     from runfold.rollout.routing.ranking import route as route
     from runfold.rollout.routing.router import Router as Router
-    from runfold.rollout.stages.application import Served as Served
-    from runfold.rollout.stages.application import Session as Session
     from runfold.rollout.stages.rollout import Rollout as Rollout
+    from runfold.rollout.stages.rollout import Served as Served
+    from runfold.rollout.stages.rollout import Session as Session
     from runfold.rollout.stages.state import BundleStoppedError as BundleStoppedError
     from runfold.rollout.stages.state import RolloutError as RolloutError
     from runfold.rollout.stages.state import ScoreBar as ScoreBar

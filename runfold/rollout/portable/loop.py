@@ -1,29 +1,28 @@
 """The ready loop for a portable request, and the handover of a conversation from one API to another."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from runfold import workflows
 from runfold.producers.adapters.portable.form import Capability
-from runfold.producers.adapters.portable.parts import Message, ToolOutput
+from runfold.producers.adapters.portable.parts import Message, ToolCall, ToolOutput
 from runfold.producers.adapters.registry import portable_form
-from runfold.rollout.portable.client import Failure, Reply, ReplyCollector, for_client, tool_call
+from runfold.rollout.portable.client import Failure, ReplyCollector, for_client, tool_call
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.renderer import caveats, render, settings, unsupported
 from runfold.rollout.portable.request import Request, ToolSpec, UnsupportedError
 from runfold.rollout.targets import Clients, Target
 from runfold.schemas import Reason, State
 from runfold.workflows.late_requests import late_uses
-from runfold.workflows.loop.call_events import CallEvents
-from runfold.workflows.loop.conversation import Conversation
+from runfold.workflows.loop.conversation import Conversation, LoopReply
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS, adrive, drive
 from runfold.workflows.loop.reading import OnText
 from runfold.workflows.loop.resume import CannotResumeError, check_answer_is_latest, was_read
 from runfold.workflows.loop.sdks import form_of
-from runfold.workflows.loop.steps import LoopRun, Step, Wait
-from runfold.workflows.recorded_run import RecordedRun, was_answered
+from runfold.workflows.loop.steps import Ask, LoopRun, Poll, Step, Wait
+from runfold.workflows.recorded_run import was_answered
 from runfold.workflows.results import ToolResult
 
 
@@ -32,11 +31,6 @@ class Outcome(workflows.Outcome):
     error: Failure | None = None
     """The provider's, if the last call met one."""
     caveats: list[str] = field(default_factory=list)
-
-
-class _CallFailed(Exception):
-    def __init__(self, reply: Reply) -> None:
-        self.reply = reply
 
 
 def converse(
@@ -53,11 +47,8 @@ def converse(
 
     A request without messages resumes the run's conversation, whichever API it was on.
     """
-    conversation = _PortableConversation(run, clients, target, request, max_turns, stream=stream, is_async=False)
-    try:
-        return conversation.finished(drive(conversation, run, conversation.method, on_text))
-    except _CallFailed as failed:
-        return conversation.failed(failed.reply)
+    conversation = _PortableConversation(run, clients, target, request, max_turns, stream, is_async=False)
+    return cast(Outcome, drive(conversation, on_text))
 
 
 async def aconverse(
@@ -71,11 +62,8 @@ async def aconverse(
     on_text: OnText | None = None,
 ) -> Outcome:
     """Runs the loop as `converse` does, through the async client."""
-    conversation = _PortableConversation(run, clients, target, request, max_turns, stream=stream, is_async=True)
-    try:
-        return conversation.finished(await adrive(conversation, run, conversation.method, on_text))
-    except _CallFailed as failed:
-        return conversation.failed(failed.reply)
+    conversation = _PortableConversation(run, clients, target, request, max_turns, stream, is_async=True)
+    return cast(Outcome, await adrive(conversation, on_text))
 
 
 def with_tools_of(run: LoopRun, request: Request) -> Request:
@@ -85,26 +73,9 @@ def with_tools_of(run: LoopRun, request: Request) -> Request:
     )
 
 
-def _with_late(request: Request | workflows.Outcome, late: list[ToolResult]) -> Request | workflows.Outcome:
-    """Returns the request with each call that the conversation went on without, and its result."""
-    for result in late:
-        if isinstance(request, Request) and result.request and (call := tool_call(result.request)):
-            output = ToolOutput(call_id=call.id, content=result.content, is_error=result.is_error)
-            request = request.then(Message(role="assistant", parts=(call,)), Message(role="user", parts=(output,)))
-    return request
-
-
 class _PortableConversation(Conversation):
     def __init__(
-        self,
-        run: LoopRun,
-        clients: Clients,
-        target: Target,
-        request: Request,
-        max_turns: int,
-        *,
-        stream: bool,
-        is_async: bool,
+        self, run: LoopRun, clients: Clients, target: Target, request: Request, turns: int, stream: bool, is_async: bool
     ) -> None:
         request = with_tools_of(run, request)
         reasons = unsupported(request, target)
@@ -113,55 +84,64 @@ class _PortableConversation(Conversation):
         if reasons:
             raise UnsupportedError(reasons)
         self._target, self._request, self._caveats = target, request, caveats(request, target)
-        self.method = clients.method(target, is_async=is_async, stream=stream)
-        self.collector, form = ReplyCollector(run.run_id), form_of(self.method, target.api)
+        self._error: Failure | None = None
+        method = clients.method(target, is_async=is_async, stream=stream)
+        self._collector, form = ReplyCollector(run.run_id), form_of(method, target.api)
         arguments = for_client(clients.client(target, is_async=is_async), settings(request, target))
         arguments |= form.stream_arguments(arguments) if stream else {}
-        super().__init__(run, form, arguments, max_turns, offers_tools=False)
+        super().__init__(run, form, method, arguments, turns, offers_tools=False)
 
     def _new_events(self) -> ReplyCollector:
-        self.collector = ReplyCollector(self._run.run_id)
-        return self.collector
+        self._collector = ReplyCollector(self._run.run_id)
+        return self._collector
 
-    @contextlib.contextmanager
-    def asking(self) -> Iterator[CallEvents]:
+    def _exchange(self, step: Ask | Poll) -> Generator[Step, Any, LoopReply]:
+        """A provider's error ends the loop as a reply does. Any other is raised again."""
         try:
-            with super().asking() as events:
-                yield events
+            return (yield from super()._exchange(step))
         except Exception as error:
-            raise _CallFailed(self.collector.reply(error)) from error
+            failed = self._collector.reply(error)
+            self._error, self._reply, self._reply_id = failed.error, None, None
+            return LoopReply(failed.state, failed.reason, [], [], failed.text)
 
-    def steps(self) -> Generator[Step, Any, workflows.Outcome]:
+    def steps(self) -> Generator[Step, Any, Outcome]:
+        if isinstance(outcome := (yield from self._opening()), Request):
+            self._unsent, self._caveats = render(outcome, self._target)[self._form.key], caveats(outcome, self._target)
+        if not isinstance(outcome, workflows.Outcome):
+            outcome = yield from super().steps()
+        if outcome.state == State.FAILED and self._collector.events:
+            self._error = self._error or self._collector.reply().error
+        return Outcome(**vars(outcome), error=self._error, caveats=self._caveats)
+
+    def _opening(self) -> Generator[Step, Any, Request | workflows.Outcome | None]:
+        """Returns the first request, or how the loop ends without one.
+
+        Returns None where the conversation is restored as it was on the wire, signed reasoning included.
+        """
         request = self._request
         if request.messages and not request.messages[-1].tool_calls:
-            return (yield from self._from(request))
+            return request
         recorded = yield from self._recorded()
         view = yield Wait(lambda: self._tool_context.runtime.view(self._run.run_id))
         self._tools.doubts_writes = any(use.access == "write" for use in view.tools)
         if request.messages and not view.calls:
-            return (yield from self._from(request))  # Which says that its calls have no outputs.
+            return request  # Rendering it says that its calls have no outputs.
         history = RunHistory(self._tool_context, view)
         last = history.last
         self._reply_id = recorded.call(last).created.stream.id
-        if not request.messages:
-            if (yield Wait(lambda: self._goes_on_as_it_was(history))):
-                return (yield from super().steps())  # As it was on the wire, signed reasoning included.
-            is_over = was_answered(last) and not history.asked and last.reason != Reason.PAUSED
-            if not (yield Wait(lambda: late_uses(self._tool_context, recorded))):
-                check_answer_is_latest(last, view)
-                if is_over:
-                    return (yield from self._over(history, recorded))
+        if request.messages:
+            return (yield from self._answered(request, history, []))
+        if (yield Wait(lambda: self._goes_on_as_it_was(history))):
+            return None
+        is_over = was_answered(last) and not history.asked and last.reason != Reason.PAUSED
+        if not (has_late := (yield Wait(lambda: late_uses(self._tool_context, recorded)))):
+            check_answer_is_latest(last, view)
+        if has_late or not is_over:
             request = yield Wait(lambda: history.resumed(self._request))
-            late = yield from self._tools.late(recorded, history.asked)
-            if is_over and not late:
-                return (yield from self._over(history, recorded))
-            self._replaces = history.replaced_by(self._request)
-            self._links = {name: link for name, link in self._links.items() if name == "container"}  # All is sent anew.
-            return (yield from self._from(_with_late((yield from self._answered(request, history)), late)))
-        return (yield from self._from((yield from self._answered(request, history))))
-
-    def _over(self, history: RunHistory, recorded: RecordedRun) -> Generator[Step, Any, workflows.Outcome]:
-        last = history.last
+            if (late := (yield from self._tools.late(recorded, history.asked))) or not is_over:
+                self._replaces = history.replaced_by(self._request)
+                self._links = {name: link for name, link in self._links.items() if name == "container"}  # Sent anew.
+                return (yield from self._answered(request, history, late))
         self._is_repeat = was_read(recorded, last, self._entry.id)
         output = last.structured_output if last.state == State.COMPLETED else None
         return (yield from self._concluded((last.state, last.reason), history.text, output))
@@ -179,44 +159,28 @@ class _PortableConversation(Conversation):
             self._asks_for_less = bool(lost)
         return True
 
-    def _answered(self, request: Request, history: RunHistory) -> Generator[Step, Any, Request | workflows.Outcome]:
-        """Runs the tools that the run's latest call still waits for, if those are what the request ends with."""
+    def _answered(
+        self, request: Request, history: RunHistory, late: list[ToolResult]
+    ) -> Generator[Step, Any, Request | workflows.Outcome]:
+        """Runs the tools that the run's latest call still waits for, if those are what the request ends with.
+
+        Then it adds each `late` result, with the call that the conversation went on without.
+        """
         calls = request.messages[-1].tool_calls if request.messages else []
-        if not calls or calls != [tool_call(each) for each in history.asked]:
-            return request
+        if calls and calls == [tool_call(each) for each in history.asked]:
+            blanks = tuple(ToolOutput(call_id=call.id, content="") for call in calls)
+            render(request.then(Message(role="user", parts=blanks)), self._target)  # Or a result could not be sent.
+            self._caveats = caveats(request, self._target)
+            results, stop = yield from self._tools.executed(history.asked)
+            if stop:
+                return (yield from self._concluded(stop, history.text, None))
+            request = request.then(Message(role="user", parts=tuple(map(_output, calls, results))))
+        for result in late:
+            if result.request and (call := tool_call(result.request)):
+                asked = Message(role="assistant", parts=(call,))
+                request = request.then(asked, Message(role="user", parts=(_output(call, result),)))
+        return request
 
-        def with_outputs(outputs: list[tuple[str, bool]]) -> Request:
-            pairs = zip(calls, outputs, strict=True)
-            parts = [ToolOutput(call_id=call.id, content=content, is_error=bad) for call, (content, bad) in pairs]
-            return request.then(Message(role="user", parts=tuple(parts)))
 
-        render(with_outputs([("", False)] * len(calls)), self._target)  # No tool runs whose result could not be sent.
-        self._caveats = caveats(request, self._target)
-        results, stop = yield from self._tools.executed(history.asked)
-        if stop:
-            return (yield from self._concluded(stop, history.text, None))
-        return with_outputs([(result.content, result.is_error) for result in results])
-
-    def _from(self, request: Request | workflows.Outcome) -> Generator[Step, Any, workflows.Outcome]:
-        if not isinstance(request, Request):
-            return request
-        self._unsent = render(request, self._target)[self._form.key]
-        self._caveats = caveats(request, self._target)
-        return (yield from super().steps())
-
-    def finished(self, outcome: workflows.Outcome) -> Outcome:
-        has_failed = outcome.state == State.FAILED and bool(self.collector.events)
-        return Outcome(
-            **vars(outcome), error=self.collector.reply().error if has_failed else None, caveats=self._caveats
-        )
-
-    def failed(self, reply: Reply) -> Outcome:
-        return Outcome(
-            state=reply.state,
-            reason=reply.reason,
-            text=reply.text,
-            results=self._tools.results,
-            conversation=self._history,
-            error=reply.error,
-            caveats=self._caveats,
-        )
+def _output(call: ToolCall, result: ToolResult) -> ToolOutput:
+    return ToolOutput(call_id=call.id, content=result.content, is_error=result.is_error)

@@ -1,46 +1,44 @@
 """Chooses the bundle that a run gets. The choice is pure, and a pin in the database makes it last."""
 
+import contextlib
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, Final, Literal, Self
+from collections.abc import Callable
+from typing import Any, Final, Literal, Self, get_args
 
+from runfold.log.records import LogError
 from runfold.producers.tap.playback import PlaybackError, PlaybackTransport
+from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.stages.drift import ORIGIN_LABEL, Drift
+from runfold.rollout.stages.drift import ORIGIN_LABEL, Drift, Tools
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError, RolloutState, Stage
-from runfold.runtime.access import runtime_of
+from runfold.rollout.stages.state import BundleStoppedError, RolloutError, RolloutState, Stage
 from runfold.schemas.names import TWIN_LABEL
 from runfold.util.config_files import FileError
-from runfold.workflows.authority.pins import MOVED_LABEL as MOVED_LABEL
-from runfold.workflows.authority.pins import ROLE_LABEL, Pin, pin_of, pinned, twin_id
+from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL, Pin, is_blocked, pin_of, pinned, twin_id
 
 RunRole = Literal["stable", "shadow", "read_only", "canary"]
 MoveCause = Literal["write", "failure", "unsupported", "stopped"]
-Admits = Callable[[Bundle], bool]
-"""Whether a candidate may serve with the application's tools."""
 
 STEP_LABEL: Final = "rollout.step"
-MOVED_TO_LABEL: Final = "rollout.moved_to"
 FAULT_LABEL: Final = "rollout.fault"
 ATTACHED_LABEL: Final = "rollout.attached"
-REDO: Final = "Do its work in a new run: no guarded tool repeats a write."
-
-_CAPABILITIES_LABEL: Final = "rollout.capabilities"
-
-_ROLES: Final[dict[Stage, RunRole]] = {
-    Stage.SHADOW: "shadow",
-    Stage.READ_ONLY: "read_only",
-    Stage.CANARY: "canary",
-    Stage.CAPABILITIES: "canary",
-}
 CONTROL_AGE_S: Final = 5.0
 
+_MOVED_TO_LABEL: Final = "rollout.moved_to"
+_CAPABILITIES_LABEL: Final = "rollout.capabilities"
+_CONTROL_WAIT_S: Final = 0.25
+_ROLES: Final[dict[str, RunRole]] = {role: role for role in get_args(RunRole)} | {Stage.CAPABILITIES: "canary"}
+"""By stage."""
+
 logger: Final = logging.getLogger("runfold")
+
+
+class ForeignRunError(RolloutError):
+    """The run is pinned, and not by this rollout."""
 
 
 class Assignment(View):
@@ -56,6 +54,9 @@ class Assignment(View):
     """Why the attached run has left the bundle that it began on."""
     moved_from: str | None = None
 
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
     @property
     def is_read_only(self) -> bool:
         return self.role in ("shadow", "read_only")
@@ -64,26 +65,10 @@ class Assignment(View):
     def labels(self) -> dict[str, str]:
         """A run that has moved keeps the labels of its first assignment, as evidence of that bundle."""
         if self.moved:
-            return {MOVED_LABEL: self.moved, MOVED_TO_LABEL: self.version}
+            return {MOVED_LABEL: self.moved, _MOVED_TO_LABEL: self.version}
         labels = {ROLE_LABEL: self.role, STEP_LABEL: self.step, _CAPABILITIES_LABEL: ",".join(self.capabilities)}
         labels[ATTACHED_LABEL] = self.attached and "true"
         return {name: value for name, value in labels.items() if value}
-
-    @classmethod
-    def named_in(cls, labels: Mapping[str, str]) -> Self:
-        capabilities = tuple(filter(None, labels.get(_CAPABILITIES_LABEL, "").split(",")))
-        named = {"version": _version_in(labels), "role": labels[ROLE_LABEL], "step": labels.get(STEP_LABEL)}
-        return cls.model_validate(named | {"capabilities": capabilities})
-
-
-def _version_in(labels: Mapping[str, str]) -> str:
-    return labels.get(ORIGIN_LABEL) or labels["bundle.version"]
-
-
-def stable_assignment(state: RolloutState) -> Assignment:
-    if state.stable is None:
-        raise RolloutError("The workflow has no stable bundle.", "Name today's with: runfold rollout adopt")
-    return Assignment(version=state.stable.version, role="stable", capabilities=state.stable.capabilities)
 
 
 def candidate_assignment(state: RolloutState, key: str) -> Assignment | None:
@@ -101,103 +86,103 @@ def candidate_assignment(state: RolloutState, key: str) -> Assignment | None:
     return Assignment(version=candidate.version, role=role, capabilities=candidate.capabilities, step=candidate.step)
 
 
-def stop_reason(state: RolloutState, version: str) -> str | None:
-    return f"The bundle {state.name_of(version)} was {state.stopped[version]}." if version in state.stopped else None
-
-
 class Assigner:
-    """Assigns runs to bundles, and pins them there. Every method may wait for the log and the database."""
+    """Assigns runs to bundles from what it has read of the log, and pins them there, which waits for the database."""
 
     def __init__(self, rollout_log: RolloutLog) -> None:
-        self._log, self._tool_context = rollout_log, runtime_of(rollout_log.ledger).tool_context
-        self.drift = Drift(rollout_log)
+        self.log, self.drift, self._runtime = rollout_log, Drift(rollout_log), rollout_log.runtime
+        self._has_read = False
 
-    def check_shared(self) -> None:
-        if not self._tool_context.is_shared:
-            raise RolloutError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
-
-    def assign(self, run_id: str, key: str, admits: Admits) -> tuple[str, Assignment, Assignment | None]:
-        """Returns the run to enter, its assignment, and that of its shadow if it gets one."""
-        self.check_shared()
-        self._log.current(within=CONTROL_AGE_S)
-        if pin := self._pin_for(run_id):
-            return pin.run_id, self._resumed(pin), None
-        assignment = self.candidate(run_id, key, admits)
-        if assignment and runtime_of(self._log.ledger).owner(run_id).workflow:
-            assignment = None  # It began before the rollout, or beside it.
-        if assignment and assignment.role != "shadow" and (held := self.pin(run_id, assignment)):
-            return run_id, held, None
-        return run_id, self._stable(run_id), assignment if assignment and assignment.role == "shadow" else None
-
-    def successor(self, earlier_id: str) -> Assignment:
-        """Returns the assignment of the run that takes a read-only run's work over."""
-        return self._stable(twin_id(earlier_id, "stable"))
+    def sync(self, within: float) -> bool:
+        """Returns whether the control log could be read. Once it has been, an entry hardly waits for it."""
+        timeout = (_CONTROL_WAIT_S if within else CONTROL_AGE_S) if self._has_read else None
+        with contextlib.suppress(LogError):
+            self._runtime.controls.sync(within=within, timeout=timeout, retries=False)
+            self._has_read = True
+            return True
+        return False
 
     def bundle(self, version: str) -> Bundle:
-        return self._log.bundle(self._log.cached(), version)
-
-    def candidate(self, run_id: str, key: str, admits: Admits) -> Assignment | None:
-        assignment = candidate_assignment(self._log.cached(), key)
-        return assignment if assignment and admits(self.bundle(assignment.version)) else None
-
-    def stable(self, run_id: str) -> Assignment:
-        return stable_assignment(self._log.cached())
-
-    def stop_reason(self, run_id: str, assignment: Assignment) -> str | None:
-        """Returns why the run may start no write on this bundle. It answers from memory."""
-        try:
-            return stop_reason(self._log.cached(), assignment.version)
-        except RolloutError as error:
-            return str(error)
-
-    def releases_of(self, model: object) -> list[Bundle]:
-        """Returns the bundles that are or were stable and have this model. An SDK may add or drop a path."""
-        name, bundles = str(model).rpartition("/")[2], self.releases()
-        return [each for each in bundles if each.target.model.rpartition("/")[2] == name]
+        return self.log.bundle(self.log.cached(), version)
 
     def releases(self) -> list[Bundle]:
-        return [self.bundle(each.version) for each in self._log.cached().releases]
+        """Returns the bundles that are or were stable."""
+        return [self.bundle(each.version) for each in self.log.cached().releases]
 
-    def _pin_for(self, run_id: str) -> Pin | None:
-        """Returns the run's pin, or that of the run that took over.
+    def release_for(self, model: object) -> Bundle | None:
+        name = str(model).rpartition("/")[2]  # An SDK may add or drop a path.
+        return next((each for each in self.releases() if each.target.model.rpartition("/")[2] == name), None)
 
-        The latter may outlive the first, which retention prunes sooner.
-        """
-        pin = pin_of(self._tool_context, run_id)
-        return pin if pin and not pin.read_only else pin_of(self._tool_context, twin_id(run_id, "stable")) or pin
+    def candidate(self, run_id: str, key: str) -> Assignment | None:
+        return candidate_assignment(self.log.cached(), key)
 
-    def _stable(self, run_id: str) -> Assignment:
-        for within in (CONTROL_AGE_S, 0):  # A block can be ahead of what this process has read of the log.
-            state = self._log.current(within=within)
-            if state.stable and (assignment := self.pin(run_id, stable_assignment(state))):
-                return assignment
-        stop = (
-            stop_reason(state, version := stable_assignment(state).version)
-            or f"{state.name_of(version)} is still blocked."
-        )
-        raise BundleStoppedError(f"No run of {self._log.workflow} can start.", stop, "Roll it back, or revive it.")
+    def admits(self, held: Assignment, tools: Tools) -> bool:
+        return held.role == "stable" or self.drift.admits(self.bundle(held.version), tools)
 
-    def pin(self, run_id: str, assignment: Assignment) -> Assignment | None:
+    def stable(self, run_id: str) -> Assignment:
+        if (stable := self.log.cached().stable) is None:
+            raise RolloutError("The workflow has no stable bundle.", "Name today's with: runfold rollout adopt")
+        return Assignment(version=stable.version, role="stable", capabilities=stable.capabilities)
+
+    def stop_reason(self, run_id: str, held: Assignment) -> str | None:
+        """Returns why the run may start no write on this bundle. It answers from memory."""
+        try:
+            state = self.log.cached()
+        except RolloutError as error:
+            return str(error)
+        stop = state.stopped.get(held.version)
+        return f"The bundle {state.name_of(held.version)} was {stop}." if stop else None
+
+    def is_stopped(self, run_id: str, held: Assignment) -> bool:
+        """Returns whether its bundle is stopped. The database may know that before this process has read the log."""
+        with contextlib.suppress(DatabaseError):  # Without it no write is claimed either.
+            if is_blocked(self._runtime.tool_context, self.log.scope(held.version)):
+                return True
+        return self.stop_reason(run_id, held) is not None
+
+    def held(self, run_id: str) -> Assignment | None:
+        return self.assignment_in(pin_of(self._runtime.tool_context, run_id))
+
+    def assign(self, run_id: str, wanted: Assignment | None, attached: str | None = None) -> Assignment:
+        """Pins a run to the wanted bundle, or else to the stable one. Returns the assignment that holds."""
+        held = self.pin(run_id, wanted) if wanted and wanted.role != "shadow" else None
+        return held or self._pin_stable(run_id, run_id, None, attached=attached)
+
+    def move(self, run_id: str, held: Assignment, cause: MoveCause) -> Assignment:
+        """Pins an attached run and its children to the stable bundle, unless another process has moved them first."""
+        terms = {"attached": held.attached, "moved": held.moved or cause, "moved_from": held.version}
+        return self._pin_stable(run_id, run_id, held, **terms)
+
+    def successor(self, run_id: str) -> Assignment:
+        """Pins the run that takes a read-only run's work over."""
+        return self._pin_stable(run_id, twin_id(run_id, "stable"), None)
+
+    def _pin_stable(self, run_id: str, pinned_id: str, replacing: Assignment | None, **terms: object) -> Assignment:
+        for _ in range(2):
+            if held := self.pin(pinned_id, wanted := self.stable(run_id).but(**terms), replacing):
+                return held
+            self.sync(0)  # A block can be ahead of what this process has read of the log.
+        stop = self.stop_reason(run_id, wanted) or f"{self.bundle(wanted.version).name} is still blocked."
+        raise BundleStoppedError(f"No run of {self.log.workflow} can start.", stop, "Roll it back, or revive it.")
+
+    def pin(self, run_id: str, wanted: Assignment, replacing: Assignment | None = None) -> Assignment | None:
         """Pins the run, and returns the assignment that holds. Returns None if the bundle is stopped."""
-        if assignment.version in self._log.cached().stopped:
+        if self.stop_reason(run_id, wanted):
             return None
-        held = pinned(self._tool_context, wanted := self.pin_with(run_id, assignment))
-        return None if held is None else assignment if held == wanted else self._resumed(held)
+        earlier = self.pin_with(run_id, replacing) if replacing else None
+        return self.assignment_in(pinned(self._runtime.tool_context, self.pin_with(run_id, wanted), earlier))
 
     def pin_with(self, run_id: str, assignment: Assignment) -> Pin:
         terms = assignment.model_dump_json(exclude_none=True)
-        return Pin(run_id, self._log.scope(assignment.version), assignment.is_read_only, terms)
+        return Pin(run_id, self.log.scope(assignment.version), assignment.is_read_only, terms)
 
-    def _resumed(self, pin: Pin) -> Assignment:
-        assignment = Assignment.model_validate_json(pin.terms) if pin.terms else None
-        if assignment is None or pin.scope != self._log.scope(assignment.version):
-            raise RolloutError(f"The run {pin.run_id!r} belongs to another rollout.", "Give this one another id.")
-        state = self._log.current()
-        if stop := stop_reason(state, assignment.version):
-            is_final = state.stopped[assignment.version] == ROLLED_BACK
-            remedy = REDO if is_final else "Revive it, or roll it back."
-            raise BundleStoppedError(f"The run {pin.run_id!r} cannot go on.", stop, remedy)
-        return assignment
+    def assignment_in(self, pin: Pin | None) -> Assignment | None:
+        held = Assignment.model_validate_json(pin.terms) if pin and pin.terms else None
+        if pin and (held is None or pin.scope != self.log.scope(held.version)):
+            raise ForeignRunError(f"The run {pin.run_id!r} belongs to another rollout.", "Give this one another id.")
+        if held and held.version not in self.log.cached().bundles:
+            self.sync(0)  # Another process is ahead of this one.
+        return held
 
 
 class _RecordedRun(View):
@@ -209,97 +194,81 @@ class _RecordedRun(View):
     moved_after: int | None
     """How many model calls and tool uses came before an attached run moved."""
 
+    @property
+    def assignment(self) -> Assignment:
+        labels, capabilities = self.labels, self.labels.get(_CAPABILITIES_LABEL, "").replace(",", " ").split()
+        named = {"version": labels.get(ORIGIN_LABEL) or labels["bundle.version"], "role": labels[ROLE_LABEL]}
+        return Assignment.model_validate(named | {"step": labels.get(STEP_LABEL), "capabilities": capabilities})
+
 
 class PlaybackAssigner(Assigner):
     """Gives a played run the bundle and the role that the recorded run had, whatever has happened since."""
 
     def __init__(self, rollout_log: RolloutLog, transport: PlaybackTransport, manifest: Callable[[], Manifest]) -> None:
         super().__init__(rollout_log)
-        runs = (
-            run for run in map(_RecordedRun.model_validate, transport.served) if run.workflow == rollout_log.workflow
-        )
-        self._runs, self._manifest, self._played_id = {run.run_id: run for run in runs}, manifest, transport.run_id
-        self._requests: dict[str, list[Assignment]] = {}
-        """The played assignments of a run and of its twin, by the id that the application gave."""
-        for run in self._runs.values():
-            self._requests.setdefault(run.labels.get(TWIN_LABEL, run.run_id), []).append(
-                Assignment.named_in(run.labels)
-            )
-        self._in_turn = itertools.cycle(self._requests.values())
+        runs = map(_RecordedRun.model_validate, transport.served)
+        self._runs = [run for run in runs if run.workflow == rollout_log.workflow]
+        self._manifest, self._played_id = manifest, transport.run_id
+        self._logged = {key: Bundle.model_validate(each) for run in self._runs for key, each in run.bundles.items()}
+        self._requests: dict[str, list[_RecordedRun]] = {}
+        """A run and its twin, the stable one first, by the id that the application gave."""
+        for run in self._runs:
+            twins = self._requests.setdefault(run.labels.get(TWIN_LABEL, run.run_id), [])
+            twins.insert(0 if run.assignment.role == "stable" else 1, run)
+        self._in_turn = itertools.cycle(list(self._requests.values()))
 
-    def _recorded(self, run_id: str) -> _RecordedRun:
-        return self._runs.get(run_id) or next(iter(self._runs.values()))
+    def _recorded(self, run_id: str) -> list[_RecordedRun]:
+        """An id that was not recorded may be new at each start, so it stands for the next one that was."""
+        if not self._runs:
+            raise PlaybackError(f"No rollout of {self.log.workflow} served the run {self._played_id!r}.")
+        return self._requests.get(run_id) or self._requests.setdefault(run_id, next(self._in_turn))
 
-    def candidate(self, run_id: str, key: str, admits: Admits) -> Assignment | None:
+    def candidate(self, run_id: str, key: str) -> Assignment | None:
         """An attached shadow is played in the real run's place, where the recording refuses its write."""
-        own = Assignment.named_in(self._recorded(run_id).labels)
-        return own.model_copy(update={"role": "canary"}) if own.role == "shadow" else own
+        run = self._recorded(run_id)[-1]
+        is_attached_shadow = run.assignment.role == "shadow" and ATTACHED_LABEL in run.labels
+        return run.assignment.but(role="canary") if is_attached_shadow else run.assignment
 
     def stable(self, run_id: str) -> Assignment:
-        labels = self._recorded(run_id).labels
-        return Assignment(version=labels.get(MOVED_TO_LABEL) or _version_in(labels), role="stable")
+        """Returns the bundle that the run moved to, or else its own. A shadow that is played alone stays one."""
+        run = self._recorded(run_id)[0]
+        if ATTACHED_LABEL in run.labels:
+            return Assignment(version=run.labels.get(_MOVED_TO_LABEL, run.assignment.version), role="stable")
+        return run.assignment
 
-    def stop_reason(self, run_id: str, assignment: Assignment) -> str | None:
+    def successor(self, run_id: str) -> Assignment:
+        if self._recorded(run_id)[0].assignment.role != "stable":
+            raise PlaybackError(f"The run {run_id!r} hands its work over, and the recorded one did not.")
+        return super().successor(run_id)
+
+    def stop_reason(self, run_id: str, held: Assignment) -> str | None:
         """Stops an attached run's bundle once the played run has got as far as the recorded one had."""
-        run = self._recorded(run_id)
-        was_stopped = run.labels.get(MOVED_LABEL) in ("stopped", "unsupported")
-        if not was_stopped or run.moved_after is None or assignment.version != _version_in(run.labels):
-            return None
-        played = self._log.ledger.view(run_id)
-        is_due = (len(played.calls) + len(played.tools) if played else 0) >= run.moved_after
-        return "The recorded run left its bundle here." if is_due else None
+        for run in self._requests.get(run_id, ()):
+            was_stopped = run.labels.get(MOVED_LABEL) in ("stopped", "unsupported")
+            if was_stopped and held.version != run.labels.get(_MOVED_TO_LABEL, held.version):
+                played = self.log.ledger.view(run_id)
+                if (len(played.calls) + len(played.tools) if played else 0) >= (run.moved_after or 0):
+                    return "The recorded run left its bundle here."
+        return None
 
     def releases(self) -> list[Bundle]:
-        runs = [run for run in self._runs.values() if ATTACHED_LABEL in run.labels]
-        if not runs or runs[0].bundles:
-            return [Bundle.model_validate(each) for run in runs[:1] for each in run.bundles.values()]
+        """An imported run comes without its control log, and then the workflow's folder stands in."""
+        if not any(ATTACHED_LABEL in run.labels for run in self._runs):
+            return []
+        if self._logged:
+            return list(self._logged.values())
         manifest = self._manifest()
         return [Bundle.load(path, manifest) for path in sorted((manifest.folder / "bundles").glob("*.toml"))]
 
-    def assign(self, run_id: str, key: str, admits: Admits) -> tuple[str, Assignment, Assignment | None]:
-        """Returns the recorded assignments.
-
-        An id that was not recorded may be new at each start, so it stands for the next one that was.
-        """
-        if pin := self._pin_for(run_id):
-            return pin.run_id, self._resumed(pin), None
-        if not self._requests:
-            raise PlaybackError(f"No rollout of {self._log.workflow} served the run {self._played_id!r}.")
-        asked = self._runs[run_id].labels.get(TWIN_LABEL, run_id) if run_id in self._runs else run_id
-        recorded = self._requests.get(asked) or next(self._in_turn)
-        assignment, *others = sorted(recorded, key=lambda each: (each.role == "shadow", each.role == "stable"))
-        for other in others:
-            if other.role == "stable":  # Kept for the handover, which another process may come to.
-                pinned(self._tool_context, self.pin_with(twin_id(run_id, "read_only"), other))
-        return (
-            run_id,
-            self.pin(run_id, assignment) or assignment,
-            next((each for each in others if each.role == "shadow"), None),
-        )
-
-    def successor(self, earlier_id: str) -> Assignment:
-        kept = pin_of(self._tool_context, twin_id(earlier_id, "read_only"))
-        if kept is None:
-            raise PlaybackError(f"The run {earlier_id!r} hands its work over, and the recorded one did not.")
-        assignment = self._resumed(kept)
-        return self.pin(twin_id(earlier_id, "stable"), assignment) or assignment
-
     def bundle(self, version: str) -> Bundle:
-        """Returns the recorded bundle.
-
-        An imported run comes without its control log, and then the workflow's folder stands in.
-        """
-        run = next((each for each in self._runs.values() if _version_in(each.labels) == version), self._recorded(""))
-        if version in run.bundles:
-            return Bundle.model_validate(run.bundles[version])
-        if same := [each for each in self.releases() if each.version == version]:
-            return same[0]
+        if found := self._logged.get(version) or {each.version: each for each in self.releases()}.get(version):
+            return found
+        run = next((each for each in self._runs if each.assignment.version == version), self._runs[0])
         try:
-            bundle = Bundle.named(self._manifest(), name := run.labels["bundle"])
+            bundle = Bundle.named(self._manifest(), run.labels["bundle"])
         except FileError as error:
-            raise PlaybackError(
-                f"The bundle of {run.run_id!r} is not in the played ledger, so give Rollout its folder. {error}"
-            ) from None
+            lack = f"The bundle of {run.run_id!r} is not in the played ledger, so give Rollout its folder."
+            raise PlaybackError(f"{lack} {error}") from None
         if bundle.version != version:
-            logger.warning("The run had the bundle %s at %s. Its file is at %s.", name, version, bundle.version)
+            logger.warning("The run had the bundle %s at %s. Its file is at %s.", bundle.name, version, bundle.version)
         return bundle

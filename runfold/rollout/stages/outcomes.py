@@ -14,11 +14,11 @@ from runfold.projections.views.models import CallView, RunSummary, RunView
 from runfold.projections.views.queries import Queries
 from runfold.projections.views.sides import is_among
 from runfold.rollout.stages.agreement import Writes, disagreement, unmatched_write
-from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL, MOVED_LABEL
+from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL
 from runfold.schemas import Access, Reason, State
 from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.vocabulary import BAD_STATES
-from runfold.workflows.authority.pins import ROLE_LABEL, twin_id
+from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL, twin_id
 from runfold.workflows.authority.store import READ_ONLY
 
 WORKING: Final = (State.CREATED, State.IN_PROGRESS)
@@ -197,7 +197,8 @@ def _by_wanted_writes(run: RunSummary, stable: RunSummary) -> Outcome:
 
 
 def _writes(run: RunView) -> Writes:
-    return {(u.tool, u.operation_id, u.asked_amount) for u in run.tools if u.access == Access.WRITE and u.operation_id}
+    writes = (use for use in run.tools if use.access == Access.WRITE and use.operation_id)
+    return {f"{use.operation_id}/{use.asked_amount}": use.tool for use in writes}
 
 
 def _shared(queries: Queries, workflow: str | None, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:

@@ -1,25 +1,183 @@
-"""`Rollout`, which joins the application's side of a rollout and the operator's."""
+"""`Rollout`, which adds the application's side to the operator's: it attaches, or does a request's work in its runs."""
 
+import contextlib
 import functools
 import os
-from typing import TYPE_CHECKING
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypedDict, TypeVar, Unpack, cast
 
+import anyio
+
+from runfold.rollout import portable
+from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.admin import RolloutAdmin
-from runfold.rollout.stages.application import RolloutApplication
-from runfold.rollout.stages.assignment import Assigner, PlaybackAssigner
+from runfold.rollout.stages.assignment import CONTROL_AGE_S, Assigner, Assignment, PlaybackAssigner, RunRole
+from runfold.rollout.stages.attached import Attachment, Serving
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.state import RolloutError
+from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError
 from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
-from runfold.runtime.access import runtime_of
+from runfold.run import Run, entry_options_of
 from runfold.schemas.names import checked_name
+from runfold.settings import Capture
+from runfold.workflows.authority.pins import twin_id
+from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS
 
 if TYPE_CHECKING:
     from runfold.ledger import Ledger
+    from runfold.workflows import HostedPolicy
+
+Value = TypeVar("Value")
+Tools = Iterable[Callable[..., Any]]
+
+_REDO: Final = "Do its work in a new run: no guarded tool repeats a write."
 
 
-class Rollout(RolloutApplication, RolloutAdmin):
+class RunOptions(TypedDict, total=False):
+    """The options of `Ledger.run`, and `key`."""
+
+    run_id: str | None
+    key: str | None
+    """Runs with one key get one bundle, such as a customer's. By default the run's id."""
+    tenant: str | None
+    session: str | None
+    user: str | None
+    labels: Mapping[str, object] | None
+    consequential: bool
+    """True by default."""
+    capture: Capture | None
+    principal: str | None
+    tools: Tools | Callable[[Bundle], Tools]
+    """Where two bundles differ in them, a function that is given the bundle."""
+    hosted: "HostedPolicy | None"
+    takes_over: bool
+    starts_over: bool
+    output_tools: str | Iterable[str]
+    credential: str | None
+    job_timeout: float | None
+    may_cancel: Iterable[str]
+    approval_timeout: float | None
+    spend_cap: float | None
+
+
+@dataclass(frozen=True)
+class Served(Generic[Value]):
+    value: Value
+    """What the work returned."""
+    run_id: str
+    """The run that did it: the one that was named, unless a read-only canary handed over."""
+    bundle: Bundle
+    role: RunRole
+
+
+class Session:
+    """A run and its bundle. It is `handed_over_from` the read-only run whose work it does again."""
+
+    def __init__(self, run: Run, handed_over_from: str | None = None) -> None:
+        self._serving = serving = cast(Serving, entry_options_of(run).serving)
+        self.run, self.bundle, self.clients, self.role = run, serving.fitted, serving.clients, serving.assignment.role
+        self._handed_over_from, self._log = handed_over_from, serving.attachment.log
+
+    def request(self, messages: Any = None) -> portable.Request:
+        capabilities = self._serving.assignment.capabilities
+        return self.bundle.request(() if messages is None else messages, capabilities=capabilities)
+
+    def converse(self, messages: Any = None, **options: Any) -> portable.Outcome:
+        """Runs the tool loop. Without messages it resumes the run."""
+        return portable.converse(self.run, self.clients, self.bundle.target, self._opening(messages), **options)
+
+    async def aconverse(self, messages: Any = None, **options: Any) -> portable.Outcome:
+        request = await anyio.to_thread.run_sync(self._opening, messages)
+        return await portable.aconverse(self.run, self.clients, self.bundle.target, request, **options)
+
+    def _opening(self, messages: Any) -> portable.Request:
+        """A resumed read-only run hands over what the user had said, and none of the candidate's last answer."""
+        if messages is None and self._handed_over_from is not None:
+            messages = list(portable.recorded(self._log.ledger, self._handed_over_from).messages)
+            while messages and not _is_the_users(messages[-1]):
+                messages.pop()
+        return self.request(messages)
+
+    def _served(self, value: Value) -> Served[Value]:
+        """Returns the work's result, or cancels the run and raises if its bundle has been rolled back.
+
+        A rollback cannot cancel a run that it does not see yet, nor keep the answer of one from the application.
+        """
+        stopped: Mapping[str, str] = {}
+        with contextlib.suppress(RolloutError):  # The work is done, and nothing says that it was in vain.
+            stopped = self._log.cached().stopped
+        if stopped.get(self._serving.assignment.version) == ROLLED_BACK:
+            self.run.cancel("Its bundle was rolled back.", actor="runfold")
+            cause = f"The bundle {self.bundle.name} was rolled back meanwhile."
+            raise BundleStoppedError(f"The run {self.run.run_id!r} is cancelled.", cause, _REDO)
+        return Served(value, self.run.run_id, self.bundle, self.role)
+
+    def _may_answer(self, value: object) -> bool:
+        """Returns whether a read-only run wanted no effect, and met no error of the provider's."""
+        has_failed = isinstance(value, portable.Outcome | portable.Reply) and value.error is not None
+        return not (has_failed or self._serving.restriction.write_refused.is_set())
+
+
+def _is_the_users(message: portable.Message) -> bool:
+    return message.role == "user" and not any(isinstance(part, portable.ToolOutput) for part in message.parts)
+
+
+class _Request:
+    """Making one assigns and pins its run. That fails closed: it needs the database and a fresh control log."""
+
+    def __init__(self, attachment: Attachment, given: RunOptions) -> None:
+        options = {name: _shareable(value) for name, value in given.items()}
+        self._attachment, self._options, assigner = attachment, options, attachment.assigner
+        run_id, key = options.pop("run_id", None), options.pop("key", None)
+        self._run_id = run_id = uuid.uuid4().hex if run_id is None else checked_name("run id", run_id)
+        if hasattr(options.get("tools"), "contract"):
+            raise RolloutError(f"tools is a list, as in [{options['tools'].__name__}].")
+        options["labels"] = dict(options.get("labels") or {})
+
+        assigner.log.current(within=CONTROL_AGE_S)
+        held, wanted = assigner.held(run_id), None
+        if (held is None or held.is_read_only) and (successor := assigner.held(twin_id(run_id, "stable"))):
+            run_id, held = twin_id(run_id, "stable"), successor  # It may outlive the first, which is pruned sooner.
+        if held is None:
+            wanted = assigner.candidate(run_id, run_id if key is None else str(key))
+            if wanted and attachment.runtime.owner(run_id).workflow:
+                wanted = None  # It began before the rollout, or beside it.
+            if wanted and not assigner.admits(wanted, schemas_of(self._options_for(wanted)["tools"])):
+                wanted = None
+            held = assigner.assign(run_id, wanted)
+        elif stop := assigner.log.current().stopped.get(held.version):
+            remedy = _REDO if stop == ROLLED_BACK else "Revive it, or roll it back."
+            raise BundleStoppedError(
+                f"The run {run_id!r} cannot go on.", str(assigner.stop_reason(run_id, held)), remedy
+            )
+        self._shadow = wanted if wanted and (wanted.role, held.role) == ("shadow", "stable") else None
+        self.session = Session(attachment.run(run_id, held, self._run_id, **self._options_for(held)))
+
+    def _options_for(self, assignment: Assignment) -> dict[str, Any]:
+        if callable(tools := self._options.get("tools", ())):
+            tools = tools(self._attachment.assigner.bundle(assignment.version))
+        return self._options | {"tools": tools}
+
+    def start_shadow(self, work: Callable[[Session], object], *, is_async: bool) -> None:
+        if shadow := self._shadow:
+            options = self._options_for(shadow)
+            self._attachment.start_shadow(self._run_id, shadow, lambda run: work(Session(run)), is_async, **options)
+
+    def successor(self) -> Session:
+        """The read-only run had no effect, so the stable bundle can do its work from the start."""
+        run_id, held = self._run_id, self._attachment.assigner.successor(self._run_id)
+        return Session(self._attachment.run(twin_id(run_id, "stable"), held, run_id, **self._options_for(held)), run_id)
+
+
+def _shareable(given: Any) -> Any:
+    """An iterator would be spent by the first run to read it, and a list could change under a shadow."""
+    return tuple(given) if isinstance(given, Iterator | Sequence) and not isinstance(given, str) else given
+
+
+class Rollout(RolloutAdmin):
     """A workflow's rollout. Make one for each workflow in a process: threads and tasks may share it.
 
     Bundles come from the log. So with the `workflow`'s name no file is needed to serve, or to flag, kill or roll back.
@@ -42,11 +200,71 @@ class Rollout(RolloutApplication, RolloutAdmin):
         rollout_log = RolloutLog(ledger, self.workflow, scripted=bool(scripted))
         clients = clients or Clients(ledger)
         manifest = functools.partial(_manifest_of, self.workflow, folder)
-        playback = runtime_of(ledger).recorder.playback
+        playback = rollout_log.runtime.recorder.playback
         assigner = PlaybackAssigner(rollout_log, playback, manifest) if playback else Assigner(rollout_log)
         self.watcher = Watcher(rollout_log, manifest, clients, is_on=watch)
-        RolloutApplication.__init__(self, rollout_log, clients, assigner)
-        RolloutAdmin.__init__(self, rollout_log, clients, manifest)
+        self._attachment = Attachment(assigner, clients, self.watcher)
+        self.wait_for_shadows, self.await_shadows = self._attachment.shadows.wait, self._attachment.shadows.await_
+        super().__init__(rollout_log, clients, manifest)
+
+    def _shared(self) -> Attachment:
+        if not self._attachment.runtime.tool_context.is_shared:
+            raise RolloutError("With RUNFOLD_KAFKA, a rollout needs PostgreSQL in RUNFOLD_DATABASE_URL.")
+        return self._attachment
+
+    def attach(self) -> Self:
+        """Serves every run of the workflow that this ledger enters from now on, by `Ledger.run` or a handler."""
+        if self.workflow in (attached := self._shared().runtime.attached):
+            raise RolloutError(f"A rollout of {self.workflow} is attached to this ledger already.")
+        attached[self.workflow] = self._attachment
+        self.watcher.start()
+        return self
+
+    def converse(
+        self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Unpack[RunOptions]
+    ) -> Served[portable.Outcome]:
+        """Runs the tool loop in a run on the right bundle. Without messages it resumes the run `run_id`."""
+        said = _shareable(messages)
+        return self.serve(lambda session: session.converse(said, max_turns=max_turns), **options)
+
+    async def aconverse(
+        self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Unpack[RunOptions]
+    ) -> Served[portable.Outcome]:
+        said = _shareable(messages)
+        return await self.aserve(lambda session: session.aconverse(said, max_turns=max_turns), **options)
+
+    def serve(self, work: Callable[[Session], Value], **options: Unpack[RunOptions]) -> Served[Value]:
+        """Calls `work` in a run on the right bundle. It is called once more for a shadow, or for a handover, so every
+        effect that it has must go through a guarded tool."""
+
+        def served_in(session: Session) -> Served[Value]:
+            with session.run:
+                return session._served(work(session))
+
+        request = _Request(self._shared(), options)
+        request.start_shadow(work, is_async=False)
+        if (session := request.session).role != "read_only":
+            return served_in(session)
+        with contextlib.suppress(Exception):  # The ledger has its failure.
+            if session._may_answer((served := served_in(session)).value):
+                return served
+        return served_in(request.successor())
+
+    async def aserve(self, work: Callable[[Session], Awaitable[Value]], **options: Unpack[RunOptions]) -> Served[Value]:
+        """Does what `serve` does, for async work. A shadow is a task on the running asyncio loop."""
+
+        async def served_in(session: Session) -> Served[Value]:
+            async with session.run:
+                return await anyio.to_thread.run_sync(session._served, await work(session))
+
+        request = await anyio.to_thread.run_sync(_Request, self._shared(), options)
+        request.start_shadow(work, is_async=True)
+        if (session := request.session).role != "read_only":
+            return await served_in(session)
+        with contextlib.suppress(Exception):
+            if session._may_answer((served := await served_in(session)).value):
+                return served
+        return await served_in(await anyio.to_thread.run_sync(request.successor))
 
 
 def _manifest_of(workflow: str, folder: str) -> Manifest:

@@ -5,28 +5,26 @@ it stays as it was on the wire for as long as it stays on one API, signed reason
 """
 
 import contextlib
-import functools
 import itertools
-import logging
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final, cast
 
-from runfold.producers.adapters.conversation import ConversationForm
 from runfold.producers.adapters.portable.any_form import without_reasoning
 from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.shapes import Json
-from runfold.projections.views.models import ToolRequestView, ToolUseView
+from runfold.producers.recording.offered_tools import offers_in
+from runfold.projections.views.models import ToolRequestView
 from runfold.rollout.portable.client import for_client
 from runfold.rollout.portable.history import RunHistory
 from runfold.rollout.portable.native import application_instructions, patched, translated
 from runfold.rollout.portable.renderer import arranged, render, settings
 from runfold.rollout.portable.request import Request, UnsupportedError
-from runfold.rollout.stages.agreement import Writes, disagreement, is_write, wanted_writes
-from runfold.rollout.stages.assignment import MOVED_LABEL, MoveCause
-from runfold.rollout.stages.attached import Serving, serving_of
-from runfold.rollout.targets import Target, TargetError
+from runfold.rollout.stages.agreement import Writes, disagreement, writes_in
+from runfold.rollout.stages.assignment import FAULT_LABEL, MoveCause
+from runfold.rollout.stages.calls import own_instructions
+from runfold.rollout.targets import Target
 from runfold.run import Run, open_entry_of
 from runfold.schemas import Api, Reason, State, ToolStatus
 from runfold.schemas.vocabulary import BAD_STATES
@@ -37,15 +35,15 @@ from runfold.workflows.loop.driver import adrive, drive
 from runfold.workflows.loop.outcome import Outcome
 from runfold.workflows.loop.resume import CannotResumeError
 from runfold.workflows.loop.sdk_errors import as_error_of
-from runfold.workflows.loop.sdks import form_of, job_fetcher
-from runfold.workflows.loop.steps import Ask, Emit, LoopRun, Step, Wait
+from runfold.workflows.loop.sdks import form_of
+from runfold.workflows.loop.steps import Ask, Emit, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop
 from runfold.workflows.recorded_run import WAITING, RecordedRun
 from runfold.workflows.results import ToolResult
 
-logger: Final = logging.getLogger("runfold")
+if TYPE_CHECKING:
+    from runfold.rollout.stages.attached import Serving
 
-_CANNOT_SERVE: Final = (UnsupportedError, TargetError)
 _WITH_SYSTEM_MESSAGES: Final = (Api.OPENAI_CHAT, Api.OPENAI_RESPONSES)
 _FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
 """They may hold a key, which must not go to another address."""
@@ -56,24 +54,14 @@ Comparison = Future[Writes | None]
 
 class ServedConversation(Conversation):
     def __init__(
-        self,
-        serving: Serving,
-        run: LoopRun,
-        form: ConversationForm,
-        create: Callable[..., Any],
-        request: Json,
-        max_turns: int,
-        *,
-        append: Any = None,
-        is_async: bool,
-        real: Comparison | None = None,
+        self, serving: "Serving", *arguments: Any, is_async: bool, append: Any = None, real: Comparison | None = None
     ) -> None:
-        """A shadow is given the `real` run's comparison, and a request that lists the tools already."""
-        fetch_job = job_fetcher(form, create)
-        super().__init__(run, form, request, max_turns, offers_tools=real is None, append=append, fetch_job=fetch_job)
+        """The `arguments` are a conversation's. A shadow has the `real` run's comparison, and its tools listed."""
+        super().__init__(*arguments, offers_tools=real is None, append=append)
         self._serving, self._is_async, self._real = serving, is_async, real
-        self._own_form, self._own_create, self._own_settings, self._create = form, create, self._settings, create
-        self._streams = bool(request.get("stream")) or getattr(create, "__name__", "") == form.sdk_method.streaming
+        self._own_form, self._own_create, self._own_settings = self._form, self.create, self._settings
+        is_streaming_method = getattr(self.create, "__name__", "") == self._form.sdk_method.streaming
+        self._streams = bool(self._settings.get("stream")) or is_streaming_method
         self._is_users_turn = bool(self._added) or self._unsent is not None
         if self._unsent is not None:
             self._take_conversation(self._unsent)
@@ -82,17 +70,19 @@ class ServedConversation(Conversation):
         self._asked_version: str | None = None
         """Of the bundle that gave the latest reply. None for one that was restored."""
         self._translated: Request | None = None
-        self._writes = Writes()
-        self._handed_over: Writes | None = None
+        self._restored_output: Any = None
+        self._writes, self._handed_over = Writes(), Writes()
         self._comparison: Comparison | None = None
 
-    def create(self, **arguments: Any) -> Any:
-        return self._create(**arguments)
-
-    def _new_events(self) -> CallEvents:
-        events = super()._new_events()
-        events.holds_text = self._serving.hands_over
-        return events
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[CallEvents]:
+        token = own_instructions.set(self._instructions or "")
+        try:
+            with super().asking() as events:
+                events.holds_text = self._serving.hands_over
+                yield events
+        finally:
+            own_instructions.reset(token)
 
     def steps(self) -> Generator[Step, Any, Outcome]:
         outcome = None
@@ -103,41 +93,32 @@ class ServedConversation(Conversation):
             writes = self._writes if self._writes or is_sound else None
             if self._comparison:
                 self._comparison.set_result(writes)
-            if self._handed_over and writes is not None and (fault := disagreement(self._handed_over, writes)):
-                self._serving.fault(fault)
+            if self._handed_over:
+                self._compare(self._handed_over, writes)
         if self._real is not None:
             is_held_back = outcome.reason in ("read_only", Reason.WRITE_DENIED)  # In this turn, or an earlier one.
             ending = None if is_sound or is_held_back else f"it ended {outcome.state} ({outcome.reason})"
-            theirs = yield Wait(self._real.result)
-            if theirs is not None and (fault := ending or disagreement(self._writes, theirs)):
-                self._serving.fault(fault)
+            self._compare(self._writes, (yield Wait(self._real.result)), ending)
         if self._form is not self._own_form:
+            if self._asked_version is None and outcome.state == State.COMPLETED:
+                outcome = replace(outcome, output=self._restored_output)
             with contextlib.suppress(UnsupportedError):  # It ends with a reply that no API would take back.
                 return replace(outcome, conversation=self._in_own_form(outcome.conversation))
         return outcome
+
+    def _compare(self, ours: Writes, theirs: Writes | None, ending: str | None = None) -> None:
+        if theirs is not None and (fault := ending or disagreement(ours, theirs)):
+            self._serving.label({FAULT_LABEL: fault})
 
     def _recorded(self) -> Generator[Step, Any, RecordedRun]:
         """Returns the run, and takes on the form of its latest call, in which that is restored."""
         recorded = yield from super()._recorded()
         api = recorded.calls[-1].api if recorded.calls else None
-        if self._serving.assignment.moved and any(map(_may_have_run, recorded.view.tools)):
-            raise CannotResumeError(
-                f"A provider's tool may have run in the run {self._run.run_id!r}, and under another bundle its request "
-                "would count as a new one. Nothing was sent. Settle it first: runfold operations"
-            )
         if api in APIS and api != self._form.api and APIS[api].portable:
             self._instructions = self._instructions or self._own((yield Wait(self._recorded_instructions)))
             self._form, self._links, self._unsent = form_of(self.create, api), {}, None
-            self._wire = yield Wait(self._own_wire)
+            self._restored_output = recorded.calls[-1].structured_output
         return recorded
-
-    def _own_wire(self) -> Json:
-        """Returns what asks for the application's output on the present API, for a reply that is only restored."""
-        for bundle in (each for each in self._serving.bundles if each.target.api == self._form.api):
-            with contextlib.suppress(UnsupportedError):
-                own = settings(translated(self._own_form.api, self._own_settings, bundle), bundle.target)
-                return self._form.wire_body(self._form.with_tools(own, []))
-        return {}
 
     def _recorded_instructions(self) -> str | None:
         with contextlib.suppress(CannotResumeError):  # Restoring it then says why.
@@ -170,40 +151,39 @@ class ServedConversation(Conversation):
             except UnsupportedError:
                 self._as_the_applications()
         self._take_news()
-        if serving.must_move:
-            yield Wait(serving.refresh)
-        try:
-            arguments = yield Wait(self._under_bundle)  # It may import an SDK.
-        except _CANNOT_SERVE as error:
-            logger.warning("The bundle %s cannot serve a call of %r. %s", serving.bundle.name, self._run.run_id, error)
-            if self._real is not None:
-                cast(Run, self._run).label({MOVED_LABEL: "unsupported"})
-                raise
-            if (yield Wait(lambda: serving.move_to_stable("unsupported"))):
-                return (yield from self._ask())
-            arguments = self._as_the_applications()
+        arguments = (yield Wait(lambda: serving.prepare(self._under_bundle))) or self._as_the_applications()
+        if serving.assignment.moved and offers_in(self._form.api, arguments):
+            yield Wait(self._check_none_in_doubt)
         self._start_shadow()
         yield Wait(self._check_lease)
-        hands_over, serving.was_asked, self._asked_version = serving.hands_over, True, serving.bundle.version
+        hands_over, self._asked_version = serving.hands_over, serving.assignment.version
         try:
             reply = yield from self._exchange(Ask(self._form.sdk_arguments(arguments)))
         except Exception as error:
-            if not hands_over and (own := as_error_of(self._own_create, error)) is not error:
-                raise own from error
-            if not hands_over:
+            if hands_over:
+                was_refused = serving.restriction.write_refused.is_set()
+                return (yield from self._hand_over("unsupported" if was_refused else "failure"))
+            if self.create is self._own_create or (own := as_error_of(self._own_create, error)) is error:
                 raise
-            was_refused = serving.restriction.write_refused.is_set()
-            return (yield from self._hand_over("unsupported" if was_refused else "failure"))
-        wanted = wanted_writes(self._run.tools, reply.requests)
-        if hands_over and any(is_write(self._run.tools, each) for each in reply.requests):
+            raise own from error
+        wanted = writes_in(self._run.tools, reply.requests)
+        is_usable = reply.state in (State.COMPLETED, *WAITING) or reply.reason in (Reason.PAUSED, Reason.BACKGROUND)
+        if hands_over and (wanted or not is_usable):
             self._handed_over = wanted
-            return (yield from self._hand_over("write"))
-        if hands_over and not _is_usable(reply):
-            return (yield from self._hand_over("failure"))
+            return (yield from self._hand_over("write" if wanted else "failure"))
         self._writes |= wanted
         self._events.holds_text = False
         yield Emit(self._events)
         return reply
+
+    def _check_none_in_doubt(self) -> None:
+        """A system message that a bundle replaced is lost to the log, so a request may not be recognised again."""
+        uses = RecordedRun(self._tool_context, self._run.run_id).view.tools
+        if any(use.tool == HOSTED_REQUEST and use.standing and use.status == ToolStatus.IN_DOUBT for use in uses):
+            raise CannotResumeError(
+                f"A provider's tool may have run in the run {self._run.run_id!r}, which has since moved to another "
+                "bundle. Nothing was sent. Settle it first: runfold operations"
+            )
 
     def _hand_over(self, cause: MoveCause) -> Generator[Step, Any, LoopReply]:
         yield Wait(lambda: self._serving.move_to_stable(cause))
@@ -215,7 +195,7 @@ class ServedConversation(Conversation):
         if self._form is not self._own_form:
             self._form, self._links = self._own_form, {}
             self._take_conversation(self._in_own_form(self._history))
-        self._settings, self._create = self._own_settings, self._own_create
+        self._settings, self.create = self._own_settings, self._own_create
         self._wire = self._form.wire_body(self._settings)
         return self._arguments()
 
@@ -223,28 +203,28 @@ class ServedConversation(Conversation):
         """Takes on the form and the client of the bundle's target, and returns the next call's arguments."""
         serving, own_api = self._serving, self._own_form.api
         bundle, target, clients = serving.bundle, serving.bundle.target, serving.clients
-        method = functools.partial(clients.method, target, is_async=self._is_async, stream=self._streams)
+        is_same_bundle = self._asked_version == serving.assignment.version
         if self._form is self._own_form:
             self._instructions = self._own(self._said())
-        if self._asked_version != bundle.version and _unbinds_reasoning(serving):
+        if not (is_same_bundle or serving.keeps_reasoning):
             self._history, self._unsent = map(without_reasoning, (self._history, self._unsent))
         if target.api == own_api:
             arguments = patched(self._as_the_applications(), bundle, instructions=self._instructions or "")
-            if not serving.shares_client(self._own_settings.get("model")):
+            release = serving.assigner.release_for(self._own_settings.get("model"))
+            if release is None or release.target.upstream_name != target.upstream_name:
                 if self._links:
                     raise UnsupportedError(["Only the application's upstream holds the conversation so far."])
-                self._create = method()
+                self.create = clients.method(target, is_async=self._is_async, stream=self._streams)
                 arguments = {name: value for name, value in arguments.items() if name not in _FOR_OWN_CLIENT}
             self._wire = self._form.wire_body(self._form.with_tools(arguments, []))
             return arguments
         if self._form is self._own_form:
-            request = self._translated = translated(own_api, self._saying(self._instructions), bundle)
-        elif self._asked_version == bundle.version and self._translated:
-            request = self._translated
-        else:
-            request = translated(own_api, self._own_settings, bundle)
-            request = self._translated = request.but(instructions=bundle.instructions_for(self._instructions))
-        self._create, form = method(), form_of(self.create, target.api)
+            self._translated = translated(own_api, self._saying(self._instructions), bundle)
+        elif not (is_same_bundle and self._translated):
+            instructions = bundle.instructions_for(self._instructions)
+            self._translated = translated(own_api, self._own_settings, bundle).but(instructions=instructions)
+        self.create = clients.method(target, is_async=self._is_async, stream=self._streams)
+        request, form = self._translated, form_of(self.create, target.api)
         arguments = for_client(clients.client(target, is_async=self._is_async), settings(request, target))
         if form is not self._form:
             messages = request.messages or Request().but(messages=self._history).messages
@@ -265,10 +245,10 @@ class ServedConversation(Conversation):
     def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
         """Runs the requests, up to a write that a bundle asked for which may not, and that has not begun."""
         serving, allowed = self._serving, requests
-        if writes := {each.id for each in requests if is_write(self._run.tools, each)}:
+        if writes := {each.id for each in requests if writes_in(self._run.tools, [each])}:
             yield Wait(serving.refresh)
         is_restored = self._asked_version is None
-        is_stale = serving.assignment.moved if is_restored else self._asked_version != serving.bundle.version
+        is_stale = serving.assignment.moved if is_restored else self._asked_version != serving.assignment.version
         if writes and (is_stale or serving.hands_over):
             begun = writes & (yield Wait(self._begun))
             allowed = list(itertools.takewhile(lambda each: each.id not in writes - begun, requests)) if begun else []
@@ -298,31 +278,13 @@ class ServedConversation(Conversation):
 
         def shadow(run: Run) -> Any:
             request = written or self._own_settings | {form.key: self._in_own_form(history)}
-            own = cast(Serving, serving_of(open_entry_of(run)))
+            own = cast("Serving", open_entry_of(run).serving)
             conversation = ServedConversation(
                 own, run, form, self._own_create, request, self._max_turns, is_async=self._is_async, real=real
             )
-            return (adrive if self._is_async else drive)(conversation, run, conversation.create, None)
+            return (adrive if self._is_async else drive)(conversation, None)
 
-        shadows = serving.attachment.shadows
-        (shadows.astart if self._is_async else shadows.start)(serving.shadow_run, shadow)
-
-
-def _is_usable(reply: LoopReply) -> bool:
-    return reply.state in (State.COMPLETED, *WAITING) or reply.reason in (Reason.PAUSED, Reason.BACKGROUND)
-
-
-def _may_have_run(use: ToolUseView) -> bool:
-    return use.tool == HOSTED_REQUEST and use.standing and use.status == ToolStatus.IN_DOUBT
-
-
-def _unbinds_reasoning(serving: Serving) -> bool:
-    """Returns whether signed reasoning so far is of no use, since it is bound to its account and its instructions."""
-    bundles = serving.bundles
-    if serving.assignment.role == "shadow":
-        bundles += serving.attachment.assigner.releases()[-1:]
-    same_api = (each for each in bundles if each.target.api == serving.bundle.target.api)  # Else it is not carried.
-    return len({(each.target.upstream_name, each.instructions_for("\0")) for each in same_api}) > 1
+        serving.start_shadow(shadow, is_async=self._is_async)
 
 
 def _appended(items: list[Any], api: str) -> list[Any]:

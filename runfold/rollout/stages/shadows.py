@@ -5,15 +5,13 @@ import concurrent.futures
 import contextlib
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Final
+from collections.abc import Callable
+from typing import Any, Final
 
-from runfold.producers.context import current, spans
-from runfold.producers.recording.turns import listener
-from runfold.rollout.stages.assignment import MOVED_LABEL, RunRole
 from runfold.run import Run
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import RunfoldError
+from runfold.workflows.authority.pins import MOVED_LABEL
 from runfold.workflows.invocation import in_thread
 
 logger: Final = logging.getLogger("runfold")
@@ -22,103 +20,63 @@ MAX_SHADOWS: Final = 16
 """The most shadows at once in a process. A run that would be one more gets none."""
 _CLOSING_WAIT_S: Final = 5.0
 
-_Shadow = concurrent.futures.Future[None] | asyncio.Task[None]
-
 
 class Shadows:
     def __init__(self, runtime: Runtime) -> None:
-        self._running: set[_Shadow] = set()
-        self._open: set[Run] = set()
+        self._running: dict[concurrent.futures.Future[None] | asyncio.Task[None], list[Run]] = {}
+        """Each has its run, once that is made."""
         self._lock, self._runtime = threading.Lock(), runtime
 
-    def start(self, run: Callable[[], Run | None], work: Callable[[Run], object]) -> None:
-        """Calls `work` in a thread, inside the entry that `run` returns, which is no child of the real run."""
+    def start(self, make: Callable[[], Run], work: Callable[[Run], Any], *, is_async: bool) -> None:
+        """Calls `work` inside the entry that `make` returns, in a thread or in a task on the running asyncio loop."""
+        made: list[Run] = []
 
         def shadow() -> None:
-            _leave_real_run()
-            if entry := run():
-                with entry, self.watching(entry):
-                    work(entry)
+            made.append(make())
+            with made[0] as run:
+                work(run)
 
-        self.spawn(shadow)
+        async def ashadow() -> None:
+            with contextlib.suppress(SystemExit):  # From a task, an exit would stop the application's loop.
+                made.append(await asyncio.to_thread(make))
+                async with made[0] as run:
+                    try:
+                        await work(run)
+                    except asyncio.CancelledError:
+                        _abandon(run)
+                        raise
 
-    def astart(self, run: Callable[[], Run | None], work: Callable[[Run], Awaitable[object]]) -> None:
-        """Does what `start` does, in a task on the running asyncio loop."""
-
-        async def shadow() -> None:
-            _leave_real_run()
-            if entry := await asyncio.to_thread(run):
-                async with entry:
-                    with self.watching(entry):
-                        await work(entry)
-
-        self.aspawn(shadow)
-
-    def spawn(self, work: Callable[[], object]) -> None:
-        def shadow() -> None:
-            with suppress_failure():
-                work()
-
-        self._add(lambda: in_thread(shadow))
-
-    def aspawn(self, work: Callable[[], Awaitable[object]]) -> None:
-        async def shadow() -> None:
-            with suppress_failure((Exception, SystemExit)):  # From a task, an exit would stop the application's loop.
-                await work()
-
-        self._add(lambda: asyncio.get_running_loop().create_task(shadow()))
-
-    def _add(self, start: Callable[[], _Shadow]) -> None:
         with self._lock, contextlib.suppress(RuntimeError):  # No thread or task to be had.
             if len(self._running) < MAX_SHADOWS:
                 self._runtime.before_closing.add(self._close)
-                self._running.add(shadow := start())
-                shadow.add_done_callback(self._running.discard)
+                started = asyncio.create_task(ashadow()) if is_async else in_thread(shadow)
+                self._running[started] = made
+                started.add_done_callback(self._ended)
 
-    @contextlib.contextmanager
-    def watching(self, run: Run, role: RunRole = "shadow") -> Iterator[None]:
-        """Ends a shadow as cancelled if its task is, or if the ledger closes first."""
-        self._open.update([run] if role == "shadow" else [])
-        try:
-            yield
-        except asyncio.CancelledError:
-            self._abandon(run)
-            raise
-        finally:
-            self._open.discard(run)
+    def _ended(self, shadow: concurrent.futures.Future[None] | asyncio.Task[None]) -> None:
+        del self._running[shadow]
+        if not shadow.cancelled() and (error := shadow.exception()):
+            logger.info("A shadow raised %s.", type(error).__name__)
 
-    def _abandon(self, run: Run) -> None:
-        if run in self._open:
-            with contextlib.suppress(RunfoldError):
-                run.label({MOVED_LABEL: "stopped"})  # So that it does not count against the candidate.
-                run.cancel("Its process ended before it did.", actor="runfold")
-
-    def wait(self, timeout: float) -> bool:
+    def wait(self, timeout: float = 60) -> bool:
+        """Waits for the shadows of sync work, and returns whether all have ended."""
         threads = [each for each in self._running.copy() if isinstance(each, concurrent.futures.Future)]
         return not concurrent.futures.wait(threads, timeout).not_done
 
-    async def await_(self, timeout: float) -> bool:
+    async def await_(self, timeout: float = 60) -> bool:
+        """Waits for the shadows of async work on this loop, and returns whether all have ended."""
         loop = asyncio.get_running_loop()
         tasks = [each for each in self._running.copy() if isinstance(each, asyncio.Task) and each.get_loop() is loop]
         return not (tasks and (await asyncio.wait(tasks, timeout=timeout))[1])
 
     def _close(self) -> None:
         self.wait(_CLOSING_WAIT_S)
-        for run in self._open.copy():
-            self._abandon(run)
+        for shadow, runs in self._running.copy().items():
+            if runs and not shadow.done():
+                _abandon(runs[0])
 
 
-def _leave_real_run() -> None:
-    """Takes this thread or task out of the real run. The application's own context variables stay."""
-    listener.set(None)
-    current.links.set(())
-    spans.scopes.set(())
-
-
-@contextlib.contextmanager
-def suppress_failure(kinds: tuple[type[BaseException], ...] = (Exception,)) -> Iterator[None]:
-    """Logs and suppresses the exception of a run without effects. The ledger has its failure."""
-    try:
-        yield
-    except kinds as error:
-        logger.info("A candidate's run without effects raised %s.", type(error).__name__)
+def _abandon(shadow: Run) -> None:
+    with contextlib.suppress(RunfoldError):
+        shadow.label({MOVED_LABEL: "stopped"})  # So that it does not count against the candidate.
+        shadow.cancel("Its process ended before it did.", actor="runfold")

@@ -17,14 +17,14 @@ from runfold.projections.views.filters import RunFilter
 from runfold.projections.views.models import RunSummary, View
 from runfold.projections.views.queries import rows_of
 from runfold.projections.views.sides import Side, side_of
-from runfold.rollout.stages.assignment import MOVED_LABEL, STEP_LABEL
+from runfold.rollout.stages.assignment import STEP_LABEL
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.outcomes import Outcome, is_shadow, outcomes_of, twin_of
 from runfold.rollout.stages.state import Candidate, ScoreBar, Stage, Step, TrafficCriteria
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Reason
 from runfold.schemas.scores import ScoreSource
-from runfold.workflows.authority.pins import ROLE_LABEL
+from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL
 
 LATEST_RUNS: Final = 1000
 MAX_STABLE_RUNS: Final = 5000

@@ -30,14 +30,16 @@ _WITHOUT_A_CONVERSATION: Final = (
 """What a session, or a request without turns, gives the model."""
 
 
-def digest_of(tool_context: ToolContext, entry: OpenEntry, sanitized: SanitizedRequest) -> str:
+def digest_of(
+    tool_context: ToolContext, entry: OpenEntry, sanitized: SanitizedRequest, *, as_sent: bool = False
+) -> str:
     """Returns a digest that is the same for a tenant's requests that differ only in API, model, options or credentials.
 
     It is of the body without credentials, so a link that is signed anew is the same link.
     A playback reaches no third party, so its requests are equal only within a run.
-    It is of the request as its caller wrote it, or a rollback would make a retry new work.
+    Unless `as_sent`, it is of the request as its caller wrote it, or a rollback would make a retry new work.
     """
-    sanitized = SanitizedRequest(sanitized.written) if sanitized.written else sanitized
+    sanitized = SanitizedRequest(sanitized.written) if sanitized.written and not as_sent else sanitized
     request, given = (
         structs.replace(sanitized.request),
         [dig(sanitized.json, *path) for path in _WITHOUT_A_CONVERSATION],

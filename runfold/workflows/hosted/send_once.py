@@ -51,7 +51,7 @@ class ClaimedRequest:
             key=None,
             arguments=None,
         )
-        self._digests = [digest]
+        self._digests = [digest, digest_of(tool_context, entry, sanitized, as_sent=True)]  # Stored claims have either.
         if sanitized.former_fingerprint and sanitized.operation is None and tool_context.playback is None:
             self._digests.append(sanitized.former_fingerprint)  # A claim of the first version has this for its digest.
         try:

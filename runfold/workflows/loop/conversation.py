@@ -37,7 +37,7 @@ from runfold.workflows.loop.resume import (
     was_handed_on,
     was_read,
 )
-from runfold.workflows.loop.sdks import require_sdk_to_continue
+from runfold.workflows.loop.sdks import job_fetcher, require_sdk_to_continue
 from runfold.workflows.loop.steps import Ask, LoopRun, Poll, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop, ToolRuns, answers_to
 from runfold.workflows.recorded_run import WAITING, RecordedRun, is_answer
@@ -74,12 +74,12 @@ class Conversation:
         self,
         run: LoopRun,
         form: ConversationForm,
+        create: Callable[..., Any],
         request: Mapping[str, Any],
         max_turns: int,
         *,
         offers_tools: bool = True,
         append: Any = None,
-        fetch_job: Callable[[str], Any] | None = None,
     ) -> None:
         """Prepares the first request. Without `offers_tools`, the request already lists the run's tools."""
         entry = current_entry()
@@ -88,7 +88,7 @@ class Conversation:
         if type(max_turns) is not int or max_turns < 1:
             raise WorkflowError(f"max_turns is a whole number from 1, not {max_turns!r:.50}.")
         self._run, self._entry, self._form, self._max_turns = run, entry, form, max_turns
-        self._tool_context, self._fetch_job = tool_context_of(entry), fetch_job
+        self._tool_context, self.create, self._fetch_job = tool_context_of(entry), create, job_fetcher(form, create)
         contracts = contracts_of(run.tools)
         self._has_writes = any(each.writes for each in contracts.values())
         self._tools = ToolRuns(self._tool_context, run.run_id, contracts, self._check_lease)
@@ -120,6 +120,10 @@ class Conversation:
         self._events = CallEvents(run.run_id)
         self.lease: ConversationLease | None = None
         """Whoever drives the steps releases it."""
+
+    @property
+    def run(self) -> LoopRun:
+        return self._run
 
     @contextlib.contextmanager
     def asking(self) -> Iterator[CallEvents]:

@@ -16,7 +16,7 @@ from runfold.workflows.invocation import in_thread
 from runfold.workflows.loop.conversation import Conversation
 from runfold.workflows.loop.outcome import Outcome
 from runfold.workflows.loop.reading import OnText, aemit, aread, emit, read
-from runfold.workflows.loop.sdks import for_streaming, form_of, job_fetcher
+from runfold.workflows.loop.sdks import for_streaming, form_of
 from runfold.workflows.loop.steps import Ask, Emit, Execute, LoopRun, Poll, Step, Wait
 from runfold.workflows.results import ToolResult
 
@@ -24,7 +24,7 @@ DEFAULT_MAX_TURNS: Final = 10
 
 
 class LoopServing(Protocol):
-    """What an attached rollout gives the loop: a conversation under the run's bundle, and the method that it calls."""
+    """What an attached rollout gives the loop: a conversation under the run's bundle."""
 
     def conversation(
         self,
@@ -36,7 +36,7 @@ class LoopServing(Protocol):
         *,
         append: Any,
         is_async: bool,
-    ) -> tuple[Conversation, Callable[..., Any]]: ...
+    ) -> Conversation: ...
 
 
 def converse(
@@ -56,8 +56,7 @@ def converse(
     the run's latest conversation is restored from the ledger and goes on. `append` adds messages to that, and a
     conversation given with it is used only if the run has no call yet. `on_text` gets the model's text as it comes.
     """
-    conversation, create = _prepared(run, create, api, max_turns, append, request, is_async=False)
-    return drive(conversation, run, create, on_text)
+    return drive(_prepared(run, create, api, max_turns, append, request, is_async=False), on_text)
 
 
 def _prepared(
@@ -69,26 +68,26 @@ def _prepared(
     request: dict[str, Any],
     *,
     is_async: bool,
-) -> tuple[Conversation, Callable[..., Any]]:
+) -> Conversation:
     form = form_of(create, api)
     create, request = for_streaming(form, create, request)
     entry = current_entry()
     if entry and entry.serving and entry.serving.serves(request.get("model")) and APIS[form.api].portable:
         serving = cast(LoopServing, entry.serving)
         return serving.conversation(run, form, create, request, max_turns, append=append, is_async=is_async)
-    return Conversation(run, form, request, max_turns, append=append, fetch_job=job_fetcher(form, create)), create
+    return Conversation(run, form, create, request, max_turns, append=append)
 
 
-def drive(conversation: Conversation, run: LoopRun, create: Callable[..., Any], on_text: OnText | None) -> Outcome:
+def drive(conversation: Conversation, on_text: OnText | None) -> Outcome:
     steps, answer, error = conversation.steps(), None, None
     try:
         while not isinstance(step := _next(steps, answer, error), Outcome):
             try:
                 error = None
                 answer = (
-                    _call(step, conversation, create, on_text)
+                    _call(step, conversation, on_text)
                     if isinstance(step, Ask | Poll)
-                    else _take(step, run, on_text)
+                    else _take(step, conversation.run, on_text)
                 )
             except Exception as raised:
                 error = raised
@@ -111,22 +110,19 @@ async def aconverse(
     **request: Any,
 ) -> Outcome:
     """Runs the loop as `converse` does, for an async client. `on_text` may be async too."""
-    conversation, create = _prepared(run, create, api, max_turns, append, request, is_async=True)
-    return await adrive(conversation, run, create, on_text)
+    return await adrive(_prepared(run, create, api, max_turns, append, request, is_async=True), on_text)
 
 
-async def adrive(
-    conversation: Conversation, run: LoopRun, create: Callable[..., Any], on_text: OnText | None
-) -> Outcome:
+async def adrive(conversation: Conversation, on_text: OnText | None) -> Outcome:
     steps, answer, error = conversation.steps(), None, None
     try:
         while not isinstance(step := _next(steps, answer, error), Outcome):
             try:
                 error = None
                 answer = await (
-                    _acall(step, conversation, create, on_text)
+                    _acall(step, conversation, on_text)
                     if isinstance(step, Ask | Poll)
-                    else _atake(step, run, on_text)
+                    else _atake(step, conversation.run, on_text)
                 )
             except Exception as raised:
                 error = raised
@@ -146,9 +142,9 @@ def _next(steps: Generator[Step, Any, Outcome], answer: Any, error: Exception | 
         return outcome
 
 
-def _call(step: Ask | Poll, conversation: Conversation, create: Callable[..., Any], on_text: OnText | None) -> Any:
+def _call(step: Ask | Poll, conversation: Conversation, on_text: OnText | None) -> Any:
     with conversation.asking() as events:
-        if inspect.iscoroutine(reply := create(**step.request) if isinstance(step, Ask) else step.fetch()):
+        if inspect.iscoroutine(reply := conversation.create(**step.request) if isinstance(step, Ask) else step.fetch()):
             reply.close()
             raise WorkflowError("The client is async. Use `await aconverse(...)`.")
         reply = conversation.stream_of(reply)
@@ -156,11 +152,11 @@ def _call(step: Ask | Poll, conversation: Conversation, create: Callable[..., An
     return reply
 
 
-async def _acall(
-    step: Ask | Poll, conversation: Conversation, create: Callable[..., Any], on_text: OnText | None
-) -> Any:
+async def _acall(step: Ask | Poll, conversation: Conversation, on_text: OnText | None) -> Any:
     with conversation.asking() as events:
-        if not inspect.isawaitable(reply := create(**step.request) if isinstance(step, Ask) else step.fetch()):
+        if not inspect.isawaitable(
+            reply := conversation.create(**step.request) if isinstance(step, Ask) else step.fetch()
+        ):
             raise WorkflowError("The client is sync. Use `converse(...)`, or an async client.")
         reply = conversation.stream_of(await reply)
         await aread(reply, events, on_text if isinstance(step, Ask) else None)

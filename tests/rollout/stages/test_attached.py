@@ -11,7 +11,7 @@ from runfold.log.records import LogError
 from runfold.projections.store.database import DatabaseError
 from runfold.replay.playback import Playback
 from runfold.rollout import BundleStoppedError, Rollout, RolloutError
-from runfold.rollout.stages import attached, shadows
+from runfold.rollout.stages import assignment, shadows
 from runfold.testing import HttpError, Reply, Stall, ToolCall
 from runfold.workflows import CannotResumeError, HostedPolicy, ToolRefusedError, aconverse, converse
 from tests.log.kafka.support import eventually, settings_for
@@ -432,12 +432,14 @@ def test_without_the_database_so_do_all_runs_and_a_kill_still_stops_their_writes
 ):
     chat = chat_at("canary")
     with monkeypatch.context() as patch:
-        patch.setattr(attached, "pin_of", fails(DatabaseError("It is down.")))
+        patch.setattr(assignment, "pin_of", fails(DatabaseError("It is down.")))
         assert chat.say("Hello").text == "Hi, says old-model."
         run = ledger.run("refunds", **AGENT).__enter__()
     refund("1", 5)
     chat.rollout.kill("old", **BY)
-    monkeypatch.setattr(chat.rollout._assigner, "stop_reason", lambda *_: None)  # As if it had not read the log yet.
+    monkeypatch.setattr(
+        chat.rollout._attachment.assigner, "stop_reason", lambda *_: None
+    )  # As if it had not read the log yet.
     with pytest.raises(ToolRefusedError):
         refund("2", 5)
     run.__exit__(None, None, None)
