@@ -12,7 +12,7 @@ from typing import Any, Final, TypeVar
 import sqlalchemy as sa
 
 from runfold.producers.context import current, spans
-from runfold.producers.recording.entry import OpenEntry, Restriction
+from runfold.producers.recording.entry import CallServing, OpenEntry, Restriction
 from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.turns import listener
 from runfold.projections.store import tables
@@ -140,6 +140,7 @@ class Attachment:
 class Serving:
     """The bundle that serves an entry, and its children of the same workflow."""
 
+    calls: CallServing
     shadow: Assignment | None = None
     conversation = functools.partialmethod(ServedConversation)
 

@@ -70,7 +70,6 @@ class ServedConversation(Conversation):
         self._asked_version: str | None = None
         """Of the bundle that gave the latest reply. None for one that was restored."""
         self._translated: Request | None = None
-        self._restored_output: Any = None
         self._writes, self._handed_over = Writes(), Writes()
         self._comparison: Comparison | None = None
 
@@ -100,8 +99,9 @@ class ServedConversation(Conversation):
             ending = None if is_sound or is_held_back else f"it ended {outcome.state} ({outcome.reason})"
             self._compare(self._writes, (yield Wait(self._real.result)), ending)
         if self._form is not self._own_form:
-            if self._asked_version is None and outcome.state == State.COMPLETED:
-                outcome = replace(outcome, output=self._restored_output)
+            if self._asked_version is None and outcome.state == State.COMPLETED:  # Its answer was only restored.
+                view = yield Wait(lambda: self._tool_context.runtime.view(self._run.run_id))
+                outcome = replace(outcome, output=view.calls[-1].structured_output)
             with contextlib.suppress(UnsupportedError):  # It ends with a reply that no API would take back.
                 return replace(outcome, conversation=self._in_own_form(outcome.conversation))
         return outcome
@@ -117,7 +117,6 @@ class ServedConversation(Conversation):
         if api in APIS and api != self._form.api and APIS[api].portable:
             self._instructions = self._instructions or self._own((yield Wait(self._recorded_instructions)))
             self._form, self._links, self._unsent = form_of(self.create, api), {}, None
-            self._restored_output = recorded.calls[-1].structured_output
         return recorded
 
     def _recorded_instructions(self) -> str | None:

@@ -13,7 +13,7 @@ from runfold.replay.playback import Playback
 from runfold.rollout import BundleStoppedError, Rollout, RolloutError
 from runfold.rollout.stages import assignment, shadows
 from runfold.testing import HttpError, Reply, Stall, ToolCall
-from runfold.workflows import CannotResumeError, HostedPolicy, ToolRefusedError, aconverse, converse
+from runfold.workflows import CannotResumeError, HostedPolicy, HostedToolError, ToolRefusedError, aconverse, converse
 from tests.log.kafka.support import eventually, settings_for
 from tests.rollout.stages.staging import AGENT, BY, put_at
 from tests.sdks import Sdks
@@ -335,25 +335,56 @@ def test_an_application_on_any_api_hands_over(ledger, provider, folder, refund, 
     assert {(each.body.count(RULES.encode()), each.streamed) for each in provider.requests} == {(1, True)}
 
 
-def test_a_providers_tool_in_doubt_is_not_sent_again_under_the_stable_bundle(chat_at, ledger, provider):
-    chat = chat_at("canary", candidate="openai.responses", instructions="Be brief.")
-    server = {
-        "type": "mcp",
-        "server_label": "pay",
-        "server_url": "https://pay.example/mcp",
-        "require_approval": "never",
-    }
-    options = {
-        "more": {"tools": [server]},
-        "consequential": True,
-        "hosted": HostedPolicy(mcp_servers=[server["server_url"]]),
-    }
-    provider.responder = lambda request: Reply("Half", cut=True)
-    chat.say("Hello", **options)
+PAY = {"type": "mcp", "server_label": "pay", "server_url": "https://pay.example/mcp", "require_approval": "never"}
+PAYING = {"consequential": True, "hosted": HostedPolicy(mcp_servers=[PAY["server_url"]])}
+
+
+@pytest.mark.parametrize("instructions", ["Be brief.", "{application} Be brief."])
+def test_a_providers_tool_in_doubt_is_not_sent_again_under_the_stable_bundle(chat_at, provider, instructions):
+    chat = chat_at("canary", candidate="openai.responses", instructions=instructions)
+    provider.responder, whole = lambda request: Reply("Half", cut=True), {"tools": [PAY], "input": "Hello"}
+    chat.say(more=whole, **PAYING)
     chat.rollout.kill("new", **BY)
-    with pytest.raises(CannotResumeError, match="may have run"):
-        chat.say(**options)
+    for again in ({"tools": [PAY]}, whole):
+        with pytest.raises(CannotResumeError, match="may have run"):
+            chat.say(more=again, **PAYING)
+    with pytest.raises(HostedToolError, match="sent before"):
+        chat.say(run_id="other", more=whole, **PAYING)
     assert models(provider) == ["new"]
+
+
+def test_nor_is_it_when_serve_does_the_work_again_after_a_rollback(ledger, folder, provider):
+    options = f"[rendering.openai.options]\ntools = [{{{', '.join(f'{k} = {v!r}' for k, v in PAY.items())}}}]\n"
+    manifest = (folder / "manifest.toml").read_text()
+    (folder / "manifest.toml").write_text(manifest.replace("anthropic.messages", "openai.responses"))
+    for name in ("old", "new"):
+        (folder / f"bundles/{name}.toml").write_text(f"target = '{name}'\ninstructions = 'Be {name}.'\n{options}")
+    provider.responder, rollout = lambda request: HttpError(424), put_at(ledger, folder, "canary")
+    rollout.converse("Hello", **PAYING)
+    rollout.roll_back("new", **BY)
+    with pytest.raises(HostedToolError, match="sent before"):
+        rollout.converse("Hello", **PAYING)
+    assert models(provider) == ["new"]
+
+
+def test_a_run_that_is_admitted_as_its_bundle_is_stopped_names_its_role(chat_at, ledger, monkeypatch):
+    chat, pinned = chat_at("canary"), assignment.pinned
+
+    def killed_meanwhile(*arguments):
+        monkeypatch.setattr(assignment, "pinned", pinned)
+        pin = pinned(*arguments)
+        chat.rollout.kill("new", **BY)
+        return pin
+
+    monkeypatch.setattr(assignment, "pinned", killed_meanwhile)
+    assert (chat.say("Hello").text, labels_of(ledger)) == ("Hi, says old-model.", ("canary", "stopped", None))
+
+
+def test_a_lost_connection_to_google_is_raised_as_the_applications_sdk_would(chat_at, provider):
+    chat = chat_at("canary", candidate="gemini.generate_content")
+    provider.responder = lambda request: Reply("Half", drop=True)
+    with pytest.raises(openai.APIConnectionError):
+        chat.say("Hello", more={"stream": False})
 
 
 def test_serve_takes_a_conversation_in_an_apis_own_form(at, provider, refund):

@@ -354,13 +354,36 @@ def test_a_request_with_hosted_effects_is_sent_once_and_by_the_stable_bundle(rig
     assert (rig.view().state, rig.models, rig.traffic().faults) == ("completed", ["old-model"], {})
 
 
+def test_a_read_only_bundle_whose_own_options_have_an_effect_hands_over(rig_for, provider):
+    server = ", ".join(f"{name} = {value!r}" for name, value in MCP.items())
+    more = f"[rendering.openai.options]\ntools = [{{{server}}}]"
+    rig = rig_for("tap").at("read_only", *["api = 'openai.responses'"] * 2, more=more, tools=())
+    provider.script(Reply("Done."))
+
+    with rig.sdks() as sdks:
+        sdks.openai.responses.create(model="old-model", input="Order tea")
+
+    assert (rig.models, rig.view().labels["rollout.moved"]) == (["old-model"], "unsupported")
+
+
+def test_a_capability_that_is_enabled_reaches_a_translated_call(rig_for, provider):
+    rig = rig_for("tap").at("capabilities", OTHER)
+    log, state = rig.rollout._log, rig.rollout._log.current()
+    log.append(log.change(state, "enable", version=state.candidate.version, capability="prompt_caching"), **BY)
+    provider.script(Reply("Hello."))
+
+    rig.chat()
+
+    assert b"cache_control" in provider.requests[0].body
+
+
 def test_a_hosted_effect_is_not_repeated_under_the_stable_bundle(rig, provider):
     rig.at("canary", *["api = 'openai.responses'"] * 2, tools=())
     provider.script(Reply("Order", drop=True))
 
     def order(run_id):
         with rig.sdks(run_id, consequential=True) as sdks:
-            named = {"extra_headers": {"Runfold-Operation": "tea-1"}, "instructions": RULES, "stream": True}
+            named = {"instructions": RULES, "stream": True}
             list(sdks.openai.responses.create(model="old-model", input="Order tea", tools=[MCP], **named))
 
     with pytest.raises((httpx2.TransportError, openai.APIError)):
