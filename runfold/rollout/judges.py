@@ -26,6 +26,7 @@ from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import Hold, call_limit
 from runfold.projections.views.models import RunView, ScoreView, View
+from runfold.replay.playback.recording import before_move
 from runfold.rollout.manifest import Judge, Manifest
 from runfold.rollout.portable import Request, send, unsupported
 from runfold.rollout.portable.client import prepared
@@ -33,11 +34,12 @@ from runfold.rollout.routing.ranking import data_objections
 from runfold.rollout.targets import Clients, Target
 from runfold.run import EntryOptions, set_entry_options
 from runfold.runtime.access import runtime_of
-from runfold.schemas import RunfoldError, State, Terms
+from runfold.schemas import Kind, RunfoldError, State, Terms
 from runfold.schemas.names import JUDGE_PREFIX, TWIN_LABEL
 from runfold.schemas.scores import STREAM_PREFIX, ScoreSource
 from runfold.schemas.terms import strictest
 from runfold.util.config_files import digest
+from runfold.workflows.authority.pins import MOVED_LABEL
 from runfold.workflows.invocation import in_thread
 
 TRIES: Final = 3
@@ -108,15 +110,6 @@ class Judgement(View):
     scripted: bool = False
 
 
-def judgement_of(judge: Judge, run: RunView, *, scripted: bool) -> Judgement | None:
-    """Returns what is recorded, or None if this version of the judge has not seen all that the run has said."""
-    if score := _latest(judge, judge.name, run, scripted):
-        return Judgement(value=float(score.value), scripted=score.source == ScoreSource.SCRIPTED)
-    if error := _latest(judge, judge.name + ERROR_SUFFIX, run, scripted):
-        return Judgement(error=str(error.value), is_final=error.value in _LASTING or _try_of(error) >= TRIES)
-    return None
-
-
 def judge_run_id(judge: Judge, run_id: str) -> str:
     """Returns the id of the run that holds a model judge's calls about that run."""
     return f"judge-{digest([run_id, judge.name])}{judge.version}"
@@ -147,12 +140,15 @@ class Judges:
 
         With `again`, it also tries where it has given up. It raises only the ledger's errors, and a budget's refusal.
         """
-        run = self._view(run_id)
-        known = run and judgement_of(judge, run, scripted=self._scripted)
-        if run is None or (known and known.is_final and not (again and known.error)):
-            return known or Judgement(error="gone")
+        if (run := self._view(run_id)) is None:
+            return Judgement(error="gone")
+        run = self._as_the_candidate_left_it(run) if MOVED_LABEL in run.labels else run
+        if known := _latest(judge, judge.name, run, self._scripted):
+            return Judgement(value=float(known.value), scripted=known.source == ScoreSource.SCRIPTED)
         earlier = _latest(judge, judge.name + ERROR_SUFFIX, run, self._scripted)
-        tries = _try_of(earlier) + 1 if earlier else 1
+        tries = int(earlier.id.split("-")[1]) + 1 if earlier else 1
+        if earlier and not again and (earlier.value in _LASTING or tries > TRIES):
+            return Judgement(error=str(earlier.value))
         source = ScoreSource.FUNCTION if judge.function else ScoreSource.MODEL
         try:
             subjects = [self._subject(judge, run)]
@@ -182,6 +178,13 @@ class Judges:
         with contextlib.suppress(LookupError):
             return self._runtime.view(run_id)
         return None
+
+    def _as_the_candidate_left_it(self, run: RunView) -> RunView:
+        """Leaves out what followed the move, and the reply that was held back for the stable bundle's."""
+        started = self._runtime.reader(run.run_id).facts(Kind.CALL_STARTED)
+        replaced = {fact.detail.request.replaces for _, fact in started if fact.detail.request}
+        own = before_move(self._runtime, run)
+        return own.model_copy(update={"calls": own.calls[:-1]}) if own.calls and own.calls[-1].id in replaced else own
 
     def _subject(self, judge: Judge, run: RunView | None, like: Subject | None = None) -> Subject:
         with contextlib.suppress(LookupError):
@@ -254,14 +257,15 @@ def _subject_of(view: RunView, turns: list[Turn], judge: Judge, like: Subject | 
 
     With `like`, only the replies to the messages that were answered there count, since a shadow may miss some turns.
     """
+    models = {call.id: (call.requested_model or "").rpartition("/")[2] for call in view.calls}
+    turns = [turn for turn in turns if turn.call_id in models]
     for turn in turns:
         if turn.absent and turn.absent != "at_provider":
             raise NoScore(turn.absent, ABSENCES[turn.absent])
         if turn.redacted and not judge.allow_redacted:
             raise NoScore("redacted", "A redaction hook may have changed it. To judge it so, set allow_redacted.")
     model = view.labels.get("bundle.model", "").rpartition("@")[0].rpartition("/")[2]
-    asked = {call.id for call in view.calls if (call.requested_model or "").rpartition("/")[2] == model}
-    threads = {turn.thread for turn in turns if turn.call_id in asked}
+    threads = {turn.thread for turn in turns if models[turn.call_id] == model}
     turns = [turn for turn in turns if turn.thread in threads or not threads]
     if like:
         answered = {number for number, turn in _numbered(like.turns) if turn.state}
@@ -344,7 +348,3 @@ def _latest(judge: Judge, name: str, run: RunView, scripted: bool) -> ScoreView 
     sources = {ScoreSource.FUNCTION, ScoreSource.MODEL, *([ScoreSource.SCRIPTED] if scripted else [])}
     own = (it for it in reversed(run.scores) if (it.name, it.actor) == (name, judge.actor) and it.source in sources)
     return next((each for each in own if each.id.startswith(f"{STREAM_PREFIX}{_basis(run)}-")), None)
-
-
-def _try_of(error: ScoreView) -> int:
-    return int(error.id.split("-")[1])

@@ -15,6 +15,7 @@ from runfold.producers.adapters.wire import eventstream
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.producers.tap.playback import PlaybackError
 from runfold.projections.times import to_datetime
+from runfold.projections.views.models import RunView
 from runfold.runtime.runtime import Runtime, UnknownRunError
 from runfold.schemas import Access, Closing, Detail, Draft, Ending, Event, Kind, Reply, Request, ToolStatus, Use
 from runfold.schemas.batches import ITEM_RUN_PREFIX
@@ -317,14 +318,17 @@ def served_in(runtime: Runtime, recording: Recording) -> list[dict[str, Any]]:
     ]
 
 
-def _moved_after(runtime: Runtime, run_id: str, labels: dict[str, str]) -> int | None:
-    """Returns how many model calls and tool uses came before an attached run moved to the stable bundle."""
-    if MOVED_LABEL not in labels:
-        return None
-    reader, view = runtime.reader(run_id), runtime.view(run_id)
-    facts = [fact for kind in (Kind.ENTRY_OPENED, Kind.LABELLED) for _, fact in reader.facts(kind)]
+def before_move(runtime: Runtime, run: RunView) -> RunView:
+    """Returns a run that has moved to the stable bundle, with only the model calls and tool uses from before that."""
+    facts = [fact for kind in (Kind.ENTRY_OPENED, Kind.LABELLED) for _, fact in runtime.reader(run.run_id).facts(kind)]
     at = to_datetime(min(fact.at for fact in facts if MOVED_LABEL in (fact.detail.labels or {})))
-    return sum(each.started_at < at for each in view.calls) + sum(each.started_at < at for each in view.tools)
+    calls, tools = [it for it in run.calls if it.started_at < at], [it for it in run.tools if it.started_at < at]
+    return run.model_copy(update={"calls": calls, "tools": tools})
+
+
+def _moved_after(runtime: Runtime, run_id: str, labels: dict[str, str]) -> int | None:
+    early = before_move(runtime, runtime.view(run_id)) if MOVED_LABEL in labels else None
+    return len(early.calls) + len(early.tools) if early else None
 
 
 def _bundles(runtime: Runtime) -> dict[str | None, dict[str, object]]:

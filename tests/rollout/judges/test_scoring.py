@@ -10,7 +10,7 @@ import pytest
 from runfold import Ledger
 from runfold.producers.recording.spend import call_limit, limited_by
 from runfold.rollout import Clients, FileError, Manifest, Target
-from runfold.rollout.judges import TRIES, JudgeError, Judges, attempt, judge_run_id, judgement_of, questions
+from runfold.rollout.judges import TRIES, JudgeError, Judges, attempt, judge_run_id, questions
 from runfold.rollout.portable import caveats, render
 from runfold.testing import HttpError, Reply, ScriptedProvider
 from runfold.upstreams import Upstream
@@ -96,7 +96,6 @@ def test_a_function_scores_once_and_again_when_the_chat_goes_on(ledger, world):
     assert scores(ledger, "r")["polite"].id == given.id
 
     world.chat(ledger, "r", "You idiot.", history=history)
-    assert judgement_of(world.declared, ledger.wait("r"), scripted=False) is None
     assert score("r").value == 0
     assert [(each.value, each.comment) for each in ledger.wait("r").scores] == [(0, "Read 2.")]
 
@@ -105,7 +104,6 @@ def test_an_application_cannot_give_a_judges_score(ledger, world):
     score = world.judge(ledger, FUNCTION)
     world.chat(ledger, "r", "You idiot.")
     ledger.score("r", "polite", 1, actor=world.declared.actor)
-    assert judgement_of(world.declared, ledger.wait("r"), scripted=True) is None
     assert score("r").value == 0
     ledger.score("r", "polite", 1, actor=world.declared.actor)
     assert score("r").value == 0
