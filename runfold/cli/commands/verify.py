@@ -69,7 +69,7 @@ def verify(
 
 
 def _rehearsal(ledger: "Ledger", manifest: "Manifest", stack: contextlib.ExitStack) -> "Clients":
-    from runfold.rollout.targets import Clients
+    from runfold.rollout import Clients
     from runfold.rollout.verifying.scripted import ProbeResponder
     from runfold.testing import HttpError, ScriptedProvider
     from runfold.upstreams import Upstream, Upstreams
@@ -108,12 +108,7 @@ def _show(manifest: "Manifest", name: str, known: "Observations | None", reasons
 def _row(fact: str, level: str, found: "Observation") -> list[str]:
     value = ", ".join(found.value) if isinstance(found.value, list) else found.value
     detail = f"Declared as {value}." if found.basis == "declared" else found.detail
-    return [
-        fact,
-        level,
-        f"{found.status} (stale)" if found.is_stale() else found.status,
-        "scripted" if found.scripted else found.basis,
-        f"{found.at:%Y-%m-%d}" if found.at else "",
-        found.evidence or "",
-        f"{detail} A later probe was inconclusive: {found.retried}" if found.retried else detail,
-    ]
+    detail += f" A later probe was inconclusive: {found.retried}" if found.retried else ""
+    status = f"{found.status} (stale)" if found.is_stale() else found.status
+    basis, day = "scripted" if found.scripted else found.basis, f"{found.at:%Y-%m-%d}" if found.at else ""
+    return [fact, level, status, basis, day, found.evidence or "", detail]
