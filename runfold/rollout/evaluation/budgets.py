@@ -13,6 +13,7 @@ from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import limited_by
 from runfold.projections.analytics.pricing import Prices
 from runfold.projections.store.spend import NANO, SpendStore, nanos
+from runfold.rollout.evaluation.report import amount
 from runfold.rollout.evaluation.results import Evaluation
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.trials import TrialStopped
@@ -31,11 +32,11 @@ class Budget(NamedTuple):
     def refusal(self, used: Amount, more: Amount) -> str | None:
         """Returns why a call that may cost `more` cannot start, or None."""
         if self.usd is not None and used.nanos + more.nanos > nanos(self.usd):
-            said = f"up to ${used.nanos / NANO:,.4f} is used, and the next call may cost ${more.nanos / NANO:,.4f}"
-            return f"The budget is ${self.usd:g}: {said}. Raise it to go on."
+            so_far, cost = (amount(each.nanos / NANO, "usd") for each in (used, more))
+            return f"The budget is ${self.usd:g}: up to {so_far} is used, and the next call may cost {cost}. Raise it."
         if self.tokens is not None and used.tokens + more.tokens > self.tokens:
             said = f"up to {used.tokens:,} are used, and the next call may take {more.tokens:,}"
-            return f"The budget is {self.tokens:,} tokens: {said}. Raise it to go on."
+            return f"The budget is {self.tokens:,} tokens: {said}. Raise it."
         return None
 
 
@@ -62,7 +63,7 @@ class Meter:
         self._scopes = [f"evaluation:{plan.id}:{unit}" for unit in Amount._fields]
         known = Amount(nanos(plan.spend.usd), plan.spend.tokens)  # A restored database has less.
         self._used = known.at_least(Amount(*(totals.spent(scope) or 0 for scope in self._scopes)))
-        self._costliest, self._open = Amount(), set[Reservation]()
+        self._costliest, self._refused, self._open = Amount(), Amount(), set[Reservation]()
         self._next_call_at, self._throttled_since = defaultdict[str, float](float), dict[str, float]()
         self._changed, self._saving = threading.Condition(), threading.Lock()
 
@@ -97,6 +98,7 @@ class Meter:
         with self._changed:
             while True:
                 if refusal := self.stopped if self._is_halted else self.budget.refusal(self._used, call.amount):
+                    self._refused = call.amount
                     self.stop(refusal)
                     raise TrialStopped(refusal)
                 pause = self._next_call_at[name] - time.monotonic()
@@ -125,6 +127,8 @@ class Meter:
         with self._changed:
             self._open.discard(call)
             self._used = Amount.total([self._used, call.amount])
+            if any(self._refused) and not self._is_halted:  # The refusal must count the calls that were in flight.
+                self.stopped = self.budget.refusal(self._used, self._refused) or self.stopped
             self._changed.notify_all()
 
     def _with_open(self) -> Amount:

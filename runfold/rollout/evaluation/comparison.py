@@ -86,14 +86,13 @@ def _compared(evaluation: Evaluation, name: str, title: str, unit: Unit, part: _
     No value from 0 to 1 spreads more than yes and no do, so a score gets the interval of a proportion.
     """
     is_share, seed = name == "task_success" or unit == "score", (evaluation.seed, name)
-    figures, sides = dict[str, Figure](), list[dict[str, Sums]]()
+    figures, sums = dict[str, Figure](), dict[str, dict[str, Sums]]()
     for role in evaluation.contenders:
         results = [it for it in evaluation.of(role) if it.trial.accepted or name in ("task_success", "unit_cost")]
         unpriced = sum(each.trial.cost is None for each in results) if unit == "usd" else 0
         cut = sum(each.spend.unpriced_calls for each in results) if unit == "usd" else 0
-        sums, runs = _by_fixture([] if unpriced else results, part)
-        sides.append(sums)
-        found = proportion([*sums.values()]) if is_share else ratio([*sums.values()], seed=seed)
+        sums[role], runs = _by_fixture([] if unpriced else results, part)
+        found = proportion([*sums[role].values()]) if is_share else ratio([*sums[role].values()], seed=seed)
         if unpriced:
             found = Figure(note=f"unpriced in {unpriced:,} of {len(results):,} runs")
         elif found.value is None:
@@ -107,8 +106,8 @@ def _compared(evaluation: Evaluation, name: str, title: str, unit: Unit, part: _
     if evaluation.baseline and is_share:
         figures["difference"] = proportion_difference(*figures.values())
     elif evaluation.baseline:  # On the fixtures that both have, so that failing the hard ones does not look quick.
-        shared = sorted(sides[0].keys() & sides[1].keys())
-        found = ratio(*([side[it] for it in shared] for side in sides), seed=seed)
+        shared = sorted(sums["candidate"].keys() & sums["baseline"].keys())
+        found = ratio(*([side[it] for it in shared] for side in sums.values()), seed=seed)
         note = f"on {len(shared):,} shared fixture{'s' * (len(shared) != 1)}"
         note += ", without cut calls" * any(each.is_floor for each in figures.values())
         figures["difference"] = found if found.value is None else found.model_copy(update={"note": note})
@@ -171,8 +170,7 @@ def ratio(ours: Sequence[Sums], theirs: Sequence[Sums] = (), *, seed: object) ->
 
 def _estimate(ours: Sequence[Sums], theirs: Sequence[Sums], chosen: Sequence[int]) -> tuple[float, float] | None:
     """Returns the value, and its standard error by the delta method."""
-    value, count = 0.0, len(chosen)
-    pulls = [0.0] * count
+    value, pulls = 0.0, [0.0] * len(chosen)
     for sign, side in ((1, ours), (-1, theirs)) if theirs else ((1, ours),):
         rows = [side[at] for at in chosen]
         if not (weight := sum([row[1] for row in rows])):
@@ -180,7 +178,7 @@ def _estimate(ours: Sequence[Sums], theirs: Sequence[Sums], chosen: Sequence[int
         mean = sum([row[0] for row in rows]) / weight
         pulls = [pull + sign * (top - mean * bottom) / weight for pull, (top, bottom) in zip(pulls, rows, strict=True)]
         value += sign * mean
-    error = math.hypot(*pulls) * math.sqrt(count / max(count - 1, 1))
+    error = math.hypot(*pulls) * math.sqrt(len(chosen) / max(len(chosen) - 1, 1))
     return value, error if error > abs(value) * 1e-9 else 0
 
 

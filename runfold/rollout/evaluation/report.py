@@ -176,10 +176,9 @@ def _measure(row: Comparison, counts: bool) -> list[str]:
 
 
 def _run(result: TrialResult, fell_short: bool) -> list[str]:
-    trial = result.trial
     return [
-        _tag("div", trial.fixture_id, _tag("small", f"{result.role}, {trial.kind.replace('_', ' ')}")),
+        _tag("div", result.trial.fixture_id, _tag("small", f"{result.role}, {result.trial.kind.replace('_', ' ')}")),
         _pill(outcome(result), "warn" if fell_short else "good"),
-        _tag("div", amount(trial.seconds, "seconds"), _tag("small", spent(result.spend))),
-        _tag("div", *(_tag("p", note) for note in result.notes), _tag("small", _tag("code", trial.run_id))),
+        _tag("div", amount(result.trial.seconds, "seconds"), _tag("small", spent(result.spend))),
+        _tag("div", *(_tag("p", note) for note in result.notes), _tag("small", _tag("code", result.trial.run_id))),
     ]

@@ -42,7 +42,8 @@ def evaluations(ledger: Ledger, only: Callable[[EvaluationPlan], bool] = lambda 
 def evaluation_named(ledger: Ledger, evaluation_id: str) -> Evaluation:
     """Returns the evaluation, with notes on the runs that fell short. Those are content, so only a run has them."""
     for found in evaluations(ledger, lambda plan: plan.id == evaluation_id):
-        return found.model_copy(update={"results": [_with_notes(ledger, found, each) for each in found.results]})
+        noted = [_with_notes(ledger, found, each) if found.fell_short(each) else each for each in found.results]
+        return found.model_copy(update={"results": noted})
     raise EvaluationError(f"There is no evaluation {evaluation_id!r:.80}. See: runfold evaluations list")
 
 
@@ -100,8 +101,6 @@ def _parsed(kind: type[_Record], controls: Iterable[Control]) -> list[_Record]:
 
 
 def _with_notes(ledger: Ledger, evaluation: Evaluation, result: TrialResult) -> TrialResult:
-    if not evaluation.fell_short(result):
-        return result
     if not (run := ledger.view(result.trial.run_id)):
         return result.model_copy(update={"notes": ["The ledger no longer has its run."]})
     notes = (run.verdict_reason or result.trial.error or "").splitlines()

@@ -8,6 +8,8 @@ import time
 import pytest
 
 from runfold.rollout.evaluation import Budget, EvaluationError, Rate
+from runfold.rollout.evaluation.report import spent
+from runfold.rollout.trials import run_trial
 from runfold.testing import HttpError, Reply, Stop, ToolCall, Usage
 from tests.cli.conftest import Cli
 
@@ -50,6 +52,27 @@ def test_calls_in_flight_count_against_the_budget(workflow, ledger):
 
     assert (stopped.done, len(provider.requests), stopped.spend.tokens) == (5, 5, 3 * 101 + 2 * 8100)
     assert "The budget is 20,000 tokens" in stopped.reasons[0]
+
+
+def test_a_refusal_counts_the_call_that_was_in_flight(workflow, ledger, monkeypatch):
+    provider, in_flight, refused = workflow.with_fixtures("apology").model(), threading.Event(), threading.Event()
+    workflow.edit("bundles/claude.toml", "500", "15000")
+    workflow.edit("bundles/gpt.toml", "500", "15000")
+
+    def in_turn(ledger, clients, manifest, bundle, fixture, **options):
+        assert bundle.name == "gpt" or in_flight.wait(60)
+        trial = run_trial(ledger, clients, manifest, bundle, fixture, **options)
+        if trial.stopped_by:
+            refused.set()
+        return trial
+
+    monkeypatch.setattr("runfold.rollout.evaluation.runner.run_trial", in_turn)
+    before_each(provider, lambda number: number == 2 and (in_flight.set() or refused.wait(60)) and None)
+
+    stopped = workflow.evaluate(ledger, repeats=2, seed=0, budget=Budget(usd=0.2))  # gpt, claude, gpt
+
+    assert (stopped.done, len(provider.requests)) == (2, 2)
+    assert f"up to {spent(stopped.spend)} is used" in stopped.stopped
 
 
 def test_a_loop_is_stopped_between_calls_and_run_again(workflow, ledger):
