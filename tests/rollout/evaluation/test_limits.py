@@ -77,7 +77,7 @@ def test_a_refusal_counts_the_call_that_was_in_flight(workflow, ledger, monkeypa
 
 def test_a_loop_is_stopped_between_calls_and_run_again(workflow, ledger):
     provider = workflow.with_fixtures("track-order").model()
-    (tool,) = workflow.corpus.fixture("track-order").tool_names[:1]
+    tool = workflow.corpus.fixture("track-order").calls[0].tool
     asked = workflow.corpus.fixture("track-order").calls[0].arguments
     provider.script(*[Reply(tool_calls=[ToolCall(tool, asked)], usage=Usage(2000, 500))] * 2)
 
