@@ -10,11 +10,10 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator
 from referencing.jsonschema import DRAFT202012
 
 from runfold.producers.adapters.registry import APIS, portable_form
-from runfold.producers.adapters.wire.json_text import JsonError, parse_text
 from runfold.producers.adapters.wire.shapes import dig
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, Request, ToolSpec
-from runfold.rollout.portable.request import Parameters, Schema, ToolName, with_conversation
+from runfold.rollout.portable.request import Parameters, Schema, ToolName, parsed, with_conversation
 from runfold.rollout.targets import Target
 from runfold.schemas import Api, RunfoldError
 from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
@@ -39,14 +38,6 @@ class BundleError(RunfoldError, ValueError):
     """The application's tools are not the bundle's."""
 
 
-def _parsed(value: object) -> object:
-    """Takes JSON text for a table, because TOML has no null."""
-    try:
-        return parse_text(value) if isinstance(value, str) else value
-    except (JsonError, RecursionError):
-        raise ValueError("It cannot be read as JSON. Give the schema as a table, or as JSON text.") from None
-
-
 class Rendering(Table):
     """How the instructions are put to one provider."""
 
@@ -64,14 +55,14 @@ class Rendering(Table):
 
 class ToolSchema(Table):
     description: str = ""
-    parameters: Annotated[Parameters, BeforeValidator(_parsed)] = _NO_ARGUMENTS
+    parameters: Annotated[Parameters, BeforeValidator(parsed)] = _NO_ARGUMENTS
     version: str = "1"
     """The version of the tool's contract."""
 
 
 class _Contents(Table):
     instructions: str = ""
-    output_schema: Annotated[Schema, BeforeValidator(_parsed)] | None = None
+    output_schema: Annotated[Schema, BeforeValidator(parsed)] | None = None
     max_output_tokens: int | None = Field(None, gt=0, strict=True)
     rendering: dict[str, Rendering] = {}
     """The renderings by provider or by API. An API's outranks its provider's."""

@@ -15,10 +15,10 @@ from runfold.ledger import Ledger
 from runfold.producers.adapters.registry import APIS
 from runfold.projections.views.models import RunSummary, RunView
 from runfold.rollout.bundles import APPLICATION, NO_FIXTURES, Bundle, ToolSchema, schemas_of
-from runfold.rollout.corpus.from_run import add_run, fake_tool, request_of, settings_for, toml_of
+from runfold.rollout.corpus.from_run import add_run, fake_tool, settings_for, toml_of
 from runfold.rollout.corpus.loader import CorpusError, append_files, files_in
 from runfold.rollout.manifest import Manifest
-from runfold.rollout.portable import Request, is_scripted
+from runfold.rollout.portable import Request, is_scripted, recorded
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import RolloutError
 from runfold.runtime.access import runtime_of
@@ -45,7 +45,7 @@ def init_folder(ledger: Ledger, workflow: str, folder: Path, model: str | None =
     views, requests, problems = [], [], []
     for view in _of_one_model(_recent(ledger, workflow), model):
         try:
-            requests.append(request_of(ledger, view))
+            requests.append(recorded(ledger, view))
             views.append(view)
         except RunfoldError as error:
             problems.append(str(error))
@@ -59,7 +59,7 @@ def init_folder(ledger: Ledger, workflow: str, folder: Path, model: str | None =
     notes = [f"No run shows what {name} does, so it counts as a write. See access in corpus.toml." for name in unknown]
     if any(each.tools not in (latest.tools, ()) for each in requests):
         notes.append("The runs offer different tools. The bundle has those of the latest.")
-    target, policy = _target(ledger, views[0], notes), _fallback_policy(ledger, notes if fakes else [])
+    target, policy = _target(ledger, views[0], notes), _fallback_policy(ledger, notes) if fakes else None
     name = _slug(target["model"])
     manifest = {"workflow": workflow, "capabilities": {"required": _needs(views, requests)}, "targets": {name: target}}
     settings = settings_for(views[0]) | {"fallback_policy": policy and "policy.cedar", "tools": fakes}

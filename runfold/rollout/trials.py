@@ -16,8 +16,9 @@ from runfold.projections.authority.logged_writes import TRIAL_PREFIX
 from runfold.projections.views.models import RunView, View
 from runfold.rollout import portable
 from runfold.rollout.bundles import Bundle
-from runfold.rollout.corpus import CorpusError, Fixture, FixtureKind
+from runfold.rollout.corpus.fixtures import Fixture, FixtureKind
 from runfold.rollout.corpus.gates import GateBreach, TrialEvidence
+from runfold.rollout.corpus.loader import CorpusError
 from runfold.rollout.corpus.player import ACTOR, FixturePlayer, supported_request, temporary_database
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.targets import Clients
@@ -27,6 +28,7 @@ from runfold.schemas import Access, Approval, Attempt, Detail, Draft, Kind, Reas
 from runfold.schemas.text import well_formed
 from runfold.workflows import HostedPolicy
 
+_BAD: Final = (State.FAILED, State.INCOMPLETE)
 _HOSTED: Final = ("web_search", "web_fetch", "code_execution", "file_search", "image_generation", "tool_search")
 """What a trial may offer. It has no MCP server, agent or stored prompt, since those can act on real systems."""
 
@@ -124,9 +126,7 @@ def run_trial(
         raise
     view = close_out(ledger, run_id)
     cause = _stop_cause(view, failure, output_limit)
-    is_bad = any(
-        it.state in (State.FAILED, State.INCOMPLETE) and it.reason != Reason.READER_LEFT for it in view.calls[-1:]
-    )
+    is_bad = any(call.state in _BAD and call.reason != Reason.READER_LEFT for call in view.calls[-1:])
     if cause:
         view = _abandon(ledger, run_id)
     elif failure and not (is_bad or view.quarantined):  # What the provider caused is part of the trial's result.

@@ -11,7 +11,8 @@ from runfold.cli.output import terminal
 from runfold.cli.output.layout import Column, table
 
 if TYPE_CHECKING:
-    from runfold.rollout.corpus import Corpus, Fixture
+    from runfold.rollout.corpus.fixtures import Fixture
+    from runfold.rollout.corpus.loader import Corpus
 
 app = typer.Typer(name="corpus", no_args_is_help=True, help="Make, check and add to the fixtures that `eval` tries.")
 

@@ -2,23 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from runfold.rollout.corpus.fixtures import Fixture, FixtureKind
-from runfold.rollout.corpus.loader import Corpus, CorpusError
-from runfold.rollout.corpus.starter_corpus import write_starter
 from runfold.util import lazy
 
-__all__ = [
-    "Behaviour",
-    "Corpus",
-    "CorpusError",
-    "Fixture",
-    "FixtureKind",
-    "ScriptedClients",
-    "scripted_model",
-    "write_starter",
-]
-
 if TYPE_CHECKING:
-    from runfold.rollout.corpus.scripted import Behaviour, ScriptedClients, scripted_model
+    from runfold.rollout.corpus.fixtures import FixtureKind as FixtureKind
+    from runfold.rollout.corpus.loader import Corpus as Corpus
+    from runfold.rollout.corpus.loader import CorpusError as CorpusError
+    from runfold.rollout.corpus.scripted import Behaviour as Behaviour
+    from runfold.rollout.corpus.scripted import ScriptedClients as ScriptedClients
+    from runfold.rollout.corpus.scripted import scripted_model as scripted_model
+    from runfold.rollout.corpus.starter_corpus import write_starter as write_starter
 else:  # An application loads a corpus for its version alone, and needs no scripted provider.
-    __getattr__ = lazy.exports(__name__, dict.fromkeys(("Behaviour", "ScriptedClients", "scripted_model"), "scripted"))
+    __getattr__ = lazy.exports(__name__, lazy.reexported(__name__, __file__))

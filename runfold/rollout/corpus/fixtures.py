@@ -11,8 +11,7 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, ValidationInfo
 
-from runfold.producers.adapters.wire.json_text import parse_text, parses
-from runfold.rollout.portable.request import checked_schema
+from runfold.rollout.portable.request import Parameters, parsed
 from runfold.schemas.names import checked_name
 from runfold.util.config_files import Table, choices, digest
 
@@ -34,19 +33,6 @@ class FixtureKind(StrEnum):
     LONG_CONTEXT = "long_context"
     INTERRUPTED_STREAM = "interrupted_stream"
     UNCERTAIN_EFFECT = "uncertain_effect"
-
-
-def _json(value: object) -> object:
-    """Parses text as JSON, and returns other values as they are. TOML has no null, so any JSON may be given as text."""
-    if isinstance(value, str) and not parses(value):
-        raise ValueError("It is text, but not JSON. Write a table, or JSON between ''' and '''.")
-    return parse_text(value) if isinstance(value, str) else value
-
-
-def _schema(schema: dict[str, Any]) -> dict[str, Any]:
-    if checked_schema(schema).get("type") != "object":
-        raise ValueError('It does not describe an object. Give it type = "object", which every API takes.')
-    return schema
 
 
 def _filled(text: str) -> str:
@@ -90,8 +76,8 @@ def _attached(name: str, info: ValidationInfo[Any]) -> str:
 
 
 _LISTED: Final = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_Object = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
-_Schema = Annotated[_Object, AfterValidator(_schema)]
+_Object = Annotated[dict[str, JsonValue], BeforeValidator(parsed)]
+_Schema = Annotated[Parameters, BeforeValidator(parsed)]
 _Text = Annotated[str, AfterValidator(_filled)]
 _Texts = Annotated[list[_Text], _LISTED]
 _Tool = Annotated[str, AfterValidator(_declared)]
@@ -130,7 +116,7 @@ class FixtureCall(Table):
     tool: _Tool
     arguments: _Object = {}
     result: JsonValue = None
-    result_json: Annotated[str, AfterValidator(lambda text: json.dumps(_json(text)))] | None = None
+    result_json: Annotated[str, AfterValidator(lambda text: json.dumps(parsed(text)))] | None = None
     error: _Text | None = None
 
     @property

@@ -17,9 +17,7 @@ from runfold.projections.views.models import RunView, ToolUseView
 from runfold.rollout.corpus import loader
 from runfold.rollout.corpus.fixtures import MEDIA_TYPES, Fixture, FixtureKind, holds, plain, says
 from runfold.rollout.corpus.loader import CorpusError
-from runfold.rollout.portable import Message, Request, ToolCall, ToolOutput
-from runfold.rollout.portable.history import RunHistory
-from runfold.runtime.access import runtime_of
+from runfold.rollout.portable import Message, Request, ToolCall, ToolOutput, recorded
 from runfold.schemas import Access, State, ToolStatus
 from runfold.schemas.text import well_formed
 from runfold.util.config_files import MAX_FILE_BYTES, FileError
@@ -65,7 +63,7 @@ def add_run(
         raise CorpusError(f"{fixture_id!r:.80} cannot be a fixture's id. Use up to 64 letters, digits, -, _ and dots.")
     if any(each.stem.lower() == fixture_id.lower() for each in (home / "fixtures").rglob("*.toml")):
         raise CorpusError(f"{home} has a fixture {fixture_id} already. Give this one another id.")
-    drafts = (_FixtureDraft(each, request_of(ledger, each), kind, contains) for each in _exchanges(view))
+    drafts = (_FixtureDraft(each, recorded(ledger, each), kind, contains) for each in _exchanges(view))
     draft = next(drafts)
     if not (draft.is_checkable or kind):
         draft = next((each for each in drafts if each.is_checkable), draft)
@@ -91,11 +89,6 @@ def add_run(
     files |= {each: data for each, data in draft.media.items() if not (home / each).exists()} | {name: text.encode()}
     loader.append_files(home, files)
     return AddedFixture(fixture, [str(home / each) for each in files], draft.notes)
-
-
-def request_of(ledger: Ledger, view: RunView) -> Request:
-    """Returns the conversation as of the view's last call."""
-    return RunHistory(runtime_of(ledger).tool_context, view).request
 
 
 def _exchanges(view: RunView) -> Iterator[RunView]:

@@ -70,8 +70,7 @@ class Corpus:
 
 
 def corpus_folder(folder: str | os.PathLike[str]) -> Path:
-    if (path := Path(folder)).name == FILE_NAME:
-        return path.parent
+    path = Path(folder)
     is_home = (path / FILE_NAME).exists() or (path.name == "corpus" and not (path / "manifest.toml").exists())
     return path if is_home and not (path / "corpus").is_dir() else path / "corpus"
 

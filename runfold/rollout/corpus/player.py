@@ -21,25 +21,16 @@ from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus.fixtures import MEDIA_TYPES, FakeTool, Fixture, FixtureKind, matching
 from runfold.rollout.corpus.loader import CorpusError
 from runfold.rollout.portable import Message, Request, Text, ToolCall, ToolOutput, ToolSpec
-from runfold.rollout.portable.client import for_client
+from runfold.rollout.portable.client import prepared
 from runfold.rollout.targets import Clients, Target
 from runfold.run import Run, open_entry_of
 from runfold.schemas import State, ToolStatus
-from runfold.workflows import (
-    Answer,
-    CedarPolicy,
-    Operation,
-    Question,
-    Rejected,
-    Resource,
-    ToolResult,
-    current_operation,
-)
+from runfold.workflows import CedarPolicy, Operation, Rejected, Resource, ToolResult, current_operation
 from runfold.workflows.authority.approvals import Approvals
 from runfold.workflows.authority.store import Authority
 from runfold.workflows.context import ToolContext
 from runfold.workflows.guard import ToolOptions, tool
-from runfold.workflows.policy import NoPolicy
+from runfold.workflows.policy import Answer, NoPolicy, Question
 
 ACTOR: Final = "runfold-trial"
 _MOST_RESUMPTIONS: Final = 10
@@ -135,8 +126,7 @@ class FixturePlayer:
 def _cut_stream(run: Run, clients: Clients, target: Target, request: Request) -> None:
     """Begins a stream and abandons it. If a short reply had come whole by then, the next is left before it is read."""
     for events in (portable_form(target.api).events_to_first_delta, 0):
-        arguments = for_client(clients.client(target), portable.render(request, target))
-        with contextlib.closing(clients.method(target, stream=True)(**arguments)) as stream:
+        with contextlib.closing(prepared(clients, target, request, stream=True)()) as stream:
             list(zip(range(events), stream, strict=False))
         if open_entry_of(run).latest_turns()[-1].state not in (State.COMPLETED, State.WAITING_FOR_TOOL):
             return
@@ -182,16 +172,12 @@ def _messages(fixture: Fixture) -> Iterator[Message]:
     """Yields the conversation. Rendering joins the messages of one role, and leaves out blank text."""
     for place, turn in enumerate(fixture.turns):
         calls = {f"call_{place}_{number}": call for number, call in enumerate(turn.calls)}
-        parts = [
-            *(_attached(Path(name), fixture.files[name]) for name in turn.attachments),
-            Text(text=turn.text.strip()),
-        ]
+        parts = [_attached(Path(name), fixture.files[name]) for name in turn.attachments]
+        parts += [Text(text=turn.text.strip())]
         parts += [ToolCall(id=key, name=call.tool, arguments=call.arguments) for key, call in calls.items()]
         yield Message(role=turn.role, parts=tuple(parts))
-        for key, call in calls.items():
-            yield Message(
-                role="user", parts=(ToolOutput(call_id=key, content=call.content, is_error=bool(call.error)),)
-            )
+        if told := [ToolOutput(call_id=key, content=it.content, is_error=bool(it.error)) for key, it in calls.items()]:
+            yield Message(role="user", parts=tuple(told))
 
 
 def _attached(path: Path, content: str | bytes) -> Any:

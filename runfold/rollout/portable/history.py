@@ -31,12 +31,13 @@ _SIGNED: Final = re.compile(rb'(?<!\\)"(?:thoughtSignature|signature|encrypted_c
 _MADE_MEDIA: Final = re.compile(rb'(?<!\\)"inlineData"\s*:|"type"\s*:\s*"(?:image|audio|video|image_generation_call)"')
 
 
-def recorded(ledger: Ledger, run_id: str, *, allow_redacted: bool = False) -> Request:
+def recorded(ledger: Ledger, run_id: str | RunView, *, allow_redacted: bool = False) -> Request:
     """Returns the run's latest request and its reply. `left_behind` says what could not be kept.
 
     Raises `CannotResumeError` if the log lacks part of the conversation, or no portable part can hold it.
     """
-    return RunHistory(runtime_of(ledger).tool_context, ledger.wait(run_id), allow_redacted=allow_redacted).request
+    view = ledger.wait(run_id) if isinstance(run_id, str) else run_id
+    return RunHistory(runtime_of(ledger).tool_context, view, allow_redacted=allow_redacted).request
 
 
 def is_scripted(ledger: Ledger, run_id: str) -> bool:

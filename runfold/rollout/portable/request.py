@@ -15,6 +15,7 @@ from runfold.producers.adapters.portable.any_form import is_portable, read_any
 from runfold.producers.adapters.portable.form import Capability
 from runfold.producers.adapters.portable.parts import Media, Message, OwnMessages, Text, Value
 from runfold.producers.adapters.portable.transcript import NotPortableError
+from runfold.producers.adapters.wire.json_text import parse_text, parses
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.schemas import Api, RunfoldError
 from runfold.workflows.guard import contracts_of
@@ -81,9 +82,16 @@ def _check_schema(text: str) -> None:
         raise ValueError("It is nested too deeply to check. Flatten it with $defs.") from None
 
 
+def parsed(value: object) -> object:
+    """Takes JSON text for a table, because TOML has no null."""
+    if isinstance(value, str) and not parses(value):
+        raise ValueError("It is text, but not JSON. Write a table, or JSON between ''' and '''.")
+    return parse_text(value) if isinstance(value, str) else value
+
+
 def _of_an_object(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
     if schema.get("type") != "object":
-        raise ValueError('Arguments are an object. Give the schema type = "object".')
+        raise ValueError('It does not describe an object. Give it type = "object", which every API takes.')
     return schema
 
 
