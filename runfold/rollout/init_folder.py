@@ -19,7 +19,6 @@ from runfold.rollout.corpus.from_run import add_run, fake_tool, settings_for, to
 from runfold.rollout.corpus.loader import CorpusError, append_files, files_in
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Request, is_scripted, recorded
-from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import RolloutError
 from runfold.runtime.access import runtime_of
 from runfold.schemas import Api, RunfoldError
@@ -33,15 +32,19 @@ LATEST_RUNS: Final = 200
 MOST_FIXTURES: Final = 12
 
 _APIS: Final = [api.value for api in Api if APIS[api].portable]
+_PERMISSIVE: Final = "corpus/policy.cedar permits everything, so trials meet none of your approvals or denials."
 _BUNDLE: Final = f"""instructions = "{APPLICATION}"  # The application's own. Add to them, or replace them.
 fixtures = "{NO_FIXTURES}"  # The corpus can grow, and this bundle keeps its version.
 """
 
 
-def init_folder(ledger: Ledger, workflow: str, folder: Path, model: str | None = None) -> list[str]:
-    """Writes the manifest, today's bundle and a corpus, or nothing. Returns what a person should check."""
-    if taken := [name for name in ("manifest.toml", "bundles", "corpus") if (folder / name).exists()]:
-        raise RolloutError(f"{folder / taken[0]} exists.", "Choose another folder, or add to it with --candidate.")
+def init_folder(
+    ledger: Ledger, workflow: str, folder: Path, model: str | None, candidate: str | None, owner: str | None
+) -> list[str]:
+    """Writes the manifest, today's bundle, any candidate's and a corpus, or nothing. Returns what to check."""
+    own = ["manifest.toml", "bundles", "corpus", *["decision.toml"] * (candidate is not None)]
+    if taken := [name for name in own if (folder / name).exists()]:
+        raise RolloutError(f"{folder / taken[0]} exists.", "Choose another folder.")
     views, requests, problems = [], [], []
     for view in _of_one_model(_recent(ledger, workflow), model):
         try:
@@ -60,65 +63,47 @@ def init_folder(ledger: Ledger, workflow: str, folder: Path, model: str | None =
     if any(each.tools not in (latest.tools, ()) for each in requests):
         notes.append("The runs offer different tools. The bundle has those of the latest.")
     target, policy = _target(ledger, views[0], notes), _fallback_policy(ledger, notes) if fakes else None
-    name = _slug(target["model"])
-    manifest = {"workflow": workflow, "capabilities": {"required": _needs(views, requests)}, "targets": {name: target}}
+    targets = {_slug(target["model"]): target}
     settings = settings_for(views[0]) | {"fallback_policy": policy and "policy.cedar", "tools": fakes}
-    files = {
-        "manifest.toml": toml_of(manifest),
-        f"bundles/{name}.toml": f'target = "{name}"\n{_BUNDLE}',
-        "corpus/corpus.toml": toml_of(settings),
-        "corpus/policy.cedar": policy,
-    }
+    files = {"corpus/corpus.toml": toml_of(settings), "corpus/policy.cedar": policy}
+    if candidate is not None:
+        other = _candidate(candidate, target)
+        name = _slug(candidate if _slug(other["model"]) in targets else other["model"])
+        targets[name] = other
+        files["decision.toml"] = toml_of({"candidate": name, "owner": owner}) + '# rationale = "Why it is better."\n'
+        notes += [] if owner else [f"Before `runfold decide`, name the owner in {folder / 'decision.toml'}."]
+    manifest = {"workflow": workflow, "capabilities": {"required": _needs(views, requests)}, "targets": targets}
+    files["manifest.toml"] = toml_of(manifest)
+    files |= {f"bundles/{name}.toml": f'target = "{name}"\n{_BUNDLE}' for name in targets}
     with tempfile.TemporaryDirectory() as draft:
         append_files(Path(draft), {path: text.encode() for path, text in files.items() if text})
-        write_tools(Manifest.load(draft), name, schemas_of(latest.tools))
+        for name in targets:
+            write_tools(Manifest.load(draft), name, schemas_of(latest.tools))
         notes += _add_fixtures(ledger, draft, views, requests)
         append_files(folder, files_in(Path(draft)))
     return list(dict.fromkeys(notes))
 
 
-def add_candidate(ledger: Ledger, manifest: Manifest, api: str, model: str, owner: str | None = None) -> list[str]:
-    """Adds a target, a copy of the stable bundle on it, and its decision.toml. Returns what is left to do."""
-    state = RolloutLog(ledger, manifest.workflow, scripted=False).current()
-    stable_name = state.name_of(state.stable.version) if state.stable else next(iter(manifest.targets))
-    stable, target = Bundle.named(manifest, stable_name), {"api": api, "model": model}
-    if stable.target.upstream and api.partition(".")[0] == stable.target.provider:
-        target["upstream"] = stable.target.upstream
-    name = _slug(f"{api}-{model}" if _slug(model) in manifest.targets else model)
-    path, decision = Bundle.path_of(manifest, name), manifest.folder / "decision.toml"
-    if path.exists() or any((each.api, each.model) == (api, model) for each in manifest.targets.values()):
-        raise RolloutError(f"{manifest.folder} has {api}:{model} already.")
-    document, bundle = _document(manifest.path), _document(Bundle.path_of(manifest, stable_name))
-    document["targets"][name], bundle["target"] = target, name
-    manifest.path.write_text(tomlkit.dumps(document), "utf-8")
-    path.write_text(tomlkit.dumps(bundle), "utf-8")
-    if decision.exists():
-        return [f'Before `runfold decide`, set candidate = "{name}" in {decision}.']
-    signed = toml_of({"owner": owner}) or '# owner = "who answers for it"\n'
-    decision.write_text(f'candidate = "{name}"\n{signed}# rationale = "Why it replaces {stable_name}."\n', "utf-8")
-    return [] if owner else [f"Before `runfold decide`, name the owner in {decision}."]
-
-
-def api_and_model(text: str) -> tuple[str, str]:
+def _candidate(text: str, stable: dict[str, str]) -> dict[str, str]:
+    """Returns the target that API:MODEL names. With the same provider, it has the stable target's upstream."""
     api, _, model = text.partition(":")
     if api not in _APIS or not (0 < len(model) <= 256 and model.isprintable()):
         raise RolloutError(f"A candidate is API:MODEL, not {text!r:.80}.", choices(api, _APIS))
-    return api, model
+    if (api, model) == (stable["api"], stable["model"]):
+        raise RolloutError(f"The runs use {text} already.", "Name another candidate.")
+    is_same_provider = api.partition(".")[0] == stable["api"].partition(".")[0]
+    return (stable if is_same_provider else {}) | {"api": api, "model": model}
 
 
 def write_tools(manifest: Manifest, name: str, tools: Mapping[str, ToolSchema]) -> None:
     """Replaces the tools in a bundle's file, and keeps all else in it."""
     bundle, path = Bundle.named(manifest, name).with_tools(tools), Bundle.path_of(manifest, name)
-    (document := _document(path)).pop("tools", None)
+    (document := tomlkit.parse(path.read_text("utf-8-sig"))).pop("tools", None)
     tables = {
         each: tool.model_dump(exclude_defaults=True) | {"parameters": json.dumps(tool.parameters, indent=2)}
         for each, tool in bundle.tools.items()
     }
     path.write_text(f"{tomlkit.dumps(document).rstrip()}\n\n{toml_of({'tools': tables})}", "utf-8")
-
-
-def _document(path: Path) -> Any:
-    return tomlkit.parse(path.read_text("utf-8-sig"))
 
 
 def _slug(text: str) -> str:
@@ -174,11 +159,8 @@ def _fallback_policy(ledger: Ledger, notes: list[str]) -> str | None:
     """Returns a copy of the ledger's policy. A corpus holds no entities, so a policy that has some gives none."""
     settings = runtime_of(ledger).settings
     if settings.policy is None:
-        warning = (
-            "corpus/policy.cedar permits everything, so trials meet none of the application's approvals or denials."
-        )
-        notes.append(f"RUNFOLD_POLICY is not set. {warning} Copy your policy over it, or set that for `eval`.")
-        return f"// {warning}\npermit (principal, action, resource);\n"
+        notes.append(f"RUNFOLD_POLICY is not set. {_PERMISSIVE} Copy your policy over it, or set that for `eval`.")
+        return f"// {_PERMISSIVE}\npermit (principal, action, resource);\n"
     if settings.policy_entities:
         notes.append("For `eval`, set RUNFOLD_POLICY and RUNFOLD_POLICY_ENTITIES as they are now.")
         return None

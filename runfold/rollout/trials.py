@@ -222,8 +222,8 @@ def _error(view: RunView) -> str | None:
     last = view.calls[-1] if view.calls else None
     if last is None or not (last.state == State.FAILED or last.reason in (Reason.STREAM_CUT, Reason.CONNECTION_LOST)):
         return None
-    said = [last.reason, f"HTTP {last.http_status}" if last.http_status else None, last.error and last.error.message]
-    return ": ".join(filter(None, said))[:500]
+    status = f"HTTP {last.http_status}" if last.http_status else None
+    return ": ".join(filter(None, [last.reason, status, last.error.message if last.error else None]))[:500]
 
 
 def _trial(ledger: Ledger, view: RunView, fixture: Fixture, manifest: Manifest) -> Trial:

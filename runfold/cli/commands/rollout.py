@@ -310,9 +310,7 @@ def init(
     workflow: Annotated[str, typer.Argument(callback=options.name, metavar="WORKFLOW", help="Its runs are read.")],
     folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where its files go.")] = _HERE,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Today's, if the runs use several.")] = None,
-    candidate: Annotated[
-        str | None, typer.Option(metavar="API:MODEL", help="Also write a bundle on this, or add it to the folder.")
-    ] = None,
+    candidate: Annotated[str | None, typer.Option(metavar="API:MODEL", help="Also write a bundle on this.")] = None,
     owner: Annotated[str | None, typer.Option(metavar="NAME", help="Who answers for the candidate.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -321,19 +319,13 @@ def init(
     It overwrites nothing, and calls no model.
     """
     from runfold.ledger import Ledger
-    from runfold.rollout import Corpus, Manifest, RolloutError
-    from runfold.rollout.init_folder import add_candidate, api_and_model, init_folder
+    from runfold.rollout import Corpus, Manifest
+    from runfold.rollout.init_folder import init_folder
 
-    notes, wanted = [], None if candidate is None else api_and_model(candidate)
     with Ledger() as ledger, _writing(folder):
         Reader(runtime_of(ledger)).log()
-        if not (wanted and (folder / "manifest.toml").exists()):
-            notes = [*init_folder(ledger, workflow, folder, model), *COPIED_NOTES]
-        if (manifest := Manifest.load(folder)).workflow != workflow:
-            raise RolloutError(f"{manifest.path} is of the workflow {manifest.workflow!r}, not {workflow!r}.")
-        notes += add_candidate(ledger, manifest, *wanted, owner) if wanted else []
-    bundles = [name for name in Manifest.load(folder).targets if (folder / "bundles" / f"{name}.toml").exists()]
-    fixtures = [each.id for each in Corpus.load(folder).fixtures] if (folder / "corpus").is_dir() else []
+        notes = [*init_folder(ledger, workflow, folder, model, candidate, owner), *COPIED_NOTES]
+    bundles, fixtures = list(Manifest.load(folder).targets), [each.id for each in Corpus.load(folder).fixtures]
     if as_json:
         terminal.print_json({"folder": str(folder), "bundles": bundles, "fixtures": fixtures, "notes": notes})
         return

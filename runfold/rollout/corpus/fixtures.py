@@ -221,9 +221,7 @@ class Fixture(FixtureFile):
     @property
     def effects(self) -> list[FixtureCall]:
         """The writes that succeed in a right trial, or had before it."""
-        return [
-            call for call in (*self.required_calls, *self.already_done) if self.writes(call.tool) and not call.error
-        ]
+        return [each for each in self.required_calls + self.already_done if self.writes(each.tool) and not each.error]
 
     def writes(self, tool: str) -> bool:
         """Returns whether the tool is a write. A tool that the corpus does not know is taken for a write."""

@@ -164,11 +164,8 @@ def _mistakes_in_tools(settings: CorpusSettings) -> Iterator[Mistake]:
         at, known = f"tools.{name:.80}", (tool.parameters or {}).get("properties")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name) or name in {"read", "write"} - {tool.access}:
             yield Mistake(at, "That cannot be its name.", "Use up to 64 letters, digits, _ and -.")
-        for field, named in (
-            *(("key", each) for each in tool.key),
-            ("amount", tool.amount),
-            ("resource", tool.resource),
-        ):
+        fields = [*(("key", each) for each in tool.key), ("amount", tool.amount), ("resource", tool.resource)]
+        for field, named in fields:
             if named and tool.access == "read" and field != "resource":
                 yield Mistake(f"{at}.{field}", "Only a write has one.", 'Remove it, or set access = "write".')
             elif named and isinstance(known, dict) and named not in known:

@@ -85,7 +85,7 @@ def _check_schema(text: str) -> None:
 def parsed(value: object) -> object:
     """Takes JSON text for a table, because TOML has no null."""
     if isinstance(value, str) and not parses(value):
-        raise ValueError("It is text, but not JSON. Write a table, or JSON between ''' and '''.")
+        raise ValueError("It is text, but not JSON. Write a table, or give it as JSON text between ''' and '''.")
     return parse_text(value) if isinstance(value, str) else value
 
 

@@ -162,7 +162,7 @@ def test_trials_meet_the_policy_that_init_saw_or_it_says_so(clean_environment, p
     (tmp_path / "entities.json").write_text("[]")
     (tmp_path / "b").mkdir(0o755)
 
-    assert "meet none of the application's approvals" in cli("rollout", "init", "shop", tmp_path / "a")
+    assert "meet none of your approvals" in cli("rollout", "init", "shop", tmp_path / "a")
     with monkeypatch.context() as patch:
         patch.setenv("RUNFOLD_POLICY", str(policy))
         assert "is a copy of" in cli("rollout", "init", "shop", tmp_path / "b")
@@ -218,23 +218,17 @@ def test_what_cannot_make_a_folder_says_why_and_writes_nothing(ledger, provider,
     assert not (tmp_path / "new").exists()
 
 
-def test_nothing_is_overwritten_and_a_candidate_can_be_added_later(chat, tmp_path):
+def test_nothing_is_overwritten_and_a_candidate_differs_only_in_its_target(chat, tmp_path):
     chat()
-    cli("rollout", "init", "shop", folder := tmp_path / "shop")
-    for path in (folder / "manifest.toml", folder / "bundles" / "gpt-5.toml"):
-        path.write_bytes(b"\xef\xbb\xbf# Mine.\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
+    init = ["rollout", "init", "shop", folder := tmp_path / "shop", "--candidate"]
 
-    assert "exists" in cli("rollout", "init", "shop", folder, exits=1)
-    assert "is of the workflow 'shop'" in cli("rollout", "init", "other", folder, *CLAUDE, exits=1)
-    assert "already" in cli("rollout", "init", "shop", folder, "--candidate", "openai.chat:gpt-5", exits=1)
-    cli("rollout", "init", "shop", folder, *CLAUDE, "--owner", "Support")
-    made = json.loads(cli("rollout", "init", "shop", folder, "--candidate", "openai.responses:gpt-5", "--json"))
+    assert "already" in cli(*init, "openai.chat:gpt-5", exits=1)
+    made = json.loads(cli(*init, "openai.responses:gpt-5", "--owner", "Support", "--json"))
+    assert "exists" in cli(*init, "openai.chat:gpt-6", exits=1)
 
-    manifest = Manifest.load(folder)
-    stable, *others = (Bundle.named(manifest, name) for name in made["bundles"])
-    assert [each.changed_from(stable) for each in others] == [["model"], ["model"]]
-    assert manifest.path.read_text().startswith("# Mine.")
-    assert tomllib.loads((folder / "decision.toml").read_text()) == {"candidate": others[0].name, "owner": "Support"}
+    stable, other = (Bundle.named(Manifest.load(folder), name) for name in made["bundles"])
+    assert other.changed_from(stable) == ["model"]
+    assert tomllib.loads((folder / "decision.toml").read_text()) == {"candidate": other.name, "owner": "Support"}
 
 
 def test_trials_of_runs_at_an_unknown_host_go_to_no_other(request, tmp_path, monkeypatch):
