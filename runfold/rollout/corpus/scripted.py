@@ -18,8 +18,9 @@ from runfold.rollout.corpus.fixtures import Fixture, FixtureCall
 from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.corpus.loader import Corpus, CorpusError
 from runfold.rollout.judges import LEAD
-from runfold.rollout.portable.request import UnsupportedError, refusing
+from runfold.rollout.portable.request import refusing
 from runfold.rollout.targets import Clients, Target
+from runfold.schemas import RunfoldError
 from runfold.testing import HttpError, Reply, ScriptedProvider, ToolCall, Usage
 from runfold.testing.request import Request
 from runfold.testing.script import Answer
@@ -109,7 +110,7 @@ class ScriptedClients(Clients):
 def _recognised(corpus: Corpus, request: Request) -> tuple[Fixture, int] | None:
     """Returns the fixture with the most that the request holds in full, and the number of its calls made so far."""
     sent = Transcript()
-    with contextlib.suppress(UnsupportedError), refusing():
+    with contextlib.suppress(RunfoldError), refusing():  # What cannot be read is no fixture's.
         portable_form(request.api or "").read(sent, request.json)
     parts = [part for message in sent.messages for part in message.parts]
     text, media = "\0".join(each.text for each in sent.messages), [it.data for it in parts if isinstance(it, Media)]
