@@ -26,5 +26,18 @@ if TYPE_CHECKING:
     from runfold.rollout.targets import Target as Target
     from runfold.rollout.verifying.verifier import verify as verify
 else:  # Imported on first use, so that each command loads only its own part.
-    _MODULES = lazy.reexported(__name__, __file__)
-    __all__, __getattr__ = list(_MODULES), lazy.exports(__name__, _MODULES)
+    _NAMES = {
+        "bundles": ["Bundle"],
+        "corpus": ["Corpus"],
+        "evaluation": ["evaluate"],
+        "evaluation.decisions": ["Decision", "decide"],
+        "manifest": ["Manifest"],
+        "routing.ranking": ["NoRouteError", "route"],
+        "routing.router": ["Router"],
+        "stages.rollout": ["Rollout", "Served", "Session"],
+        "stages.state": ["BundleStoppedError", "RolloutError", "ScoreBar", "Stage"],
+        "targets": ["Clients", "Target"],
+        "verifying.verifier": ["verify"],
+    }
+    _MODULES = {name: module for module, names in _NAMES.items() for name in names}
+    __all__, __getattr__ = ["FileError", *_MODULES], lazy.exports(__name__, _MODULES)
