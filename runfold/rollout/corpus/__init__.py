@@ -13,4 +13,15 @@ if TYPE_CHECKING:
     from runfold.rollout.corpus.scripted import scripted_model as scripted_model
     from runfold.rollout.corpus.starter_corpus import write_starter as write_starter
 else:  # An application loads a corpus for its version alone, and needs no scripted provider.
-    __getattr__ = lazy.exports(__name__, lazy.reexported(__name__, __file__))
+    __getattr__ = lazy.exports(
+        __name__,
+        {
+            "FixtureKind": "fixtures",
+            "Corpus": "loader",
+            "CorpusError": "loader",
+            "Behaviour": "scripted",
+            "ScriptedClients": "scripted",
+            "scripted_model": "scripted",
+            "write_starter": "starter_corpus",
+        },
+    )
