@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, Final, TypeVar
 
 import sqlalchemy as sa
@@ -34,6 +35,7 @@ from runfold.util.config_files import digest
 from runfold.workflows.authority.pins import MOVED_LABEL, Pin, twin_id
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.hosted.requests import TOOL as HOSTED_REQUEST
+from runfold.workflows.invocation import in_thread
 
 Tools = Sequence[Callable[..., Any]]
 Built = TypeVar("Built")
@@ -51,6 +53,16 @@ class Attachment:
         self.assigner, self.clients, self.watcher, self.log = assigner, clients, watcher, assigner.log
         self.runtime, self.shadows = self.log.runtime, Shadows(self.log.runtime)
         self._written, self._written_at = set[str](), -math.inf
+        self._readied: set[str] = set()
+
+    def ready_clients(self) -> list[Future[Any]]:
+        """Makes the clients of later bundles in the background, so that no user waits for another SDK's import."""
+        with contextlib.suppress(RolloutError, RuntimeError):
+            state = self.log.cached()
+            new = {each.version for each in (*state.releases[1:], state.candidate) if each} - self._readied
+            self._readied |= new
+            return [in_thread(functools.partial(self.clients.method, self.assigner.bundle(v).target)) for v in new]
+        return []
 
     def admit(self, run_id: str, key: str, tools: Tools, *, has_begun: bool, waits: bool) -> "Serving | None":
         """Assigns and pins the run. Without a fresh control log or the database, the stable bundle serves it."""
@@ -58,6 +70,7 @@ class Attachment:
         is_fresh = assigner.sync(CONTROL_AGE_S)
         if not assigner.releases():
             return None
+        self.ready_clients()
         with contextlib.suppress(WorkflowError):  # An MCP server that is down fails only the calls that need it.
             schemas = schemas_of(tools)
 

@@ -1,5 +1,6 @@
 """`Rollout`, which adds the application's side to the operator's: it attaches, or does a request's work in its runs."""
 
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -217,6 +218,8 @@ class Rollout(RolloutAdmin):
         if self.workflow in (attached := self._shared().runtime.attached):
             raise RolloutError(f"A rollout of {self.workflow} is attached to this ledger already.")
         attached[self.workflow] = self._attachment
+        self._attachment.assigner.sync(CONTROL_AGE_S)
+        concurrent.futures.wait(self._attachment.ready_clients())
         self.watcher.start()
         return self
 

@@ -5,6 +5,7 @@ it stays as it was on the wire for as long as it stays on one API, signed reason
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
@@ -32,9 +33,9 @@ from runfold.workflows.hosted.requests import TOOL as HOSTED_REQUEST
 from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.loop.conversation import Conversation, LoopReply
 from runfold.workflows.loop.driver import adrive, drive
+from runfold.workflows.loop.other_sdk import as_error_of, limited_like
 from runfold.workflows.loop.outcome import Outcome
 from runfold.workflows.loop.resume import CannotResumeError
-from runfold.workflows.loop.sdk_errors import as_error_of
 from runfold.workflows.loop.sdks import form_of
 from runfold.workflows.loop.steps import Ask, Emit, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
 _WITH_SYSTEM_MESSAGES: Final = (Api.OPENAI_CHAT, Api.OPENAI_RESPONSES)
 _FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
 """They may hold a key, which must not go to another address."""
+_NOT_RUN: Final = "It has not run. Call it again if it is needed."
+_DROPPED: Final = ToolResult(tool="", status=ToolStatus.REFUSED, output=_NOT_RUN, output_json="null", message=_NOT_RUN)
 
 Comparison = Future[Writes | None]
 """The writes that the real run's turn wanted, once it has ended. None if it ended badly without any."""
@@ -213,7 +216,7 @@ class ServedConversation(Conversation):
             if release is None or release.target.upstream_name != target.upstream_name:
                 if self._links:
                     raise UnsupportedError(["Only the application's upstream holds the conversation so far."])
-                self.create = clients.method(target, is_async=self._is_async, stream=self._streams)
+                self._take_client(target)
                 arguments = {name: value for name, value in arguments.items() if name not in _FOR_OWN_CLIENT}
             self._wire = self._form.wire_body(self._form.with_tools(arguments, []))
             return arguments
@@ -222,7 +225,7 @@ class ServedConversation(Conversation):
         elif not (is_same_bundle and self._translated):
             instructions = bundle.instructions_for(self._instructions)
             self._translated = translated(own_api, self._own_settings, bundle).but(instructions=instructions)
-        self.create = clients.method(target, is_async=self._is_async, stream=self._streams)
+        self._take_client(target)
         request, form = self._translated, form_of(self.create, target.api)
         arguments = for_client(clients.client(target, is_async=self._is_async), settings(request, target))
         if form is not self._form:
@@ -234,6 +237,10 @@ class ServedConversation(Conversation):
         self._wire = form.wire_body(self._settings)
         return self._saying(request.instructions)
 
+    def _take_client(self, target: Target) -> None:
+        method = self._serving.clients.method(target, is_async=self._is_async, stream=self._streams)
+        self.create = limited_like(self._own_create, self._own_settings, method)
+
     def _saying(self, instructions: str | None) -> Json:
         """Returns the arguments with these instructions. A restored system message has those of an earlier turn."""
         form, said, wanted = portable_form(self._form.api), self._said() or "", instructions or ""
@@ -242,26 +249,33 @@ class ServedConversation(Conversation):
         return form.with_instructions(form.unpacked(self._arguments()), said, wanted, is_body=False)
 
     def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
-        """Runs the requests, up to a write that a bundle asked for which may not, and that has not begun."""
-        serving, allowed = self._serving, requests
-        if writes := {each.id for each in requests if writes_in(self._run.tools, [each])}:
-            yield Wait(serving.refresh)
-        is_restored = self._asked_version is None
-        is_stale = serving.assignment.moved if is_restored else self._asked_version != serving.assignment.version
-        if writes and (is_stale or serving.hands_over):
-            begun = writes & (yield Wait(self._begun))
-            allowed = list(itertools.takewhile(lambda each: each.id not in writes - begun, requests)) if begun else []
-            self._replaces = None if allowed else self._reply_id
-        results, stop = yield from self._tools.executed(allowed)
-        if stop and stop[1] in ("blocked", "read_only") and (yield Wait(serving.refresh)):
-            del self._tools.results[-len(results) :]
-            return (yield from self._executed(requests))
-        return results, stop
+        """Runs the requests up to a write that is dropped. Unless another came before it, so is the whole reply."""
+        writes, results = [each for each in requests if writes_in(self._run.tools, [each])], list[ToolResult]()
+        while rest := requests[len(results) :]:
+            if rest[0] in writes and (yield Wait(functools.partial(self._is_dropped, rest[0]))):
+                if rest[0] is not writes[0]:
+                    return [*results, *(replace(_DROPPED, tool=each.name or "", request=each) for each in rest)], None
+                self._replaces = self._reply_id
+                return [], None
+            reads = list(itertools.takewhile(lambda each: each not in writes, rest))
+            done, stop = yield from self._tools.executed(reads or rest[:1])
+            if stop and stop[1] in ("blocked", "read_only") and (yield Wait(self._serving.refresh)):
+                del self._tools.results[-len(done) :]
+                self._tools.doubts_writes = True  # The refusal stands, unless the same write is asked for again.
+                continue
+            results += done
+            if stop:
+                return results, stop
+        return results, None
 
-    def _begun(self) -> set[str | None]:
-        """Returns the requests that have asked for an approval, or whose write may have been sent."""
+    def _is_dropped(self, write: ToolRequestView) -> bool:
+        """Returns whether its bundle may not write, and it has neither asked for an approval nor maybe been sent."""
+        (serving := self._serving).refresh()
+        asked = self._asked_version
+        if not (serving.hands_over or (asked != serving.assignment.version if asked else serving.assignment.moved)):
+            return False
         uses = RecordedRun(self._tool_context, self._run.run_id).view.tools
-        return {use.request for use in uses if use.approval_id or use.status != ToolStatus.REFUSED}
+        return not any(u.request == write.id and (u.approval_id or u.status != ToolStatus.REFUSED) for u in uses)
 
     def _start_shadow(self) -> None:
         """Has the candidate answer the user's turn too, from the real conversation so far."""

@@ -10,8 +10,9 @@ from runfold import Ledger
 from runfold.log.records import LogError
 from runfold.projections.store.database import DatabaseError
 from runfold.replay.playback import Playback
-from runfold.rollout import BundleStoppedError, Rollout, RolloutError
+from runfold.rollout import BundleStoppedError, Clients, Rollout, RolloutError
 from runfold.rollout.stages import assignment, shadows
+from runfold.run import Run
 from runfold.testing import HttpError, Reply, Stall, ToolCall
 from runfold.workflows import CannotResumeError, HostedPolicy, HostedToolError, ToolRefusedError, aconverse, converse
 from tests.log.kafka.support import eventually, settings_for
@@ -378,6 +379,53 @@ def test_a_run_that_is_admitted_as_its_bundle_is_stopped_names_its_role(chat_at,
 
     monkeypatch.setattr(assignment, "pinned", killed_meanwhile)
     assert (chat.say("Hello").text, labels_of(ledger)) == ("Hi, says old-model.", ("canary", "stopped", None))
+
+
+@pytest.mark.parametrize(
+    ("candidate", "is_async"),
+    [("anthropic.messages", True), ("gemini.generate_content", False), ("gemini.interactions", False)],
+)
+def test_a_candidate_has_the_applications_timeout(chat_at, provider, candidate, is_async):
+    chat, stall = chat_at("canary", candidate=candidate, is_async=is_async), Stall()
+    provider.responder = lambda request: Reply("Hi.", stall=stall)
+    try:
+        with pytest.raises(openai.APITimeoutError):
+            chat.say("Hello", more={"timeout": 0.1})
+    finally:
+        stall.release()
+
+
+@pytest.mark.parametrize("candidate", ["anthropic.messages", "gemini.generate_content"])
+def test_a_candidate_has_the_applications_retries(chat_at, ledger, provider, refund, candidate):
+    chat_at("canary", candidate=candidate)
+    provider.responder = lambda request: HttpError(503, retry_after=0.01)
+    create = Sdks(ledger, provider.url).openai.with_options(max_retries=0).responses.create
+    with pytest.raises(openai.InternalServerError), ledger.run("refunds", tools=[refund]) as run:
+        converse(run, create, model="old-model", input="Hello")
+    assert models(provider) == ["new"]
+
+
+def test_the_candidates_client_is_ready_before_a_user_needs_it(at, ledger, folder):
+    clients, rollout = Clients(ledger), at("parity")
+    Rollout(ledger, folder, clients=clients, scripted=rollout.scripted, watch=False).attach()
+    assert [name for name, *_ in clients._made] == ["anthropic"]
+
+
+def test_a_kill_between_two_writes_of_one_reply_drops_the_second(chat_at, ledger, provider, shop, monkeypatch):
+    chat, execute = chat_at("canary"), Run.execute
+    provider.script(Reply(tool_calls=[ToolCall("refund", {"order": order, "cents": 900}) for order in "12"]))
+    provider.script(Reply("Only the first."))
+
+    def then_killed(run, request):
+        result = execute(run, request)
+        chat.rollout.kill("new", **BY)
+        return result
+
+    monkeypatch.setattr(Run, "execute", then_killed)
+    outcome = chat.say("Refund both.")
+    assert (outcome.state, ledger.wait("t").state, shop.sends) == ("completed", "completed", 1)
+    assert "It has not run. Call it again if it is needed." in provider.requests[-1].json["input"][-1]["output"]
+    assert (models(provider), len(ledger.wait("t").tools)) == (["new", "old"], 1)
 
 
 def test_a_lost_connection_to_google_is_raised_as_the_applications_sdk_would(chat_at, provider):
