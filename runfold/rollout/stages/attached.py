@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 import sqlalchemy as sa
@@ -21,8 +22,6 @@ from runfold.projections.store.database import DatabaseError
 from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.portable import UnsupportedError
 from runfold.rollout.stages.assignment import CONTROL_AGE_S, Assigner, Assignment, ForeignRunError, MoveCause
-from runfold.rollout.stages.calls import BundleCalls
-from runfold.rollout.stages.served_loop import ServedConversation
 from runfold.rollout.stages.shadows import Shadows
 from runfold.rollout.stages.state import RolloutError
 from runfold.rollout.stages.watcher import Watcher
@@ -46,14 +45,20 @@ _RECENT_S: Final = 10.0
 logger: Final = logging.getLogger("runfold")
 
 
+@dataclass
 class Attachment:
     """What the runs of a rollout share in a process. Once attached, the ledger has it admit every entry."""
 
-    def __init__(self, assigner: Assigner, clients: Clients, watcher: Watcher) -> None:
-        self.assigner, self.clients, self.watcher, self.log = assigner, clients, watcher, assigner.log
-        self.runtime, self.shadows = self.log.runtime, Shadows(self.log.runtime)
+    assigner: Assigner
+    clients: Clients
+    watcher: Watcher
+    new_calls: Callable[["Serving"], CallServing]
+    new_conversation: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        self.log, self.runtime = self.assigner.log, self.assigner.log.runtime
+        self.shadows, self._readied = Shadows(self.runtime), set[str]()
         self._written, self._written_at = set[str](), -math.inf
-        self._readied: set[str] = set()
 
     def ready_clients(self) -> list[Future[Any]]:
         """Makes the clients of later bundles in the background, so that no user waits for another SDK's import."""
@@ -153,15 +158,14 @@ class Attachment:
 class Serving:
     """The bundle that serves an entry, and its children of the same workflow."""
 
-    calls: CallServing
     shadow: Assignment | None = None
-    conversation = functools.partialmethod(ServedConversation)
 
     def __init__(
         self, attachment: Attachment, run_id: str, tools: Tools, assignment: Assignment, *, is_pinned: bool = True
     ) -> None:
         self.attachment, self.assigner, self.clients = attachment, attachment.assigner, attachment.clients
-        self.run_id, self.tools, self.calls = run_id, tools, BundleCalls(self)
+        self.run_id, self.tools, self.calls = run_id, tools, attachment.new_calls(self)
+        self.conversation = functools.partial(attachment.new_conversation, self)
         self._is_pinned, self._was_asked, self._lock = is_pinned, False, threading.RLock()
         self.restriction = Restriction("", False, self._halted, before_write=self._before_write)
         self._take(assignment)

@@ -17,7 +17,9 @@ from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.admin import RolloutAdmin
 from runfold.rollout.stages.assignment import CONTROL_AGE_S, Assigner, Assignment, PlaybackAssigner, RunRole
 from runfold.rollout.stages.attached import Attachment, Serving
+from runfold.rollout.stages.calls import BundleCalls
 from runfold.rollout.stages.log import RolloutLog
+from runfold.rollout.stages.served_loop import ServedConversation
 from runfold.rollout.stages.state import ROLLED_BACK, BundleStoppedError, RolloutError
 from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
@@ -204,7 +206,7 @@ class Rollout(RolloutAdmin):
         playback = rollout_log.runtime.recorder.playback
         assigner = PlaybackAssigner(rollout_log, playback, manifest) if playback else Assigner(rollout_log)
         self.watcher = Watcher(rollout_log, manifest, clients, is_on=watch)
-        self._attachment = Attachment(assigner, clients, self.watcher)
+        self._attachment = Attachment(assigner, clients, self.watcher, BundleCalls, ServedConversation)
         self.wait_for_shadows, self.await_shadows = self._attachment.shadows.wait, self._attachment.shadows.await_
         super().__init__(rollout_log, clients, manifest)
 

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import Any, Final, cast
 
 from runfold.producers.adapters.portable.any_form import without_reasoning
 from runfold.producers.adapters.registry import APIS, portable_form
@@ -24,6 +24,7 @@ from runfold.rollout.portable.renderer import arranged, render, settings
 from runfold.rollout.portable.request import Request, UnsupportedError
 from runfold.rollout.stages.agreement import Writes, disagreement, writes_in
 from runfold.rollout.stages.assignment import FAULT_LABEL, MoveCause
+from runfold.rollout.stages.attached import Serving
 from runfold.rollout.stages.calls import own_instructions
 from runfold.rollout.targets import Target
 from runfold.run import Run, open_entry_of
@@ -42,9 +43,6 @@ from runfold.workflows.loop.tool_runs import Stop
 from runfold.workflows.recorded_run import WAITING, RecordedRun
 from runfold.workflows.results import ToolResult
 
-if TYPE_CHECKING:
-    from runfold.rollout.stages.attached import Serving
-
 _WITH_SYSTEM_MESSAGES: Final = (Api.OPENAI_CHAT, Api.OPENAI_RESPONSES)
 _FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
 """They may hold a key, which must not go to another address."""
@@ -57,7 +55,7 @@ Comparison = Future[Writes | None]
 
 class ServedConversation(Conversation):
     def __init__(
-        self, serving: "Serving", *arguments: Any, is_async: bool, append: Any = None, real: Comparison | None = None
+        self, serving: Serving, *arguments: Any, is_async: bool, append: Any = None, real: Comparison | None = None
     ) -> None:
         """The `arguments` are a conversation's. A shadow has the `real` run's comparison, and its tools listed."""
         super().__init__(*arguments, offers_tools=real is None, append=append)
@@ -291,7 +289,7 @@ class ServedConversation(Conversation):
 
         def shadow(run: Run) -> Any:
             request = written or self._own_settings | {form.key: self._in_own_form(history)}
-            own = cast("Serving", open_entry_of(run).serving)
+            own = cast(Serving, open_entry_of(run).serving)
             conversation = ServedConversation(
                 own, run, form, self._own_create, request, self._max_turns, is_async=self._is_async, real=real
             )

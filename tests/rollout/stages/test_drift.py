@@ -112,7 +112,7 @@ def test_runs_are_served_while_the_change_cannot_be_recorded(at, monkeypatch):
     assert {(each.role, each.value.tools["find"].description) for each in served} == {("canary", "Find an order.")}
     assert (len(tries), changes(rollout)) == (1, [])
     assert "could not be recorded" in blocks(rollout)[0]
-    rollout._assigner.drift._retry_at = 0  # A minute later.
+    rollout._attachment.assigner.drift._retry_at = 0  # A minute later.
     serve(rollout, FIXED)
     assert (len(changes(rollout)), blocks(rollout)) == (1, [])
 
