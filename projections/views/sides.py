@@ -74,7 +74,7 @@ def side_of(connection: sa.Connection, run_ids: Sequence[str], model: str, other
     """Returns the runs' figures.
 
     A run with `moved_label` fell back on the other side. It pays for that, but is not timed by it. People's scores of
-    it may be of either side's words, and are left out. A judge scores a run only before it moves.
+    it may be of either side's words, and are left out. A judge scores only what was said before the move.
     """
     each = sa.select(_runs.run_id, _runs.state, _runs.reason, run_dimension(LABEL + moved_label).label("moved"))
     runs = connection.execute(each.where(among(connection, _runs.run_id, run_ids))).all()

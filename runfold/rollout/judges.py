@@ -165,7 +165,7 @@ class Judges:
             if judge.rubric and self._view(own_id := judge_run_id(judge, run_id)):
                 self._ledger.forget(own_id, actor="runfold", reason="The run that it judged is gone.")
             return Judgement(error="gone")
-        give_score(self._runtime, run_id, draft, f"{_basis(run)}-{tries}-")
+        give_score(self._runtime, run_id, draft, f"{basis_of(run)}-{tries}-")
         return found
 
     def runs_about(self, run_id: str) -> list[RunView]:
@@ -338,7 +338,7 @@ def attempt(work: Callable[[], Any], seconds: float, overdue: set[object]) -> An
     raise NoScore("raised", "".join(traceback.format_exception_only(error)).strip())
 
 
-def _basis(run: RunView) -> str:
+def basis_of(run: RunView) -> str:
     """Returns a digest of the calls that the run has ended. It begins the id of each score that was given on them."""
     return digest([call.id for call in run.calls if call.ended_at])
 
@@ -347,4 +347,4 @@ def _latest(judge: Judge, name: str, run: RunView, scripted: bool) -> ScoreView 
     """Returns the judge's own score. No application and no API caller can give one under these sources."""
     sources = {ScoreSource.FUNCTION, ScoreSource.MODEL, *([ScoreSource.SCRIPTED] if scripted else [])}
     own = (it for it in reversed(run.scores) if (it.name, it.actor) == (name, judge.actor) and it.source in sources)
-    return next((each for each in own if each.id.startswith(f"{STREAM_PREFIX}{_basis(run)}-")), None)
+    return next((each for each in own if each.id.startswith(f"{STREAM_PREFIX}{basis_of(run)}-")), None)

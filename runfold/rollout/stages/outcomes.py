@@ -1,7 +1,10 @@
 """Tells how one of the candidate's runs went, and whose fault it is if it went badly."""
 
+import bisect
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Final, Literal, NamedTuple
@@ -13,9 +16,10 @@ from runfold.projections.store.database import among
 from runfold.projections.views.models import CallView, RunSummary, RunView
 from runfold.projections.views.queries import Queries
 from runfold.projections.views.sides import is_among
+from runfold.rollout.judges import basis_of
 from runfold.rollout.stages.agreement import Writes, disagreement, unmatched_write
 from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL
-from runfold.schemas import Access, Reason, State
+from runfold.schemas import Access, Reason, State, ToolStatus
 from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.vocabulary import BAD_STATES
 from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL, twin_id
@@ -48,23 +52,21 @@ _G_BEYOND_CHANCE: Final = 11.0
 _runs: Final = tables.runs.c
 
 
-class Cause(NamedTuple):
-    what: str
-    provider: tuple[str | None, str | None] | None = None
-
-
 class Outcome(NamedTuple):
     kind: Literal["sound", "fault", "excused", "idle", "pending"]
     why: str = ""
-    cause: Cause | None = None
+    cause: str | None = None
     """Of a fault that the stable side may have too."""
     at: datetime | None = None
     """When the entry that had it began."""
     callers: tuple[str, ...] = ()
     """The run and those of its children that asked the candidate's model."""
+    basis: str = ""
+    """What the id of a judge's score holds if it is of all that the run has said. Unknown once the run has moved."""
 
 
 _SOUND, _PENDING = Outcome("sound"), Outcome("pending")
+ASKS_APPROVAL: Final = "it has spoken, and waits for an approval"
 _BOTH_FAILED: Final = Outcome("excused", "the stable bundle failed too")
 
 
@@ -94,29 +96,33 @@ def _read(queries: Queries, run_id: str, model: str, _revisions: object) -> Outc
     with queries.database.reading() as db:
         calls = db.execute(asked.where(tables.calls.c.run_id.in_(family))).all()
     callers = tuple(caller for caller, requested in calls if is_among(requested, model))
-    outcome = _by_labels(run) if (run := queries.summary(run_id)) else None
-    outcome = outcome or (_by_view(queries, view, model, callers) if (view := queries.view(run_id)) else _PENDING)
-    return Outcome("idle") if outcome == _SOUND and not callers else outcome._replace(callers=callers)
+    if (run := queries.view(run_id)) is None:
+        return _PENDING
+    outcome, basis = _by_labels(run), "" if MOVED_LABEL in run.labels else basis_of(run)
+    if outcome is None:
+        twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
+        outcome = _by_ending(run, twin, model, callers)
+        if outcome.kind != "fault" and not (twin and twin.state in WORKING) and (spoiled := _spoiled_turn(run, model)):
+            outcome = _BOTH_FAILED if twin and _trouble_of(twin) == spoiled.cause else spoiled
+    return Outcome("idle") if outcome == _SOUND and not callers else outcome._replace(callers=callers, basis=basis)
 
 
-def _by_labels(run: RunSummary) -> Outcome | None:
-    moved = run.labels.get(MOVED_LABEL)
+def _by_labels(run: RunView) -> Outcome | None:
     if fault := run.labels.get(FAULT_LABEL):
         return Outcome("fault", fault)
-    if moved in ("unsupported", "stopped"):
+    if (moved := run.labels.get(MOVED_LABEL)) in ("unsupported", "stopped"):
         return Outcome("excused", f"it moved to the stable bundle ({moved})")
-    if moved == "write":
-        return _PENDING if run.state in WORKING else _by_wanted_writes(run, run)
-    return _SOUND if run.state == State.COMPLETED and not (moved or is_shadow(run)) else None
+    if moved and run.state not in WORKING:
+        return _by_wanted_writes(run, run) if moved == "write" else _failed_over(run)
+    return _PENDING if moved else None
 
 
-def _by_view(queries: Queries, run: RunView, model: str, callers: Collection[str]) -> Outcome:
-    if MOVED_LABEL in run.labels:
-        return _PENDING if run.state in WORKING else _failed_over(run)
-    if run.state in IN_FLIGHT:
+def _by_ending(run: RunView, twin: RunView | None, model: str, callers: Collection[str]) -> Outcome:
+    if run.state == State.WAITING_FOR_APPROVAL and any(call.text for call in run.calls):
+        return Outcome("pending", ASKS_APPROVAL)
+    if run.state in IN_FLIGHT and run.reason != Reason.APPROVAL_EXPIRED:
         goes_on = not is_shadow(run) and run.state in WORKING and len(run.entries) > 1 and not run.bad_calls
         return _SOUND if goes_on and not any(each.error for each in run.entries) else _PENDING
-    twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
     held = [use for use in run.tools if use.error and use.error.code == READ_ONLY.code]
     if (twin.state in WORKING) if twin else (is_shadow(run) or held):
         return _PENDING
@@ -133,48 +139,82 @@ def _by_view(queries: Queries, run: RunView, model: str, callers: Collection[str
     return Outcome("fault", fault) if fault and (theirs or twin.state != State.FAILED) else _SOUND  # It got no further.
 
 
-def _bad_calls(run: RunView) -> list[CallView]:
-    """Returns the bad calls that stand, except where the application stopped reading. Its exception says why it did."""
-    left = (Reason.READER_LEFT, Reason.READER_CANCELLED)
-    return [call for call in run.calls if call.standing and call.state in BAD_STATES and call.reason not in left]
+def _is_bad(call: CallView) -> bool:
+    """Leaves out a call that the application stopped reading. Its exception says why it did."""
+    return call.state in BAD_STATES and call.reason not in (Reason.READER_LEFT, Reason.READER_CANCELLED)
 
 
-def _cause_of(run: RunView) -> Cause:
+def _is_empty(call: CallView) -> bool:
+    is_blank = call.first_output_at is None or (bool(call.text or call.reasoning) and not call.text.strip())
+    acts = call.tool_requests or call.approval_requests or call.hosted_tool_calls or call.refused
+    return call.state == State.COMPLETED and is_blank and not acts
+
+
+def _spoiled_turn(run: RunView, model: str | None) -> Outcome | None:
+    """Returns the fault of a turn that the run's state hides: it got an empty reply, or failed and was made up for."""
+    retried = {call.id for call, following in itertools.pairwise(run.calls) if following.attempt}
+    troubled = sorted(use.started_at for use in run.tools if use.approval_id or use.status != ToolStatus.SUCCEEDED)
+    in_order = sorted(run.calls, key=(start := operator.attrgetter("started_at")))
+    for entry in run.entries:
+        began, ended, cause = entry.opened_at, entry.closed_at or entry.opened_at, None
+        calls = in_order[bisect.bisect_left(in_order, began, key=start) : bisect.bisect(in_order, ended, key=start)]
+        last = next((each for each in reversed(calls) if model is None or is_among(each.requested_model, model)), None)
+        if last and _is_empty(last):
+            return Outcome("fault", "a turn ended with an empty reply", "an empty reply", began)
+        if last and _is_bad(last) and not last.standing and last.id not in retried:
+            cause = _cause_of_call(last)
+        elif last and entry.error and not entry.standing and not any(map(_is_bad, calls)):
+            is_a_tools = bisect.bisect_left(troubled, began) < bisect.bisect(troubled, ended)  # As when it must wait.
+            cause = None if is_a_tools else entry.error.type
+        if cause and cause not in _NO_MODELS_DOING:
+            return Outcome("fault", f"an earlier turn failed after {cause}", cause, began)
+    return None
+
+
+def _trouble_of(stable: RunView) -> str | None:
+    if stable.state in BAD_STATES:
+        return _cause_of(stable)
+    return spoiled.cause if (spoiled := _spoiled_turn(stable, None)) else None
+
+
+def _cause_of(run: RunView) -> str:
     """Returns what is behind a bad ending. An exception is often only how a call's or a tool's failure left the run."""
     if run.reason in (Reason.OWNER_CANCELLED, Reason.EXPIRED, Reason.REJECTED, Reason.EFFECT_DUPLICATED):
-        return Cause(run.reason)
-    if calls := _bad_calls(run):
+        return run.reason
+    if calls := [call for call in run.calls if call.standing and _is_bad(call)]:
         return _cause_of_call(calls[-1])
-    codes = [use.error.code for use in run.tools if use.standing and use.error and use.error.code]
+    uses = [(use.error.code, use.approval_state) for use in run.tools if use.standing and use.error and use.error.code]
+    # A use's code tells of a denial or an expiry only once the run is resumed.
+    codes = [f"approval_{approval}" if approval in ("denied", "expired") else code for code, approval in uses]
     raised = [each.error.type for each in run.entries if each.standing and each.error and each.error.type]
-    found = codes or raised or [run.reason or run.state]
-    return Cause(min(found, key=_NO_MODELS_DOING.__contains__))
+    return min(codes or raised or [run.reason or run.state], key=_NO_MODELS_DOING.__contains__)
 
 
-def _cause_of_call(call: CallView) -> Cause:
-    status, provider = call.http_status or 0, (call.provider, call.host)
+def _cause_of_call(call: CallView) -> str:
+    """Names no provider, since a proxy or a network can fail two of them at once."""
+    status = call.http_status or 0
     if call.reason in _OUTAGES or (call.reason == Reason.HTTP_ERROR and (status in (408, 429) or status >= 500)):
-        return Cause("an outage", provider)
-    return Cause(f"HTTP {status}", provider) if call.reason == Reason.HTTP_ERROR else Cause(call.reason or call.state)
+        return "an outage"
+    return f"HTTP {status}" if call.reason == Reason.HTTP_ERROR else call.reason or call.state
 
 
 def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[str]) -> Outcome:
-    cause, bad = _cause_of(run), _bad_calls(run)
+    cause, bad = _cause_of(run), [call for call in run.calls if call.standing and _is_bad(call)]
     entry = next((each for each in reversed(run.entries) if each.standing and each.error), None)
     at = max((each.opened_at for each in ([entry] if entry else run.entries)), default=run.started_at)
-    if why := _NO_MODELS_DOING.get(cause.what):
+    if why := _NO_MODELS_DOING.get(cause):
         return Outcome("excused", why)
-    if twin and twin.state in BAD_STATES and _cause_of(twin).what == cause.what:
+    if twin and _trouble_of(twin) == cause:
         return _BOTH_FAILED
-    if bad and not any(is_among(call.requested_model, model) for call in bad) and cause.provider:
+    if cause.startswith(("an outage", "HTTP ")) and not any(is_among(call.requested_model, model) for call in bad):
         return Outcome("excused", "a call to another model failed")
     was_asked = set(callers) - {run.run_id} or any(
         call.started_at >= at and is_among(call.requested_model, model) for call in run.calls
     )
-    is_only_raised = entry and entry.error and entry.error.type == cause.what
-    if cause.what not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
+    is_only_raised = entry and entry.error and entry.error.type == cause
+    if cause not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
         return Outcome("excused", "it failed before it called the model")
-    behind = f" after {cause.what}" if run.reason == Reason.ENTRY_RAISED else ""
+    behind = f" after {cause}" if run.reason == Reason.ENTRY_RAISED else ""
     return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, at)
 
 
@@ -184,7 +224,7 @@ def _failed_over(run: RunView) -> Outcome:
         return _BOTH_FAILED
     call = next((each for each in run.calls if each.state in BAD_STATES), None)
     cause, at = (_cause_of_call(call), call.started_at) if call else (None, None)
-    if cause and (why := _NO_MODELS_DOING.get(cause.what)):
+    if cause and (why := _NO_MODELS_DOING.get(cause)):
         return Outcome("excused", why)
     return Outcome("fault", "it failed, and the stable bundle took over", cause, at)
 
@@ -207,26 +247,26 @@ def _shared(queries: Queries, workflow: str | None, outcomes: Sequence[Outcome])
     for cause in {each.cause for each in outcomes if each.cause}:
         faults = [(f, _stable_around(queries, workflow, f.at)) for f in outcomes if f.cause == cause and f.at]
         stable = {run_id: its for _, around in faults for run_id, its in around.items()}
-        if not _is_clearly_more(len(faults), ended, list(stable.values()).count(cause), len(stable)):
+        if not is_clearly_more(len(faults), ended, list(stable.values()).count(cause), len(stable)):
             yield from (fault for fault, around in faults if cause in around.values())
 
 
-def _stable_around(queries: Queries, workflow: str | None, at: datetime) -> dict[str, Cause | None]:
-    stable = sa.select(_runs.run_id, _runs.revision, _runs.state).filter_by(workflow=workflow).limit(_NEIGHBOURS)
+def _stable_around(queries: Queries, workflow: str | None, at: datetime) -> dict[str, str | None]:
+    stable = sa.select(_runs.run_id, _runs.revision).filter_by(workflow=workflow).limit(_NEIGHBOURS)
     stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state + "" != State.IN_PROGRESS)
     before = stable.where(_runs.started_at.between(at - _PERIOD, at)).order_by(_runs.started_at.desc())
     after = stable.where(_runs.started_at.between(at, at + _PERIOD)).order_by(_runs.started_at)
     with queries.database.reading() as db:
         rows = [*db.execute(before), *db.execute(after)]
-    return {id: _read_cause(queries, id, revision) if state in BAD_STATES else None for id, revision, state in rows}
+    return {id: _read_trouble(queries, id, revision) for id, revision in rows}
 
 
 @functools.lru_cache(20_000)
-def _read_cause(queries: Queries, run_id: str, _revision: int) -> Cause | None:
-    return _cause_of(run) if (run := queries.view(run_id)) else None
+def _read_trouble(queries: Queries, run_id: str, _revision: int) -> str | None:
+    return _trouble_of(run) if (run := queries.view(run_id)) else None
 
 
-def _is_clearly_more(bad: int, runs: int, stable_bad: int, stable_runs: int) -> bool:
+def is_clearly_more(bad: int, runs: int, stable_bad: int, stable_runs: int) -> bool:
     """Returns whether the candidate's share is above the stable side's by more than chance, by a G-test."""
     if bad * stable_runs <= stable_bad * runs:
         return False

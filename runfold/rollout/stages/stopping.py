@@ -66,7 +66,7 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     runs = [each for each in reversed(latest) if each.run.started_at >= since]
     runs, are_first = [each for each in runs if not is_shadow(each.run)], len(runs) < limit
     faults = [each.outcome for each in runs if each.outcome.kind == "fault"]
-    if any(each.cause and each.cause.what == Reason.HOSTED_POLICY for each in faults):
+    if any(each.cause == Reason.HOSTED_POLICY for each in faults):
         return Stop(rule="gate", name="data_policy")
     # In the order of their starts, with those that are pending as good ones: failures end sooner than the rest.
     counted = [each.outcome.kind == "fault" for each in runs if each.outcome.kind not in ("excused", "idle")]

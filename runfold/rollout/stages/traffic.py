@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
@@ -19,15 +19,16 @@ from runfold.projections.views.queries import rows_of
 from runfold.projections.views.sides import Side, side_of
 from runfold.rollout.stages.assignment import STEP_LABEL
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.outcomes import Outcome, is_shadow, outcomes_of, twin_of
+from runfold.rollout.stages.outcomes import ASKS_APPROVAL, Outcome, is_clearly_more, is_shadow, outcomes_of, twin_of
 from runfold.rollout.stages.state import Candidate, ScoreBar, Stage, Step, TrafficCriteria
 from runfold.runtime.runtime import Runtime
-from runfold.schemas import Reason
+from runfold.schemas import Reason, State
 from runfold.schemas.scores import ScoreSource
 from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL
 
 LATEST_RUNS: Final = 1000
 MAX_STABLE_RUNS: Final = 5000
+STUCK_MINUTES: Final = 5
 _MOST_NAMED: Final = 5
 _MOST_UNSCORED_PERCENT: Final = 10
 _SLACK: Final = timedelta(hours=1)
@@ -136,20 +137,22 @@ def judged_runs(
 def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row[Any]]) -> JudgedRun:
     """Returns the run as its scores leave it. They can give it a fault or hold it back, and never clear one."""
     marks, errors = {}, dict[str, str]()
-    is_to_be_scored = outcome.kind == "sound" and MOVED_LABEL not in run.labels
+    has_moved = MOVED_LABEL in run.labels
+    is_to_be_scored = outcome.kind in ("sound", "excused" if has_moved else None) or outcome.why == ASKS_APPROVAL
     for bar in (each for each in bars if outcome.callers and each.applies(to_shadow=is_shadow(run))):
-        if MOVED_LABEL in run.labels and not bar.judge:  # Feedback may be about the stable bundle's words.
+        if has_moved and not bar.judge:  # Feedback may be about the stable bundle's words.
             continue
         sources = bar.judge, ScoreSource.SCRIPTED  # An application can take a judge's name, and not its source.
         its = [each for each in given if not bar.judge or (each.actor == bar.actor and each.source in sources)]
         failure = next((each for each in its if each.name == f"{bar.name}.error"), None)
         its, error = [each for each in its if each.name == bar.name], failure and failure.category
         passes = all(each.category in bar.passing if each.value is None else each.value >= bar.at_least for each in its)
-        if its and not (passes and failure and failure.scored_at > its[0].scored_at):  # A chat may have gone on.
+        is_old = bar.judge and not any(outcome.basis in each.score_id for each in its)  # A chat may have gone on.
+        if its and not (passes and (is_old or (has_moved and failure and failure.scored_at > its[0].scored_at))):
             marks[bar.name] = min(each.scored_at for each in its), not passes
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":
-                outcome = Outcome("fault", f"it fails {bar.title}", callers=outcome.callers)
-        elif bar.judge and is_to_be_scored and not (bar.pair and error == "no_answer"):  # Its twin may have none.
+                outcome = outcome._replace(kind="fault", why=f"it fails {bar.title}")
+        elif bar.judge and is_to_be_scored and not (error == "no_answer" and (bar.pair or has_moved)):
             outcome = outcome._replace(kind="pending") if outcome.kind == "sound" else outcome
             errors |= {bar.name: error} if error else {}
     return JudgedRun(run, outcome, marks, errors, is_to_be_scored)
@@ -171,9 +174,25 @@ def traffic_of(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[Jud
         excused=of_kind["excused"],
         pending=len(of_kind["pending"]),
         idle=len(of_kind["idle"]),
-        alarms=_alarms(rollout_log.runtime, rollout_log.scope(candidate.version)),
+        alarms=_alarms(rollout_log.runtime, rollout_log.scope(candidate.version)) + _stuck(rollout_log, runs),
         scores=counts,
     )
+
+
+def _stuck(rollout_log: RolloutLog, runs: Sequence[JudgedRun]) -> list[str]:
+    """Objects to runs whose caller never answered a request for a tool, as when the request made it crash."""
+
+    def count(side: Sequence[RunSummary]) -> int:
+        long_ago = datetime.now(UTC) - timedelta(minutes=STUCK_MINUTES)
+        return sum(run.state == State.WAITING_FOR_TOOL and run.updated_at < long_ago for run in side)
+
+    if not (stuck := count([each.run for each in runs if each.outcome.kind == "pending" and not is_shadow(each.run)])):
+        return []
+    stable = rollout_log.ledger.runs(workflow=rollout_log.workflow, labels={ROLE_LABEL: "stable"}, limit=LATEST_RUNS)
+    # Where the stable side has no runs, it is taken to have as many as the candidate, and none of them stuck.
+    is_more = is_clearly_more(stuck, len(runs), count(stable), len(stable) or len(runs))
+    said = f"{stuck:,} of {len(runs):,} runs have waited over {STUCK_MINUTES} minutes for a tool's result"
+    return [f"{said}, clearly more than the stable bundle's."] if is_more else []
 
 
 def _alarms(runtime: Runtime, scope: str) -> list[str]:

@@ -13,11 +13,12 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.projections.store.writer import Store
 from runfold.rollout import ScoreBar
 from runfold.rollout.portable import UnsupportedError
-from runfold.rollout.stages.outcomes import _is_clearly_more
+from runfold.rollout.stages import traffic as traffic_module
+from runfold.rollout.stages.outcomes import is_clearly_more
 from runfold.rollout.stages.traffic import traffic_of
 from runfold.schemas.codec import encode
 from runfold.schemas.scores import ScoreSource
-from runfold.testing import HttpError, Reply
+from runfold.testing import HttpError, Reply, ToolCall
 from tests.rollout.stages.staging import AGENT, BY
 from tests.rollout.stages.test_attached import Chat, respond
 from tests.sdks import Sdks
@@ -106,6 +107,87 @@ def test_a_run_that_expired_is_excused_and_counts_again_if_it_had_only_stalled(t
     assert (seen, canary.report().sound) == ([{"t": "its process ended"}, None], ["t"])
 
 
+def test_a_denial_is_excused_though_nothing_resumes_the_run(at, ledger, provider, refund):
+    provider.responder, rollout = respond, at("canary").attach()
+    ledger.approvals.deny(Chat(ledger, provider, [refund]).say("Refund 9000").waiting_on.approval_id, **BY)
+    assert (rollout.status().traffic.excused, rollout.watcher.look()) == ({"t": "nobody approved its write"}, None)
+
+
+def test_an_approval_that_nobody_decides_is_excused_though_nothing_resumes_the_run(at, ledger, provider, refund):
+    provider.responder, rollout = respond, at("canary").attach()
+    Chat(ledger, provider, [refund]).say("Refund 9000", approval_timeout=1)
+    runtime, much_later = ledger._runtime, (time.time_ns() + 10**14) // 1000
+    ledger.wait("t")
+    ((_, expiry),) = sweep(Store(runtime.database), runtime.backend.log.source(), [0], much_later)
+    runtime.backend.log.append([EventBatch(runtime.owner("t"), [expiry.kind], [encode(expiry)])])
+    assert (rollout.status().traffic.excused, rollout.watcher.look()) == ({"t": "nobody approved its write"}, None)
+
+
+def test_a_failed_turn_stays_a_fault_though_a_later_one_completes_the_run(traffic, ledger, provider, refund):
+    canary = traffic()
+    canary.serve("down", status=500)
+    canary.serve("raised", raises=KeyError())
+    canary.serve("early", asks=False, raises=KeyError())
+    canary.serve("waited", lambda _: refund("1", 9000))
+    ledger.approvals.grant(ledger.approvals.list()[0].id, **BY)
+    canary.serve("waited", lambda _: refund("1", 9000))
+    for run_id in ("down", "raised", "early"):
+        canary.serve(run_id, lambda session: session.run.verdict("accepted"))
+    provider.script(HttpError(500, headers={"retry-after-ms": "1"}))
+    retrying = Sdks(ledger, provider.url).openai.with_options(max_retries=1).responses.create
+    canary.serve("retried", lambda _: retrying(model="new-model", input="Hi"), asks=False)
+
+    report = canary.report()
+    assert report.faults == {
+        "down": "an earlier turn failed after an outage",
+        "raised": "an earlier turn failed after KeyError",
+    }
+    assert sorted(report.sound) == ["early", "retried", "waited"]
+    with canary.on_stable():
+        canary.serve("stable", status=503)
+        canary.serve("stable", lambda session: session.run.verdict("accepted"))
+    assert list(canary.report().excused) == ["down"]
+
+
+@pytest.mark.parametrize("capture", ["full", "metadata"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_an_empty_reply_is_a_fault(traffic, provider, capture, streams):
+    def ask(session):
+        reply = canary.create(model="new-model", input="Hi", stream=streams)
+        return list(reply) if streams else reply
+
+    canary = traffic()
+    for run_id, reply in {"nothing": Reply(), "blank": Reply(""), "words": Reply("Hi.")}.items():
+        provider.script(reply)
+        canary.serve(run_id, ask, asks=False, capture=capture)
+    report = canary.report()
+    assert (report.sound, set(report.faults.values())) == (["words"], {"a turn ended with an empty reply"})
+
+
+def test_an_outage_of_two_providers_at_once_is_excused(at, provider, refund):
+    provider.responder, rollout = lambda request: HttpError(503, headers={"x-should-retry": "false"}), at("canary")
+    for is_on in (True, False):
+        rollout.flag(is_on, **BY)
+        rollout.converse("Hi.", run_id=str(is_on), tools=[refund])
+    assert rollout.status().traffic.excused == {"True": "the stable bundle failed too"}
+
+
+def test_runs_that_are_left_waiting_for_a_tool_block_unless_the_stable_sides_are_too(traffic, provider, monkeypatch):
+    def leave_waiting():
+        for _ in range(6):
+            provider.script(Reply(tool_calls=[ToolCall("lookup", {})]))
+            canary.serve(consequential=False)
+
+    canary = traffic()
+    leave_waiting()
+    assert (canary.report().pending, canary.report().alarms) == (6, [])
+    monkeypatch.setattr(traffic_module, "STUCK_MINUTES", 0)
+    assert canary.report().alarms[0].startswith("6 of 6 runs have waited")
+    with canary.on_stable():
+        leave_waiting()
+    assert canary.report().alarms == []
+
+
 def test_a_chat_stays_sound_while_it_goes_on_and_a_later_turn_can_give_it_a_fault(traffic):
     canary, seen = traffic(), []
     canary.serve("chat", lambda _: seen.append(canary.report().sound))
@@ -144,7 +226,7 @@ def test_one_such_error_on_the_stable_side_does_not_excuse_a_candidate_that_alwa
     [((5, 10, 1, 1000), True), ((30, 200, 60, 1200), True), ((1, 1, 1, 20), False), ((35, 100, 150, 500), False)],
 )
 def test_the_candidates_share_must_be_clearly_higher(counts, is_more):
-    assert _is_clearly_more(*counts) == is_more
+    assert is_clearly_more(*counts) == is_more
 
 
 def test_a_shadow_that_fails_as_its_twin_does_has_no_fault(at, provider, refund):

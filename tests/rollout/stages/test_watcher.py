@@ -19,7 +19,7 @@ from runfold.rollout import Rollout, RolloutError
 from runfold.rollout.stages import admin, watcher
 from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.watcher import is_watched
-from runfold.testing import HttpError, Reply, WebSearch
+from runfold.testing import HttpError, Reply, ToolCall, WebSearch
 from runfold.workflows import ApprovalRequiredError
 from runfold.workflows.hosted.policy import HostedPolicy
 from tests.consumers.notifications.support import Inbox
@@ -241,6 +241,38 @@ def test_a_rude_canary_with_perfect_states_is_stopped_by_its_judge(judged):
         say(run_id, "You idiot.")
     (event,) = eventually(lambda: rollbacks(rollout))
     assert event.reason == "4 of 4 runs had a fault, most often that it fails polite."
+
+
+def test_an_earlier_pass_does_not_vouch_for_a_later_turn(judged):
+    rollout, say = judged("canary")
+    say("t", "Hi.")
+    assert (rollout.watcher.judge(), rollout.status().traffic.sound) == (1, ["t"])
+    say("t", "You idiot.")
+    assert rollout.status().traffic.pending == 1
+    assert (rollout.watcher.judge(), rollout.status().traffic.faults) == (1, {"t": "it fails polite"})
+
+
+def test_what_was_said_before_a_move_is_judged(judged, ledger, provider, refund):
+    rollout, chat = judged("read_only")[0].attach(), Chat(ledger, provider, [refund])
+    provider.responder = respond
+    provider.script(Reply("You idiot."))
+    chat.say("Hello", "rude")
+    for run_id in ("rude", "silent"):
+        chat.say("Refund 900", run_id)
+    assert rollout.status().traffic.pending == 2
+    rollout.watcher.judge()
+    traffic = rollout.status().traffic
+    assert (traffic.faults, traffic.sound) == ({"rude": "it fails polite"}, ["silent"])
+
+
+def test_a_run_that_waits_for_an_approval_is_judged_on_what_it_has_said(judged, ledger, provider, refund):
+    rollout, chat = judged("canary")[0].attach(), Chat(ledger, provider, [refund])
+    for order, said in enumerate(["You idiot.", "One moment.", ()]):
+        provider.script(Reply(said, tool_calls=[ToolCall("refund", {"order": str(order), "cents": 9000})]))
+        chat.say("Refund 9000", str(order))
+    assert rollout.watcher.judge() == 2
+    traffic = rollout.status().traffic
+    assert (traffic.faults, traffic.pending) == ({"0": "it fails polite"}, 2)
 
 
 def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
