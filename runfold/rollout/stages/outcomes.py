@@ -145,9 +145,12 @@ def _is_bad(call: CallView) -> bool:
 
 
 def _is_empty(call: CallView) -> bool:
+    """A view shows no image or sound, so those are told by their tokens."""
     is_blank = call.first_output_at is None or (bool(call.text or call.reasoning) and not call.text.strip())
     acts = call.tool_requests or call.approval_requests or call.hosted_tool_calls or call.refused
-    return call.state == State.COMPLETED and is_blank and not acts
+    tokens = (call.usage.output_tokens or 0) - (call.usage.reasoning_tokens or 0)
+    has_media = tokens > 100 or any("output" in unit for unit in call.usage.units)
+    return call.state == State.COMPLETED and is_blank and not (acts or has_media)
 
 
 def _spoiled_turn(run: RunView, model: str | None) -> Outcome | None:

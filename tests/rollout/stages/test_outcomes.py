@@ -18,7 +18,7 @@ from runfold.rollout.stages.outcomes import is_clearly_more
 from runfold.rollout.stages.traffic import traffic_of
 from runfold.schemas.codec import encode
 from runfold.schemas.scores import ScoreSource
-from runfold.testing import HttpError, Reply, ToolCall
+from runfold.testing import HttpError, Reply, ToolCall, Usage
 from tests.rollout.stages.staging import AGENT, BY
 from tests.rollout.stages.test_attached import Chat, respond
 from tests.sdks import Sdks
@@ -157,11 +157,12 @@ def test_an_empty_reply_is_a_fault(traffic, provider, capture, streams):
         return list(reply) if streams else reply
 
     canary = traffic()
-    for run_id, reply in {"nothing": Reply(), "blank": Reply(""), "words": Reply("Hi.")}.items():
+    image = Reply(usage=Usage(output_tokens=1290))
+    for run_id, reply in {"nothing": Reply(), "blank": Reply(""), "image": image, "words": Reply("Hi.")}.items():
         provider.script(reply)
         canary.serve(run_id, ask, asks=False, capture=capture)
     report = canary.report()
-    assert (report.sound, set(report.faults.values())) == (["words"], {"a turn ended with an empty reply"})
+    assert (report.sound, set(report.faults.values())) == (["words", "image"], {"a turn ended with an empty reply"})
 
 
 def test_an_outage_of_two_providers_at_once_is_excused(at, provider, refund):
