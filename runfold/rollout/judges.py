@@ -34,6 +34,7 @@ from runfold.rollout.routing.ranking import data_objections
 from runfold.rollout.targets import Clients, Target
 from runfold.run import EntryOptions, set_entry_options
 from runfold.runtime.access import runtime_of
+from runfold.runtime.runtime import Runtime
 from runfold.schemas import Kind, RunfoldError, State, Terms
 from runfold.schemas.names import JUDGE_PREFIX, TWIN_LABEL
 from runfold.schemas.scores import STREAM_PREFIX, ScoreSource
@@ -142,7 +143,7 @@ class Judges:
         """
         if (run := self._view(run_id)) is None:
             return Judgement(error="gone")
-        run = self._as_the_candidate_left_it(run) if MOVED_LABEL in run.labels else run
+        run = as_the_candidate_left_it(self._runtime, run) if MOVED_LABEL in run.labels else run
         if known := _latest(judge, judge.name, run, self._scripted):
             return Judgement(value=float(known.value), scripted=known.source == ScoreSource.SCRIPTED)
         earlier = _latest(judge, judge.name + ERROR_SUFFIX, run, self._scripted)
@@ -178,13 +179,6 @@ class Judges:
         with contextlib.suppress(LookupError):
             return self._runtime.view(run_id)
         return None
-
-    def _as_the_candidate_left_it(self, run: RunView) -> RunView:
-        """Leaves out what followed the move, and the reply that was held back for the stable bundle's."""
-        started = self._runtime.reader(run.run_id).facts(Kind.CALL_STARTED)
-        replaced = {fact.detail.request.replaces for _, fact in started if fact.detail.request}
-        own = before_move(self._runtime, run)
-        return own.model_copy(update={"calls": own.calls[:-1]}) if own.calls and own.calls[-1].id in replaced else own
 
     def _subject(self, judge: Judge, run: RunView | None, like: Subject | None = None) -> Subject:
         with contextlib.suppress(LookupError):
@@ -336,6 +330,14 @@ def attempt(work: Callable[[], Any], seconds: float, overdue: set[object]) -> An
     if refusals or isinstance(error, NoScore):
         raise refusals[0] if refusals else error
     raise NoScore("raised", "".join(traceback.format_exception_only(error)).strip())
+
+
+def as_the_candidate_left_it(runtime: Runtime, run: RunView) -> RunView:
+    """Leaves out what followed the move, and the reply that was held back for the stable bundle's."""
+    started = runtime.reader(run.run_id).facts(Kind.CALL_STARTED)
+    replaced = {fact.detail.request.replaces for _, fact in started if fact.detail.request}
+    own = before_move(runtime, run)
+    return own.model_copy(update={"calls": own.calls[:-1]}) if own.calls and own.calls[-1].id in replaced else own
 
 
 def basis_of(run: RunView) -> str:

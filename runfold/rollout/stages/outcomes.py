@@ -16,9 +16,10 @@ from runfold.projections.store.database import among
 from runfold.projections.views.models import CallView, RunSummary, RunView
 from runfold.projections.views.queries import Queries
 from runfold.projections.views.sides import is_among
-from runfold.rollout.judges import basis_of
+from runfold.rollout.judges import as_the_candidate_left_it, basis_of
 from runfold.rollout.stages.agreement import Writes, disagreement, unmatched_write
 from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL
+from runfold.runtime.runtime import Runtime
 from runfold.schemas import Access, Reason, State, ToolStatus
 from runfold.schemas.names import TWIN_LABEL
 from runfold.schemas.vocabulary import BAD_STATES
@@ -62,7 +63,7 @@ class Outcome(NamedTuple):
     callers: tuple[str, ...] = ()
     """The run and those of its children that asked the candidate's model."""
     basis: str = ""
-    """What the id of a judge's score holds if it is of all that the run has said. Unknown once the run has moved."""
+    """What the id of a judge's score holds if it is of all that the candidate has said."""
 
 
 _SOUND, _PENDING = Outcome("sound"), Outcome("pending")
@@ -70,13 +71,13 @@ ASKS_APPROVAL: Final = "it has spoken, and waits for an approval"
 _BOTH_FAILED: Final = Outcome("excused", "the stable bundle failed too")
 
 
-def outcomes_of(queries: Queries, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
+def outcomes_of(runtime: Runtime, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
     """Returns each run's outcome. A run is read once for each of its revisions, and of its twin's."""
-    with queries.database.reading() as db:
+    with runtime.database.reading() as db:
         found = sa.select(_runs.run_id, _runs.revision).where(among(db, _runs.run_id, list(map(twin_of, runs))))
         twins = {row.run_id: row.revision for row in db.execute(found)}
-    outcomes = [_read(queries, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
-    shared = set(_shared(queries, runs[0].workflow, outcomes)) if runs else ()
+    outcomes = [_read(runtime, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
+    shared = set(_shared(runtime.queries, runs[0].workflow, outcomes)) if runs else ()
     return [_BOTH_FAILED if each in shared else each for each in outcomes]
 
 
@@ -90,16 +91,16 @@ def twin_of(run: RunSummary) -> str:
 
 
 @functools.lru_cache(20_000)
-def _read(queries: Queries, run_id: str, model: str, _revisions: object) -> Outcome:
-    asked = sa.select(tables.calls.c.run_id, tables.calls.c.requested_model).distinct()
+def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> Outcome:
+    queries, asked = runtime.queries, sa.select(tables.calls.c.run_id, tables.calls.c.requested_model).distinct()
     family = sa.select(_runs.run_id).where((_runs.run_id == run_id) | (_runs.parent_run_id == run_id))
     with queries.database.reading() as db:
         calls = db.execute(asked.where(tables.calls.c.run_id.in_(family))).all()
     callers = tuple(caller for caller, requested in calls if is_among(requested, model))
     if (run := queries.view(run_id)) is None:
         return _PENDING
-    outcome, basis = _by_labels(run), "" if MOVED_LABEL in run.labels else basis_of(run)
-    if outcome is None:
+    basis = basis_of(as_the_candidate_left_it(runtime, run) if MOVED_LABEL in run.labels else run)
+    if (outcome := _by_labels(run)) is None:
         twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
         outcome = _by_ending(run, twin, model, callers)
         if outcome.kind != "fault" and not (twin and twin.state in WORKING) and (spoiled := _spoiled_turn(run, model)):

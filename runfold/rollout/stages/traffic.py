@@ -130,7 +130,7 @@ def judged_runs(
         for row in db.execute(sa.select(tables.scores).where(among(db, tables.scores.c.run_id, ids))) if bars else ():
             if row.source != ScoreSource.SCRIPTED or rollout_log.scripted:
                 given[row.run_id].append(row)
-    outcomes = outcomes_of(queries, runs, rollout_log.bundle(state, candidate.version).target.model)
+    outcomes = outcomes_of(rollout_log.runtime, runs, rollout_log.bundle(state, candidate.version).target.model)
     return [_with_scores(run, outcome, bars, given[run.run_id]) for run, outcome in zip(runs, outcomes, strict=True)]
 
 
@@ -144,11 +144,11 @@ def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], gi
             continue
         sources = bar.judge, ScoreSource.SCRIPTED  # An application can take a judge's name, and not its source.
         its = [each for each in given if not bar.judge or (each.actor == bar.actor and each.source in sources)]
-        failure = next((each for each in its if each.name == f"{bar.name}.error"), None)
-        its, error = [each for each in its if each.name == bar.name], failure and failure.category
+        failures = (each for each in its if each.name == f"{bar.name}.error" and outcome.basis in each.score_id)
+        error, its = next((each.category for each in failures), None), [each for each in its if each.name == bar.name]
         passes = all(each.category in bar.passing if each.value is None else each.value >= bar.at_least for each in its)
         is_old = bar.judge and not any(outcome.basis in each.score_id for each in its)  # A chat may have gone on.
-        if its and not (passes and (is_old or (has_moved and failure and failure.scored_at > its[0].scored_at))):
+        if its and not (passes and is_old):
             marks[bar.name] = min(each.scored_at for each in its), not passes
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":
                 outcome = outcome._replace(kind="fault", why=f"it fails {bar.title}")

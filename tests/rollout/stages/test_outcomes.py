@@ -157,7 +157,7 @@ def test_an_empty_reply_is_a_fault(traffic, provider, capture, streams):
         return list(reply) if streams else reply
 
     canary = traffic()
-    image = Reply(usage=Usage(output_tokens=1290))
+    image = Reply(usage=Usage(output=1290))
     for run_id, reply in {"nothing": Reply(), "blank": Reply(""), "image": image, "words": Reply("Hi.")}.items():
         provider.script(reply)
         canary.serve(run_id, ask, asks=False, capture=capture)

@@ -255,6 +255,8 @@ def test_an_earlier_pass_does_not_vouch_for_a_later_turn(judged):
 def test_what_was_said_before_a_move_is_judged(judged, ledger, provider, refund):
     rollout, chat = judged("read_only")[0].attach(), Chat(ledger, provider, [refund])
     provider.responder = respond
+    chat.say("Hello", "rude")
+    assert rollout.watcher.judge() == 1
     provider.script(Reply("You idiot."))
     chat.say("Hello", "rude")
     for run_id in ("rude", "silent"):
