@@ -1,5 +1,6 @@
 """Serves the entries of a workflow's runs with their bundles, and moves attached runs between bundles."""
 
+import concurrent.futures
 import contextlib
 import functools
 import logging
@@ -7,7 +8,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
@@ -60,14 +60,14 @@ class Attachment:
         self.shadows, self._readied = Shadows(self.runtime), set[str]()
         self._written, self._written_at = set[str](), -math.inf
 
-    def ready_clients(self) -> list[Future[Any]]:
+    def ready_clients(self, wait: float = 0) -> None:
         """Makes the clients of later bundles in the background, so that no user waits for another SDK's import."""
         with contextlib.suppress(RolloutError, RuntimeError):
             state = self.log.cached()
-            new = {each.version for each in (*state.releases[1:], state.candidate) if each} - self._readied
-            self._readied |= new
-            return [in_thread(functools.partial(self.clients.method, self.assigner.bundle(v).target)) for v in new]
-        return []
+            for version in {each.version for each in (*state.releases[1:], state.candidate) if each} - self._readied:
+                self._readied.add(version)
+                target = self.assigner.bundle(version).target
+                concurrent.futures.wait([in_thread(functools.partial(self.clients.method, target))], wait)
 
     def admit(self, run_id: str, key: str, tools: Tools, *, has_begun: bool, waits: bool) -> "Serving | None":
         """Assigns and pins the run. Without a fresh control log or the database, the stable bundle serves it."""
@@ -80,16 +80,14 @@ class Attachment:
             schemas = schemas_of(tools)
 
         def assigned() -> Assignment:
-            held = assigner.held(run_id)
+            held, wanted = assigner.held(run_id), None if has_begun else candidate
             return self._going_on(run_id, held) if held else assigner.assign(run_id, wanted, attached)
 
         stable, candidate = assigner.stable(run_id).but(attached=attached), assigner.candidate(run_id, key)
-        candidate = candidate.but(attached=attached) if candidate and is_fresh else None
-        if candidate and schemas and not assigner.admits(candidate, schemas):
-            candidate = None
+        is_admitted = candidate and is_fresh and (not schemas or assigner.admits(candidate, schemas))
+        candidate = candidate.but(attached=attached) if candidate and is_admitted else None
         if candidate and candidate.role == "read_only" and self._recent_writes() - {HOSTED_REQUEST, *schemas}:
             candidate = candidate.but(role="shadow")
-        wanted = None if has_begun else candidate
         try:
             held = self.runtime.look_up(assigned, waits=waits or not self.runtime.settings.database_url)
             if held.version != stable.version and schemas and not assigner.admits(held, schemas):

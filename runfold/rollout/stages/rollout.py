@@ -1,6 +1,5 @@
 """`Rollout`, which adds the application's side to the operator's: it attaches, or does a request's work in its runs."""
 
-import concurrent.futures
 import contextlib
 import functools
 import os
@@ -146,16 +145,13 @@ class _Request:
             run_id, held = twin_id(run_id, "stable"), successor  # It may outlive the first, which is pruned sooner.
         if held is None:
             wanted = assigner.candidate(run_id, run_id if key is None else str(key))
-            if wanted and attachment.runtime.owner(run_id).workflow:
-                wanted = None  # It began before the rollout, or beside it.
-            if wanted and not assigner.admits(wanted, schemas_of(self._options_for(wanted)["tools"])):
+            has_begun = wanted and attachment.runtime.owner(run_id).workflow  # Before the rollout, or beside it.
+            if wanted and (has_begun or not assigner.admits(wanted, schemas_of(self._options_for(wanted)["tools"]))):
                 wanted = None
             held = assigner.assign(run_id, wanted)
         elif stop := assigner.log.current().stopped.get(held.version):
             remedy = _REDO if stop == ROLLED_BACK else "Revive it, or roll it back."
-            raise BundleStoppedError(
-                f"The run {run_id!r} cannot go on.", str(assigner.stop_reason(run_id, held)), remedy
-            )
+            raise BundleStoppedError(f"The run {run_id!r} cannot go on. {assigner.stop_reason(run_id, held)}", remedy)
         self._shadow = wanted if wanted and (wanted.role, held.role) == ("shadow", "stable") else None
         self.session = Session(attachment.run(run_id, held, self._run_id, **self._options_for(held)))
 
@@ -221,7 +217,7 @@ class Rollout(RolloutAdmin):
             raise RolloutError(f"A rollout of {self.workflow} is attached to this ledger already.")
         attached[self.workflow] = self._attachment
         self._attachment.assigner.sync(CONTROL_AGE_S)
-        concurrent.futures.wait(self._attachment.ready_clients())
+        self._attachment.ready_clients(wait=60)
         self.watcher.start()
         return self
 

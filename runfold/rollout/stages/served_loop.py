@@ -137,10 +137,14 @@ class ServedConversation(Conversation):
         return (self._given_instructions or own) if is_replaced else own
 
     def _in_own_form(self, items: list[Any]) -> list[Any]:
-        api = self._own_form.api
+        """Returns a conversation in the application's form, with its instructions. It may end anywhere."""
+        api, form = self._own_form.api, portable_form(self._own_form.api)
         is_apart = api not in _WITH_SYSTEM_MESSAGES or self._own_settings.get("instructions") or not self._instructions
         opening = [] if is_apart else [{"role": "system", "content": self._instructions}]
-        return [*opening, *_in_form(items, api)]
+        if not items:
+            return opening
+        messages, _ = arranged(Request().but(messages=items).messages, continues=True)
+        return [*opening, *form.arguments(Request(messages=tuple(messages)), "")[form.key]]
 
     def _ask(self) -> Generator[Step, Any, LoopReply]:
         """Asks the run's bundle, and then the stable one if the run must move."""
@@ -160,21 +164,22 @@ class ServedConversation(Conversation):
         try:
             reply = yield from self._exchange(Ask(self._form.sdk_arguments(arguments)))
         except Exception as error:
-            if hands_over:
-                was_refused = serving.restriction.write_refused.is_set()
-                return (yield from self._hand_over("unsupported" if was_refused else "failure"))
-            if self.create is self._own_create or (own := as_error_of(self._own_create, error)) is error:
-                raise
-            raise own from error
-        wanted = writes_in(self._run.tools, reply.requests)
-        is_usable = reply.state in (State.COMPLETED, *WAITING) or reply.reason in (Reason.PAUSED, Reason.BACKGROUND)
-        if hands_over and (wanted or not is_usable):
-            self._handed_over = wanted
-            return (yield from self._hand_over("write" if wanted else "failure"))
-        self._writes |= wanted
-        self._events.holds_text = False
-        yield Emit(self._events)
-        return reply
+            if not hands_over:
+                if self.create is self._own_create or (own := as_error_of(self._own_create, error)) is error:
+                    raise
+                raise own from error
+            cause: MoveCause = "unsupported" if serving.restriction.write_refused.is_set() else "failure"
+        else:
+            wanted = writes_in(self._run.tools, reply.requests)
+            is_usable = reply.state in (State.COMPLETED, *WAITING) or reply.reason in (Reason.PAUSED, Reason.BACKGROUND)
+            if not hands_over or (is_usable and not wanted):
+                self._writes, self._events.holds_text = self._writes | wanted, False
+                yield Emit(self._events)
+                return reply
+            self._handed_over, cause = wanted, "write" if wanted else "failure"
+        yield Wait(lambda: serving.move_to_stable(cause))
+        self._replaces = next(reversed(self._events.streams), None)
+        return (yield from self._ask())
 
     def _check_none_in_doubt(self) -> None:
         """A system message that a bundle replaced is lost to the log, so a request may not be recognised again."""
@@ -184,11 +189,6 @@ class ServedConversation(Conversation):
                 f"A provider's tool may have run in the run {self._run.run_id!r}, which has since moved to another "
                 "bundle. Nothing was sent. Settle it first: runfold operations"
             )
-
-    def _hand_over(self, cause: MoveCause) -> Generator[Step, Any, LoopReply]:
-        yield Wait(lambda: self._serving.move_to_stable(cause))
-        self._replaces = next(reversed(self._events.streams), None)
-        return (yield from self._ask())
 
     def _as_the_applications(self) -> Json:
         """Takes on the application's form and client, and returns the arguments that it would send."""
@@ -303,12 +303,3 @@ def _appended(items: list[Any], api: str) -> list[Any]:
     if (request := Request().but(messages=items)).instructions or request.left_behind:
         raise UnsupportedError(["They hold more than messages."])
     return list(render(request, Target(api=Api(api), model="any"))[portable_form(api).key])
-
-
-def _in_form(items: list[Any], api: str) -> list[Any]:
-    """Returns part of a conversation in an API's form, without its instructions. It may end anywhere."""
-    if not items:
-        return []
-    messages, _ = arranged(Request().but(messages=items).messages, continues=True)
-    form = portable_form(api)
-    return list(form.arguments(Request(messages=tuple(messages)), "")[form.key])

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
+from runfold.producers.tap._genai import options_held_by
+
 _SDKS: Final = ("openai", "anthropic", "google")
 _TRANSPORTS: Final = ("httpx", "httpx2")
 """Google's SDK lets their errors through."""
@@ -73,11 +75,8 @@ def _http_options(given: Any) -> Any:
 
 def _limits(resource: Any, request: Mapping[str, Any]) -> tuple[float | None, int] | None:
     """Returns the seconds that a call waits for the next bytes, and its retries. None unless it is an SDK's method."""
-    if hasattr(resource, "_api_client"):
-        own, clients = (
-            _http_options(getattr(request.get("config"), "http_options", None)),
-            resource._api_client._http_options,
-        )
+    if (clients := options_held_by(resource)) is not None:
+        own = _http_options(getattr(request.get("config"), "http_options", None))
         milliseconds, retry = own.timeout or clients.timeout, own.retry_options or clients.retry_options
         timeout, retries = milliseconds and milliseconds / 1000, (retry.attempts or 5) - 1 if retry else 0
     elif hasattr(getattr(resource, "_client", None), "max_retries"):
