@@ -154,6 +154,15 @@ def test_a_tenant_sees_only_its_own_and_cannot_kill(world):
     assert read(world, "rollout")["candidate"]["stopped"] is None
 
 
+def test_a_tenant_that_names_another_is_refused_and_a_token_without_one_may_choose(world):
+    paths = ("rollouts", "rollout", "rollout/checks", "rollout/figures", "rollout/pairs", "status", "runs/north-1")
+    assert {ask(world, path, NORTH, tenant=name).status_code for path in paths for name in ("south", "none")} == {403}
+
+    for path in ("rollout/figures", "rollout/pairs"):
+        chosen, own = (ask(world, path, token, step=world.shadow, tenant="north") for token in (READER, NORTH))
+        assert (chosen.status_code, own.status_code, "SOUTH" in chosen.text) == (200, 200, False)
+
+
 def test_a_server_without_the_folder_says_what_it_left_out(world):
     checks, whole = read(world, "rollout/checks"), world.rollout.status()
     assert checks["objections"] == [each for each in whole.objections if not each.startswith("The target new")]

@@ -27,6 +27,8 @@ def _requiring(right: Right) -> Callable[[Request], Caller]:
     def caller_of(request: Request) -> Caller:
         caller: Caller = request.state.caller
         caller.require(right)
+        for asked in request.query_params.getlist("tenant"):  # Also on a route that takes no such parameter.
+            caller.tenant_for(asked)
         return caller
 
     return caller_of

@@ -19,7 +19,7 @@ from runfold.rollout.stages.state import Step
 from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, TrafficReport, runs_in, sides_of, traffic_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.names import TWIN_LABEL
-from runfold.server.api.dependencies import Cursor, Name, Reader, RefreshedRuntime, json_of
+from runfold.server.api.dependencies import Cursor, Name, RefreshedRuntime, Tenant, json_of
 from runfold.server.api.rollouts import TheRollout, TheRollouts
 from runfold.workflows.authority.pins import twin_id
 
@@ -35,7 +35,7 @@ class Figures(View):
     excused: dict[str, list[str]]
     """The same for what went wrong and is not the candidate's fault."""
     traffic: TrafficReport | None
-    """The runs as the bar counts them. They are every tenant's, so a token with a tenant gets null."""
+    """The runs as the bar counts them. They are every tenant's, so for one tenant this is null."""
 
 
 class Answer(View):
@@ -63,10 +63,10 @@ def _step(
 
 
 def _figures(
-    known: TheRollout, step: Annotated[Step, Depends(_step)], caller: Reader, rollouts: TheRollouts
+    known: TheRollout, step: Annotated[Step, Depends(_step)], tenant: Tenant, rollouts: TheRollouts
 ) -> Figures:
-    key = "figures", known.log, step.candidate.step, step.until, caller.tenant
-    if (figures := rollouts.answers.get(key, lambda: _figures_of(known.log, step, caller.tenant))) is None:
+    key = "figures", known.log, step.candidate.step, step.until, tenant
+    if (figures := rollouts.answers.get(key, lambda: _figures_of(known.log, step, tenant))) is None:
         raise GatewayError(503, "not_ready", "The runs are still being counted.")
     return figures
 
@@ -87,7 +87,7 @@ def read_figures(figures: TheFigures) -> Response:
 def list_pairs(
     known: TheRollout,
     figures: TheFigures,
-    caller: Reader,
+    tenant: Tenant,
     runtime: RefreshedRuntime,
     faults: Annotated[bool, Query(description="Only the runs with a fault.")] = False,
     lowest: Annotated[Name | None, Query(description="Only runs with this number or boolean, lowest first.")] = None,
@@ -96,7 +96,7 @@ def list_pairs(
 ) -> Response:
     """Lists the candidate's latest 1,000 runs in a step, each with its last answer and the stable bundle's to that."""
     step = figures.sides.step
-    wanted = runs_in(step, known.log.workflow, caller.tenant)
+    wanted = runs_in(step, known.log.workflow, tenant)
     ids = [run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **wanted)]
     fault_of, excuse_of = (
         {run_id: cause for cause, run_ids in each.items() for run_id in run_ids}
@@ -111,9 +111,9 @@ def list_pairs(
         for each in (step.stable_version, step.candidate.version)
     )
     for run_id in ids[:limit]:
-        if ours := _answer_of(runtime, run_id, caller.tenant, new):
+        if ours := _answer_of(runtime, run_id, tenant, new):
             twin = ours.run.labels.get(TWIN_LABEL, twin_id(run_id, "stable"))
-            theirs = _answer_of(runtime, twin, caller.tenant, old, ours.exchange)
+            theirs = _answer_of(runtime, twin, tenant, old, ours.exchange)
             pairs.append(Pair(candidate=ours, stable=theirs, fault=fault_of.get(run_id), excused=excuse_of.get(run_id)))
     return json_of(Page[Pair](items=pairs, next=ids[limit - 1] if ids[limit:] else None))
 
