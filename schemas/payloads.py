@@ -96,6 +96,10 @@ class Request(Payload, kw_only=True):
     hosted_terms: A[str | None, doc("That policy's rules for evidence, as JSON, for whoever fetches it later.")] = None
     custom_id: A[str | None, doc("Of an item of a batch: the application's id for it.")] = None
     warm_up: A[bool | None, doc("True if it only prepares the provider, and asks for no output.")] = None
+    written_inputs: A[
+        list[str] | None,
+        doc("If a bundle changed its input: `earlier_inputs` and `input_digest` as its caller wrote it."),
+    ] = None
 
 
 class Reply(Payload, kw_only=True):
@@ -205,6 +209,9 @@ class Closing(Payload, kw_only=True):
     error_type: A[str | None, doc("The exception's class, or a tool's error code.")] = None
     streams: A[int, doc("An entry E that says n opened the streams E.1 to E.n.")] = 0
     exception: A[str | None, doc("Of a tool: the class of what it raised, with its module.")] = None
+    dropped: A[bool | None, doc("Of a refused write: the bundle that asked for it was stopped, and another may.")] = (
+        None
+    )
 
 
 class Act(Payload, kw_only=True):

@@ -107,12 +107,14 @@ def _without_url_keys(text: str) -> str:
 class Credentials:
     """The credentials of one request.
 
-    It learns them as it removes them, and so can also remove an echo from the reply.
+    It learns them as it removes them, and so can also remove an echo from the reply. A short one without a digit
+    is taken for a placeholder and left, except `with_placeholders`.
     """
 
-    __slots__ = ("_arguments", "_drops_frames", "_is_encoded", "_values")
+    __slots__ = ("_arguments", "_drops_frames", "_is_encoded", "_shortest_word", "_values")
 
-    def __init__(self, headers: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, headers: Iterable[tuple[str, str]], *, with_placeholders: bool = False) -> None:
+        self._shortest_word = 8 if with_placeholders else 20
         self._values: dict[bytes, str] = {}
         self._is_encoded = self._drops_frames = False
         self._arguments = ""
@@ -138,7 +140,7 @@ class Credentials:
     def _learn(self, value: str) -> None:
         # Local servers take placeholders such as "not-needed", which may well occur in a reply's text.
         for word in re.split(r"[\s;,]+|=(?=[^=])", value):
-            if word.isascii() and len(word) >= (8 if re.search(r"\d", word) else 20):
+            if word.isascii() and len(word) >= (8 if re.search(r"\d", word) else self._shortest_word):
                 for form in (word, word.replace("/", "\\/")):  # JSON may escape a slash.
                     self._values[form.encode()] = form
 

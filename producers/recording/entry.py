@@ -148,6 +148,8 @@ class Restriction:
     """Set once something was refused because the run is read-only."""
     pin_terms: str = ""
     """Set for an attached run, whose children are pinned with the same terms, so that they move with it."""
+    stopped_at: int | None = None
+    """When an attached run left a stopped bundle, in microseconds since 1970."""
     before_write: Callable[[], None] = lambda: None
     """Called as a write is proposed. It may wait for the database."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Final, Generic, Literal, TypeVar
 
 from runfold.producers.adapters import ReplyReader, describe
+from runfold.producers.recording.foreign_replies import ForeignReply
 from runfold.producers.recording.request import OutgoingRequest, body_of
 from runfold.producers.recording.turns import Turn
 from runfold.schemas import Draft, Kind, RunfoldError, Unknown
@@ -24,6 +25,7 @@ A stream's last events always wait for the review, because an SDK stops reading 
 
 _REQUEST_KINDS: Final = kinds_with(KindRole.REQUEST)
 _TEXT_KINDS: Final = (Kind.TEXT_DELTA, Kind.REASONING)
+_LAST_KINDS: Final = (Kind.TERMINAL, Kind.ERROR)
 _REDIRECTS: Final = range(300, 400)
 _OF_THE_WIRE: Final = ("content-encoding", "content-length", "transfer-encoding")
 
@@ -35,6 +37,8 @@ class BrokenReplyError(RunfoldError):
 class ReplyGate(Generic[Successor]):
     """Does no I/O, and takes decompressed bytes. `sent` is the request.
 
+    `upstream` names where that went, unless it has the caller's own address and key.
+
     `review` is called once the reply has ended, with any error. It returns what is to take the reply's place, which it
     may only if nothing `has_passed`, or None to let the rest pass, or it raises.
     """
@@ -45,38 +49,39 @@ class ReplyGate(Generic[Successor]):
         holds: Holds,
         review: Callable[["ReplyGate[Successor]", Exception | None], Successor | None],
         translator: TranslatorFor | None = None,
-        *,
-        is_elsewhere: bool = False,
+        upstream: str | None = None,
     ) -> None:
-        self._sent, self._body, self._holds, self._review = sent, body_of(sent), holds, review
-        self._translator_for, self._is_elsewhere = translator, is_elsewhere
-        self._is_streamed = describe(sent.route, self._body).streamed
+        self._sent, self.body, self._holds, self._review = sent, body_of(sent), holds, review
+        self._translator_for, self._foreign = translator, ForeignReply(sent, upstream) if upstream else None
+        self._is_streamed = describe(sent.route, self.body).streamed
         self.restart("")
 
     def restart(self, stream_id: str) -> None:
         """Takes note of the exchange that is begun. After a redirect there is another."""
         self.turn, self.status, self.has_passed = Turn(stream_id), 0, False
         self.unknown: list[Unknown] = []
+        self._error: Draft | None = None
         self._reader: ReplyReader | None = None
         self._translator: ReplyTranslator | None = None
         self._held, self._passable, self._holds_rest, self._has_text = bytearray(), 0, False, False
 
     def begin(self, status: int, headers: Headers) -> None:
-        if status in _REDIRECTS and self._is_elsewhere:  # The caller would follow it with its own key.
+        if status in _REDIRECTS and self._foreign:  # The caller would follow it with its own key.
             raise BrokenReplyError("The bundle's upstream redirects the call. Give its final address in settings.")
         self.status, self._headers = status, [each for each in headers if each[0] not in _OF_THE_WIRE]
         content_type = dict(headers).get("content-type")
-        self._reader = ReplyReader(self._sent.route, self._body, status, content_type)
+        self._reader = ReplyReader(self._sent.route, self.body, status, content_type)
         if self._translator_for is not None:
             self._translator = self._translator_for(status, content_type, self.turn.stream_id)
 
     @property
     def head(self) -> tuple[int, Headers]:
         """The caller's status and headers, once `feed` or `end` has returned bytes."""
-        if self._translator is None:
-            return self.status, [each for each in self._headers if not (self._is_elsewhere and each[0] == "set-cookie")]
-        status, headers = self._translator.head(dict(self._headers))
-        return status, list(headers.items())
+        status, headers = self.status, self._headers
+        if self._translator:
+            status, translated = self._translator.head(dict(headers))
+            headers = list(translated.items())
+        return self._foreign.head(status, headers) if self._foreign else (status, headers)
 
     def feed(self, chunk: bytes) -> bytes | None:
         """Returns what the caller may have now, or None while it may not even have the head."""
@@ -89,7 +94,8 @@ class ReplyGate(Generic[Successor]):
         passed, self.has_passed = bytes(self._held[: self._passable]), True
         del self._held[: self._passable]
         self._passable = 0
-        return self._translator.feed(passed) if self._translator else passed
+        passed = self._translator.feed(passed) if self._translator else passed
+        return self._foreign.masked(passed) if self._foreign else passed
 
     def _read(self, drafts: list[Draft]) -> None:
         frame = 0
@@ -97,7 +103,8 @@ class ReplyGate(Generic[Successor]):
             if draft.raw is not None:
                 self._passable, frame = self._passable + frame, len(draft.raw)
             is_request = bool(draft.arguments) or draft.kind in _REQUEST_KINDS
-            self._holds_rest |= draft.kind == Kind.TERMINAL or (is_request and self._holds != "nothing")
+            self._holds_rest |= draft.kind in _LAST_KINDS or (is_request and self._holds != "nothing")
+            self._error = draft if draft.kind == Kind.ERROR else self._error
             self._has_text |= draft.kind in _TEXT_KINDS
             if self._holds_rest:
                 frame = 0
@@ -117,9 +124,9 @@ class ReplyGate(Generic[Successor]):
             return successor
         if error is not None:
             raise error
-        if (translator := self._translator) is None:
-            return bytes(self._held)
-        rest = translator.feed(bytes(self._held)) + translator.finish(True)
-        if translator.must_break:
-            raise BrokenReplyError("The model's reply did not end well.")
-        return rest
+        rest = bytes(self._held)
+        if translator := self._translator:
+            rest = translator.feed(rest) + translator.finish(True)
+            if translator.must_break:
+                raise BrokenReplyError("The model's reply did not end well.")
+        return self._foreign.ending(rest, self.status, self._error) if self._foreign else rest

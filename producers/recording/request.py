@@ -115,6 +115,8 @@ class SanitizedRequest:
                 request.fingerprint = fingerprint_of(request, self.draft.raw)
             # Two files may differ only in what looks like a credential in their URLs.
             describe_input(request, parse_json(plain) if redacted and self.fault is None else self.json, body)
+            if (written := outgoing.written) and written.body != outgoing.body:
+                request.written_inputs = _inputs_of(written, unless=request.input_digest)
 
     @property
     def is_new_work(self) -> bool:
@@ -132,6 +134,12 @@ def body_of(outgoing: OutgoingRequest) -> dict[str, Any]:
         if isinstance(body := parse_json(decompressed(outgoing.body, outgoing.content_encoding)), dict):
             return body
     return {}
+
+
+def _inputs_of(outgoing: OutgoingRequest, *, unless: str | None) -> list[str] | None:
+    request = describe(outgoing.route, body := body_of(outgoing))
+    describe_input(request, body, outgoing.body)
+    return None if request.input_digest == unless else [*request.earlier_inputs, str(request.input_digest)]
 
 
 def fingerprint_of(request: Request, body: bytes) -> str:

@@ -211,6 +211,15 @@ class Call:
         return self.request.input_digest
 
     @property
+    def written_input(self) -> str | None:
+        """The digest of its input as the application wrote it, which is the same whichever bundle serves it."""
+        return self.request.written_inputs[-1] if self.request.written_inputs else self.input_digest
+
+    @property
+    def earlier_written_inputs(self) -> list[str]:
+        return self.request.written_inputs[:-1] if self.request.written_inputs else self.request.earlier_inputs
+
+    @property
     def started_at(self) -> int:
         return self.exchanges[0].stream.first_at
 

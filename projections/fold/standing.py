@@ -61,16 +61,16 @@ class _Index:
             self.add(call)
 
     def add(self, call: Call) -> None:
-        request = call.request
+        request, earlier = call.request, call.earlier_written_inputs
         ties = [
-            ("input", call.input_digest),
+            ("input", call.written_input),
             # A session also takes the place of a request that failed to create it.
             ("input", request.input_digest if request.input_digest != call.input_digest else None),
             ("continues", request.continues),
             ("replaces", request.replaces),
             ("conversation", request.conversation),
-            ("prefills", request.earlier_inputs[-1] if request.prefilled and request.earlier_inputs else None),
-            *(("earlier", digest) for digest in request.earlier_inputs),
+            ("prefills", earlier[-1] if request.prefilled and earlier else None),
+            *(("earlier", digest) for digest in earlier),
         ]
         for name, value in ties:
             if value is not None:
@@ -177,22 +177,22 @@ def _starts(calls: list[Call], *, but: Call) -> Iterator[Point]:
 
 
 def _same_input(call: Call, index: _Index) -> Iterator[Call]:
-    for each in index.tied(call, "input", call.input_digest):
+    for each in index.tied(call, "input", call.written_input):
         if len({call.request.output_digest, each.request.output_digest} - {None}) < 2:
             yield each
 
 
 def _is_made_up_for(call: Call, end: Point, index: _Index, timeline: Timeline, *, consequential: bool) -> bool:
     """Returns whether a later call has replaced a bad one. A successor that is bad itself stands in its place."""
-    request = call.request
+    request, earlier = call.request, call.earlier_written_inputs
 
     def successors() -> Iterable[Call]:
         yield from _same_input(call, index)
-        yield from index.tied(call, "prefills", call.input_digest)
-        if request.prefilled and request.earlier_inputs and call.outcome.reason == Reason.TOKEN_LIMIT:
-            yield from index.tied(call, "prefills", request.earlier_inputs[-1])
+        yield from index.tied(call, "prefills", call.written_input)
+        if request.prefilled and earlier and call.outcome.reason == Reason.TOKEN_LIMIT:
+            yield from index.tied(call, "prefills", earlier[-1])
         if not consequential:
-            yield from index.tied(call, "earlier", call.input_digest)
+            yield from index.tied(call, "earlier", call.written_input)
             yield from index.tied(call, "conversation", request.conversation)
 
     # These name the call, so they came after it. But a provider may give the same id again.
@@ -213,7 +213,7 @@ def _lost_a_hedge(call: Call, index: _Index, timeline: Timeline) -> bool:
 
 def _first_try(call: Call, index: _Index) -> Call:
     """Returns the first attempt of a retried call. An SDK retries the loser of a hedge after the winner has ended."""
-    for earlier in index.tied(call, "input", call.input_digest) if call.request.attempt else ():
+    for earlier in index.tied(call, "input", call.written_input) if call.request.attempt else ():
         same = (earlier.request.fingerprint, earlier.request.host) == (call.request.fingerprint, call.request.host)
         is_before = earlier.started_at < call.started_at and earlier.request.attempt == call.request.attempt - 1
         if same and is_before and earlier.outcome.state in BAD_STATES:

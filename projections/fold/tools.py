@@ -1,6 +1,6 @@
 """Works out the status of each tool use. What settles a use may come later, and from another stream."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Final
 
@@ -258,7 +258,9 @@ def _settle_standing(uses: list[ToolUse], past: PastUses, verdicts: Verdicts, ti
     """
     by_operation: dict[tuple[str | None, str | None], list[ToolUse]] = {}
     written_by: dict[str, list[ToolUse]] = {}
+    of_operation: dict[str | None, list[ToolUse]] = {}
     for use in reversed(uses):
+        of_operation.setdefault(use.proposal.operation_id, []).append(use)
         by_operation.setdefault((use.proposal.operation_id, use.proposal.digest), []).append(use)
         if _has_written(use):
             written_by.setdefault(use.proposal.tool, []).append(use)
@@ -270,7 +272,11 @@ def _settle_standing(uses: list[ToolUse], past: PastUses, verdicts: Verdicts, ti
             others = written_by.get(proposal.tool, [])
         else:
             others = by_operation[proposal.operation_id, proposal.digest]
-        retired = () if use.status == ToolStatus.SUCCEEDED else past.like(proposal)  # No state rests on a success.
+        retired: Iterable[ToolUse] = (
+            () if use.status == ToolStatus.SUCCEEDED else past.like(proposal)
+        )  # No state rests on a success.
+        if use.closing and use.closing.dropped and proposal.operation_id:  # Another model words it in its own way.
+            others, retired = of_operation[proposal.operation_id], past.of_operation(proposal.operation_id)
         is_mere_read = proposal.access == Access.READ and use.status in (ToolStatus.REFUSED, ToolStatus.FAILED)
         # An ordinary run's request that turned out to have had no effect is judged as the model call that it is.
         use.standing = not (

@@ -44,7 +44,7 @@ from runfold.workflows.log_check import restore_from_log
 from runfold.workflows.nested_errors import is_from_inner_tool, note_handed_on
 from runfold.workflows.policy import Spent
 from runfold.workflows.reconciliation import ReconcileError, Reconciler, receipt_in
-from runfold.workflows.results import End, ToolResult
+from runfold.workflows.results import DROPPED, End, ToolResult
 
 MAX_RETRY_WAIT_S: Final = 60.0
 _FIRST_RETRY_WAIT_S: Final = 0.25
@@ -74,7 +74,8 @@ def name_of(kind: type[BaseException]) -> str:
 
 def close(event_writer: ToolEventWriter, result: ToolResult, approval: Approval | None = None) -> ToolResult:
     raised = None if result.exception is None else name_of(type(result.exception))
-    closing = Closing(how=result.status, error_type=result.error, exception=raised)
+    dropped = (result.error, result.message) == DROPPED or None
+    closing = Closing(how=result.status, error_type=result.error, exception=raised, dropped=dropped)
     event_writer.write(Kind.TOOL_CLOSED, Detail(closing=closing, approval=approval), result.message, result.exception)
     return result
 
@@ -183,6 +184,8 @@ class Execution:
         return End(ToolStatus.IN_DOUBT if self._open_attempt else ToolStatus.FAILED, code, message)
 
     def _close(self, end: End) -> ToolResult:
+        if end.error == "blocked" and self._is_dropped(end.message):
+            end = End(end.status, *DROPPED)
         output = self._reconciler.output if end.status == ToolStatus.SUCCEEDED else None
         result = ToolResult(
             tool=self._subject.tool,
@@ -205,6 +208,12 @@ class Execution:
             self._entry.mark_write_refused()
         self._tool_context.runtime.commit()
         return result
+
+    def _is_dropped(self, block: str) -> bool:
+        """Returns whether a model's write was refused for its bundle's sake, in a run that can move to another."""
+        movable = (each for each in self._entry.restrictions if each.pin_terms)
+        is_models_write = self._proposal.request is not None and self._subject.writes
+        return is_models_write and any(block == each.halted() or block.startswith(f"{each.scope} ") for each in movable)
 
     def _consult_projection(self) -> None:
         """Refuses a run that its projection shows to be stopped.

@@ -218,6 +218,8 @@ class Guard:
             return self._playback.use(proposal)
         self._tool_context.check_fit_for(contract)
         try:
+            if request is not None and contract.writes:
+                refusal = refusal or tool_requests.left_behind(self._tool_context, self._entry, request)
             proposal, conflict = OperationResolver(self._tool_context, self._entry, proposal, key).identify()
         except (DatabaseError, LogError) as error:
             use.operation_id, use.digest, use.amount = operation_id, arguments.digest, amount

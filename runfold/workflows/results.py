@@ -37,6 +37,11 @@ ERROR_CODES: Final = {
     "interrupted": "The caller was cancelled or interrupted.",
     "already_done": "The operation succeeded earlier, and its result was not kept.",
 }
+DROPPED: Final = (
+    "blocked",
+    "This call was not run, because the model was replaced. Nothing is wrong with it. Call it again if it is needed.",
+)
+"""The refusal of a write that a stopped bundle asked for, in a run that goes on with the stable one."""
 
 
 class End(Exception):

@@ -7,13 +7,14 @@ from typing import Any, Final
 from runfold.producers.recording.entry import OpenEntry
 from runfold.producers.recording.turns import Turn
 from runfold.projections.views.models import ToolRequestView
-from runfold.schemas import Kind
+from runfold.schemas import Kind, ToolStatus
 from runfold.workflows.arguments.signatures import Arguments
 from runfold.workflows.context import ToolContext
 from runfold.workflows.contracts import ToolContract
 from runfold.workflows.errors import WorkflowError
 from runfold.workflows.late_requests import late_requests
 from runfold.workflows.recorded_run import WAITING, RecordedRun
+from runfold.workflows.results import DROPPED
 
 Refusal = tuple[str, str] | None
 
@@ -80,6 +81,24 @@ def recorded(
                     raise WorkflowError(f"The arguments of {each.name} were not captured. Call the tool yourself.")
                 return each, _refusal(call.state)
     raise WorkflowError(f"The run {entry.owner.run_id!r} holds no tool request {request.id!r}.")
+
+
+def left_behind(tool_context: ToolContext, entry: OpenEntry, request: ToolRequestView) -> Refusal:
+    """Refuses a write that was asked for before the run left a stopped bundle, unless it has begun to run or wait."""
+    if not (stopped_at := max((each.stopped_at or 0 for each in entry.restrictions), default=0)):
+        return None
+    run = RecordedRun(tool_context, entry.owner.run_id)
+    if any(
+        use.request == request.id and (use.approval_id or use.status != ToolStatus.REFUSED) for use in run.view.tools
+    ):
+        return None
+    calls = (
+        call
+        for call in run.view.calls
+        for each in (*call.tool_requests, *call.approval_requests)
+        if each.id == request.id
+    )
+    return DROPPED if any(run.call(call).started_at < stopped_at for call in calls) else None
 
 
 def check_unchanged(

@@ -1,5 +1,6 @@
 """Reads what a request's body asks for besides the conversation. The APIs' names for these things do not collide."""
 
+import copy
 from typing import Any, Final
 
 from pydantic.alias_generators import to_snake
@@ -81,7 +82,8 @@ def capability_of(tool: Json) -> Capability | None:
 
 def functions_of(form: PortableForm, body: Json) -> list[Json]:
     """Returns the application's tools as `settings_of` does, whatever else the body holds."""
-    return [_function(each) for tool in objects(body.get("tools")) for each in form.functions_in(tool)]
+    tools = copy.deepcopy(objects(body.get("tools")))  # Their schemas are rewritten in place.
+    return [_function(each) for tool in tools for each in form.functions_in(tool)]
 
 
 def _tools(form: PortableForm, flat: Json, transcript: Transcript) -> Json:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Final, Literal, Self, get_args
 
 from runfold.log.records import LogError
+from runfold.producers.recording.clock import current_clock
 from runfold.producers.tap.playback import PlaybackError, PlaybackTransport
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
@@ -53,6 +54,7 @@ class Assignment(View):
     moved: MoveCause | None = None
     """Why the attached run has left the bundle that it began on."""
     moved_from: str | None = None
+    stopped_at: int | None = None
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
@@ -151,7 +153,8 @@ class Assigner:
     def move(self, run_id: str, held: Assignment, cause: MoveCause) -> Assignment:
         """Pins an attached run and its children to the stable bundle, unless another process has moved them first."""
         terms = {"attached": held.attached, "moved": held.moved or cause, "moved_from": held.version}
-        return self._pin_stable(run_id, run_id, held, **terms)
+        stopped_at = current_clock().now() if cause == "stopped" else held.stopped_at
+        return self._pin_stable(run_id, run_id, held, stopped_at=stopped_at, **terms)
 
     def successor(self, run_id: str) -> Assignment:
         """Pins the run that takes a read-only run's work over."""

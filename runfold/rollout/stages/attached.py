@@ -182,7 +182,7 @@ class Serving:
         self.hands_over = self._can_move and assignment.is_read_only
         """Whether it is a read-only canary, whose reply must not be used if it fails or wants a write."""
         restriction.scope, restriction.read_only = pin.scope, pin.read_only
-        restriction.pin_terms = pin.terms if self._can_move else ""
+        restriction.pin_terms, restriction.stopped_at = pin.terms if self._can_move else "", assignment.stopped_at
 
     @property
     def labels(self) -> dict[str, str]:

@@ -6,9 +6,11 @@ The HTTP request is patched, sent to another upstream or translated, and its rep
 import contextlib
 import functools
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import Any, Final, cast
 
 from runfold.producers.adapters import describe
+from runfold.producers.adapters.portable import offers
+from runfold.producers.adapters.portable.parts import FUNCTION_CALLS
 from runfold.producers.adapters.portable.settings import functions_of
 from runfold.producers.adapters.portable.translator import ReplyTranslator
 from runfold.producers.adapters.registry import APIS, conversation_form, portable_form
@@ -28,17 +30,16 @@ from runfold.rollout.portable.client import prepared
 from runfold.rollout.portable.request import Request, ToolSpec, UnsupportedError, refusing
 from runfold.rollout.stages.agreement import ASKED_LABEL, WANTED_LABEL, Writes, disagreement, writes_in
 from runfold.rollout.stages.assignment import FAULT_LABEL, Assignment
+from runfold.rollout.stages.attached import Serving
 from runfold.rollout.stages.state import BundleStoppedError
 from runfold.rollout.targets import Target, TargetError
 from runfold.run import Run, open_entry_of
 from runfold.schemas import Kind, Purpose, RunfoldError
 from runfold.schemas.vocabulary import BAD_STATES
+from runfold.workflows.guard import contracts_of
 from runfold.workflows.hosted.policy import hosted_policy_of, only_reads
 from runfold.workflows.hosted.read_only import is_harmless
 from runfold.workflows.tool_requests import requests_in
-
-if TYPE_CHECKING:
-    from runfold.rollout.stages.attached import Serving
 
 Built = tuple[OutgoingRequest, Destination, TranslatorFor | None]
 
@@ -50,7 +51,7 @@ own_instructions: Final = ContextVar[str | None]("runfold_own_instructions", def
 
 
 class BundleCalls:
-    def __init__(self, serving: "Serving") -> None:
+    def __init__(self, serving: Serving) -> None:
         self._serving = serving
 
     def admit(self, outgoing: OutgoingRequest) -> None:
@@ -69,7 +70,7 @@ class BundleCalls:
 
 
 class _ServedCall:
-    def __init__(self, serving: "Serving", entry: OpenEntry, call: Call) -> None:
+    def __init__(self, serving: Serving, entry: OpenEntry, call: Call) -> None:
         route = call.outgoing.route
         self._serving, self.entry, self.call, self.api = serving, entry, call, str(route.api)
         self.creates = route.purpose is Purpose.CREATE and not route.compaction
@@ -97,13 +98,15 @@ class _ServedCall:
         return cast(Bundle, self._serving.assigner.release_for(self.facts.model))
 
     def as_it_is(self) -> Attempt | None:
-        """Sends a call that has its bundle already. One with effects is known again by the application's own words."""
+        """Sends a call that has its bundle already. Its retry is known by the application's own words."""
         own, bundle, outgoing = own_instructions.get(), self._serving.bundle, self.call.outgoing
-        if not self.has_effects or (own is None and self._serving.assignment.attached):
+        if not (self.body and self._is_portable) or (own is None and self._serving.assignment.attached):
             return None
         said = portable_form(self.api).instructions_in(self.body) or ""
         if own is None and said != bundle.instructions_for(None):
             own = native.application_instructions(said, [bundle])
+        if said == (own or ""):
+            return None
         written = rewritten(
             outgoing, portable_form(self.api).with_instructions(self.body, said, own or "", is_body=True)
         )
@@ -115,12 +118,11 @@ class _ServedCall:
         assignment, bundle = serving.assignment, serving.bundle if built else self._release
         outgoing, destination, translator = built or (self.call.outgoing, self.call.destination, None)
         review = functools.partial(self._review, assignment, holds := self._holds(assignment))
-        is_watched = serving.shadow or assignment.moved or assignment.role == "shadow" or destination.upstream
+        is_watched = serving.shadow or assignment.moved or assignment.role != "stable" or destination.upstream
         sent = forwarded(outgoing, self.call.outgoing, replaces, is_final=not assignment.is_read_only)
         if holds == "nothing" and not is_watched:
             return Attempt(bundle.name, sent, destination, None)
-        gate = ReplyGate(outgoing, holds, review, translator, is_elsewhere=destination.upstream is not None)
-        return Attempt(bundle.name, sent, destination, gate)
+        return Attempt(bundle.name, sent, destination, ReplyGate(sent, holds, review, translator, destination.upstream))
 
     def _under_bundle(self) -> Built:
         serving, assignment, drift = self._serving, self._serving.assignment, self._serving.assigner.drift
@@ -142,7 +144,7 @@ class _ServedCall:
         """No kill reaches a tool that is not guarded, so the model's request for one waits for a look at the switch."""
         if assignment.role == "read_only":
             return "everything"
-        if not (self.body.get("tools") and (assignment.role == "canary" or self.entry.entry.proxied)):
+        if not (offers.may_offer_tools(self.body) and (assignment.role == "canary" or self.entry.entry.proxied)):
             return "nothing"
         return "tool_requests" if self.has_effects or assignment.role == "stable" else "tool_requests_and_head"
 
@@ -160,17 +162,41 @@ class _ServedCall:
             serving.label({prefix + name: tool for name, tool in writes.items()})
         has_failed = error is not None or turn.state in BAD_STATES
         is_unknown = not all(map(serving.entry.recorder_context.allowed_by, gate.unknown))
-        if assignment.role == "read_only" and (has_failed or writes or is_unknown):
-            serving.move_to_stable("failure" if has_failed or is_unknown else "write")
+        if fault := assignment.role != "stable" and not has_failed and self._fault_in(gate, reads):
+            serving.label({FAULT_LABEL: fault})
+        if assignment.role == "read_only" and (has_failed or writes or is_unknown or fault):
+            serving.move_to_stable("failure" if has_failed or is_unknown or fault else "write")
             return self.attempt(turn.stream_id)
-        if writes and holds != "nothing" and serving.assigner.is_stopped(serving.run_id, assignment):
+        is_partial = has_failed and error is None and gate.status < 300  # A caller may run a request that was cut.
+        if (writes or is_partial) and holds != "nothing" and serving.assigner.is_stopped(serving.run_id, assignment):
             serving.refresh()
             if gate.has_passed or self.has_effects or serving.assignment.version == assignment.version:
-                raise unretried(BundleStoppedError)("The reply asks for a write, and its bundle has been stopped.")
+                raise unretried(BundleStoppedError)("The reply may ask for a write, and its bundle has been stopped.")
             return self.attempt(turn.stream_id)
         if serving.shadow and not has_failed and self._may_mirror(serving.shadow):
             serving.start_shadow(functools.partial(self._mirror, writes), list(self.tools), is_async=False)
         return None
+
+    def _fault_in(self, gate: ReplyGate[Attempt], reads: set[str]) -> str | None:
+        """Returns what is wrong with a candidate's requests for tools, which no guard may ever see."""
+        for request in (each for each in requests_in(gate.turn) if each.type in FUNCTION_CALLS):
+            name, arguments = request.name or "", request.arguments
+            if not (offers.may_offer(self.body, name) or offers.may_offer(gate.body, name)):
+                return "it asked for a tool that was not offered"
+            if name in self.tools and not offers.fits(self.tools[name].parameters, arguments or {}):
+                return f"it asked for {name:.64} with arguments against the schema"
+            is_unguarded = name not in reads and name not in contracts_of(self._serving.tools)
+            if is_unguarded and offers.has_result(self.api, self._whole_body(), name, arguments):
+                return f"it asked for the same {name:.64} again after its result"
+        return None
+
+    def _whole_body(self) -> Json:
+        """Returns the body with the conversation that it continues, if the log holds that."""
+        with contextlib.suppress(UnsupportedError):
+            if self.facts.continues and conversation_form(self.api).links:
+                ledger = self._serving.attachment.log.ledger
+                return native.unchained(ledger, self.entry, self.api, self.body, None, []) or self.body
+        return self.body
 
     def _may_mirror(self, shadow: Assignment) -> bool:
         """The shadow has the terms of the assigned run, and a call may be that of a child with stricter ones."""

@@ -134,7 +134,7 @@ def _id_of(call: Call) -> str:
 
 
 def _input_of(call: Call) -> str | None:
-    return call.input_digest or call.request.fingerprint
+    return call.written_input or call.request.fingerprint
 
 
 def _is_plain(call: Call) -> bool:

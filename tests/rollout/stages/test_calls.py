@@ -235,7 +235,8 @@ def test_guarded_tools_run_from_a_translated_reply_and_after_a_read_only_run_has
     provider.script(asking, asking, Reply("Refunded."))
 
     with ledger.run("refunds", run_id="r", consequential=True, tools=[refund], **AGENT) as run:
-        reply = client.responses.create(model="old-model", input="Refund 1042")
+        offered = [refund.contract.render("openai.responses")]
+        reply = client.responses.create(model="old-model", input="Refund 1042", tools=offered)
         (request,) = run.tool_requests()
         assert (request.call_id, run.execute(request).is_error) == (reply.output[0].call_id, False)
         output = {"type": "function_call_output", "call_id": request.call_id, "output": "ok"}
