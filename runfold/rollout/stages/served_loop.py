@@ -14,6 +14,7 @@ from typing import Any, Final, cast
 
 from runfold.producers.adapters.portable.any_form import without_reasoning
 from runfold.producers.adapters.registry import APIS, portable_form
+from runfold.producers.adapters.wire.json_text import dump
 from runfold.producers.adapters.wire.shapes import Json
 from runfold.producers.recording.offered_tools import offers_in
 from runfold.projections.views.models import ToolRequestView
@@ -41,13 +42,13 @@ from runfold.workflows.loop.sdks import form_of
 from runfold.workflows.loop.steps import Ask, Emit, Step, Wait
 from runfold.workflows.loop.tool_runs import Stop
 from runfold.workflows.recorded_run import WAITING, RecordedRun
-from runfold.workflows.results import ToolResult
+from runfold.workflows.results import DROPPED, ToolResult
 
 _WITH_SYSTEM_MESSAGES: Final = (Api.OPENAI_CHAT, Api.OPENAI_RESPONSES)
 _FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
 """They may hold a key, which must not go to another address."""
-_NOT_RUN: Final = "It has not run. Call it again if it is needed."
-_DROPPED: Final = ToolResult(tool="", status=ToolStatus.REFUSED, output=_NOT_RUN, output_json="null", message=_NOT_RUN)
+_TOLD: Final = DROPPED[1]
+_UNRUN: Final = ToolResult(tool="", status=ToolStatus.REFUSED, output=_TOLD, output_json=dump(_TOLD), message=_TOLD)
 
 Comparison = Future[Writes | None]
 """The writes that the real run's turn wanted, once it has ended. None if it ended badly without any."""
@@ -252,7 +253,7 @@ class ServedConversation(Conversation):
         while rest := requests[len(results) :]:
             if rest[0] in writes and (yield Wait(functools.partial(self._is_dropped, rest[0]))):
                 if rest[0] is not writes[0]:
-                    return [*results, *(replace(_DROPPED, tool=each.name or "", request=each) for each in rest)], None
+                    return [*results, *(replace(_UNRUN, tool=each.name or "", request=each) for each in rest)], None
                 self._replaces = self._reply_id
                 return [], None
             reads = list(itertools.takewhile(lambda each: each not in writes, rest))

@@ -424,7 +424,7 @@ def test_a_kill_between_two_writes_of_one_reply_drops_the_second(chat_at, ledger
     monkeypatch.setattr(Run, "execute", then_killed)
     outcome = chat.say("Refund both.")
     assert (outcome.state, ledger.wait("t").state, shop.sends) == ("completed", "completed", 1)
-    assert "It has not run. Call it again if it is needed." in provider.requests[-1].json["input"][-1]["output"]
+    assert "This call was not run, because the model was replaced." in provider.requests[-1].json["input"][-1]["output"]
     assert (models(provider), len(ledger.wait("t").tools)) == (["new", "old"], 1)
 
 
