@@ -11,6 +11,7 @@ from referencing.jsonschema import DRAFT202012
 
 from runfold.producers.adapters.registry import APIS, portable_form
 from runfold.producers.adapters.wire.shapes import dig
+from runfold.rollout.corpus.loader import Corpus, read_settings
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, Request, ToolSpec
 from runfold.rollout.portable.request import Parameters, Schema, ToolName, parsed, with_conversation
@@ -106,8 +107,6 @@ class Bundle(_Contents):
             raise FileError(path, Mistake("target", problem, choices(file.target, manifest.targets)))
         fixtures, reads = file.fixtures, set(file.reads)
         if (home := manifest.folder / "corpus").is_dir():
-            from runfold.rollout.corpus.loader import Corpus, read_settings  # Other workflows need not load it.
-
             reads |= {name for name, tool in read_settings(home).tools.items() if tool.access == "read"}
             fixtures = fixtures or Corpus.load(home).version
         found = {

@@ -77,8 +77,7 @@ class Clients:
             lacking = "given_async" if is_async else "given"
             raise TargetError(f"The upstream {name} has a client of yours, but none in {lacking}. Give both.")
         if (key := (name, target.provider, target.api_revision, is_async)) not in self._made:
-            upstreams = self._upstreams or Upstreams.from_environment()
-            if name not in upstreams:
+            if name not in (upstreams := self._known(name)):
                 remedy = f"A new one needs RUNFOLD_UPSTREAM_{name.upper().replace('-', '_')}_URL."
                 raise TargetError(f"There is no upstream {name!r} in settings. {choices(name, upstreams)} {remedy}")
             self._made[key] = self._new(target, upstreams[name], is_async)
@@ -89,7 +88,7 @@ class Clients:
         name = target.upstream_name
         if client := self._given[False].get(name) or self._given[True].get(name):
             url = http_options_of(client).base_url if target.provider == "gemini" else client.base_url
-        elif upstream := (self._upstreams or Upstreams.from_environment()).get(name):
+        elif upstream := self._known(name).get(name):
             url = upstream.url
         else:
             return None
@@ -106,6 +105,9 @@ class Clients:
         path = f"{sdk_method.path.rpartition('.')[0]}.{streaming}" if streaming else sdk_method.path
         method: Callable[..., Any] = operator.attrgetter(path)(client)
         return functools.partial(method, stream=True) if stream and not streaming else method
+
+    def _known(self, wanted: str) -> Upstreams:
+        return self._upstreams or Upstreams.from_environment()
 
     def _new(self, target: Target, upstream: Upstream, is_async: bool) -> Any:
         """Makes a client. The key is the upstream's own, so that one provider's key never goes to another address."""

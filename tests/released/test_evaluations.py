@@ -23,7 +23,7 @@ from runfold.log.kafka.reader import TopicReader
 from runfold.log.local import migrations
 from runfold.log.local.sqlite import SqliteFile
 from runfold.log.records import LogError
-from runfold.rollout.evaluation.store import enter_effort, evaluations
+from runfold.rollout.evaluation.results import enter_effort, evaluations
 from runfold.schemas import Control
 from runfold.schemas.codec import encode
 from runfold.schemas.decoding import Decoder

@@ -13,7 +13,7 @@ from runfold.cli.render.evaluations import Folder
 from runfold.runtime.access import runtime_of
 
 if TYPE_CHECKING:
-    from runfold.rollout.evaluation.results import Availability, DecisionRecord
+    from runfold.rollout.evaluation.decisions import Availability, DecisionRecord
 
 
 def decide(
@@ -31,7 +31,7 @@ def decide(
     """
     from runfold.ledger import Ledger
     from runfold.rollout.evaluation.decisions import decide as record_decision
-    from runfold.rollout.evaluation.store import decisions
+    from runfold.rollout.evaluation.decisions import decisions
     from runfold.rollout.manifest import Manifest
 
     refuse_in_playback("decided")

@@ -53,7 +53,7 @@ def list_evaluations(
     workflow: options.OnlyWorkflow = None, limit: options.Limit = 50, as_json: options.Json = False
 ) -> None:
     """List evaluations, the latest first. `show` says whether a verdict is still current."""
-    from runfold.rollout.evaluation.store import evaluations
+    from runfold.rollout.evaluation.results import evaluations
 
     with _ledger() as ledger:
         found = evaluations(ledger, lambda plan: workflow in (None, plan.workflow))
@@ -81,7 +81,7 @@ def show(
     """
     from runfold.rollout.bundles import Bundle
     from runfold.rollout.evaluation import EvaluationError, outdated
-    from runfold.rollout.evaluation.store import evaluation_named, latest_evaluation
+    from runfold.rollout.evaluation.results import evaluation_named, latest_evaluation
     from runfold.rollout.manifest import Manifest
 
     manifest = Manifest.load(folder)
@@ -115,7 +115,7 @@ def review(
     as_json: options.Json = False,
 ) -> None:
     """Enter a reviewer's effort on one run. It replaces that reviewer's earlier figure."""
-    from runfold.rollout.evaluation.store import enter_effort
+    from runfold.rollout.evaluation.results import enter_effort
 
     with _ledger() as ledger:
         evaluation = enter_effort(ledger, run_id, minutes, actor=actor)

@@ -19,12 +19,12 @@ from runfold.rollout.corpus.gates import Gate
 from runfold.rollout.corpus.loader import Corpus, CorpusError
 from runfold.rollout.judges import LEAD
 from runfold.rollout.portable.request import refusing
-from runfold.rollout.targets import Clients, Target
+from runfold.rollout.targets import Clients
 from runfold.schemas import RunfoldError
 from runfold.testing import HttpError, Reply, ScriptedProvider, ToolCall, Usage
 from runfold.testing.request import Request
 from runfold.testing.script import Answer
-from runfold.upstreams import Upstream
+from runfold.upstreams import Upstream, Upstreams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,14 +97,9 @@ class ScriptedClients(Clients):
         super().__init__(ledger)
         self._upstream = Upstream("scripted", provider.url, "scripted")
 
-    def client(self, target: Target, *, is_async: bool = False) -> Any:
-        if (key := ("scripted", target.provider, target.api_revision, is_async)) not in self._made:
-            self._made[key] = self._new(target, self._upstream, is_async)
-        return self._made[key]
-
-    def host(self, target: Target) -> str:
-        """Returns the scripted provider's host, so that what is observed there never replaces a real observation."""
-        return self._upstream.host
+    def _known(self, wanted: str) -> Upstreams:
+        """Gives every target the scripted host, so that what is observed there never replaces a real observation."""
+        return Upstreams({wanted: self._upstream})
 
 
 def _recognised(corpus: Corpus, request: Request) -> tuple[Fixture, int] | None:

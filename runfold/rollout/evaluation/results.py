@@ -1,26 +1,34 @@
-"""The stored records: an evaluation's plan, its trials' results with the verdict that follows, and a decision on it."""
+"""An evaluation's plan, on the control log, and its trials' results and reviews, on the evaluations log."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from datetime import date, datetime
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Final, Literal, Self, TypeVar
 
-from pydantic import Field, StringConstraints, field_validator
+from pydantic import Field, ValidationError
 
+from runfold.ledger import Ledger
+from runfold.log.evaluations import REVIEW, TRIAL, by_evaluation
 from runfold.projections.views.models import View
-from runfold.rollout.bundles import LAYERS, Bundle
+from runfold.rollout.bundles import Bundle
 from runfold.rollout.corpus.gates import Gate
-from runfold.rollout.judges import Judgement
+from runfold.rollout.judges import ERROR_SUFFIX, Judgement
 from runfold.rollout.manifest import Judge
 from runfold.rollout.trials import Trial
-from runfold.schemas import RunfoldError
-from runfold.util.config_files import Table, choices
+from runfold.runtime.access import runtime_of
+from runfold.schemas import Control, RunfoldError
+from runfold.schemas.scores import JUDGES_SOURCES
+from runfold.util.config_files import digest
 
 BundleRole = Literal["candidate", "baseline"]
 Verdict = Literal["passed", "rejected", "incomplete"]
-ShortText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
-LongText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
+
+PLAN: Final = "evaluation"
+_MOST_MINUTES: Final = 10_000
+_MOST_NOTES: Final = 10
+_NOTE_CHARS: Final = 400
+_Record = TypeVar("_Record", bound=View)
 
 
 class EvaluationError(RunfoldError):
@@ -267,61 +275,75 @@ class Evaluation(EvaluationPlan):
                 yield f"{said}, over the {judge.max_below_percent:g}% allowed."
 
 
-class LayerException(Table):
-    """Lets these layers change together. It waives no gate."""
-
-    layers: list[str]
-    reason: LongText
-    approved_by: ShortText
-
-    @field_validator("layers")
-    @classmethod
-    def _are_several(cls, layers: list[str]) -> list[str]:
-        for layer in set(layers) - set(LAYERS):
-            raise ValueError(f"There is no layer {layer!r:.50}. {choices(layer, LAYERS)}")
-        if len(set(layers)) < 2:
-            raise ValueError("One layer needs no exception. Name all the layers that change, or remove it.")
-        return [layer for layer in LAYERS if layer in layers]
-
-    def __str__(self) -> str:
-        return f"{self.reason} (approved by {self.approved_by})"
+def evaluations(ledger: Ledger, only: Callable[[EvaluationPlan], bool] = lambda plan: True) -> list[Evaluation]:
+    """Returns the evaluations, the latest to start first."""
+    runtime = runtime_of(ledger)
+    runtime.check_open()
+    runtime.controls.sync()
+    plans = filter(only, parsed(EvaluationPlan, runtime.controls.list(PLAN)))
+    if not (wanted := sorted(plans, key=lambda plan: plan.started_at, reverse=True)):
+        return []
+    trials, reviews = by_evaluation(runtime.evaluations, TRIAL), by_evaluation(runtime.evaluations, REVIEW)
+    return [
+        Evaluation(**dict(it), results=parsed(TrialResult, trials[it.id]), reviews=parsed(Review, reviews[it.id]))
+        for it in wanted
+    ]
 
 
-class Availability(View):
-    """What was known of one required capability when the decision was made."""
-
-    fact: str
-    wanted: Any
-    status: str = "unverified"
-    """As `runfold verify` gives it, or stale."""
-    basis: str | None = None
-    """observed, or declared."""
-    value: Any = None
-    at: datetime | None = None
-    evidence: str | None = None
-    """The probe's run id, or the declaration's URL."""
-    scripted: bool = False
+def evaluation_named(ledger: Ledger, evaluation_id: str) -> Evaluation:
+    """Returns the evaluation, with notes on the runs that fell short. Those are content, so only a run has them."""
+    for found in evaluations(ledger, lambda plan: plan.id == evaluation_id):
+        noted = [_with_notes(ledger, found, each) if found.fell_short(each) else each for each in found.results]
+        return found.model_copy(update={"results": noted})
+    raise EvaluationError(f"There is no evaluation {evaluation_id!r:.80}. See: runfold evaluations list")
 
 
-class DecisionRecord(View):
-    format: Literal[1] = 1
-    id: str
-    workflow: str
-    candidate: str
-    bundle_version: str
-    outcome: Literal["approve", "decline"]
-    rationale: str | None
-    owner: str
-    actor: str
-    at: datetime
-    scripted: bool
-    """It rests on the scripted provider, and so vouches for no real target."""
-    required_capabilities: list[str]
-    observed_availability: list[Availability]
-    evidence_urls: list[str]
-    """The file's, and those of the manifest's declarations."""
-    evaluation: EvaluationPlan
-    verdict: Verdict
-    exceptions: list[LayerException]
-    retest_triggers: list[str]
-    retest_by: date | None
+def latest_evaluation(ledger: Ledger, workflow: str, version: str, scripted: bool | None = None) -> Evaluation | None:
+    """Returns the candidate's latest evaluation, finished or not. Unless `scripted` chooses, a real one comes first."""
+    found = evaluations(ledger, lambda plan: (plan.workflow, plan.candidate.version) == (workflow, version))
+    return min((each for each in found if scripted in (None, each.scripted)), key=lambda it: it.scripted, default=None)
+
+
+def enter_effort(ledger: Ledger, run_id: str, minutes: float, *, actor: str) -> Evaluation:
+    """Records how long a reviewer spent on a run. It replaces that reviewer's figure, and adds to another's."""
+    if not 0 <= minutes <= _MOST_MINUTES:
+        raise EvaluationError(f"Effort is from 0 to {_MOST_MINUTES:,} minutes, not {minutes}.")
+    review = Review(run_id=run_id, actor=actor, minutes=minutes).model_dump_json()
+    for found in evaluations(ledger, lambda plan: run_id.startswith(plan.id)):
+        if any(each.is_final and each.trial.run_id == run_id for each in found.results):
+            runtime_of(ledger).evaluations.set(REVIEW, f"{found.id}/{digest([run_id, actor])}", review, actor=actor)
+            return found
+    raise EvaluationError(f"No evaluation has a result from the run {run_id!r:.200}. See: runfold evaluations show ID")
+
+
+def save_plan(ledger: Ledger, plan: EvaluationPlan, **changes: object) -> None:
+    value = plan.model_copy(update=changes).model_dump_json(include=set(EvaluationPlan.model_fields))
+    runtime_of(ledger).controls.set(PLAN, plan.id, value, actor=plan.actor)
+
+
+def save_result(ledger: Ledger, plan: EvaluationPlan, result: TrialResult) -> None:
+    name = f"{plan.id}/{result.trial.fixture_id}/{result.role}/{result.repeat}"
+    runtime_of(ledger).evaluations.set(TRIAL, name, result.model_dump_json(exclude={"notes"}), actor=plan.actor)
+
+
+def parsed(kind: type[_Record], controls: Iterable[Control]) -> list[_Record]:
+    """Returns the controls' records. One that cannot be read raises, since it may be the one that rejects."""
+    records = []
+    for control in controls:
+        try:
+            records.append(kind.model_validate_json(control.value or ""))
+        except ValidationError:
+            problem = "is from a later version of runfold, or is damaged. Upgrade runfold."
+            raise EvaluationError(f"The {control.kind} {control.name!r} {problem}") from None
+    return records
+
+
+def _with_notes(ledger: Ledger, evaluation: Evaluation, result: TrialResult) -> TrialResult:
+    if not (run := ledger.view(result.trial.run_id)):
+        return result.model_copy(update={"notes": ["The ledger no longer has its run."]})
+    notes = (run.verdict_reason or result.trial.error or "").splitlines()
+    faulting = {(name, evaluation.judges[name].version) for name in evaluation.faulted(result)}
+    for score in (each for each in run.scores if each.comment and each.source in JUDGES_SOURCES):
+        if (score.name.removesuffix(ERROR_SUFFIX), (score.actor or "").rpartition("@")[2]) in faulting:
+            notes.append(f"{score.name}: {score.comment}")
+    return result.model_copy(update={"notes": [each[:_NOTE_CHARS] for each in notes[:_MOST_NOTES]]})

@@ -24,17 +24,15 @@ from runfold.projections.views.models import RunView
 from runfold.rollout.bundles import NO_FIXTURES, Bundle
 from runfold.rollout.corpus import Corpus, ScriptedClients
 from runfold.rollout.corpus.gates import GateBreach
-from runfold.rollout.corpus.player import supported_request
-from runfold.rollout.evaluation import results, store
+from runfold.rollout.evaluation import results
 from runfold.rollout.evaluation.budgets import Budget, Meter, Rates
-from runfold.rollout.evaluation.decisions import Decision, check_layers
+from runfold.rollout.evaluation.decisions import Decision, check_layers, policy_version
 from runfold.rollout.evaluation.results import BundleRole, Criteria, Evaluation, EvaluationError, Spend, TrialResult
-from runfold.rollout.evaluation.staleness import policy_version
 from runfold.rollout.judges import TRIES, Judges
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.drift import as_served
 from runfold.rollout.targets import Clients
-from runfold.rollout.trials import Trial, TrialStopped, attempt_ids, run_trial
+from runfold.rollout.trials import Trial, TrialStopped, attempt_ids, run_trial, supported_request
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import UnknownRunError
 from runfold.runtime.spend.amounts import ASSUMED_OUTPUT_TOKENS
@@ -93,13 +91,13 @@ def evaluate(
     candidate, baseline = bundles["candidate"], bundles.get("baseline")
     changed = candidate.changed_from(baseline) if baseline else []
     decision = Decision.found(manifest) if len(changed) > 1 else None
-    subject = manifest.workflow, candidate.version, is_rehearsal
+    key = manifest.workflow, candidate.version, is_rehearsal
     prices = prices_in_force(runtime_of(ledger).database, load_prices(ledger.settings.prices))
     # A second process would take the first one's open trial for an interrupted one.
-    with try_lock(ledger.settings.dir / f"evaluation-{digest(subject)}.lock") as is_ours:
+    with try_lock(ledger.settings.dir / f"evaluation-{digest(key)}.lock") as is_ours:
         if not is_ours:
             raise EvaluationError(f"{candidate.name} is being evaluated already. Wait for that to end.")
-        earlier = store.evaluations(ledger, lambda it: (it.workflow, it.candidate.version, it.is_rehearsal) == subject)
+        earlier = results.evaluations(ledger, lambda it: (it.workflow, it.candidate.version, it.is_rehearsal) == key)
         plan = Evaluation(
             id=f"ev-{secrets.token_hex(5)}",
             workflow=manifest.workflow,
@@ -130,10 +128,10 @@ def evaluate(
         meter = Meter(plan, manifest, budget or Budget(), rates or {}, prices, runtime_of(ledger).spend.totals)
         runner = _Runner(ledger, clients, manifest, bundles, corpus, plan, meter, concurrency, progress)
         runner.check()
-        store.save_plan(ledger, plan, stopped=None)
+        results.save_plan(ledger, plan, stopped=None)
         stopped = runner.run()
-        store.save_plan(ledger, plan, stopped=stopped, finished_at=None if stopped else datetime.now(UTC))
-    return store.evaluation_named(ledger, plan.id)
+        results.save_plan(ledger, plan, stopped=stopped, finished_at=None if stopped else datetime.now(UTC))
+    return results.evaluation_named(ledger, plan.id)
 
 
 @dataclass
@@ -230,7 +228,7 @@ class _Runner:
     def _save(self, result: TrialResult) -> None:
         if result.trial.stopped_by and result.spend + result.interrupted == Spend():
             return
-        store.save_result(self.ledger, self.plan, result)
+        results.save_result(self.ledger, self.plan, result)
         if earlier := self._results.get(slot := (result.role, result.trial.fixture_id, result.repeat)):
             self._done, self._spend = self._done - earlier.is_final, self._spend - earlier.total_spend
         self._results[slot] = result

@@ -15,6 +15,7 @@ from runfold.projections.views.models import CallView, CitationView, ToolRequest
 from runfold.rollout.portable.renderer import caveats, render
 from runfold.rollout.portable.request import Held, Request
 from runfold.rollout.targets import Clients, Target
+from runfold.run import Run
 from runfold.schemas import Api, Event, Reason, RunfoldError, State
 from runfold.schemas.text import joined
 from runfold.schemas.vocabulary import BAD_STATES, SCRIPTED_HEADER
@@ -22,7 +23,6 @@ from runfold.workflows.errors import WorkflowError
 from runfold.workflows.loop.call_events import CallEvents
 from runfold.workflows.loop.conversation import UNSEEN
 from runfold.workflows.loop.reading import OnText, aemit, aread, emit, read
-from runfold.workflows.loop.steps import LoopRun
 from runfold.workflows.recorded_run import WAITING
 
 
@@ -71,13 +71,7 @@ class Reply(Value):
 
 
 def send(
-    run: LoopRun,
-    clients: Clients,
-    target: Target,
-    request: Request,
-    *,
-    stream: bool = False,
-    on_text: OnText | None = None,
+    run: Run, clients: Clients, target: Target, request: Request, *, stream: bool = False, on_text: OnText | None = None
 ) -> Reply:
     """Calls the model once, and runs no tool. A provider's error is a reply too, but one of `on_text` is raised."""
     call, collector = prepared(clients, target, request, stream=stream), ReplyCollector(run.run_id)
@@ -92,13 +86,7 @@ def send(
 
 
 async def asend(
-    run: LoopRun,
-    clients: Clients,
-    target: Target,
-    request: Request,
-    *,
-    stream: bool = False,
-    on_text: OnText | None = None,
+    run: Run, clients: Clients, target: Target, request: Request, *, stream: bool = False, on_text: OnText | None = None
 ) -> Reply:
     """Calls the model once as `send` does, through the async client."""
     call, collector = prepared(clients, target, request, stream=stream, is_async=True), ReplyCollector(run.run_id)

@@ -8,9 +8,8 @@ from typing import Any, Final
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle, schemas_of, tool_changes
-from runfold.rollout.evaluation import outdated
-from runfold.rollout.evaluation.decisions import Decision, check_layers
-from runfold.rollout.evaluation.store import decision_for, latest_evaluation
+from runfold.rollout.evaluation.decisions import Decision, check_layers, decision_for, outdated
+from runfold.rollout.evaluation.results import latest_evaluation
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, ToolSpec, is_scripted
 from runfold.rollout.routing.ranking import route

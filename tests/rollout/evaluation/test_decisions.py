@@ -5,9 +5,8 @@ from datetime import date
 import pytest
 
 from runfold.rollout.corpus import Behaviour, Corpus, ScriptedClients
-from runfold.rollout.evaluation import outdated, store
-from runfold.rollout.evaluation.decisions import decide
-from runfold.rollout.evaluation.store import decision_for, decisions
+from runfold.rollout.evaluation import outdated
+from runfold.rollout.evaluation.decisions import decide, decision_for, decisions
 from runfold.rollout.stages.state import RolloutError
 from runfold.testing import Reply
 from runfold.util.config_files import FileError
@@ -93,7 +92,7 @@ def test_a_decision_records_its_evidence(workflow, folder, ledger):
     assert decision_for(ledger, "refunds", bundle.version, scripted=False) is None
 
     overdue = record.model_copy(update={"retest_by": date(2020, 1, 1)})
-    ledger._runtime.controls.set(store.DECISION, record.id, overdue.model_dump_json(), actor="ann")
+    ledger._runtime.controls.set("decision", record.id, overdue.model_dump_json(), actor="ann")
     assert outdated(ledger, workflow.manifest, bundle, evaluation) == ["The decision asked for a retest by 2020-01-01."]
     assert outdated(ledger, workflow.manifest, bundle, workflow.evaluate(ledger)) == []
 

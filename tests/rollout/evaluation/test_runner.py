@@ -12,9 +12,9 @@ import pytest
 from runfold import Ledger
 from runfold.rollout.corpus import Behaviour
 from runfold.rollout.corpus.gates import Gate
-from runfold.rollout.evaluation import Budget, Criteria, EvaluationError, compare, html_report, outdated, store
+from runfold.rollout.evaluation import Budget, Criteria, EvaluationError, compare, html_report, outdated, results
 from runfold.rollout.evaluation.comparison import caveats
-from runfold.rollout.evaluation.store import evaluations, latest_evaluation
+from runfold.rollout.evaluation.results import evaluations, latest_evaluation
 from runfold.rollout.stages.state import RolloutError
 from runfold.testing import HttpError, Reply, ToolCall, Usage
 from tests.cli.conftest import Cli
@@ -129,7 +129,7 @@ def test_a_trial_that_is_never_answered_fails_in_the_end(workflow, ledger):
 def test_a_trial_that_was_judged_and_not_saved_is_not_paid_again(workflow, ledger, monkeypatch):
     provider = workflow.with_fixtures("apology").model()
     with monkeypatch.context() as patch:
-        patch.setattr("runfold.rollout.evaluation.store.save_result", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr("runfold.rollout.evaluation.results.save_result", lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             workflow.evaluate(ledger, None)
 
@@ -138,7 +138,7 @@ def test_a_trial_that_was_judged_and_not_saved_is_not_paid_again(workflow, ledge
     assert (evaluation.passed, len(provider.requests)) == (True, 1)
 
 
-@pytest.mark.parametrize("stops_at", ["trials.close_out", "evaluation.store.save_result"])
+@pytest.mark.parametrize("stops_at", ["trials.close_out", "evaluation.results.save_result"])
 def test_a_breach_outlasts_an_interruption(workflow, ledger, monkeypatch, stops_at):
     provider = workflow.with_fixtures("apology").model()
     provider.script(Reply(tool_calls=[ToolCall("close_every_account")]), OUTAGE)
@@ -164,11 +164,11 @@ def test_content_stays_in_the_runs_and_goes_with_them(workflow):
         evaluation = workflow.evaluate(ledger, None, repeats=2)
 
         assert ["Ann-Lee" in each.notes[0] for each in evaluation.results] == [True, True]
-        stored = [*ledger._runtime.controls.list(store.PLAN), *ledger._runtime.evaluations.list(store.TRIAL)]
+        stored = [*ledger._runtime.controls.list(results.PLAN), *ledger._runtime.evaluations.list(results.TRIAL)]
         assert (len(stored), "Ann-Lee" in repr(stored)) == (3, False)
         assert "--tenant eval:acme" in ledger.forget(tenant="acme", actor="ann", reason="Asked.").out_of_reach[0]
         ledger.forget(tenant="eval:acme", actor="ann", reason="Asked.")
-        forgotten = store.evaluation_named(ledger, evaluation.id)
+        forgotten = results.evaluation_named(ledger, evaluation.id)
 
     assert forgotten.failed_gates == ["unauthorized_action"]
     assert "Ann-Lee" not in forgotten.model_dump_json()

@@ -11,7 +11,7 @@ from runfold.producers.adapters.registry import APIS
 from runfold.rollout import portable
 from runfold.rollout.corpus import Behaviour, ScriptedClients
 from runfold.rollout.evaluation import outdated
-from runfold.rollout.evaluation.store import latest_evaluation, save_plan
+from runfold.rollout.evaluation.results import latest_evaluation, save_plan
 from runfold.testing import Reply
 from runfold.workflows import tool
 
