@@ -108,8 +108,8 @@ class Assigner:
         return self.log.bundle(self.log.cached(), version)
 
     def releases(self) -> list[Bundle]:
-        """Returns the bundles that are or were stable."""
-        return [self.bundle(each.version) for each in self.log.cached().releases]
+        """Returns the bundles that are or were stable. An application may still name one that was rolled back."""
+        return list(map(self.bundle, self.log.cached().ever_stable))
 
     def release_for(self, model: object) -> Bundle | None:
         name = str(model).rpartition("/")[2]  # An SDK may add or drop a path.

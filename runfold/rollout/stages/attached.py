@@ -210,7 +210,8 @@ class Serving:
     @property
     def keeps_reasoning(self) -> bool:
         """Whether signed reasoning so far still holds. It is bound to its account and its instructions."""
-        bundles = self.bundles + (self.assigner.releases()[-1:] if self.assignment.role == "shadow" else [])
+        shadowed = [self.assigner.stable(self.run_id).version] if self.assignment.role == "shadow" else []
+        bundles = [*self.bundles, *map(self.assigner.bundle, shadowed)]
         same_api = (each for each in bundles if each.target.api == self.bundle.target.api)  # Else it is not carried.
         return len({(each.target.upstream_name, each.instructions_for("\0")) for each in same_api}) == 1
 

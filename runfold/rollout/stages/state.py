@@ -153,6 +153,7 @@ class RolloutState:
     """How many events have held."""
     releases: tuple[DeployedBundle, ...] = ()
     """The last is the stable one, and a rollback restores the one before."""
+    ever_stable: tuple[str, ...] = ()
     candidate: Candidate | None = None
     is_on: bool = True
     stopped: Mapping[str, str] = field(default_factory=dict)
@@ -211,7 +212,7 @@ def _applied(state: RolloutState, event: RolloutEvent) -> RolloutState:
             raise RolloutError("It holds no bundle.")
         case "adopt":
             require(stable is None, f"The workflow runs {state.name_of(stable)}. Another bundle needs `start`.")
-            return replace(state, bundles=bundles, releases=(DeployedBundle(version),))
+            return replace(state, bundles=bundles, releases=(DeployedBundle(version),), ever_stable=(version,))
         case "start":
             require(stable, "The workflow has no stable bundle. Name today's with: runfold rollout adopt")
             other = candidate and state.name_of(candidate.version)
@@ -238,7 +239,8 @@ def _applied(state: RolloutState, event: RolloutEvent) -> RolloutState:
         raise RolloutError(f"{name} is not the candidate.")
     if (candidate := _stepped(state, candidate, event)).stage != Stage.PROMOTED:
         return replace(state, candidate=candidate)
-    return replace(state, releases=(*state.releases, DeployedBundle(version, candidate.capabilities)), candidate=None)
+    releases = *state.releases, DeployedBundle(version, candidate.capabilities)
+    return replace(state, releases=releases, ever_stable=(*state.ever_stable, version), candidate=None)
 
 
 def _takes_risk_away(state: RolloutState, event: RolloutEvent) -> bool:

@@ -97,6 +97,18 @@ def models(provider):
     return [request.model[:3] for request in provider.requests]
 
 
+def test_a_rollback_holds_for_an_application_that_has_come_to_name_the_promoted_model(chat_at, ledger, provider):
+    chat, updated = chat_at("promoted", candidate="openai.responses"), {"model": "new-model"}
+    chat.say("Hello", more=updated)
+    chat.rollout.roll_back("new", **BY)
+
+    chat.say("Refund 900", more=updated)
+    with ledger.run("refunds", run_id="direct"):
+        Sdks(ledger, provider.url).openai.responses.create(input="Hello", **updated)
+
+    assert models(provider) == ["new", "old", "old", "old"]
+
+
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize(
     ("stage", "heard", "labels"),
