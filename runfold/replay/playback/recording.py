@@ -319,11 +319,12 @@ def served_in(runtime: Runtime, recording: Recording) -> list[dict[str, Any]]:
 
 
 def before_move(runtime: Runtime, run: RunView) -> RunView:
-    """Returns a run that has moved to the stable bundle, with only the model calls and tool uses from before that."""
+    """Returns a run that has moved to the stable bundle, with only the calls, uses and entries from before that."""
     facts = [fact for kind in (Kind.ENTRY_OPENED, Kind.LABELLED) for _, fact in runtime.reader(run.run_id).facts(kind)]
     at = to_datetime(min(fact.at for fact in facts if MOVED_LABEL in (fact.detail.labels or {})))
     calls, tools = [it for it in run.calls if it.started_at < at], [it for it in run.tools if it.started_at < at]
-    return run.model_copy(update={"calls": calls, "tools": tools})
+    entries = [it for it in run.entries if it.closed_at and it.closed_at < at]
+    return run.model_copy(update={"calls": calls, "tools": tools, "entries": entries})
 
 
 def _moved_after(runtime: Runtime, run_id: str, labels: dict[str, str]) -> int | None:

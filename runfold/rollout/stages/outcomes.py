@@ -1,12 +1,12 @@
-"""Tells how one of the candidate's runs went, and whose fault it is if it went badly."""
+"""Tells how one of the candidate's runs went, and whose fault it is if it went badly. An excuse covers one failure."""
 
 import bisect
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
+from itertools import chain, pairwise
 from typing import Final, Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -33,7 +33,8 @@ _NO_MODELS_DOING: Final = {
     cause: why
     for why, causes in {
         "it was cancelled": "owner_cancelled reader_left reader_cancelled interrupted CancelledError Cancelled "
-        "GeneratorExit BrokenPipeError ClientDisconnect WebSocketDisconnect",
+        "GeneratorExit BrokenPipeError ConnectionResetError ConnectionAbortedError ClientConnectionResetError "
+        "ClientDisconnect ClientDisconnected WebSocketDisconnect ConnectionClosedOK ConnectionClosedError",
         "its process ended": "expired writer_died KeyboardInterrupt SystemExit Terminated LedgerClosedError",
         "nobody approved its write": "approval_denied approval_expired own_approval",
         "it reached a spend cap": "spend_cap",
@@ -45,12 +46,12 @@ _NO_MODELS_DOING: Final = {
 """By a state's reason, a tool's error code or an exception's type."""
 _CANNOT_ASK: Final = ("UnsupportedError", "NotPortableError", "BundleError", "TargetError")
 _OUTAGES: Final = (Reason.CONNECTION_FAILED, Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.PROVIDER_ERROR)
-_NEIGHBOURS: Final = 20
+_NEIGHBOURS: Final = 40
 _PERIOD: Final = timedelta(hours=1)
 _G_BEYOND_CHANCE: Final = 11.0
 """Two sides with one rate of failure differ by so much, one way, once in 2,000 times."""
 
-_runs: Final = tables.runs.c
+_runs, _calls = tables.runs.c, tables.calls.c
 
 
 class Outcome(NamedTuple):
@@ -59,15 +60,14 @@ class Outcome(NamedTuple):
     cause: str | None = None
     """Of a fault that the stable side may have too."""
     at: datetime | None = None
-    """When the entry that had it began."""
     callers: tuple[str, ...] = ()
     """The run and those of its children that asked the candidate's model."""
+    has_spoken: bool = False
     basis: str = ""
     """What the id of a judge's score holds if it is of all that the candidate has said."""
 
 
 _SOUND, _PENDING = Outcome("sound"), Outcome("pending")
-ASKS_APPROVAL: Final = "it has spoken, and waits for an approval"
 _BOTH_FAILED: Final = Outcome("excused", "the stable bundle failed too")
 
 
@@ -76,9 +76,11 @@ def outcomes_of(runtime: Runtime, runs: Sequence[RunSummary], model: str) -> lis
     with runtime.database.reading() as db:
         found = sa.select(_runs.run_id, _runs.revision).where(among(db, _runs.run_id, list(map(twin_of, runs))))
         twins = {row.run_id: row.revision for row in db.execute(found)}
-    outcomes = [_read(runtime, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
-    shared = set(_shared(runtime.queries, runs[0].workflow, outcomes)) if runs else ()
-    return [_BOTH_FAILED if each in shared else each for each in outcomes]
+    read = [_read(runtime, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
+    shared = _shared(runtime.queries, runs[0].workflow, read) if runs else ()
+    excused = {fault: fault._replace(kind="excused", why=_BOTH_FAILED.why) for fault in shared}
+    weighed = ([excused.get(each, each) for each in findings] for findings in read)
+    return [min(findings, key=lambda each: (each.kind != "fault", each.kind != "excused")) for findings in weighed]
 
 
 def is_shadow(run: RunSummary) -> bool:
@@ -91,36 +93,37 @@ def twin_of(run: RunSummary) -> str:
 
 
 @functools.lru_cache(20_000)
-def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> Outcome:
-    queries, asked = runtime.queries, sa.select(tables.calls.c.run_id, tables.calls.c.requested_model).distinct()
+def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> list[Outcome]:
+    """Returns how the run ended, and then the fault of each of the candidate's turns that had one."""
+    queries, asked = runtime.queries, sa.select(_calls.run_id, _calls.requested_model).distinct()
     family = sa.select(_runs.run_id).where((_runs.run_id == run_id) | (_runs.parent_run_id == run_id))
     with queries.database.reading() as db:
-        calls = db.execute(asked.where(tables.calls.c.run_id.in_(family))).all()
-    callers = tuple(caller for caller, requested in calls if is_among(requested, model))
+        callers = tuple(id for id, its in db.execute(asked.where(_calls.run_id.in_(family))) if is_among(its, model))
     if (run := queries.view(run_id)) is None:
-        return _PENDING
-    basis = basis_of(as_the_candidate_left_it(runtime, run) if MOVED_LABEL in run.labels else run)
-    if (outcome := _by_labels(run)) is None:
-        twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
-        outcome = _by_ending(run, twin, model, callers)
-        if outcome.kind != "fault" and not (twin and twin.state in WORKING) and (spoiled := _spoiled_turn(run, model)):
-            outcome = _BOTH_FAILED if twin and _trouble_of(twin) == spoiled.cause else spoiled
-    return Outcome("idle") if outcome == _SOUND and not callers else outcome._replace(callers=callers, basis=basis)
+        return [_PENDING]
+    own = as_the_candidate_left_it(runtime, run) if MOVED_LABEL in run.labels else run
+    twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
+    ending = _by_labels(run, own) or _by_ending(run, twin, model, callers)
+    found = [Outcome("idle") if ending == _SOUND and not callers else ending]
+    if twin.state not in WORKING if twin else not is_shadow(run):  # The stable bundle may yet fail alike.
+        found += _turn_faults(own, model)
+    theirs = {cause for cause, _ in _troubles_of(queries, twin.run_id, twin.revision)} if twin else ()
+    found, basis = [_BOTH_FAILED if each.cause in theirs else each for each in found], basis_of(own)
+    has_spoken = any(call.text and is_among(call.requested_model, model) for call in own.calls)
+    return [each._replace(callers=callers, has_spoken=has_spoken, basis=basis) for each in found]
 
 
-def _by_labels(run: RunView) -> Outcome | None:
+def _by_labels(run: RunView, own: RunView) -> Outcome | None:
     if fault := run.labels.get(FAULT_LABEL):
         return Outcome("fault", fault)
     if (moved := run.labels.get(MOVED_LABEL)) in ("unsupported", "stopped"):
         return Outcome("excused", f"it moved to the stable bundle ({moved})")
     if moved and run.state not in WORKING:
-        return _by_wanted_writes(run, run) if moved == "write" else _failed_over(run)
+        return _by_wanted_writes(run, run) if moved == "write" else _failed_over(run, run.calls[len(own.calls) :])
     return _PENDING if moved else None
 
 
 def _by_ending(run: RunView, twin: RunView | None, model: str, callers: Collection[str]) -> Outcome:
-    if run.state == State.WAITING_FOR_APPROVAL and any(call.text for call in run.calls):
-        return Outcome("pending", ASKS_APPROVAL)
     if run.state in IN_FLIGHT and run.reason != Reason.APPROVAL_EXPIRED:
         goes_on = not is_shadow(run) and run.state in WORKING and len(run.entries) > 1 and not run.bad_calls
         return _SOUND if goes_on and not any(each.error for each in run.entries) else _PENDING
@@ -130,7 +133,7 @@ def _by_ending(run: RunView, twin: RunView | None, model: str, callers: Collecti
     raised = {each.error.type for each in run.entries if each.standing and each.error}
     refused = run.reason == Reason.WRITE_DENIED or (run.reason, raised) == (Reason.ENTRY_RAISED, {"ToolRefusedError"})
     if run.state != State.COMPLETED and not (held and refused):
-        return _failed(run, twin, model, callers)
+        return _failed(run, model, callers)
     if any(use.operation_id is None for use in held):  # Nothing of the candidate's was seen after that.
         return Outcome("fault", "a request of its own was held back, so it shows nothing")
     if twin is None or ATTACHED_LABEL in run.labels:  # An attached run's process compared the two, turn by turn.
@@ -154,9 +157,9 @@ def _is_empty(call: CallView) -> bool:
     return call.state == State.COMPLETED and is_blank and not (acts or has_media)
 
 
-def _spoiled_turn(run: RunView, model: str | None) -> Outcome | None:
-    """Returns the fault of a turn that the run's state hides: it got an empty reply, or failed and was made up for."""
-    retried = {call.id for call, following in itertools.pairwise(run.calls) if following.attempt}
+def _turn_faults(run: RunView, model: str | None) -> Iterator[Outcome]:
+    """Yields a fault for each turn that got an empty reply or failed, whatever the run's state makes of it."""
+    retried = {call.id for call, following in pairwise(run.calls) if following.attempt}
     troubled = sorted(use.started_at for use in run.tools if use.approval_id or use.status != ToolStatus.SUCCEEDED)
     in_order = sorted(run.calls, key=(start := operator.attrgetter("started_at")))
     for entry in run.entries:
@@ -164,21 +167,23 @@ def _spoiled_turn(run: RunView, model: str | None) -> Outcome | None:
         calls = in_order[bisect.bisect_left(in_order, began, key=start) : bisect.bisect(in_order, ended, key=start)]
         last = next((each for each in reversed(calls) if model is None or is_among(each.requested_model, model)), None)
         if last and _is_empty(last):
-            return Outcome("fault", "a turn ended with an empty reply", "an empty reply", began)
-        if last and _is_bad(last) and not last.standing and last.id not in retried:
+            yield Outcome("fault", "a turn ended with an empty reply", "an empty reply", last.started_at)
+        elif last and _is_bad(last) and last.id not in retried:
             cause = _cause_of_call(last)
-        elif last and entry.error and not entry.standing and not any(map(_is_bad, calls)):
+        elif entry.error and not any(map(_is_bad, calls)):
             is_a_tools = bisect.bisect_left(troubled, began) < bisect.bisect(troubled, ended)  # As when it must wait.
-            cause = None if is_a_tools else entry.error.type
-        if cause and cause not in _NO_MODELS_DOING:
-            return Outcome("fault", f"an earlier turn failed after {cause}", cause, began)
-    return None
+            was_cancelled = run.reason == Reason.OWNER_CANCELLED and entry is run.entries[-1]
+            cause = None if is_a_tools or was_cancelled else entry.error.type
+        if last and cause and cause not in _NO_MODELS_DOING:
+            yield Outcome("fault", f"an earlier turn failed after {cause}", cause, last.started_at)
 
 
-def _trouble_of(stable: RunView) -> str | None:
-    if stable.state in BAD_STATES:
-        return _cause_of(stable)
-    return spoiled.cause if (spoiled := _spoiled_turn(stable, None)) else None
+@functools.lru_cache(20_000)
+def _troubles_of(queries: Queries, run_id: str, _revision: int) -> list[tuple[str | None, datetime | None]]:
+    if (stable := queries.view(run_id)) is None:
+        return []
+    ending = [(_cause_of(stable), stable.updated_at)] if stable.state in BAD_STATES else []
+    return [*ending, *((each.cause, each.at) for each in _turn_faults(stable, None))]
 
 
 def _cause_of(run: RunView) -> str:
@@ -202,31 +207,28 @@ def _cause_of_call(call: CallView) -> str:
     return f"HTTP {status}" if call.reason == Reason.HTTP_ERROR else call.reason or call.state
 
 
-def _failed(run: RunView, twin: RunView | None, model: str, callers: Collection[str]) -> Outcome:
+def _failed(run: RunView, model: str, callers: Collection[str]) -> Outcome:
     cause, bad = _cause_of(run), [call for call in run.calls if call.standing and _is_bad(call)]
     entry = next((each for each in reversed(run.entries) if each.standing and each.error), None)
     at = max((each.opened_at for each in ([entry] if entry else run.entries)), default=run.started_at)
     if why := _NO_MODELS_DOING.get(cause):
         return Outcome("excused", why)
-    if twin and _trouble_of(twin) == cause:
-        return _BOTH_FAILED
     if cause.startswith(("an outage", "HTTP ")) and not any(is_among(call.requested_model, model) for call in bad):
         return Outcome("excused", "a call to another model failed")
-    was_asked = set(callers) - {run.run_id} or any(
-        call.started_at >= at and is_among(call.requested_model, model) for call in run.calls
-    )
+    asked = (call.requested_model for call in run.calls if call.started_at >= at)
+    was_asked = set(callers) - {run.run_id} or any(is_among(each, model) for each in asked)
     is_only_raised = entry and entry.error and entry.error.type == cause
     if cause not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
         return Outcome("excused", "it failed before it called the model")
     behind = f" after {cause}" if run.reason == Reason.ENTRY_RAISED else ""
-    return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, at)
+    return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, bad[-1].started_at if bad else at)
 
 
-def _failed_over(run: RunView) -> Outcome:
+def _failed_over(run: RunView, since: Sequence[CallView]) -> Outcome:
     """Judges a run that moved to the stable bundle, because the candidate had failed in it."""
-    if run.state == State.FAILED and run.bad_calls != 1:
+    if run.state == State.FAILED and run.bad_calls != 1 and not any(c.state == State.COMPLETED for c in since):
         return _BOTH_FAILED
-    call = next((each for each in run.calls if each.state in BAD_STATES), None)
+    call = next(filter(_is_bad, run.calls), None)
     cause, at = (_cause_of_call(call), call.started_at) if call else (None, None)
     if cause and (why := _NO_MODELS_DOING.get(cause)):
         return Outcome("excused", why)
@@ -245,29 +247,27 @@ def _writes(run: RunView) -> Writes:
     return {f"{use.operation_id}/{use.asked_amount}": use.tool for use in writes}
 
 
-def _shared(queries: Queries, workflow: str | None, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+def _shared(queries: Queries, workflow: str | None, runs: Sequence[list[Outcome]]) -> Iterator[Outcome]:
     """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
-    ended = sum(each.kind in ("sound", "fault") for each in outcomes)
-    for cause in {each.cause for each in outcomes if each.cause}:
-        faults = [(f, _stable_around(queries, workflow, f.at)) for f in outcomes if f.cause == cause and f.at]
-        stable = {run_id: its for _, around in faults for run_id, its in around.items()}
-        if not is_clearly_more(len(faults), ended, list(stable.values()).count(cause), len(stable)):
-            yield from (fault for fault, around in faults if cause in around.values())
+    ended = sum(any(each.kind in ("sound", "fault") for each in run) for run in runs)
+    for cause in {each.cause for run in runs for each in run if each.cause}:
+        faults = {f: _stable_at(queries, workflow, cause, f.at) for f in chain(*runs) if f.cause == cause and f.at}
+        bad = sum(any(each in faults for each in run) for run in runs)
+        alike = {run_id for around in faults.values() for run_id, has_it in around.items() if has_it}
+        if not is_clearly_more(bad, ended, len(alike), len(set(chain(*faults.values())))):
+            yield from (fault for fault, around in faults.items() if any(around.values()))
 
 
-def _stable_around(queries: Queries, workflow: str | None, at: datetime) -> dict[str, str | None]:
-    stable = sa.select(_runs.run_id, _runs.revision).filter_by(workflow=workflow).limit(_NEIGHBOURS)
-    stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state + "" != State.IN_PROGRESS)
-    before = stable.where(_runs.started_at.between(at - _PERIOD, at)).order_by(_runs.started_at.desc())
-    after = stable.where(_runs.started_at.between(at, at + _PERIOD)).order_by(_runs.started_at)
+def _stable_at(queries: Queries, workflow: str | None, cause: str, at: datetime) -> dict[str, bool]:
+    """Returns, for each stable run that called a model about then, whether it had that trouble about then."""
+    stable = sa.select(_runs.run_id, _runs.revision).where(_calls.run_id == _runs.run_id, _calls.workflow == workflow)
+    stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state != State.IN_PROGRESS)
+    before = stable.where(_calls.started_at.between(at - _PERIOD, at)).order_by(_calls.started_at.desc())
+    after = stable.where(_calls.started_at.between(at, at + _PERIOD)).order_by(_calls.started_at)
     with queries.database.reading() as db:
-        rows = [*db.execute(before), *db.execute(after)]
-    return {id: _read_trouble(queries, id, revision) for id, revision in rows}
-
-
-@functools.lru_cache(20_000)
-def _read_trouble(queries: Queries, run_id: str, _revision: int) -> str | None:
-    return _trouble_of(run) if (run := queries.view(run_id)) else None
+        rows = [*db.execute(before.limit(_NEIGHBOURS)), *db.execute(after.limit(_NEIGHBOURS))]
+    found = {id: _troubles_of(queries, id, revision) for id, revision in rows}
+    return {id: any(c == cause and t and abs(t - at) <= _PERIOD for c, t in its) for id, its in found.items()}
 
 
 def is_clearly_more(bad: int, runs: int, stable_bad: int, stable_runs: int) -> bool:

@@ -19,7 +19,7 @@ from runfold.projections.views.queries import rows_of
 from runfold.projections.views.sides import Side, side_of
 from runfold.rollout.stages.assignment import STEP_LABEL
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.outcomes import ASKS_APPROVAL, Outcome, is_clearly_more, is_shadow, outcomes_of, twin_of
+from runfold.rollout.stages.outcomes import Outcome, is_clearly_more, is_shadow, outcomes_of, twin_of
 from runfold.rollout.stages.state import Candidate, ScoreBar, Stage, Step, TrafficCriteria
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Reason, State
@@ -136,9 +136,9 @@ def judged_runs(
 
 def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row[Any]]) -> JudgedRun:
     """Returns the run as its scores leave it. They can give it a fault or hold it back, and never clear one."""
-    marks, errors = {}, dict[str, str]()
-    has_moved = MOVED_LABEL in run.labels
-    is_to_be_scored = outcome.kind in ("sound", "excused" if has_moved else None) or outcome.why == ASKS_APPROVAL
+    marks, errors, has_moved = {}, dict[str, str](), MOVED_LABEL in run.labels
+    is_open = outcome.kind == "excused" or (outcome.kind == "pending" and not is_shadow(run))  # A pair needs both.
+    is_to_be_scored = outcome.kind == "sound" or (is_open and outcome.has_spoken)
     for bar in (each for each in bars if outcome.callers and each.applies(to_shadow=is_shadow(run))):
         if has_moved and not bar.judge:  # Feedback may be about the stable bundle's words.
             continue

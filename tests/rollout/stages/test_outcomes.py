@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -13,6 +14,7 @@ from runfold.ops.scores import draft_of, give_score
 from runfold.projections.store.writer import Store
 from runfold.rollout import ScoreBar
 from runfold.rollout.portable import UnsupportedError
+from runfold.rollout.stages import outcomes
 from runfold.rollout.stages import traffic as traffic_module
 from runfold.rollout.stages.outcomes import is_clearly_more
 from runfold.rollout.stages.traffic import traffic_of
@@ -289,3 +291,64 @@ def test_feedback_has_an_allowance_and_a_least_count_and_clears_no_fault(traffic
     for run_id in "bdefghi":
         ledger.score(run_id, "thumbs", "down")
     assert canary.rollout.watcher.look().evidence["stop"]["name"] == "thumbs"
+
+
+def test_an_excuse_covers_only_its_own_failure(traffic, ledger, provider, refund):
+    canary = traffic()
+    canary.serve("denied", lambda _: refund("1", 9000))
+    ledger.approvals.deny(ledger.wait("denied").tools[0].approval_id, **BY)
+    canary.serve("denied", lambda _: refund("1", 9000))
+    canary.serve("denied", raises=KeyError())
+    canary.serve("cancelled", status=404)
+    canary.serve("cancelled", lambda session: session.run.cancel("No longer needed."), asks=False)
+    for run_id in ("empty-first", "empty-last", "outage"):
+        for is_empty in {"empty-first": (True, False), "empty-last": (False, True), "outage": (False,)}[run_id]:
+            provider.script(Reply("") if is_empty else HttpError(503))
+            canary.serve(run_id)
+    with canary.on_stable():
+        canary.serve(status=503)
+
+    report = canary.report()
+    assert report.excused == {"outage": "the stable bundle failed too"}
+    assert sorted(report.faults) == ["cancelled", "denied", "empty-first", "empty-last"]
+
+
+def test_a_hand_over_hides_no_earlier_turn_and_adds_none_of_the_stable_bundles(at, ledger, provider, refund):
+    provider.responder, rollout, chat = respond, at("read_only").attach(), Chat(ledger, provider, [refund])
+    provider.script(Reply(""))
+    for run_id in ("empty", "sound"):
+        chat.say("Hello", run_id)
+        chat.say("Refund 900", run_id)
+    provider.script(HttpError(400))
+    chat.say("Hello", "failed")
+    provider.script(Reply(""), HttpError(400), HttpError(400))
+    chat.say("News?", "sound")
+    for _ in range(2):
+        with pytest.raises(openai.BadRequestError):
+            chat.say("News?", "failed")
+
+    report = rollout.status().traffic
+    assert (report.sound, sorted(report.faults)) == (["sound"], ["empty", "failed"])
+
+
+def test_an_outage_is_compared_with_the_stable_runs_that_were_active_then(traffic, monkeypatch):
+    monkeypatch.setattr(outcomes, "_NEIGHBOURS", 2)
+    canary = traffic()
+    with canary.on_stable():
+        for run_id in ("old", "newer", "newest"):
+            canary.serve(run_id)
+    canary.serve("t", status=503)
+    assert list(canary.report().faults) == ["t"]
+    canary.serve("old", status=503)
+    assert list(canary.report().excused) == ["t"]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_reader_that_leaves_is_no_fault_and_one_that_crashes_is(at, ledger, provider, refund, streams):
+    provider.responder, rollout, chat = respond, at("canary").attach(), Chat(ledger, provider, [refund])
+    for run_id, error in {"left": ConnectionResetError, "back": ConnectionAbortedError, "crashed": ValueError}.items():
+        with pytest.raises(error):
+            chat.say("Hello", run_id, {"stream": streams, "on_text": Mock(side_effect=error)})
+    chat.say("News?", "back")
+    report = rollout.status().traffic
+    assert (list(report.faults), "left" in report.excused) == (["crashed"], True)

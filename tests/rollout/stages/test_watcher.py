@@ -277,6 +277,28 @@ def test_a_run_that_waits_for_an_approval_is_judged_on_what_it_has_said(judged, 
     assert (traffic.faults, traffic.pending) == ({"0": "it fails polite"}, 2)
 
 
+def test_what_the_candidate_said_is_judged_however_the_run_ends(judged, ledger, provider, refund):
+    rollout, chat = judged("canary")[0].attach(), Chat(ledger, provider, [refund])
+
+    def say(run_id, answer, cents=None, **more):
+        calls = [ToolCall("refund", {"order": run_id, "cents": cents})] if cents else []
+        provider.script(Reply(answer, tool_calls=calls))
+        return chat.say("Hello", run_id, more)
+
+    for run_id, answer in {"before": "You idiot.", "after": "Wait.", "polite": "Wait.", "silent": ()}.items():
+        ledger.approvals.deny(say(run_id, answer, 9000).waiting_on.approval_id, **BY)
+    say("after", "You idiot.")
+    say("limit", "You idiot.", 900, max_turns=1)
+    say("left", "You idiot.")
+    with pytest.raises(KeyError), ledger.run("refunds", run_id="left", **AGENT):
+        raise KeyError
+
+    assert rollout.watcher.judge() == 5
+    traffic = rollout.status().traffic
+    assert traffic.faults == dict.fromkeys(["before", "after", "limit", "left"], "it fails polite")
+    assert (sorted(traffic.excused), traffic.scores[0].errors) == (["polite", "silent"], {})
+
+
 def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
     monkeypatch.setattr(sys, "judge_may_go", threading.Event(), raising=False)
     rollout, say = judged("canary", "--max-fault-percent", "0", watch=True)
