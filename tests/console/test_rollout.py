@@ -73,7 +73,7 @@ def test_an_operator_finds_a_rude_shadow_and_kills_the_canary(world, browse):
     button(page, "Kill new").press("Enter")
     expect(page.get_by_role("dialog")).to_contain_text(world.rollout.status().candidate.version)
     confirm(page, "Kill new", "It is rude.")
-    expect(page.get_by_role("note")).to_contain_text("new is killed")
+    expect(page.get_by_role("note").filter(has_text="new is killed")).to_be_visible()
     expect(button(page, "Kill new")).to_have_count(0)
     last = world.rollout.history()[-1]
     assert (last.act, last.actor, last.reason) == ("kill", "bea", "It is rude.")
@@ -83,8 +83,9 @@ def test_an_operator_finds_a_rude_shadow_and_kills_the_canary(world, browse):
         world.ask(2, tenant, tools=[track])
     world.judge()
     assert world.rollout.watcher.look()
-    expect(page.get_by_role("note")).to_contain_text("Automatically rolled back new")
-    expect(page.get_by_role("note")).to_contain_text("Too many faults")
+    told = page.get_by_role("note").filter(has_text="Automatically rolled back new")
+    expect(told).to_contain_text("Too many faults")
+    expect(page.get_by_role("note")).to_have_count(1)  # The database has the stop too.
     expect(page.get_by_role("list", name="Faults by cause").get_by_role("listitem")).to_have_text(
         "it fails politelatest4"
     )

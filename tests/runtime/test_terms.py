@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from runfold import Ledger
 from runfold.log.records import EventBatch, RunKey
-from runfold.producers.recording.entry import Restriction
 from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.offered_tools import OfferedTool
 from runfold.projections.store.database import DatabaseError
@@ -19,6 +18,7 @@ from runfold.schemas.names import InvalidNameError
 from runfold.testing import Reply, render
 from runfold.workflows import HostedPolicy
 from runfold.workflows.hosted.terms import policy_for, rules_of
+from tests.restricted import as_read_only
 from tests.sdks import Sdks
 from tests.server.serving import client_of, serving
 
@@ -190,8 +190,7 @@ def test_an_ordinary_run_goes_on_beside_a_silent_database(monkeypatch):
 def test_a_gateway_on_another_machine_keeps_to_the_headers(tmp_path, provider, terms):
     with Ledger(**STRICT[terms]) as first:
         run = first.run("clinic", hosted=HostedPolicy(mcp_servers=["https://a.org/mcp"]))
-        set_entry_options(run, EntryOptions(restriction=Restriction("shadow", read_only=True)))
-        with run:
+        with as_read_only(run):
             headers = run.headers()
     writer = {"type": "mcp", "server_label": "a", "server_url": "https://a.org/mcp", "require_approval": "never"}
     provider.script(Reply(PRIVATE))

@@ -35,9 +35,10 @@ def as_error_of(create: Callable[..., Any], error: Exception) -> Exception:
     made: Exception = error
     if status is not None:
         made = resource._client._make_status_error(str(error), body=body, response=response)  # type: ignore[union-attr]
+    elif "Timeout" in type(error).__name__:  # Google's timeout between continuations has no request.
+        made = sys.modules[own].APITimeoutError(request=getattr(error, "request", None))
     elif request := getattr(error, "request", None):
-        name = "APITimeoutError" if "Timeout" in type(error).__name__ else "APIConnectionError"
-        made = getattr(sys.modules[own], name)(request=request)
+        made = sys.modules[own].APIConnectionError(request=request)
     return made
 
 

@@ -46,7 +46,7 @@ def test_a_worker_commits_group_offsets_leaves_nothing_behind_and_a_new_database
     assert [line.split()[3] for line in worker.log.splitlines()] == ["Joining", "Folding", "Stopped."]
     assert list(worker.cwd.iterdir()) == []
     topics = admin(settings, lambda client: client.list_topics())
-    assert sum(settings.topic_prefix in name for name in topics) == 6
+    assert sum(settings.topic_prefix in name for name in topics) == 7
     assert not any("leader" in name for name in topics)
 
     with infra.fresh_database(postgres_server) as url, Ledger(changed(settings, database_url=url)) as ledger:

@@ -17,9 +17,8 @@ import pytest
 
 from runfold import carry
 from runfold.producers.context import threads
-from runfold.producers.recording.entry import Restriction
-from runfold.run import EntryOptions, set_entry_options
 from runfold.workflows import HostedPolicy, HostedToolError, ToolRefusedError, WorkflowError, current_operation
+from tests.restricted import as_read_only
 
 AGENT = {"tenant": "west", "principal": "agent"}
 
@@ -108,9 +107,7 @@ def consumer():
 
 
 def read_only(ledger, run_id):
-    run = ledger.run("w", run_id=run_id, **AGENT)
-    set_entry_options(run, EntryOptions(restriction=Restriction("bundle", read_only=True)))
-    return run
+    return as_read_only(ledger.run("w", run_id=run_id, **AGENT))
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -11,11 +11,10 @@ import zstandard
 
 from runfold.producers.errors import HostedToolError
 from runfold.producers.recording.compression import MAX_BODY_BYTES, BodyTooLargeError, decompressed
-from runfold.producers.recording.entry import Restriction
-from runfold.run import EntryOptions, set_entry_options
 from runfold.schemas import Kind
 from runfold.testing import HttpError, Reply
 from runfold.workflows import HostedPolicy
+from tests.restricted import as_read_only
 from tests.sdks import logged, stored_bytes
 from tests.server.serving import client_of, serving
 
@@ -110,8 +109,7 @@ def test_nor_does_a_run_under_a_hosted_policy_or_a_shadow_but_an_ordinary_one_do
         name, body = UNREADABLE[cause]
         ledger.http_client().post(provider.url + PATH, content=body, headers={"content-encoding": name})
 
-    shadow = ledger.run("w")
-    set_entry_options(shadow, EntryOptions(restriction=Restriction("rollout:x", read_only=True)))
+    shadow = as_read_only(ledger.run("w"))
     for run in (ledger.run("w", hosted=HostedPolicy()), shadow):
         with run, pytest.raises(HostedToolError, match=cause):
             send()
