@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import uuid
+from collections import Counter
 
 import pytest
 
@@ -23,6 +24,12 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 AMBIENT_PREFIXES = ("RUNFOLD_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AWS_")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker ends alone: the examples' few long tests, then by number."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.parent.name != "examples", -sizes[item.path], item.path))
 
 
 @pytest.fixture(autouse=True)
