@@ -18,6 +18,7 @@ from runfold.projections.store.resumption_tables import handlers, resumptions
 from runfold.projections.store.tables import runs
 from runfold.projections.times import to_datetime
 from runfold.schemas import State
+from runfold.workflows.leases import RowLease, clocks
 
 LOOK_BACK_S: Final = 86_400.0
 """A handler that is deployed for the first time takes up causes of this age, and none older."""
@@ -26,11 +27,12 @@ _TRUSTED_SHARE: Final = 0.8
 _ROW: Final = resumptions.c
 
 
-class Lease:
+class Lease(RowLease):
     """One process's hold on one run. Durations are seconds."""
 
     def __init__(self, database: Database, row: sa.Row[Any], lasts: float, taken_at: tuple[float, float]) -> None:
-        self._database, self._lasts, self._renewed_at = database, lasts, taken_at
+        super().__init__(database, _ROW.run_id, row.run_id, lasts)
+        self._holder, self._renewed_at = row.holder, taken_at
         self.run_id: str = row.run_id
         self.workflow: str = row.workflow
         self.causes: set[str] = set(json.loads(row.causes))
@@ -44,26 +46,20 @@ class Lease:
         """When the back-off ends, by the monotonic clock."""
         self.is_lost = False
         self._hints = row.hints
-        self._mine = (_ROW.run_id == row.run_id) & (_ROW.holder == row.holder)
         self._renewing = threading.Lock()
 
     def _change(self, **values: object) -> bool:
         with self._database.transaction(writes=True) as connection:
-            return bool(connection.execute(resumptions.update().where(self._mine).values(values)).rowcount)
+            return bool(connection.execute(resumptions.update().where(self._own).values(values)).rowcount)
 
     def renew(self) -> None:
         with self._renewing:
-            began = _clocks()
-            if not self.is_lost and self._change(held_until=time_in(self._database, self._lasts)):
-                self._renewed_at = began
-            else:
+            if self.is_lost or not self._renew():
                 self.is_lost = True
 
     def holds(self) -> bool:
         """Returns whether the lease is sure to hold. It asks the database only if it may have lapsed."""
-        # A monotonic clock stands still while its machine sleeps, and a wall clock can be set back.
-        age = max(now - then for now, then in zip(_clocks(), self._renewed_at, strict=True))
-        if not self.is_lost and age > self._lasts * _TRUSTED_SHARE:
+        if not self.is_lost and self._is_older_than(_TRUSTED_SHARE):
             try:
                 self.renew()
             except DatabaseError:
@@ -106,22 +102,18 @@ class Lease:
     def finish(self) -> None:
         """Drops the run's row, as it has no cause left."""
         with self._database.transaction(writes=True) as connection:
-            if not connection.execute(resumptions.delete().where(self._mine, _ROW.hints == self._hints)).rowcount:
+            if not connection.execute(resumptions.delete().where(self._own, _ROW.hints == self._hints)).rowcount:
                 fresh = {"causes": "[]", "tries": 0, "retry_at": 0, "error": None, "gave_up_at": None}
-                connection.execute(resumptions.update().where(self._mine).values(holder=None, held_until=0, **fresh))
+                connection.execute(resumptions.update().where(self._own).values(holder=None, held_until=0, **fresh))
 
     def give_up_in(self, connection: sa.Connection, revision: int) -> int | None:
         """Puts the run in the operators' queue until it has grown. Returns since when, if the lease still held."""
         since = sa.func.coalesce(_ROW.gave_up_at, time_in(self._database))
         values = self._released(sa.null()) | {"gave_up_at": since, "revision": revision}
         at: int | None = connection.scalar(
-            resumptions.update().where(self._mine).values(values).returning(_ROW.gave_up_at)
+            resumptions.update().where(self._own).values(values).returning(_ROW.gave_up_at)
         )
         return at
-
-
-def _clocks() -> tuple[float, float]:
-    return time.monotonic(), time.time()
 
 
 class Leases:
@@ -167,7 +159,7 @@ class Leases:
         return [lease for lease in taken if lease]
 
     def _take(self, run_id: str, dead_holder: str | None) -> Lease | None:
-        database, began = self._database, _clocks()
+        database, began = self._database, clocks()
         is_free = _ROW.holder == dead_holder if dead_holder else _ROW.held_until <= time_in(database)
         take = resumptions.update().where(_ROW.run_id == run_id, is_free, _ROW.due_at <= time_in(database))
         take = take.values(holder=self._holder, held_until=time_in(database, self._lasts))
@@ -181,11 +173,3 @@ class Leases:
         grown = sa.select(_ROW.run_id).where(_ROW.gave_up_at.is_not(None), _ROW.due_at.is_(None))
         with self._database.reading() as connection:
             return list(connection.scalars(grown.where(_ROW.workflow.in_(workflows), revision > _ROW.revision)))
-
-
-def is_held(database: Database, folder: Path, run_id: str) -> bool | None:
-    """Returns whether a living process holds the run, or None if the run is not even marked for a look."""
-    query = sa.select(_ROW.holder, _ROW.held_until > time_in(database)).where(_ROW.run_id == run_id)
-    with database.reading() as connection:
-        row = connection.execute(query).first()
-    return None if row is None else bool(row[1]) and liveness.is_alive(folder, row.holder) is not False

@@ -25,12 +25,12 @@ from runfold.rollout.stages.state import WITH_TRAFFIC, Candidate, RolloutError, 
 from runfold.rollout.stages.stopping import stop_for
 from runfold.rollout.stages.traffic import behind_since, judged_runs
 from runfold.rollout.targets import Clients
-from runfold.runtime.leases import ChoreLease
 from runfold.runtime.runtime import LedgerClosedError
 from runfold.schemas import RunfoldError
 from runfold.util.process import start_daemon, turns
 from runfold.workflows.guard import RemoteTool, contracts_of
 from runfold.workflows.invocation import in_thread
+from runfold.workflows.leases import ChoreLease
 
 logger: Final = logging.getLogger("runfold")
 
@@ -43,7 +43,7 @@ _BATCH: Final = 100
 
 
 def is_watched(rollout_log: RolloutLog, chore: str = "watch") -> bool:
-    return ChoreLease(rollout_log.runtime, rollout_log.scope(chore)).is_taken()
+    return ChoreLease(rollout_log.runtime.tool_context, rollout_log.scope(chore)).is_taken()
 
 
 def watch_warnings(rollout_log: RolloutLog, bar: TrafficCriteria) -> list[str]:
@@ -115,7 +115,7 @@ class Watcher:
                     logger.warning(said, self._log.workflow, error, exc_info=not is_ours)
 
     def _holds(self, chore: str) -> bool:
-        return self._leases.setdefault(chore, ChoreLease(self._runtime, self._log.scope(chore))).take()
+        return self._leases.setdefault(chore, ChoreLease(self._runtime.tool_context, self._log.scope(chore))).take()
 
     def _candidate(self) -> Candidate | None:
         candidate = self._log.current(within=5).candidate

@@ -4,10 +4,7 @@ import contextlib
 import hashlib
 import threading
 import time
-from collections.abc import Callable
 from typing import Final
-
-import sqlalchemy as sa
 
 from runfold.log.local import liveness
 from runfold.log.records import LogError
@@ -18,6 +15,7 @@ from runfold.projections.store.database import DatabaseError
 from runfold.schemas import Kind
 from runfold.workflows.context import ToolContext
 from runfold.workflows.errors import WorkflowError
+from runfold.workflows.leases import RowLease, clocks
 from runfold.workflows.loop.resume import CannotResumeError
 from runfold.workflows.recorded_run import entry_of
 
@@ -31,15 +29,13 @@ _LONGEST_POLL_S: Final = 0.25
 _LEFT_OVER_US: Final = 86_400_000_000
 
 
-class ConversationLease:
+class ConversationLease(RowLease):
     def __init__(self, tool_context: ToolContext, entry: OpenEntry) -> None:
         self._tool_context, self._entry, self._run_id = tool_context, entry, entry.owner.run_id
-        self._run = hashlib.sha256(self._run_id.encode()).hexdigest()
-        self._holder = ""
-        self._stop_living: Callable[[], None] | None = None
+        name = hashlib.sha256(self._run_id.encode()).hexdigest()
+        super().__init__(tool_context.authority.database, leases.c.run, name, LEASE_S)
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._is_released = threading.Event()
-        self._renewed_at = 0.0, 0.0
         self._spooled_call: str | None = None
         """The last call of a turn that ended before the log had it."""
         self.lapsed_entry: str | None = None
@@ -81,23 +77,23 @@ class ConversationLease:
         with self._lock:
             if self._is_over.is_set():
                 return False
-            if self._stop_living is None:
+            if not self._holder:
                 self._holder, self._stop_living = liveness.hold(folder)
-            self._renewed_at = _clocks()
+            self._renewed_at = clocks()
             with authority.transaction(writes=True, synced=False) as (db, now):
                 db.execute(leases.delete().where(leases.c.held_until < now - _LEFT_OVER_US))
                 ours = {"entry_id": self._entry.id, "holder": self._holder, "held_until": now + int(LEASE_S * 1e6)}
-                insert = authority.database.insert(leases).values(run=self._run, **ours).on_conflict_do_nothing()
+                insert = authority.database.insert(leases).values(run=self._name, **ours).on_conflict_do_nothing()
                 if db.execute(insert.returning(leases.c.run)).first():
                     return True
-                if (held := db.execute(leases.select().filter_by(run=self._run).with_for_update()).first()) is None:
+                if (held := db.execute(leases.select().filter_by(run=self._name).with_for_update()).first()) is None:
                     return False
                 is_spooled = held.holder == _SPOOLED
                 if is_spooled and held.entry_id != arrived:
                     self._spooled_call = held.entry_id
                     return False
                 if is_spooled or held.held_until < now or liveness.is_alive(folder, held.holder) is False:
-                    db.execute(leases.update().filter_by(run=self._run).values(ours))
+                    db.execute(leases.update().filter_by(run=self._name).values(ours))
                     self.lapsed_entry = entry_of(held.entry_id)
                     return True
         if held.entry_id == self._entry.id:
@@ -109,22 +105,9 @@ class ConversationLease:
             with contextlib.suppress(DatabaseError):
                 self._renew()
 
-    def _renew(self) -> bool:
-        began = _clocks()
-        with self._tool_context.authority.transaction(writes=True, synced=False) as (db, now):
-            is_held = db.execute(leases.update().where(self._own).values(held_until=now + int(LEASE_S * 1e6))).rowcount
-        if is_held:
-            self._renewed_at = began
-        return bool(is_held)
-
-    @property
-    def _own(self) -> sa.ColumnElement[bool]:
-        return sa.and_(leases.c.run == self._run, leases.c.holder == self._holder)
-
     def check(self) -> None:
         """Raises if another entry has taken the lease, as when this process was frozen."""
-        age = max(now - then for now, then in zip(_clocks(), self._renewed_at, strict=True))
-        if age > LEASE_S / 2 and not self._renew():
+        if self._is_older_than(1 / 2) and not self._renew():
             raise WorkflowError(
                 f"This entry was silent for over {LEASE_S:g} s, and another has continued the conversation of the run "
                 f"{self._run_id!r}. This one stops here."
@@ -135,11 +118,11 @@ class ConversationLease:
         try:
             with self._lock, contextlib.suppress(DatabaseError):
                 self._is_over.set()
-                if self._stop_living is not None:
+                if self._holder:
                     self._let_go()
         finally:
             self._is_released.set()
-            if self._stop_living is not None:
+            if self._holder:
                 self._stop_living()
 
     def _let_go(self) -> None:
@@ -154,8 +137,3 @@ class ConversationLease:
                 db.execute(leases.update().where(self._own).values(spooled))
             else:
                 db.execute(leases.delete().where(self._own))
-
-
-def _clocks() -> tuple[float, float]:
-    """A monotonic clock stands still while its machine sleeps, and a wall clock can be set back."""
-    return time.monotonic(), time.time()
