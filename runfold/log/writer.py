@@ -92,6 +92,7 @@ class Writer:
 
     def _start(self) -> None:
         if self._thread is None and self._unstarted.acquire(blocking=False):
+            # Not `start_daemon`: `commit` must know the thread from its first instruction, for a finalizer's sake.
             self._thread = threading.Thread(target=self._work, name="runfold-writer", daemon=True)
             try:
                 self._thread.start()

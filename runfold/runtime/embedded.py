@@ -33,7 +33,7 @@ from runfold.runtime.snapshot_feed import SnapshotFeed
 from runfold.schemas import RunfoldError
 from runfold.schemas.decoding import Decoder, SchemaLookup
 from runfold.settings import Settings
-from runfold.util.process import idle_for_ever
+from runfold.util.process import idle_for_ever, start_daemon
 
 logger: Final = logging.getLogger("runfold")
 
@@ -68,7 +68,7 @@ class EmbeddedBackend:
             self._archiver = LogArchiver(self.log, self._store, url, self._schema, lambda one: one is self._archiver)
         self._folding = threading.RLock()
         self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._has_thread = False
         self._grown = False
         self._folded: tuple[LogPosition, int, int] | None = None
         """The log's end and size, and the database's losses, when it was last folded. If all stay, so has the log."""
@@ -77,12 +77,9 @@ class EmbeddedBackend:
         self._grown = True
         if self._archiver is not None:
             self._archiver.start()
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._keep_up, name="runfold-fold", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError:  # The interpreter is exiting, and `close` will fold.
-                self._thread = None
+        if not self._has_thread:
+            self._has_thread = True  # Starting one takes a while, in which another caller would start a second.
+            self._has_thread = bool(start_daemon("runfold-fold", self._keep_up))  # Without one, `close` will fold.
 
     def _keep_up(self) -> None:
         swept, failing, pause = time.monotonic(), False, _SWEEP_EVERY_S
@@ -297,7 +294,7 @@ class EmbeddedBackend:
     def close(self) -> None:
         self._closed.set()
         with self._folding:
-            has_written = self._grown or self._thread is not None
+            has_written = self._grown or self._has_thread
             if self._grown:
                 self._try_refresh()
             if self._archiver is not None:

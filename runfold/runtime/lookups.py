@@ -4,12 +4,12 @@ import contextlib
 import functools
 import logging
 import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Final, TypeVar
 
 from runfold.projections.store.database import ConnectionLostError, DatabaseError
+from runfold.util.process import start_daemon
 
 logger: Final = logging.getLogger("runfold")
 
@@ -73,9 +73,7 @@ class Lookups:
         except IndexError:
             inbox: queue.SimpleQueue[_Work] = queue.SimpleQueue()
             inbox.put(work)
-            try:
-                threading.Thread(target=self._serve, args=(inbox,), name="runfold-lookup", daemon=True).start()
-            except RuntimeError:  # The interpreter is exiting.
+            if not start_daemon("runfold-lookup", lambda: self._serve(inbox)):
                 work()
 
     def _serve(self, inbox: queue.SimpleQueue[_Work]) -> None:

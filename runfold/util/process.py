@@ -74,7 +74,7 @@ def idle_for_ever() -> None:
 
 
 def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread | None:
-    """Returns the started thread, or None if the interpreter is exiting."""
+    """Returns the started thread, or None if the interpreter is exiting or the system has no thread to give."""
     thread = threading.Thread(target=work, name=name, daemon=True)
     try:
         thread.start()

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Final, Self, TypeVar
 
-from runfold.util.process import idle_for_ever
+from runfold.util.process import idle_for_ever, start_daemon
 
 logger: Final = logging.getLogger("runfold")
 
@@ -58,9 +58,7 @@ class _Loop(asyncio.SelectorEventLoop):
                 except Exception as error:
                     outcome.set_exception(error)
 
-        try:
-            threading.Thread(target=work, name="runfold-blocking", daemon=True).start()
-        except RuntimeError:
+        if not start_daemon("runfold-blocking", work):
             work()
         return asyncio.wrap_future(outcome, loop=self)
 
@@ -71,12 +69,10 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self._loop = _Loop()
         self._is_stopped = False
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        try:
-            self._thread.start()
-        except RuntimeError:
+        if (thread := start_daemon(name, self._run)) is None:
             self._loop.close()
-            raise
+            raise RuntimeError("the interpreter is exiting, or the system has no thread to give")
+        self._thread = thread
 
     def _run(self) -> None:
         with contextlib.closing(self._loop) as loop:

@@ -14,6 +14,7 @@ from runfold.log.control import Controls
 from runfold.log.feeds import Fetched
 from runfold.log.offset_log import OffsetLog, Place, Stretch
 from runfold.log.records import LogError
+from runfold.util.process import start_daemon
 
 WINDOW_BYTES: Final = 8 << 20
 """How much of a partition's latest records is kept. Followers have no queues, so a slow one costs no more."""
@@ -51,10 +52,8 @@ class PartitionTail:
         self._watches: dict[bytes | None, set[Watch]] = {}
         self._watched_at = time.monotonic()
         self._moved = threading.Condition()
-        try:
-            threading.Thread(target=self._read, args=(log, partition), name="runfold-partition", daemon=True).start()
-        except RuntimeError as error:
-            raise LogError(f"No thread could be started to follow the log: {error}.") from error
+        if not start_daemon("runfold-partition", lambda: self._read(log, partition)):
+            raise LogError("No thread could be started to follow the log.")
 
     def _read(self, log: OffsetLog, partition: int) -> None:
         try:

@@ -32,6 +32,7 @@ from runfold.schemas import HostedTool, Request, Usage
 from runfold.schemas.terms import dollars
 from runfold.schemas.vocabulary import SOCKET_METHOD
 from runfold.settings import Settings
+from runfold.util.process import start_daemon
 
 logger: Final = logging.getLogger("runfold")
 
@@ -62,7 +63,7 @@ class SpendMeter:
         self._changes: deque[Change] = deque()
         self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._storing = threading.RLock()
-        self._thread: threading.Thread | None = None
+        self._has_thread = False
 
     def counts_call(self, payer: OpenEntry | None, sanitized: SanitizedRequest) -> bool:
         return sanitized.is_new_work and self._is_capped(payer, sanitized.hold_id) and not _only_interrupts(sanitized)
@@ -173,7 +174,7 @@ class SpendMeter:
                 logger.warning("Without RUNFOLD_DATABASE_URL, spend caps count only this machine's calls.")
             self.totals.drop_past(today)
             self._day = today
-        if self._thread is None:
+        if not self._has_thread:
             self._start()
 
     def _price_for(self, request: Request) -> Price:
@@ -201,13 +202,12 @@ class SpendMeter:
     def _submit(self, change: Change) -> None:
         self._changes.append(change)
         self._wakeup.put(None)
-        if self._thread is None:
+        if not self._has_thread:
             self._start()
 
     def _start(self) -> None:
-        self._thread = threading.Thread(target=self._keep_storing, name="runfold-spend", daemon=True)
-        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-            self._thread.start()
+        self._has_thread = True  # Starting one takes a while, in which another caller would start a second.
+        self._has_thread = bool(start_daemon("runfold-spend", self._keep_storing))
 
     def _keep_storing(self) -> None:
         while not self._is_closed:
