@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import BackgroundTasks, Body, Cookie, Depends, FastAPI
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from openai import AsyncOpenAI
 from starlette.routing import Route
 
@@ -70,7 +70,8 @@ def history(chat: int, session: Session) -> dict[str, object]:
     return {"questions": questions, "token": ledger.reply_token(run_id)}
 
 
-@app.post("/chats/{chat}", status_code=202)
-def ask(question: Question, run: Annotated[Run, Depends(entered)], tasks: BackgroundTasks) -> str:
+@app.post("/chats/{chat}")
+def ask(question: Question, run: Annotated[Run, Depends(entered)], tasks: BackgroundTasks) -> JSONResponse:
     tasks.add_task(answer, run, question)  # It goes on if the page is reloaded.
-    return ledger.reply_token(run.run_id)
+    # If the task raises, uvicorn drops this connection, so no later request may use it.
+    return JSONResponse(ledger.reply_token(run.run_id), 202, {"connection": "close"})

@@ -7,6 +7,7 @@ import shlex
 import sqlite3
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import httpx2
@@ -15,7 +16,7 @@ from playwright.sync_api import expect
 
 from runfold import Ledger, Settings
 from runfold.examples.support.scripted import respond
-from runfold.testing import Stall
+from runfold.testing import HttpError, Stall
 from tests.console.conftest import browser  # noqa: F401
 from tests.log.kafka.support import Worker, environment, eventually, settings_for
 from tests.paths import ROOT
@@ -52,7 +53,8 @@ class Site:
         self.process.wait()
 
     def customer(self):
-        client = self.stack.enter_context(httpx2.Client(base_url=self.url, timeout=60))
+        limits = httpx2.Limits(keepalive_expiry=1)  # Uvicorn closes an idle connection after 5 s, the client's default.
+        client = self.stack.enter_context(httpx2.Client(base_url=self.url, timeout=60, limits=limits))
         client.get("/").raise_for_status()
         return client
 
@@ -134,6 +136,32 @@ def test_a_refund_that_is_approved_later_is_paid_once_and_answered_once(site):
 
     assert list(replies(ann, ask(ann, "Refund 1042 again.")))[3:] == [ASKING, PAID]
     assert site.refunds() == [("1042", 24_000)]
+
+
+@pytest.mark.parametrize("site", ["embedded"], indirect=True)
+def test_an_answer_that_fails_does_not_cut_the_customers_next_request(site, provider):
+    fails = threading.Event()
+
+    def responder(request):
+        if b"Break" in request.body and fails.wait(60):
+            return HttpError(400)
+        return replace(respond(request), delay=0)
+
+    provider.responder = responder
+    site.start("uvicorn", OPENAI_BASE_URL=provider.url + "/v1", OPENAI_API_KEY="unused")
+    ann = site.customer()
+    token = ask(ann, "Please refund order 1042.")
+    waiting = site.settled("waiting_for_approval", 1)
+    ann.post("/chats/2", json={"question": "Break."}).raise_for_status()
+    open_page = replies(ann, token)
+    assert next(open_page) == ASKING
+
+    fails.set()
+    eventually(lambda: "BadRequestError" in (site.folder / "app.log").read_text())
+    site.ledger.approvals.grant(waiting.tools[-1].approval_id, actor="ann")
+
+    assert list(open_page) == [PAID]
+    assert len(site.ledger.runs(state="failed")) == 1
 
 
 @pytest.mark.parametrize("site", ["embedded"], indirect=True)
