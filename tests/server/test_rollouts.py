@@ -2,6 +2,8 @@
 
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -208,11 +210,48 @@ def test_a_kill_names_its_version_and_spares_a_candidate_that_was_promoted(own, 
         lacking = kill(own, version, is_stable=True)
     assert (lacking.status_code, lacking.json()["error"]["code"]) == (503, "kill_incomplete")
     assert "db.internal" not in lacking.text
+    monkeypatch.setattr(routes, "_SECOND_WRITE_S", 0.2)
     assert read(own, "rollout/checks")["unblocked"] == [version]
 
     last = kill(own, version, is_stable=True).json()["history"][-1]
     assert (last["act"], last["actor"], last["reason"]) == ("kill", "ann", "It is rude.")
     assert read(own, "rollout/checks")["unblocked"] == []
+
+
+def test_the_database_is_said_to_lack_a_kill_only_if_that_is_known(own, monkeypatch):
+    runtime, version = runtime_of(own.ledger), own.rollout.status().candidate.version
+    block, is_blocked = runtime.tool_context.authority.block, routes.is_blocked
+    has_logged, has_looked = threading.Event(), threading.Event()
+
+    def block_after_a_look(*args):
+        has_logged.set()
+        has_looked.wait(60)
+        block(*args)
+
+    def said():
+        checks = read(own, "rollout/checks")
+        return checks["unblocked"], checks["unconfirmed"]
+
+    monkeypatch.setattr(routes, "_SECOND_WRITE_S", 60)
+    monkeypatch.setattr(runtime.tool_context.authority, "block", block_after_a_look)
+    monkeypatch.setattr(routes, "is_blocked", lambda *args: (is_blocked(*args), has_looked.set())[0])
+    with ThreadPoolExecutor() as pool:
+        killing = pool.submit(own.rollout.kill, "new", **BY)
+        assert has_logged.wait(60)
+        assert said() == ([], [])
+        killing.result()
+
+    def revive_before_the_look(*args):
+        if own.rollout.status(quick=True).stopped:
+            own.rollout.revive("new", **BY)
+        return is_blocked(*args)
+
+    monkeypatch.setattr(routes, "is_blocked", revive_before_the_look)
+    assert said() == ([], [])
+
+    own.rollout.kill("new", **BY)
+    monkeypatch.setattr(runtime, "tool_context", replace(runtime.tool_context, is_shared=False))
+    assert said() == ([], [version])
 
 
 def test_a_chat_shows_the_turn_that_the_candidate_answered(own):

@@ -52,8 +52,12 @@ function Alerts({ rollout, checks }) {
     action=${html`<${Kill} rollout=${rollout} bundle=${bundles[version]} label="Repeat the kill" />`}>
     <p>Applications follow it, but a run that is entered by its id can still write.</p>
   <//>`;
+  const unconfirmed = (checks?.unconfirmed ?? []).filter((version) => bundles[version]?.stopped).map((version) => visible(bundles[version].name));
   return html`
     ${checks?.unblocked.filter((version) => bundles[version]?.stopped).map(unblocked)}
+    ${unconfirmed.length > 0 && html`<${Alert} shade="warn" title="This server cannot tell if the database has the stop of ${unconfirmed.join(", ")}">
+      <p>It lacks <code>RUNFOLD_DATABASE_URL</code>, or gets no answer there. To be sure, repeat <code>runfold rollout kill</code> on a machine that reaches the database.</p>
+    <//>`}
     ${killed(stable, html`No run of this workflow can start. See <code>runfold rollout rollback</code> or <code>revive</code>.`)}
     ${killed(candidate, html`New runs get ${visible(stable?.name ?? "")}. See <code>runfold rollout rollback</code> or <code>revive</code>.`)}
     ${ending?.act === "roll_back" && html`<${Alert} shade="bad" icon="undo" title=${actOf(ending)}><${Told} event=${ending}>New runs get ${visible(stable.name)}.<//><//>`}

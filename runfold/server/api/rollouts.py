@@ -5,6 +5,7 @@ check, all of which may tell of another tenant's runs.
 """
 
 import logging
+import time
 from datetime import datetime
 from typing import Annotated, Final
 
@@ -28,7 +29,6 @@ from runfold.rollout.stages.state import (
     TrafficCriteria,
 )
 from runfold.rollout.stages.watcher import is_watched
-from runfold.runtime.access import runtime_of
 from runfold.server.access import Caller
 from runfold.server.api.dependencies import BodyWithReason, Name, Operator, Reader, TheRuntime, json_of
 from runfold.server.rollouts import KnownRollout, Rollouts
@@ -38,6 +38,9 @@ router: Final = APIRouter(tags=["Rollouts"])
 logger: Final = logging.getLogger("runfold")
 
 _USUAL_LAG_S: Final = 5
+_SECOND_WRITE_S: Final = 3.0
+"""How long a stop that is on the control log may take to reach the database."""
+_LOOK_EVERY_S: Final = 0.1
 
 
 class BundleSummary(View):
@@ -104,7 +107,9 @@ class Checks(View):
     tool_changes: dict[str, list[str]] = {}
     """How the application's tools differ from those of the stable bundle and the candidate, by version."""
     unblocked: list[str] = []
-    """The stopped versions whose kill the database lacks."""
+    """The stopped versions whose kill the database lacks, and has lacked for 3 seconds."""
+    unconfirmed: list[str] = []
+    """The stopped versions of which this server cannot tell, since it has no answer from the shared database."""
 
 
 class Kill(BodyWithReason):
@@ -167,7 +172,9 @@ def read_checks(request: Request, known: TheRollout, caller: Reader, rollouts: T
     _require_all_tenants(caller)
     key = "checks", known.log, known.log.cached().revision
     checks = rollouts.answers.get(key, lambda: _checks_of(known, request.app.state.lag_gauge.read()))
-    return json_of(checks or Checks(is_pending=True))
+    unblocked = _unblocked(known.log, rollouts)
+    stops = {"unconfirmed": list(known.log.cached().stopped)} if unblocked is None else {"unblocked": unblocked}
+    return json_of((checks or Checks(is_pending=True)).model_copy(update=stops))
 
 
 @router.post("/rollout/kill", response_model=RolloutView)
@@ -252,17 +259,38 @@ def _shown(event: RolloutEvent, state: RolloutState, caller: Caller) -> HistoryE
 
 
 def _checks_of(known: KnownRollout, lag: Lag) -> Checks:
-    status, tool_context = known.admin.status(quick=True), runtime_of(known.log.ledger).tool_context
+    status = known.admin.status(quick=True)
     is_behind = status.candidate and (lag.seconds is None or lag.seconds > _USUAL_LAG_S)
     behind = ["The latest runs may not be folded, and may hold a fault. Is the worker running?"] if is_behind else []
-    stopped = [each.version for each in status.stopped]
     return Checks(
         objections=behind + status.objections,
         unchecked=status.unchecked,
         warnings=status.traffic.warnings if status.traffic else [],
         is_watched=is_watched(known.log) if status.traffic else None,
         tool_changes={each.version: each.tool_changes for each in (status.stable, status.candidate) if each},
-        unblocked=[
-            each for each in stopped if not (tool_context.is_shared and is_blocked(tool_context, known.log.scope(each)))
-        ],
     )
+
+
+def _unblocked(log: RolloutLog, rollouts: Rollouts) -> list[str] | None:
+    """Returns the stopped versions that the database goes on lacking, or None if it cannot be asked.
+
+    A stop or a revival is two writes, perhaps by another machine, and one look can fall between them. The time of the
+    event is by that machine's clock, so this waits by its own.
+    """
+    context, lacking = log.runtime.tool_context, list(log.cached().stopped)
+    if not context.is_shared:
+        return None
+
+    def look() -> list[str]:
+        return [each for each in log.cached().stopped if not is_blocked(context, log.scope(each))]
+
+    deadline = time.monotonic() + _SECOND_WRITE_S
+    while lacking:
+        is_last = time.monotonic() > deadline  # It is in the key, so that no earlier look stands in for the last.
+        if (found := rollouts.answers.get(("unblocked", log, log.cached().revision, is_last), look)) is None:
+            return None
+        lacking = [each for each in lacking if each in found]
+        if is_last or not lacking:
+            break
+        time.sleep(_LOOK_EVERY_S)
+    return lacking
