@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Generic, TypeVar
 
 import msgspec
+from pydantic import ConfigDict, Field
 
 from runfold.projections.store.database import storable
 from runfold.projections.times import to_datetime, to_micros
@@ -19,9 +20,12 @@ class CursorError(RunfoldError, ValueError):
 
 
 class Page(View, Generic[Item]):
+    # `Page[X]` has no source, and pydantic's search for it takes seconds in a process with many modules.
+    # A subclass whose fields have docstrings turns this on again.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
     items: list[Item]
-    next: str | None
-    """The cursor of the page after this one. Null on the last."""
+    next: str | None = Field(description="The cursor of the page after this one. Null on the last.")
 
 
 def cursor_at(at: datetime, key: str) -> str:

@@ -3,6 +3,8 @@
 `visible_to` is the caller's own tenant, if it has one. Such a caller sees no other tenant's runs, nor their ids.
 """
 
+from pydantic import ConfigDict
+
 from runfold.ops.tenancy import without_other_tenants
 from runfold.projections.views import search
 from runfold.projections.views.filters import RunFilter
@@ -13,6 +15,8 @@ from runfold.runtime.runtime import Runtime
 
 
 class RunPage(Page[RunSummary]):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     total: int
     """How many runs match, on all pages."""
     total_is_capped: bool

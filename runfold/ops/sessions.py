@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, Final
 
 import sqlalchemy as sa
+from pydantic import ConfigDict
 
 from runfold.ops.errors import NotFoundError
 from runfold.ops.tenancy import without_other_tenants
@@ -25,6 +26,8 @@ class SessionView(Page[RunSummary]):
 
     A child is a run of its parent's session, and no run's figures include its children's, so each counts once.
     """
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
     id: str
     tenant: str | None

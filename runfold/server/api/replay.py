@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Query, Response
+from pydantic import ConfigDict
 
 from runfold.ops.explain import Explanation, explain
 from runfold.ops.handlers import resumption_of
@@ -60,6 +61,8 @@ class StepNumber(View):
 
 
 class Steps(Page[StepView]):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     total: int
     stretches: list[Stretch]
     """Of the whole run."""
