@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from infra.errors import ServerFailed, ServerUnavailable, tail
 from infra.kafka import LocalKafka
-from infra.postgres import LocalPostgres
+from infra.postgres import NO_SYNC, LocalPostgres
 from infra.process import LocalServer
 
 
@@ -20,6 +20,8 @@ def main() -> int:
     for name in ("kafka", "postgres"):
         action = actions.add_parser(name, help=f"run {name} until interrupted, and print its RUNFOLD_ setting")
         action.add_argument("--port", type=_port, help="default: a free one")
+        if name == "postgres":
+            action.add_argument("--no-sync", action="store_true", help="never wait for the disk: not for benchmarks")
     run = actions.add_parser("run", help="start both, run a command with the RUNFOLD_TEST_ variables set, stop both")
     run.add_argument("command", nargs="+", metavar="COMMAND", help="put -- before it")
     arguments = parser.parse_args()
@@ -31,7 +33,7 @@ def main() -> int:
             with LocalKafka(arguments.port) as kafka:
                 return _serve(kafka, f"RUNFOLD_KAFKA={kafka.bootstrap}")
         if arguments.action == "postgres":
-            with LocalPostgres(arguments.port) as postgres:
+            with LocalPostgres(arguments.port, settings=NO_SYNC if arguments.no_sync else None) as postgres:
                 return _serve(postgres, f"RUNFOLD_DATABASE_URL={postgres.url}")
         return _run(arguments.command)
     except (ServerUnavailable, ServerFailed, OSError) as error:

@@ -22,6 +22,9 @@ _USUAL_FOLDERS: Final = (
     "/usr/local/opt/postgresql*/bin",
 )
 
+NO_SYNC: Final[Mapping[str, str]] = {"fsync": "off", "full_page_writes": "off"}
+"""Settings for a server whose commits nobody times. Only a crash of the machine itself would lose them."""
+
 
 class LocalPostgres(LocalServer):
     """A local server.

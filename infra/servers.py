@@ -12,7 +12,7 @@ from sqlalchemy import make_url
 from infra.containers import kafka_container, postgres_container
 from infra.errors import ServerUnavailable
 from infra.kafka import LocalKafka
-from infra.postgres import LocalPostgres
+from infra.postgres import NO_SYNC, LocalPostgres
 
 
 def kafka_server() -> AbstractContextManager[str]:
@@ -22,27 +22,33 @@ def kafka_server() -> AbstractContextManager[str]:
     )
 
 
-def postgres_server() -> AbstractContextManager[str]:
-    """Gives a URL whose user may create databases. Pass it to `fresh_database`."""
+def postgres_server(*, syncs: bool = True) -> AbstractContextManager[str]:
+    """Gives a URL whose user may create databases. Pass it to `fresh_database`.
+
+    `syncs` applies to a server that is started as a local process.
+    """
     return _first_of(
-        "PostgreSQL", _from_environment("RUNFOLD_TEST_DATABASE_URL"), postgres_container(), _local_postgres()
+        "PostgreSQL", _from_environment("RUNFOLD_TEST_DATABASE_URL"), postgres_container(), _local_postgres(syncs)
     )
 
 
 @contextmanager
-def fresh_database(server_url: str) -> Iterator[str]:
-    """Yields the plain `postgresql://` URL of an empty database, which is dropped afterwards even if still in use."""
+def fresh_database(server_url: str, template: str = "template0") -> Iterator[str]:
+    """Yields the plain `postgresql://` URL of a new database, which is dropped afterwards even if still in use.
+
+    It is empty, or a copy of the database named `template`, to which nobody may be connected.
+    """
     server, name = make_url(server_url).set(drivername="postgresql"), f"runfold_test_{uuid.uuid4().hex[:12]}"
 
     def execute(statement: sql.SQL) -> None:
         with psycopg.connect(server.render_as_string(hide_password=False), autocommit=True) as connection:
-            connection.execute(statement.format(sql.Identifier(name)))
+            connection.execute(statement.format(name=sql.Identifier(name), template=sql.Identifier(template)))
 
-    execute(sql.SQL("CREATE DATABASE {} TEMPLATE template0 ENCODING 'UTF8'"))
+    execute(sql.SQL("CREATE DATABASE {name} TEMPLATE {template} ENCODING 'UTF8'"))
     try:
         yield server.set(database=name).render_as_string(hide_password=False)
     finally:
-        execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)"))
+        execute(sql.SQL("DROP DATABASE IF EXISTS {name} WITH (FORCE)"))
 
 
 @contextmanager
@@ -75,6 +81,6 @@ def _local_kafka() -> Iterator[str]:
 
 
 @contextmanager
-def _local_postgres() -> Iterator[str]:
-    with LocalPostgres() as postgres:
+def _local_postgres(syncs: bool) -> Iterator[str]:
+    with LocalPostgres(settings=None if syncs else NO_SYNC) as postgres:
         yield postgres.url

@@ -12,7 +12,7 @@ import infra
 from runfold import Ledger
 from runfold.producers.recording import continuations
 from runfold.testing import ScriptedProvider
-from tests.quick import frozen_heap, quick_start  # noqa: F401
+from tests.quick import cold_start, frozen_heap, migrate, quick_start  # noqa: F401
 from tests.sdks import Sdks
 
 # Many tests start processes. Where this is set, each of them would compile the SDKs afresh, for seconds.
@@ -90,14 +90,22 @@ def topic_prefix():
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    with skipped_without_server(), infra.postgres_server() as url:
+    with skipped_without_server(), infra.postgres_server(syncs=False) as url:
         yield url
 
 
-@pytest.fixture
-def postgres_url(postgres_server):
-    """An empty database for this test alone."""
+@pytest.fixture(scope="session")
+def postgres_template(postgres_server):
+    """The name of a database that the real migrations made, for `infra.fresh_database` to copy."""
     with infra.fresh_database(postgres_server) as url:
+        yield migrate(url).url.database
+
+
+@pytest.fixture
+def postgres_url(request, postgres_server, postgres_template):
+    """A new database for this test alone. It has runfold's tables already, unless the test is marked `cold_start`."""
+    template = "template0" if request.node.get_closest_marker("cold_start") else postgres_template
+    with infra.fresh_database(postgres_server, template) as url:
         yield url
 
 

@@ -61,6 +61,7 @@ def test_postgres_keeps_a_row_through_a_crash_and_a_restart(local_postgres):
 
     with psycopg.connect(local_postgres.url) as connection:
         assert connection.execute("SELECT characters FROM kept").fetchall() == [(1,)]
+        assert connection.execute("SHOW fsync").fetchone() == ("on",)
     assert local_postgres.log_path.read_text().count("automatic recovery") == 1
 
 
@@ -75,12 +76,13 @@ def test_a_taken_port_is_named_and_nothing_is_left(local_postgres):
 
 @pytest.mark.usefixtures("local_postgres")
 def test_a_foreground_server_prints_its_setting_and_stops_on_sigterm(pytestconfig):
-    command = [sys.executable, "-m", "infra", "postgres"]
+    command = [sys.executable, "-m", "infra", "postgres", "--no-sync"]
     with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE, text=True) as server:
         try:
             name, _, url = server.stdout.readline().strip().partition("=")
             assert name == "RUNFOLD_DATABASE_URL"
-            psycopg.connect(url).close()
+            with psycopg.connect(url) as connection:
+                assert connection.execute("SHOW fsync").fetchone() == ("off",)
         finally:
             server.terminate()
 

@@ -6,6 +6,7 @@ import sys
 
 import psycopg
 import pytest
+from sqlalchemy import make_url
 
 from infra import ServerUnavailable, fresh_database, kafka_server
 
@@ -56,3 +57,12 @@ def test_a_fresh_database_is_empty_and_dropped_while_in_use(postgres_url, postgr
     with pytest.raises(psycopg.OperationalError, match="does not exist"):
         psycopg.connect(url)
     lingering.close()
+
+
+def test_a_copy_has_the_rows_of_its_template_and_not_those_of_another_copy(postgres_server):
+    with fresh_database(postgres_server) as template:
+        with psycopg.connect(template) as connection:
+            connection.execute("CREATE TABLE numbers AS SELECT 1 AS n")
+        for _ in range(2):
+            with fresh_database(postgres_server, make_url(template).database) as url, psycopg.connect(url) as copy:
+                assert copy.execute("UPDATE numbers SET n = n + 1 RETURNING n").fetchall() == [(2,)]
