@@ -14,6 +14,7 @@ from aiokafka.producer.message_accumulator import BatchBuilder as BatchBuilder
 from aiokafka.protocol.admin import CreateAclsRequest, SaslAuthenticateRequest
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.coordination import FindCoordinatorRequest
+from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
 from msgspec import Struct
 
@@ -152,6 +153,16 @@ async def create_acl(admin: AIOKafkaAdminClient, *fields: int | str) -> tuple[in
 async def find_coordinator(admin: AIOKafkaAdminClient, key: str, *, is_transactional: bool) -> int:
     """Asks for the coordinator of a group or of a transactional id, and returns the error code."""
     return int((await admin._send_request(FindCoordinatorRequest(key, int(is_transactional)))).error_code)
+
+
+async def visible_topics(admin: AIOKafkaAdminClient, names: list[str]) -> set[str]:
+    """Returns those of the topics that exist and that this user may see.
+
+    aiokafka's `describe_topics` lets the broker create them, with its defaults. Its `list_topics` decodes every
+    partition of the cluster.
+    """
+    reply = await admin._send_request(MetadataRequest(names, allow_auto_topic_creation=False))
+    return {name for code, name, *_ in reply.topics if code in (0, errors.LeaderNotAvailableError.errno)}
 
 
 async def describe_topics(admin: AIOKafkaAdminClient, names: list[str]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
+from runfold.log.kafka import _aiokafka
 from runfold.log.kafka.clients import MAX_RECORD_BYTES, administering
 from runfold.log.kafka.errors import AccessError, BrokerError
 from runfold.log.kafka.settings import ROLES, KafkaSettings, Role
@@ -73,15 +74,14 @@ def planned(settings: KafkaSettings, role: Role, brokers: int) -> NewTopic:
 async def ensure_topics(settings: KafkaSettings, needed: Collection[Role]) -> None:
     """Creates all the missing topics, if a needed one is among them. A topic that exists is left as it is."""
     async with administering(settings) as admin:
-        missing = await missing_topics(settings, admin)
-        if not (lacking := [role for role in missing if role in needed]):
+        if not (lacking := await missing_topics(settings, admin, needed)):
             return
         if not settings.create_topics:
             raise BrokerError(
                 f"Kafka at {settings.kafka} has no topic {settings.topic(lacking[0])} that this user may see, "
                 f"and RUNFOLD_CREATE_TOPICS is off. {_PRINTED}"
             )
-        failures, omitted = await create_topics(settings, admin, missing)
+        failures, omitted = await create_topics(settings, admin, await missing_topics(settings, admin))
     for note in omission_notes(settings, omitted):
         logger.warning("%s", note)
     for role in lacking:
@@ -89,10 +89,12 @@ async def ensure_topics(settings: KafkaSettings, needed: Collection[Role]) -> No
             raise failures[role]
 
 
-async def missing_topics(settings: KafkaSettings, admin: AIOKafkaAdminClient) -> list[Role]:
-    """Returns the roles whose topics do not exist, or are hidden from this user."""
-    existing = set(await admin.list_topics())  # Asking by name would have some brokers create it, with their defaults.
-    return [role for role in ROLES if settings.topic(role) not in existing]
+async def missing_topics(
+    settings: KafkaSettings, admin: AIOKafkaAdminClient, roles: Collection[Role] = ROLES
+) -> list[Role]:
+    """Returns the roles whose topics do not exist, or are hidden from this user. A broker may log each hidden one."""
+    existing = await _aiokafka.visible_topics(admin, [settings.topic(role) for role in roles])
+    return [role for role in ROLES if role in roles and settings.topic(role) not in existing]
 
 
 async def create_topics(
@@ -105,7 +107,7 @@ async def create_topics(
     result = Creation({}, {})
     if not roles:
         return result
-    brokers = len((await admin.describe_cluster())["brokers"])
+    brokers = len(_aiokafka.brokers_of(admin))
     pending = {settings.topic(role): role for role in roles}
     for left_out in (each for count in range(len(COSTS) + 1) for each in itertools.combinations(COSTS, count)):
         plans = [planned(settings, role, brokers) for role in pending.values()]
