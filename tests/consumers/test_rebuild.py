@@ -3,7 +3,6 @@
 import contextlib
 import random
 import subprocess
-import sys
 
 import pytest
 import sqlalchemy as sa
@@ -19,6 +18,7 @@ from runfold.schemas.codec import encode
 from runfold.schemas.decoding import Decoder, UndecodableError
 from runfold.settings import Settings
 from tests.events import Story, finished, in_batches, random_story, redelivered
+from tests.forked import Forked
 from tests.log.kafka.support import environment, eventually
 
 HANG_IN_THE_SWITCH = """
@@ -243,7 +243,7 @@ def test_a_dry_run_and_a_killed_rebuild_change_nothing_and_two_at_once_are_refus
     assert (report.generation, report.findings["r-1"].after.state, site.dump()) == (None, "completed", before)
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HANG_IN_THE_SWITCH], env=environment(site.settings), **pipes) as other:
+    with Forked(HANG_IN_THE_SWITCH, env=environment(site.settings), **pipes) as other:
         assert other.stdout.readline()
         assert site.dump() == before
         with pytest.raises(RebuildError, match=r"Another rebuild of .* is running"):

@@ -2,6 +2,7 @@
 
 from runfold import Ledger
 from runfold.settings import Settings
+from tests.forked import new_interpreter
 from tests.log.kafka.support import finish, python
 
 PROGRAM = """
@@ -29,9 +30,9 @@ ledger.wait("first")
 
 
 def run(program, tmp_path):
-    _, err = finish(python(Settings.load(), PROGRAM + program, event_writer := tmp_path / "journal"))
+    _, err = finish(python(Settings.load(), PROGRAM + program, journal := tmp_path / "journal", start=new_interpreter))
     assert err == ""
-    return sorted(event_writer.read_text().split())
+    return sorted(journal.read_text().split())
 
 
 def test_a_subprocess_runs_no_greenlet_twice_even_if_the_log_is_busy(tmp_path):

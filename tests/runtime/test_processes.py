@@ -2,13 +2,13 @@
 
 import signal
 import subprocess
-import sys
 import textwrap
 import time
 
 import pytest
 
 from runfold.testing import Reply
+from tests.forked import Forked, new_interpreter
 from tests.sdks import logged
 
 PRELUDE = """
@@ -30,9 +30,9 @@ def start(provider):
     provider.responder = lambda request: Reply(list(request.json["input"]))
     started = []
 
-    def start(code, *arguments):
-        command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), provider.url, *arguments]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+    def start(code, *arguments, by=Forked):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(by(PRELUDE + textwrap.dedent(code), provider.url, *arguments, text=True, **pipes))
         return started[-1]
 
     yield start
@@ -47,7 +47,7 @@ def finish(process, status=0):
 
 
 def test_exit_commits_what_is_buffered(ledger, start):
-    finish(start('ledger.run("w", run_id="r").__enter__(); call("buffered")'))
+    finish(start('ledger.run("w", run_id="r").__enter__(); call("buffered")', by=new_interpreter))
     view = ledger.wait("r")
     assert (view.state, view.calls[0].state, view.calls[0].text) == ("failed", "completed", "buffered")
 
@@ -114,7 +114,8 @@ def test_a_fork_after_the_ledger_opened_neither_repeats_nor_loses_an_event(ledge
         assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
         call("after")
     """
-    finish(start("import warnings; warnings.simplefilter('ignore', DeprecationWarning)" + textwrap.dedent(code)))
+    quiet = "import warnings; warnings.simplefilter('ignore', DeprecationWarning)"
+    finish(start(quiet + textwrap.dedent(code), by=new_interpreter))
     view, events = ledger.wait("shared"), logged(ledger)
     assert sorted(call.text for call in view.calls) == ["after", "buffered", "child 0", "child 1", "child 2"]
     assert (view.state, len(view.labels), sorted(view.child_run_ids)) == ("completed", 3, ["own 1", "own 2"])

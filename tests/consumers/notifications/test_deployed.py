@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import subprocess
-import sys
 
 from runfold import Ledger
 from runfold.consumers.metrics.database_counts import count_in_database
@@ -12,6 +10,7 @@ from runfold.projections.store import archive_tables, tables
 from runfold.projections.store.notification_tables import notifications, notifier
 from runfold.runtime.access import runtime_of
 from tests.consumers.notifications.support import fail, refund, rows
+from tests.forked import COMMAND, Forked
 from tests.log.kafka.support import eventually, settings_for
 
 
@@ -41,8 +40,7 @@ def test_a_worker_announces_for_applications_and_not_again_after_a_restore(
 
 
 def test_an_idle_server_sends_what_other_processes_queue(inbox):
-    command = [sys.executable, "-m", "runfold", "serve", "--port", "0"]
-    with subprocess.Popen(command, env=os.environ | inbox.variables) as server:
+    with Forked(COMMAND, "serve", "--port", "0", env=os.environ | inbox.variables) as server:
         try:
             with Ledger() as ledger:
                 eventually(lambda: rows(ledger, notifier))

@@ -20,6 +20,7 @@ from runfold.runtime.access import runtime_of
 from runfold.schemas import Api
 from runfold.testing import Reply
 from tests.consumers.notifications.support import fail, refund, rows
+from tests.forked import Forked
 from tests.handlers.desk import Desk
 from tests.log.kafka.support import eventually
 from tests.ops.quarantine.scene import reply_with
@@ -279,7 +280,7 @@ def test_a_playback_sends_nothing(inbox, provider):
     script = "import runfold; ledger = runfold.Ledger()\nwith ledger.run('support') as run: run.verdict('rejected')"
     with Ledger() as ledger, Playback(runtime_of(ledger), "r-1") as playback:
         environment = os.environ | inbox.variables | playback.environment
-        subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+        assert Forked(script, env=environment).wait() == 0
     Ledger(**inbox.settings).close()
     assert inbox.posts == []
 

@@ -22,6 +22,7 @@ from runfold.projections.store.database import Database
 from runfold.projections.store.writer import Store
 from runfold.schemas.codec import encode
 from tests.events import Story, records_of
+from tests.forked import new_interpreter
 from tests.log.kafka.support import (
     admin,
     changed,
@@ -247,7 +248,7 @@ except runfold.RunfoldError as error:
 """
     expected = "completed\nA worker needs faust-streaming: install runfold[server].\n"
 
-    assert finish(python(settings, code)) == (expected, "")
+    assert finish(python(settings, code, start=new_interpreter)) == (expected, "")
 
 
 def test_a_partition_that_waits_its_turn_in_a_backlog_is_not_stalled(settings, store, monkeypatch):

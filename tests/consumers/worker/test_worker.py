@@ -13,6 +13,7 @@ from runfold.log.kafka import clients
 from runfold.projections.store import tables
 from runfold.projections.store.writer import Store
 from runfold.settings import Settings, SettingsError
+from tests.forked import new_interpreter
 from tests.log.kafka.support import (
     accept,
     admin,
@@ -37,7 +38,7 @@ def test_a_worker_commits_group_offsets_leaves_nothing_behind_and_a_new_database
     settings, postgres_server, postgres_url, start_worker
 ):
     first = changed(settings, database_url=postgres_url)
-    worker = start_worker(first)
+    worker = start_worker(first, start=new_interpreter)  # No import may log a line or leave a file.
     with Ledger(first) as ledger:
         accept_and_wait(ledger, *"abcdef")
     eventually(lambda: sum(group_offsets(first).values()) == 18)
@@ -106,11 +107,14 @@ def test_a_database_outage_skips_nothing(settings, local_postgres, start_worker)
 
 def test_application_and_worker_outlast_a_broker_crash(local_kafka, tmp_path, start_worker, monkeypatch):
     monkeypatch.setattr(clients, "TIMEOUT_S", 3)
+    local_kafka.properties["auto.create.topics.enable"] = "true"  # Kafka's default, which would make one partition.
     local_kafka.start()
     settings = settings_for(local_kafka.bootstrap, "runfold", tmp_path)
     worker = start_worker(settings)
     with Ledger(settings) as ledger:
         accept_and_wait(ledger, "before")
+        described = admin(settings, lambda client: client.describe_topics([settings.topic("events")]))
+        assert len(described[0]["partitions"]) == settings.partitions
         local_kafka.kill()
         accept(ledger, "during")
         assert ledger.flush(0.2).spooled == 3

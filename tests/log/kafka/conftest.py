@@ -19,8 +19,8 @@ def settings(kafka, topic_prefix, tmp_path):
 def start_worker(tmp_path):
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
-        yield lambda settings, prelude="": stack.enter_context(
-            contextlib.closing(Worker(settings, tmp_path / f"worker-{next(numbers)}", prelude))
+        yield lambda settings, prelude="", **options: stack.enter_context(
+            contextlib.closing(Worker(settings, tmp_path / f"worker-{next(numbers)}", prelude, **options))
         )
 
 

@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
@@ -21,6 +20,7 @@ from runfold.schemas.codec import encode
 from runfold.schemas.decoding import Decoder
 from runfold.settings import Settings
 from tests import events
+from tests.forked import Forked
 
 TIMEOUT_S = 60
 WORKER = "from runfold.consumers.worker.app import *; run_worker(Settings.load())"
@@ -42,19 +42,18 @@ def environment(settings):
 
 
 def eventually(probe):
-    """The first true result."""
-    deadline = time.monotonic() + TIMEOUT_S
+    """The first true result. A costly probe earns a longer pause, which leaves the CPU to what is waited for."""
+    deadline, used = time.monotonic() + TIMEOUT_S, time.thread_time()
     while not (result := probe()):
         assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.05)
+        time.sleep(min(max(10 * (time.thread_time() - used), 0.05), 0.25))
+        used = time.thread_time()
     return result
 
 
-def python(settings, code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=environment(settings), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+def python(settings, code, *arguments, start=Forked):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return start(code, *arguments, env=environment(settings), text=True, **pipes)
 
 
 def finish(process, status=0):
@@ -70,12 +69,13 @@ def finish(process, status=0):
 class Worker:
     """A real worker process, in an empty working directory."""
 
-    def __init__(self, settings, folder, prelude=""):
+    def __init__(self, settings, folder, prelude="", start=Forked):
         self.cwd, self._log = folder / "cwd", folder / "worker.log"
         self.cwd.mkdir(parents=True)
         with self._log.open("w") as log:
-            command = [sys.executable, "-c", f"{prelude}\n{WORKER}"]
-            self.process = subprocess.Popen(command, env=environment(settings), cwd=self.cwd, stdout=log, stderr=log)
+            self.process = start(
+                f"{prelude}\n{WORKER}", env=environment(settings), cwd=self.cwd, stdout=log, stderr=log
+            )
 
     @property
     def log(self):

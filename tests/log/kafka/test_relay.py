@@ -15,6 +15,7 @@ from runfold import Ledger
 from runfold.log.local.spool import Spool
 from runfold.log.records import EventBatch, LogError, RunKey
 from runfold.schemas.decoding import Decoder
+from tests.forked import new_interpreter
 from tests.log.kafka.support import accept, admin, changed, consume, eventually, finish, python
 
 ACCEPTED = ["entry_opened", "verdict", "entry_closed"]
@@ -47,7 +48,7 @@ def test_an_outage_is_reported_once_and_the_next_ledger_drains_the_spool(setting
     assert unreachable.kafka in remaining.cause
     assert "Events wait in" in warning
 
-    finish(python(settings, "import runfold; runfold.Ledger()"))
+    finish(python(settings, "import runfold; runfold.Ledger()", start=new_interpreter))
 
     assert kinds(settings, "r-1") == ACCEPTED
     assert spool_of(settings).read(0) == []
@@ -145,7 +146,8 @@ for number in range(3):
     accept(f"later-{number}")
     assert not ledger.flush()
 """
-    _, err = finish(python(settings, "import warnings; warnings.simplefilter('ignore', DeprecationWarning)" + code))
+    quiet = "import warnings; warnings.simplefilter('ignore', DeprecationWarning)"
+    _, err = finish(python(settings, quiet + code, start=new_interpreter))
 
     assert err == ""
     assert Counter(record.key.decode() for record in consume(settings, "events")) == {
@@ -158,7 +160,7 @@ def test_buffered_events_reach_kafka_when_the_process_ends(settings, ending, sta
     code = "import os, time, runfold; run = runfold.Ledger().run('w', run_id='r-1'); run.__enter__(); run.label(a=1);"
     by_name = changed(settings, kafka=settings.kafka.replace("127.0.0.1", "localhost"))  # Resolved while exiting.
 
-    _, err = finish(python(by_name, code + ending), status)
+    _, err = finish(python(by_name, code + ending, start=new_interpreter), status)
 
     assert err == ""
     assert len(kinds(settings, "r-1")) == 3
@@ -207,4 +209,5 @@ def test_the_log_can_be_read_from_its_start_or_followed(settings):
 
 
 def test_aiokafka_is_not_imported_until_there_is_something_to_send(settings):
-    finish(python(settings, "import sys, runfold; runfold.Ledger().close(); assert 'aiokafka' not in sys.modules"))
+    code = "import sys, runfold; runfold.Ledger().close(); assert 'aiokafka' not in sys.modules"
+    finish(python(settings, code, start=new_interpreter))

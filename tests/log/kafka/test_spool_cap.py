@@ -12,9 +12,8 @@ from runfold import Ledger
 from runfold.consumers.inline import folding
 from runfold.log.local.spool import Acknowledgement, Spool, SpoolFullError
 from runfold.log.records import EventBatch, LogError, RunKey
+from tests.forked import COMMAND
 from tests.log.kafka.support import accept, changed, consume, eventually, finish, health, metrics, python, reaches
-
-CLI = "from runfold.cli import main; main()"
 
 
 @pytest.fixture
@@ -45,7 +44,7 @@ def test_past_the_cap_loss_is_counted_and_no_run_that_lost_an_event_completes(se
     assert caplog.text.count("Events are being lost") == 1
     assert "RUNFOLD_SPOOL_MAX_MB is 0.5" in caplog.text
 
-    out, err = finish(python(settings, CLI, "relay", "--json"))
+    out, err = finish(python(settings, COMMAND, "relay", "--json"))
 
     drained = json.loads(out)
     assert (drained["sent"], drained["waiting"], drained["lost"]) == (len(consume(settings, "events")), 0, lost + 7)
@@ -101,11 +100,11 @@ def test_the_file_stays_near_the_cap_however_many_runs_lose_events(tmp_path):
 
 
 def test_a_relay_says_what_it_could_not_send_and_why(unreachable):
-    assert "There is no spool" in finish(python(unreachable, CLI, "relay"), 1)[1]
+    assert "There is no spool" in finish(python(unreachable, COMMAND, "relay"), 1)[1]
     with Ledger(unreachable) as ledger:
         accept(ledger, "r-1")
 
-    out, err = finish(python(unreachable, CLI, "relay", "--timeout", "0.5"), 1)
+    out, err = finish(python(unreachable, COMMAND, "relay", "--timeout", "0.5"), 1)
 
     assert "Waiting: 3." in out
     assert unreachable.kafka in err
@@ -114,14 +113,14 @@ def test_a_relay_says_what_it_could_not_send_and_why(unreachable):
 
 def test_a_following_relay_is_unhealthy_only_while_it_cannot_send(settings, unreachable):
     ports = free_port(), free_port()
-    blind = python(changed(unreachable, metrics_address=str(ports[0])), CLI, "relay", "--follow")
+    blind = python(changed(unreachable, metrics_address=str(ports[0])), COMMAND, "relay", "--follow")
     try:
         with Ledger(unreachable) as ledger:
             accept(ledger, "r-1")
         eventually(lambda: unreachable.kafka in str(health(ports[0])))
         assert metrics(ports[0])["runfold_spool_events"] == 3
         assert metrics(ports[0])["runfold_healthy"] == 0
-        relay = python(changed(settings, metrics_address=str(ports[1])), CLI, "relay", "--follow")
+        relay = python(changed(settings, metrics_address=str(ports[1])), COMMAND, "relay", "--follow")
         try:
             eventually(lambda: metrics(ports[1]).get("runfold_spool_sent_events_total") == 3)
             assert health(ports[1]) == (200, [])

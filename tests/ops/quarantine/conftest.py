@@ -1,4 +1,4 @@
-"""One ledger for each kind of log. Tests on Kafka share a worker, so each makes up names of its own."""
+"""One ledger for each kind of log. A file's tests on Kafka share a worker, so each makes up names of its own."""
 
 import contextlib
 import uuid
@@ -14,7 +14,7 @@ from tests.ops.quarantine.scene import Scene
 from tests.workflows.shop import POLICY
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def served(kafka, postgres_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     with infra.fresh_database(postgres_server) as url:

@@ -2,10 +2,10 @@
 
 import select
 import subprocess
-import sys
 import time
 
 from runfold.testing import Reply
+from tests.forked import Forked
 from tests.ops.quarantine.scene import EMBEDDED, FLAGS, reply_with
 
 APPLICATION = """
@@ -25,8 +25,9 @@ TRIES, PAUSE_S = 20, 0.25
 
 
 def test_it_reaches_a_running_application_within_seconds_and_so_does_its_end(scene, cli, tmp_path, monkeypatch):
-    command = [sys.executable, "-c", APPLICATION, scene.provider.url]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as application:
+    with Forked(
+        APPLICATION, scene.provider.url, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as application:
 
         def comes_to(wanted):
             for _ in range(TRIES):

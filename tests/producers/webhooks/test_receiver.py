@@ -7,7 +7,6 @@ import os
 import random
 import socket
 import subprocess
-import sys
 import threading
 
 import httpx2
@@ -20,6 +19,7 @@ from runfold.producers.webhooks import receiver as receiving
 from runfold.producers.webhooks.receiver import MAX_BODY_BYTES
 from runfold.schemas import RunfoldError
 from runfold.webhooks import receiver
+from tests.forked import Forked
 from tests.producers.webhooks.sending import OTHER_SECRET, SECRET, body_of, in_log, post, post_all, signed
 
 BODY = body_of()
@@ -219,7 +219,8 @@ def test_an_api_key_in_a_body_is_masked(app, ledger):
 
 
 FORKING = """
-import os, signal
+import os, signal, warnings
+warnings.simplefilter("ignore")
 from runfold import Ledger
 from tests.producers.webhooks.sending import deliver
 app = Ledger().webhooks()
@@ -234,7 +235,6 @@ deliver(app, "after")
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
 def test_a_forked_server_receives_and_kill_9_loses_nothing_acknowledged(ledger, pytestconfig):
-    command = [sys.executable, "-W", "ignore", "-c", FORKING]
-    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    with Forked(FORKING, cwd=pytestconfig.rootpath, stderr=subprocess.PIPE, text=True) as server:
+        assert (server.stderr.read(), server.wait()) == ("", 0)
     assert [each.webhook.id for each in in_log(ledger)] == ["before", "child", "after"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +26,7 @@ from runfold.projections.store import (
 )
 from runfold.projections.store.database import HEAD, VERSION_TABLE, Database, DatabaseError
 from runfold.projections.views.queries import Queries
+from tests.forked import Forked
 
 pytestmark = pytest.mark.cold_start
 
@@ -68,10 +68,9 @@ def test_head_is_the_newest_migration():
 
 
 def test_several_processes_migrate_at_once(database_url):
-    command = [sys.executable, "-c", MIGRATE_ON_CUE, database_url]
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        processes = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(3)]
+        processes = [stack.enter_context(Forked(MIGRATE_ON_CUE, database_url, **pipes)) for _ in range(3)]
         for process in processes:
             process.stdout.readline()
         for process in processes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import sys
 
 import pytest
 
@@ -10,6 +9,7 @@ from runfold.log.local import liveness
 from runfold.schemas import Kind, Order
 from runfold.testing import Reply, Stall
 from tests.events import Story
+from tests.forked import Forked
 
 WRITER = """
 import sys, httpx2
@@ -27,8 +27,7 @@ with ledger.run("w", run_id="r"):
 @contextlib.contextmanager
 def writer_in_mid_call(provider):
     provider.script(Reply(["a", "b"], stall=Stall(), after=1))
-    command = [sys.executable, "-c", WRITER, provider.url]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with Forked(WRITER, provider.url, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline()
             yield process
