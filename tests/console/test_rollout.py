@@ -1,5 +1,7 @@
 """A rollout's page, from its shadows to the end of its canary."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
@@ -89,6 +91,32 @@ def test_an_operator_finds_a_rude_shadow_and_kills_the_canary(world, browse):
     expect(page.get_by_role("list", name="Faults by cause").get_by_role("listitem")).to_have_text(
         "it fails politelatest4"
     )
+
+
+def test_the_evidence_is_in_words_and_a_kill_that_the_database_lacks_can_be_repeated(world, browse, monkeypatch):
+    log, version = world.rollout._log, world.rollout.status().candidate.version
+    evidence = {
+        "parity": {"target": "new", "model": "claude", "verified": "2026-03-04T05:06:07.891234+00:00"},
+        "evaluation": "ev-12ab",
+        "runs": {"step": "abc", "sound": 20, "faults": 1, "excused": 0, "pending": 2},
+    }
+    log.append(log.change(log.current(), "share", version=version, percent=50, evidence=evidence), **BY)
+    log.append(log.change(log.current(), "kill", version=version), **BY)  # Its process dies before the second write.
+    monkeypatch.setattr("runfold.server.api.rollouts._SECOND_WRITE_S", 0)
+    page = browse(world.url, PAGE, OPERATOR)
+    told = ["claude · 2026-03-04 05:06:07 UTC", "ev-12ab", "20 sound · 1 with a fault · 2 pending"]
+    expect(region(page, "History").get_by_role("definition")).to_have_text(told)
+    assert link(page, "ev-12ab").get_attribute("href").endswith("runs?label=evaluation%3Dev-12ab")
+
+    expect(page.get_by_role("note").first).to_contain_text("The database lacks the stop of new")
+    button(page, "Repeat the kill").press("Enter")
+    confirm(page, "Repeat the kill", "Again.")
+    expect(page.get_by_role("note")).to_have_count(1)
+    expect(page.get_by_role("note")).to_contain_text("new is killed")
+
+    monkeypatch.setattr(log.runtime, "tool_context", replace(log.runtime.tool_context, is_shared=False))
+    page.reload()
+    expect(page.get_by_role("note").first).to_contain_text("cannot tell if the database has the stop of new")
 
 
 def test_a_tenants_reader_sees_its_own_runs_on_a_phone_and_no_button(world, browse):

@@ -13,7 +13,7 @@ import { ErrorNotice, Loaded } from "../parts/loaded.js";
 import { Pairs } from "../parts/pairs.js";
 import { Bar, NextStage } from "../parts/rollout-checks.js";
 import { Evidence, History } from "../parts/rollout-history.js";
-import { Rehearsal, STAGES, Standing, actOf, endingOf, stageName, stepName } from "../parts/rollout-words.js";
+import { Rehearsal, STAGES, Standing, actOf, endingOf, modelOf, stageName, stepName } from "../parts/rollout-words.js";
 import { SidesTable } from "../parts/sides.js";
 
 const MOST_CHOICES = 5;
@@ -83,7 +83,7 @@ function Bundles({ rollout, checks }) {
     <div>
       <p class="caption">${role}</p>
       <p class="row"><b>${visible(bundle.name)}</b><code class="soft">${bundle.version}</code>${bundle.stopped && html`<span class="badge bad">${title(bundle.stopped)}</span>`}</p>
-      <small>${listed(visible(bundle.model), bundle.api, more)}</small>
+      <small>${listed(modelOf(bundle), bundle.api, more)}</small>
     </div>
     ${!bundle.stopped && session.may_operate && killOf(bundle)}
     ${checks?.tool_changes[bundle.version]?.length > 0 && html`<p class="notice warn">It serves with the application's changed tools. ${visible(checks.tool_changes[bundle.version].join(" "))}</p>`}
@@ -117,7 +117,8 @@ function Sides({ rollout: { bundles }, step, figures }) {
       <small>
         ${step.candidate.stage === "shadow" ? "The shadows, and the runs that they shadowed." : "All runs of each side that began in this period."}
         ${since !== counted.since && " The step has too many runs to count, so these are its latest."}
-        ${candidate.runs > 0 && candidate.runs < step.candidate.bar.min_runs && ` With ${count(candidate.runs, "run")}, a difference may well be chance.`}
+        ${candidate.runs > 0 && !stable.runs && " The stable bundle has none to compare with."}
+        ${stable.runs > 0 && candidate.runs > 0 && candidate.runs < step.candidate.bar.min_runs && ` With ${count(candidate.runs, "run")}, a difference may well be chance.`}
         <${IfBehind} />
       </small>
     </header>

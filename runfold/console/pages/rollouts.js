@@ -4,10 +4,10 @@ import { html } from "../html.js";
 import { useGet } from "../live.js";
 import { Ago, Empty, Heading, visible } from "../parts/basics.js";
 import { Loaded } from "../parts/loaded.js";
-import { Rehearsal, Standing, actOf, rolloutAddress } from "../parts/rollout-words.js";
+import { Rehearsal, Standing, actOf, modelOf, rolloutAddress } from "../parts/rollout-words.js";
 import { Table } from "../parts/table.js";
 
-const Bundle = ({ bundle }) => (bundle ? html`${visible(bundle.name)}<div><small>${bundle.model}</small></div>` : html`<span class="soft">None</span>`);
+const Bundle = ({ bundle }) => (bundle ? html`${visible(bundle.name)}<div><small>${modelOf(bundle) || bundle.api}</small></div>` : html`<span class="soft">None</span>`);
 
 const COLUMNS = [
   ["Workflow", "wraps", (row) => html`<div class="row"><a class="covers run-link" href=${rolloutAddress(row)}>${visible(row.workflow)}</a>${row.scripted && html`<${Rehearsal} />`}</div>`],

@@ -8,13 +8,15 @@ import { RunLink, visible } from "./basics.js";
 import { share } from "./figures.js";
 import { Icon } from "./icons.js";
 import { Loaded } from "./loaded.js";
-import { STAGES, stageName } from "./rollout-words.js";
+import { EvaluationLink, STAGES, stageName } from "./rollout-words.js";
 import { SOURCES } from "./scores.js";
 
 const MOST_CAUSES = 8;
 
+const withEvaluations = (text) => text.split(/\b(ev-[0-9a-f]+)\b/).map((piece, index) => (index % 2 ? html`<${EvaluationLink} id=${piece} />` : piece));
+
 /** A sentence may end with the command that sees to it. */
-const withCommand = (text) => visible(text).split(/(?<=(?:See|Run|why): )(runfold [a-z -]+)$/).map((piece, index) => (index % 2 ? html`<code>${piece}</code>` : piece));
+const withCommand = (text) => visible(text).split(/(?<=(?:See|Run|why): )(runfold [a-z -]+)$/).map((piece, index) => (index % 2 ? html`<code>${piece}</code>` : withEvaluations(piece)));
 
 const Findings = ({ label, shade, icon, texts }) =>
   texts.length > 0 && html`<ul class="findings ${shade}" aria-label=${label}>${texts.map((text) => html`<li><${Icon} name=${icon} /><span>${withCommand(text)}</span></li>`)}</ul>`;
@@ -33,6 +35,7 @@ export function NextStage({ rollout: { stage, scripted }, checks }) {
     return html`
       <${Findings} label="Objections" shade="warn" icon="stop" texts=${objections} />
       ${shade === "good" && html`<p>Nothing stands in the way.</p><pre>runfold rollout advance --to ${next}${scripted && " --scripted"} --actor NAME --reason TEXT</pre>`}
+      ${unchecked.length > 0 && !objections.length && html`<p>Nothing that was checked stands in the way.</p>`}
       ${unchecked.length > 0 && html`<div class="stack tight">
         <p class="caption">Not checked, since this server has no manifest of the workflow</p>
         <${Findings} label="Not checked" shade="plain" icon="doubt" texts=${unchecked} />
@@ -75,8 +78,8 @@ function Meters({ traffic: { sound, faults, pending, idle, scores }, bar }) {
   function score({ name, judge, scored, below, errors }) {
     const limit = bar.scores.find((each) => each.name === name)?.max_below_percent;
     const note = [
-      judge && `It is ${SOURCES[judge]}.`,
-      limit == null ? "Such a run has a fault." : `The bar allows ${limit}%.`,
+      judge && `The score is ${judge === "function" ? "from " : ""}${SOURCES[judge]}.`,
+      limit == null ? "A run that fails it has a fault." : `The bar allows ${limit}%.`,
       ...Object.entries(errors).map(([cause, runs]) => `It could not score ${count(runs, "run")}: ${words(cause)}.`),
     ].filter(Boolean).join(" ");
     return html`<${Meter} name="Failing ${visible(name)}" note=${note} ...${rate(below, scored, limit ?? bar.max_fault_percent)} />`;

@@ -5,7 +5,7 @@ import { count, listed, number, timestamp, title, words } from "../format.js";
 import { html } from "../html.js";
 import { Facts, visible } from "./basics.js";
 import { share } from "./figures.js";
-import { actOf } from "./rollout-words.js";
+import { EvaluationLink, actOf } from "./rollout-words.js";
 
 const LATEST = 12;
 const SHADES = { kill: "bad", roll_back: "bad", flag_off: "warn", new_tools: "warn", accept_tools: "warn", advance: "brand", start: "brand" };
@@ -18,14 +18,25 @@ const told = (value) =>
     ? Object.entries(value).filter(([name]) => !UNSHOWN.includes(name)).map(([name, each]) => `${words(name)} ${told(each)}`).join(", ")
     : visible(String(value));
 
+const TELLERS = {
+  layers: (layers) => ["Changes", words(layers)],
+  parity: ({ model, verified }) => ["Verified", listed(model && visible(model), timestamp(verified))],
+  evaluation: (id) => ["Evaluation", html`<${EvaluationLink} id=${id} />`],
+  decision: ({ id, owner }) => ["Decision", listed(visible(id), visible(owner))],
+  runs: ({ sound, faults, excused, pending }) => [
+    "Runs of the step before",
+    listed(`${number(sound)} sound`, `${number(faults)} with a fault`, excused > 0 && `${number(excused)} excused`, pending > 0 && `${number(pending)} pending`),
+  ],
+};
+
 export function Evidence({ event: { evidence, reason } }) {
   const { stop, ...rest } = evidence;
   const ofStop = stop && {
     Rule: listed(RULES[stop.rule] ?? stop.rule, stop.name && visible(stop.name)),
-    "Runs against it by then": stop.runs > 0 && `${number(stop.bad)} of ${number(stop.runs)} (${share(stop.bad / stop.runs)})`,
+    "Runs against it by then, across steps": stop.runs > 0 && `${number(stop.bad)} of ${number(stop.runs)} (${share(stop.bad / stop.runs)})`,
   };
   const others = Object.entries(rest).filter(([name, value]) => !UNSHOWN.includes(name) && value !== reason);
-  return html`<${Facts} values=${{ ...ofStop, ...Object.fromEntries(others.map(([name, value]) => [title(name), told(value)])) }} />`;
+  return html`<${Facts} values=${{ ...ofStop, ...Object.fromEntries(others.map(([name, value]) => TELLERS[name]?.(value) ?? [title(name), told(value)])) }} />`;
 }
 
 const Event = ({ event }) =>

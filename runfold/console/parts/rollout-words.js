@@ -15,6 +15,11 @@ export const stepName = ({ stage, percent }) => listed(stageName(stage), percent
 
 export const rolloutAddress = ({ workflow, scripted }, values) => to("rollout", { workflow, scripted: scripted || null, ...values });
 
+export const EvaluationLink = ({ id }) => html`<a href=${to("runs", { label: `evaluation=${id}` })} title="Its runs">${visible(id)}</a>`;
+
+/** A bundle is often named after its model, which is then not said twice. */
+export const modelOf = ({ name, model }) => model !== name && visible(model);
+
 export const Rehearsal = () => html`<span class="chip" title="It runs on the scripted provider, apart from real traffic."><b>rehearsal</b></span>`;
 
 /** The event that ended the last candidate's rollout, if no other has begun. */
