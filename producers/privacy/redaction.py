@@ -54,6 +54,14 @@ def redact(drafts: Sequence[Draft], hook: Redactor) -> None:
             amend(draft, None, None)
 
 
+def redacted_reason(reason: str, hook: Redactor | None) -> str | None:
+    """Returns an operator's reason as the control log may keep it, or None if nothing is left of it."""
+    draft = Draft(Kind.VERDICT, reason)
+    if hook:
+        redact([draft], hook)
+    return draft.text or None
+
+
 def _checked(hook: Redactor, text: str) -> str:
     result: object = hook(text) if text else text
     if not isinstance(result, str):

@@ -28,7 +28,7 @@ from runfold.ops.forget.archived import erase_from_store, unfolded_in_store, unr
 from runfold.ops.forget.selection import catch_up, objects_of, runs_of, tenants_of, with_children
 from runfold.ops.forget.users import only_tenant, runs_of_user
 from runfold.ops.forget.views import ForgetReport, HeldObject, RetainedRecords
-from runfold.producers.privacy.redaction import redact
+from runfold.producers.privacy.redaction import redacted_reason
 from runfold.projections.authority.kept_claims import KeptClaim, claims_of
 from runfold.projections.store import tables
 from runfold.projections.store.removal import (
@@ -42,7 +42,7 @@ from runfold.projections.store.removal import (
 )
 from runfold.projections.store.writer import Store
 from runfold.runtime.runtime import Runtime, UnknownRunError
-from runfold.schemas import Draft, Kind, State
+from runfold.schemas import State
 from runfold.schemas.errors import UsageError
 from runfold.schemas.names import InvalidNameError, checked_name
 from runfold.upstreams import Upstreams
@@ -97,9 +97,7 @@ def forget(
     """
     runtime.check_open()
     actor, reason = checked_name("actor", actor), checked_name("reason", reason, limit=MAX_REASON_CHARS)
-    drafts = [Draft(Kind.VERDICT, reason)]
-    if redactor := runtime.redactor:
-        redact(drafts, redactor)
+    kept_reason = redacted_reason(reason, runtime.redactor)
     if run_id is None and tenant is None and user is None:
         raise InvalidNameError("Name the run, the user or the tenant to forget.")
     if run_id is not None and user is not None:
@@ -128,7 +126,7 @@ def forget(
         provider_deletion.add_pending(runtime.database, plan.subject, plan.objects)
         for marker in _markers(plan):
             value = msgspec.json.encode(marker).decode()
-            runtime.controls.set(FORGET, secrets.token_hex(8), value, actor=actor, reason=drafts[0].text or None)
+            runtime.controls.set(FORGET, secrets.token_hex(8), value, actor=actor, reason=kept_reason)
         scrubbed, problems = _erase_locally(runtime, plan)
         problems += (left := erase_from_store(runtime.archive, source, runtime.controls.list(FORGET)))
         if plan.user and not left:

@@ -13,10 +13,10 @@ from runfold.ops.quarantine.release import release_events
 from runfold.ops.quarantine.revisions import shown_at
 from runfold.ops.quarantine.store import QuarantineStore, RecordFilter, is_event
 from runfold.ops.quarantine.views import Allowance, Finding, Group, Inspection, Record, Released, Revocation
-from runfold.producers.privacy.redaction import redact
+from runfold.producers.privacy.redaction import redacted_reason
 from runfold.projections.views.pagination import Page
 from runfold.runtime.runtime import Runtime
-from runfold.schemas import Control, Draft, Kind
+from runfold.schemas import Control
 from runfold.schemas.names import checked_name
 
 logger: Final = logging.getLogger("runfold")
@@ -181,10 +181,7 @@ class Quarantine:
         self._runtime.check_open()
         if not checked_name("reason", reason, limit=MAX_REASON_CHARS, may_be_empty=True).strip():
             raise QuarantineError("Give a reason: what the event is, and how you know.")
-        draft = Draft(Kind.RELEASED, reason)
-        if redactor := self._runtime.redactor:
-            redact([draft], redactor)
-        return checked_name("actor", actor), draft.text or None
+        return checked_name("actor", actor), redacted_reason(reason, self._runtime.redactor)
 
 
 def _checked(limit: int) -> int:

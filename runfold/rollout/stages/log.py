@@ -8,12 +8,12 @@ from pydantic import ValidationError
 
 from runfold.ledger import Ledger
 from runfold.log.control import MAX_REASON_CHARS
-from runfold.producers.privacy.redaction import redact
+from runfold.producers.privacy.redaction import redacted_reason
 from runfold.projections.times import to_datetime
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.stages.state import RolloutAction, RolloutError, RolloutEvent, RolloutState, evolve, require
 from runfold.runtime.access import runtime_of
-from runfold.schemas import Control, Draft, Kind
+from runfold.schemas import Control
 from runfold.schemas.names import checked_name
 from runfold.util.config_files import digest
 from runfold.workflows.authority.pins import ROLLOUT
@@ -67,11 +67,9 @@ class RolloutLog:
         """Appends the change. It reads its own event back, with all before it, and so knows for good if it held."""
         is_given = checked_name("reason", reason, limit=MAX_REASON_CHARS, may_be_empty=True).strip()
         require(is_given, "Give a reason. It is recorded.")
-        given, id = Draft(Kind.VERDICT, reason), id or secrets.token_hex(6)
-        if redactor := self.runtime.recorder.recorder_context.redactor:
-            redact([given], redactor)
+        kept, id = redacted_reason(reason, self.runtime.redactor), id or secrets.token_hex(6)
         value = change.model_dump_json(exclude={"id", "actor", "at"}, exclude_none=True)
-        self.runtime.controls.set(kind, self._prefix + id, value, actor=actor, reason=given.text or None)
+        self.runtime.controls.set(kind, self._prefix + id, value, actor=actor, reason=kept)
         event = next(e for e in (self.cached().history if kind == ROLLOUT else self.events(kind)) if e.id == id)
         if event.void:
             raise RolloutError("Nothing was changed.", event.void, "Look at the rollout's status again.")
