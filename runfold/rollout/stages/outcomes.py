@@ -7,12 +7,13 @@ import operator
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import chain, pairwise
-from typing import Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from runfold.projections.store import tables
 from runfold.projections.store.database import among
+from runfold.projections.times import in_utc
 from runfold.projections.views.models import CallView, RunSummary, RunView
 from runfold.projections.views.queries import Queries
 from runfold.projections.views.sides import is_among
@@ -52,6 +53,8 @@ _G_BEYOND_CHANCE: Final = 11.0
 """Two sides with one rate of failure differ by so much, one way, once in 2,000 times."""
 
 _runs, _calls = tables.runs.c, tables.calls.c
+_Call = tuple[datetime, str, int]
+"""Its start, and its run with that run's revision."""
 
 
 class Outcome(NamedTuple):
@@ -250,23 +253,35 @@ def _writes(run: RunView) -> Writes:
 def _shared(queries: Queries, workflow: str | None, runs: Sequence[list[Outcome]]) -> Iterator[Outcome]:
     """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
     ended = sum(any(each.kind in ("sound", "fault") for each in run) for run in runs)
+    calls = _stable_calls(queries, workflow, sorted({each.at for each in chain(*runs) if each.cause and each.at}))
     for cause in {each.cause for run in runs for each in run if each.cause}:
-        faults = {f: _stable_at(queries, workflow, cause, f.at) for f in chain(*runs) if f.cause == cause and f.at}
+        faults = {f: _stable_at(queries, calls, cause, f.at) for f in chain(*runs) if f.cause == cause and f.at}
         bad = sum(any(each in faults for each in run) for run in runs)
         alike = {run_id for around in faults.values() for run_id, has_it in around.items() if has_it}
         if not is_clearly_more(bad, ended, len(alike), len(set(chain(*faults.values())))):
             yield from (fault for fault, around in faults.items() if any(around.values()))
 
 
-def _stable_at(queries: Queries, workflow: str | None, cause: str, at: datetime) -> dict[str, bool]:
-    """Returns, for each stable run that called a model about then, whether it had that trouble about then."""
-    stable = sa.select(_runs.run_id, _runs.revision).where(_calls.run_id == _runs.run_id, _calls.workflow == workflow)
+def _stable_calls(queries: Queries, workflow: str | None, times: list[datetime]) -> list[_Call]:
+    """Returns the stable runs' calls next to these times, in order. Each search ends at the neighbouring time."""
+    stable = sa.select(_calls.started_at, _runs.run_id, _runs.revision)
+    stable = stable.where(_calls.run_id == _runs.run_id, _calls.workflow == workflow)
     stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state != State.IN_PROGRESS)
-    before = stable.where(_calls.started_at.between(at - _PERIOD, at)).order_by(_calls.started_at.desc())
-    after = stable.where(_calls.started_at.between(at, at + _PERIOD)).order_by(_calls.started_at)
+    stable = stable.where(_calls.started_at.between(sa.bindparam("since"), sa.bindparam("until")))
+    after, before = (stable.order_by(order(_calls.started_at)).limit(_NEIGHBOURS) for order in (sa.asc, sa.desc))
+    rows: list[sa.Row[Any]] = []
     with queries.database.reading() as db:
-        rows = [*db.execute(before.limit(_NEIGHBOURS)), *db.execute(after.limit(_NEIGHBOURS))]
-    found = {id: _troubles_of(queries, id, revision) for id, revision in rows}
+        for place, at in enumerate(times):
+            rows += db.execute(before, {"since": max([at - _PERIOD, *times[place - 1 : place]]), "until": at})
+            rows += db.execute(after, {"since": at, "until": min([at + _PERIOD, *times[place + 1 : place + 2]])})
+    return sorted({(in_utc(at), run_id, revision) for at, run_id, revision in rows})
+
+
+def _stable_at(queries: Queries, calls: list[_Call], cause: str, at: datetime) -> dict[str, bool]:
+    """Returns, for each stable run that called a model about then, whether it had that trouble about then."""
+    place = bisect.bisect(calls, at, key=operator.itemgetter(0))
+    near = calls[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]
+    found = {id: _troubles_of(queries, id, revision) for began, id, revision in near if abs(began - at) <= _PERIOD}
     return {id: any(c == cause and t and abs(t - at) <= _PERIOD for c, t in its) for id, its in found.items()}
 
 

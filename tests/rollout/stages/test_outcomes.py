@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import openai
 import pytest
+import sqlalchemy as sa
 
 from runfold.consumers.run_expiry import sweep
 from runfold.log.records import EventBatch
@@ -341,6 +342,27 @@ def test_an_outage_is_compared_with_the_stable_runs_that_were_active_then(traffi
     assert list(canary.report().faults) == ["t"]
     canary.serve("old", status=503)
     assert list(canary.report().excused) == ["t"]
+
+
+def test_the_search_for_stable_runs_reads_a_call_at_most_twice_however_many_faults_there_are(traffic, ledger):
+    canary, read = traffic(max_fault_percent=50), []
+    with canary.on_stable():
+        canary.serve("stable", status=503)
+    for _ in range(6):
+        canary.serve(status=503)
+    ledger._runtime.refresh()
+
+    def note(connection, statement, multiparams, given, options):
+        if given.keys() == {"since", "until"}:
+            read.append(given)
+
+    sa.event.listen(sa.Engine, "before_execute", note)
+    try:
+        assert len(canary.report().excused) == 6  # The one stable run lies beyond five other faults.
+    finally:
+        sa.event.remove(sa.Engine, "before_execute", note)
+    for run in ledger.runs():
+        assert 1 <= sum(each["since"] <= run.started_at <= each["until"] for each in read) <= 2
 
 
 @pytest.mark.parametrize("streams", [False, True])
