@@ -80,7 +80,7 @@ class TrafficReport(View):
             found.append(f"{len(self.faults):,} of {judged:,} runs had a fault, {over}. {named}.")
         if judged < bar.min_runs:
             idle = f" {self.idle:,} more never called the candidate's model." if self.idle else ""
-            found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have ended.{idle}")
+            found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have been judged.{idle}")
         bars = {each.name: each for each in bar.scores}
         return found + [each for count in self.scores for each in count.objections(bars[count.name])]
 

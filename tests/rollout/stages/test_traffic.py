@@ -78,7 +78,7 @@ def test_only_a_run_that_asked_the_candidates_model_vouches_for_it(at, ledger, p
     status = rollout.status()
     assert status.traffic.sound == ["t"]
     assert status.objections[-2:] == [
-        "1 of the 2 runs that this step needs have ended. 2 more never called the candidate's model.",
+        "1 of the 2 runs that this step needs have been judged. 2 more never called the candidate's model.",
         "The run child came from the scripted provider, so it vouches only for a rehearsal.",
     ]
 
