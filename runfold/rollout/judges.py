@@ -26,6 +26,7 @@ from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.request import SanitizedRequest
 from runfold.producers.recording.spend import Hold, call_limit
 from runfold.projections.views.models import RunView, ScoreView, View
+from runfold.projections.views.sides import is_among
 from runfold.replay.playback.recording import before_move
 from runfold.rollout.manifest import Judge, Manifest
 from runfold.rollout.portable import Request, send, unsupported
@@ -251,15 +252,15 @@ def _subject_of(view: RunView, turns: list[Turn], judge: Judge, like: Subject | 
 
     With `like`, only the replies to the messages that were answered there count, since a shadow may miss some turns.
     """
-    models = {call.id: (call.requested_model or "").rpartition("/")[2] for call in view.calls}
+    models = {call.id: call.requested_model for call in view.calls}
     turns = [turn for turn in turns if turn.call_id in models]
     for turn in turns:
         if turn.absent and turn.absent != "at_provider":
             raise NoScore(turn.absent, ABSENCES[turn.absent])
         if turn.redacted and not judge.allow_redacted:
             raise NoScore("redacted", "A redaction hook may have changed it. To judge it so, set allow_redacted.")
-    model = view.labels.get("bundle.model", "").rpartition("@")[0].rpartition("/")[2]
-    threads = {turn.thread for turn in turns if models[turn.call_id] == model}
+    model = view.labels.get("bundle.model", "").rpartition("@")[0]
+    threads = {turn.thread for turn in turns if is_among(models[turn.call_id], model)}
     turns = [turn for turn in turns if turn.thread in threads or not threads]
     if like:
         answered = {number for number, turn in _numbered(like.turns) if turn.state}

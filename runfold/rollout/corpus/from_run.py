@@ -257,13 +257,6 @@ def _laid_out(value: Any, name: str = "") -> Any:
         elif "null" in (text := json.dumps(each, ensure_ascii=False)):  # TOML has none, so it is given as JSON text.
             table["result_json" if key == "result" else key] = text
         else:
-            table[key] = _inline(each)
+            (array := tomlkit.array()).append(each)  # tomlkit writes all that is in an array inline.
+            table[key] = array[0]
     return table
-
-
-def _inline(value: Any) -> Any:
-    if not isinstance(value, dict | list):
-        return value
-    made: Any = tomlkit.inline_table() if isinstance(value, dict) else tomlkit.array()
-    (made.update if isinstance(value, dict) else made.extend)(value)
-    return made

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Final, TypedDict, TypeVar, Unpack
+from typing import Any, Final, TypeVar
 from weakref import WeakKeyDictionary
 
 from anyio.to_thread import run_sync
@@ -35,7 +35,6 @@ from runfold.workflows import CannotResumeError
 from runfold.workflows.guard import contracts_of
 from runfold.workflows.hosted.policy import HostedPolicy, hosted_policy_of, only_reads
 from runfold.workflows.hosted.provider_approvals import APPROVAL_TOOL
-from runfold.workflows.loop.reading import OnText
 from runfold.workflows.recorded_run import WAITING
 
 logger: Final = logging.getLogger("runfold")
@@ -49,19 +48,11 @@ _TURNED_AWAY: Final = frozenset(range(400, 500)) - {408, 424, 499}
 _MOST_RUNS: Final = 100
 
 
-class RouteOptions(TypedDict, total=False):
-    """Those of `portable`'s function of the same name. With `target`, that one is checked and no other is tried."""
-
-    target: str | None
-    stream: bool
-    on_text: OnText | None
-    max_turns: int
-
-
 class Router:
     """Serves a whole process. Its methods are `portable`'s, without the clients and the target.
 
     They raise `NoRouteError` if no target may be asked, and return the last target's failure if no other may be.
+    With `target=`, that one is checked and no other is tried.
     """
 
     def __init__(self, ledger: Ledger, manifest: Manifest, clients: Clients | None = None) -> None:
@@ -71,24 +62,24 @@ class Router:
     def route(self, request: Request | None = None, *, stream: bool = False) -> Routing:
         return route(self._ledger, self._manifest, request, clients=self._clients, stream=stream)
 
-    def send(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
+    def send(self, run: Run, request: Request, **options: Any) -> Reply:
         return _Failover(self, run, request, options).ask(send)
 
-    async def asend(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Reply:
+    async def asend(self, run: Run, request: Request, **options: Any) -> Reply:
         return await _Failover(self, run, request, options).aask(asend)
 
-    def converse(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Outcome:
+    def converse(self, run: Run, request: Request, **options: Any) -> Outcome:
         """After a failover the conversation begins again from `request`, so read tools may run again."""
         return _Failover(self, run, with_tools_of(run, request), options).ask(converse)
 
-    async def aconverse(self, run: Run, request: Request, **options: Unpack[RouteOptions]) -> Outcome:
+    async def aconverse(self, run: Run, request: Request, **options: Any) -> Outcome:
         return await _Failover(self, run, with_tools_of(run, request), options).aask(aconverse)
 
 
 class _Failover:
     """Takes one request through the ranked targets. `_plan` and `_move_on` may wait for the ledger."""
 
-    def __init__(self, router: Router, run: Run, request: Request, options: RouteOptions) -> None:
+    def __init__(self, router: Router, run: Run, request: Request, options: dict[str, Any]) -> None:
         self._router, self._manifest, self._runtime = router, router._manifest, runtime_of(run)
         self._run, self._entry, self._request = run, open_entry_of(run), request
         self._options, self._only = options, options.pop("target", None)

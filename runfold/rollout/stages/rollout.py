@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Final, Generic, Self, TypeVar, cast
 
 import anyio
 
+from runfold.ledger import Ledger
 from runfold.rollout import portable
 from runfold.rollout.bundles import Bundle, schemas_of
 from runfold.rollout.manifest import Manifest
@@ -24,45 +25,12 @@ from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
 from runfold.run import Run, entry_options_of
 from runfold.schemas.names import checked_name
-from runfold.settings import Capture
 from runfold.workflows.authority.pins import twin_id
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS
 
-if TYPE_CHECKING:
-    from runfold.ledger import Ledger
-    from runfold.workflows import HostedPolicy
-
 Value = TypeVar("Value")
-Tools = Iterable[Callable[..., Any]]
 
 _REDO: Final = "Do its work in a new run: no guarded tool repeats a write."
-
-
-class RunOptions(TypedDict, total=False):
-    """The options of `Ledger.run`, and `key`."""
-
-    run_id: str | None
-    key: str | None
-    """Runs with one key get one bundle, such as a customer's. By default the run's id."""
-    tenant: str | None
-    session: str | None
-    user: str | None
-    labels: Mapping[str, object] | None
-    consequential: bool
-    """True by default."""
-    capture: Capture | None
-    principal: str | None
-    tools: Tools | Callable[[Bundle], Tools]
-    """Where two bundles differ in them, a function that is given the bundle."""
-    hosted: "HostedPolicy | None"
-    takes_over: bool
-    starts_over: bool
-    output_tools: str | Iterable[str]
-    credential: str | None
-    job_timeout: float | None
-    may_cancel: Iterable[str]
-    approval_timeout: float | None
-    spend_cap: float | None
 
 
 @dataclass(frozen=True)
@@ -130,7 +98,7 @@ def _is_the_users(message: portable.Message) -> bool:
 class _Request:
     """Making one assigns and pins its run. That fails closed: it needs the database and a fresh control log."""
 
-    def __init__(self, attachment: Attachment, given: RunOptions) -> None:
+    def __init__(self, attachment: Attachment, given: Mapping[str, Any]) -> None:
         options = {name: _shareable(value) for name, value in given.items()}
         self._attachment, self._options, assigner = attachment, options, attachment.assigner
         run_id, key = options.pop("run_id", None), options.pop("key", None)
@@ -186,7 +154,7 @@ class Rollout(RolloutAdmin):
 
     def __init__(
         self,
-        ledger: "Ledger",
+        ledger: Ledger,
         folder: str | os.PathLike[str] = ".",
         *,
         workflow: str | None = None,
@@ -222,21 +190,25 @@ class Rollout(RolloutAdmin):
         return self
 
     def converse(
-        self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Unpack[RunOptions]
+        self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Any
     ) -> Served[portable.Outcome]:
         """Runs the tool loop in a run on the right bundle. Without messages it resumes the run `run_id`."""
         said = _shareable(messages)
         return self.serve(lambda session: session.converse(said, max_turns=max_turns), **options)
 
     async def aconverse(
-        self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Unpack[RunOptions]
+        self, messages: Any = None, *, max_turns: int = DEFAULT_MAX_TURNS, **options: Any
     ) -> Served[portable.Outcome]:
         said = _shareable(messages)
         return await self.aserve(lambda session: session.aconverse(said, max_turns=max_turns), **options)
 
-    def serve(self, work: Callable[[Session], Value], **options: Unpack[RunOptions]) -> Served[Value]:
+    def serve(self, work: Callable[[Session], Value], **options: Any) -> Served[Value]:
         """Calls `work` in a run on the right bundle. It is called once more for a shadow, or for a handover, so every
-        effect that it has must go through a guarded tool."""
+        effect that it has must go through a guarded tool.
+
+        The options are those of `Ledger.run`, but the run is consequential by default, and `tools` may be a function
+        that is given the bundle. Runs with one `key`, such as a customer's, get one bundle. By default it is their id.
+        """
 
         def served_in(session: Session) -> Served[Value]:
             with session.run:
@@ -251,7 +223,7 @@ class Rollout(RolloutAdmin):
                 return served
         return served_in(request.successor())
 
-    async def aserve(self, work: Callable[[Session], Awaitable[Value]], **options: Unpack[RunOptions]) -> Served[Value]:
+    async def aserve(self, work: Callable[[Session], Awaitable[Value]], **options: Any) -> Served[Value]:
         """Does what `serve` does, for async work. A shadow is a task on the running asyncio loop."""
 
         async def served_in(session: Session) -> Served[Value]:

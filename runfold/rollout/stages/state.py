@@ -29,11 +29,8 @@ class RolloutError(RunfoldError):
     """Nothing was changed. `reasons` has every one that was found."""
 
     def __init__(self, summary: str, *reasons: str) -> None:
-        super().__init__(summary, *reasons)
+        super().__init__(" ".join([summary, *reasons]))
         self.reasons = reasons
-
-    def __str__(self) -> str:
-        return " ".join(self.args)
 
 
 class BundleStoppedError(RolloutError):
