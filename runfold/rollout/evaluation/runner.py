@@ -24,6 +24,7 @@ from runfold.projections.views.models import RunView
 from runfold.rollout.bundles import NO_FIXTURES, Bundle
 from runfold.rollout.corpus import Corpus, ScriptedClients
 from runfold.rollout.corpus.gates import GateBreach
+from runfold.rollout.corpus.player import supported_request
 from runfold.rollout.evaluation import results
 from runfold.rollout.evaluation.budgets import Budget, Meter, Rates
 from runfold.rollout.evaluation.decisions import Decision, check_layers, policy_version
@@ -32,7 +33,7 @@ from runfold.rollout.judges import TRIES, Judges
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.drift import as_served
 from runfold.rollout.targets import Clients
-from runfold.rollout.trials import Trial, TrialStopped, attempt_ids, run_trial, supported_request
+from runfold.rollout.trials import Trial, TrialStopped, attempt_ids, run_trial
 from runfold.runtime.access import runtime_of
 from runfold.runtime.runtime import UnknownRunError
 from runfold.runtime.spend.amounts import ASSUMED_OUTPUT_TOKENS

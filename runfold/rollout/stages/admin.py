@@ -8,8 +8,6 @@ from typing import Any, Final
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
 from runfold.rollout.bundles import Bundle, schemas_of, tool_changes
-from runfold.rollout.evaluation.decisions import Decision, check_layers, decision_for, outdated
-from runfold.rollout.evaluation.results import latest_evaluation
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Capability, ToolSpec, is_scripted
 from runfold.rollout.routing.ranking import route
@@ -103,6 +101,8 @@ class RolloutAdmin:
 
         The bar has the manifest's required judges. A score with a judge's name sets other limits for it.
         """
+        from runfold.rollout.evaluation.decisions import Decision, check_layers  # Serving needs no evaluation.
+
         if not (1 <= min_runs <= 1000 and 0 <= max_fault_percent < 100):
             raise RolloutError("A step needs from 1 to 1,000 runs, and allows from 0 to under 100% of faults.")
         state, candidate = self._log.current(), Bundle.named(manifest := self._manifest(), bundle)
@@ -282,6 +282,9 @@ class RolloutAdmin:
     def _check_verdict(
         self, state: RolloutState, manifest: Manifest | None, bundle: Bundle, evidence: dict[str, Any]
     ) -> Iterator[str]:
+        from runfold.rollout.evaluation.decisions import decision_for, outdated
+        from runfold.rollout.evaluation.results import latest_evaluation
+
         ledger, stable = self._log.ledger, self._as_served(state.releases[-1])
         evaluation = latest_evaluation(ledger, bundle.workflow, bundle.version, scripted=self.scripted or None)
         if evaluation is None:

@@ -16,7 +16,7 @@ from runfold.examples.support.articles import instructions_for
 from runfold.examples.support.scripted import respond
 from runfold.rollout import Bundle, Corpus, Manifest, Rollout
 from runfold.rollout.corpus.from_run import add_run
-from runfold.rollout.trials import supported_request
+from runfold.rollout.corpus.player import supported_request
 from runfold.testing import Reply, ScriptedProvider, ToolCall
 from runfold.workflows import Answer, converse, mcp_tools, tool
 from tests.rollout.stages.conftest import commands_built_once  # noqa: F401

@@ -5,7 +5,8 @@ import pytest
 from runfold import Ledger
 from runfold.consumers.inline import folding
 from runfold.rollout.corpus import Behaviour, CorpusError
-from runfold.rollout.trials import FixturePlayer, Trial
+from runfold.rollout.corpus.player import FixturePlayer
+from runfold.rollout.trials import Trial
 from runfold.testing import HttpError, Reply, Usage
 from runfold.workflows import Answer, tool
 from tests.log.kafka.support import settings_for

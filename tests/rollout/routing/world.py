@@ -1,9 +1,9 @@
 """A workflow's folder, and a scripted provider that passes every probe."""
 
 from runfold.rollout import Clients, Manifest, Router, route
-from runfold.rollout.verifying.probes import verify
 from runfold.rollout.verifying.records import TEXT, record
 from runfold.rollout.verifying.scripted import ProbeResponder
+from runfold.rollout.verifying.verifier import verify
 from runfold.testing import HttpError
 
 APIS = {
