@@ -269,7 +269,7 @@ def _stable_calls(queries: Queries, workflow: str | None, times: list[datetime])
     stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state != State.IN_PROGRESS)
     stable = stable.where(_calls.started_at.between(sa.bindparam("since"), sa.bindparam("until")))
     after, before = (stable.order_by(order(_calls.started_at)).limit(_NEIGHBOURS) for order in (sa.asc, sa.desc))
-    rows: list[sa.Row[Any]] = []
+    rows: list[Any] = []
     with queries.database.reading() as db:
         for place, at in enumerate(times):
             rows += db.execute(before, {"since": max([at - _PERIOD, *times[place - 1 : place]]), "until": at})
