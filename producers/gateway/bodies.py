@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from runfold.producers.adapters.wire.json_text import JsonError, parse_json
 from runfold.producers.gateway import limits
 from runfold.producers.gateway.errors import GatewayError
 from runfold.producers.gateway.threads import off_loop
 from runfold.producers.recording.compression import BodyTooLargeError, EncodingError, decompressed
-from runfold.producers.recording.request import OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.request import OutgoingRequest
 from runfold.schemas import Purpose
+
+Parsed = TypeVar("Parsed")
 
 _INLINE_BYTES: Final = 8 << 10
 _SMALL_BYTES: Final = 256 << 10
@@ -132,16 +134,14 @@ class BodyReservation:
             raise GatewayError(503, "overloaded", cause) from None
         budget.held, self.size = budget.held - self.size + size, size
 
-    async def prepare(
-        self, outgoing: OutgoingRequest, sanitized_of: Callable[[OutgoingRequest], SanitizedRequest]
-    ) -> SanitizedRequest:
+    async def prepare(self, outgoing: OutgoingRequest, parse: Callable[[OutgoingRequest], Parsed]) -> Parsed:
         if len(outgoing.body) <= _INLINE_BYTES and not outgoing.content_encoding:
-            return sanitized_of(outgoing)
+            return parse(outgoing)
         async with self._turn(is_large=len(outgoing.body) > _SMALL_BYTES or bool(outgoing.content_encoding)):
             weight = await off_loop(lambda: _weight(outgoing))
         await self.grow_to(weight)
         async with self._turn(is_large=weight > _SMALL_BYTES):
-            return await off_loop(lambda: sanitized_of(outgoing))
+            return await off_loop(lambda: parse(outgoing))
 
     def _turn(self, *, is_large: bool) -> contextlib.AbstractAsyncContextManager[None]:
         return self._budget.turn if is_large else contextlib.nullcontext()

@@ -35,11 +35,11 @@ from runfold.producers.recording.headers import RunHeaders, encoded
 from runfold.producers.recording.recorder import Recorder
 from runfold.producers.recording.redirects import REDIRECTS, Redirect
 from runfold.producers.recording.reply_gate import ReplyGate
-from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest
+from runfold.producers.recording.request import HOLD_HEADER, OutgoingRequest, SanitizedRequest, body_of
 from runfold.producers.recording.serving import BUNDLE_HEADER, Attempt, Call, Destination
 from runfold.producers.tap.batches import BatchFeed
 from runfold.producers.tap.transport import begin_async, hold_other_async
-from runfold.schemas import Ending, RunfoldError
+from runfold.schemas import Ending, Purpose, RunfoldError
 from runfold.schemas.names import InvalidNameError
 
 Result = TypeVar("Result")
@@ -122,6 +122,8 @@ class ProxiedRequest:
         """Work that starts when a call has been recorded and sent, and ends before its reply is passed on."""
         self.may_use_keys = False
         """Whether a rollout's bundle may spend the server's own keys for this caller."""
+        self.has_rollout: Callable[[RunHeaders], bool] = lambda _: False
+        """Only a hint, which saves sanitizing a request that a bundle then replaces."""
         self._attempt: Attempt | None = None
 
     async def run(self, recorder: Recorder, connections: Connections, enter: Enter) -> None:
@@ -300,8 +302,13 @@ class ProxiedRequest:
         refusal: GatewayError | None,
         reservation: BodyReservation,
     ) -> None:
+        sanitized = None
         try:
-            sanitized = await self._sanitized(reservation)
+            self._outgoing.body = await self._whole_body(reservation)
+            if self.route.purpose is Purpose.CREATE and self.has_rollout(run_headers):
+                await reservation.prepare(self._outgoing, body_of)  # Its bundle may send another, which is recorded.
+            else:
+                sanitized = await reservation.prepare(self._outgoing, self._sanitize)
         except GatewayError as unread:
             if unread.status != 413:  # It never was a whole request, and its SDK sends it again.
                 raise
@@ -311,9 +318,10 @@ class ProxiedRequest:
         if refusal and run_headers.run_id is None and not run_headers.consequential:
             raise refusal
         async with self._entered(recorder, enter, run_headers) as entry:
-            attempt = await self._first_attempt(entry) if entry.serving and not refusal else None
+            attempt = await self._first_attempt(entry) if not refusal else None
             if attempt is not None:
                 sanitized = await self._take(attempt, reservation)
+            sanitized = sanitized or await reservation.prepare(self._outgoing, self._sanitize)
             exchange = await self._begin(recorder, sanitized, entry)
             self._mark(entry)
         if refusal:  # The run must not read as its other calls do.
@@ -370,10 +378,6 @@ class ProxiedRequest:
                 never_left = isinstance(error, _NEVER_LEFT)
                 await feed.end(Ending.BROKEN, httpx2.ConnectError(str(error)) if never_left else error)
             raise
-
-    async def _sanitized(self, reservation: BodyReservation) -> SanitizedRequest:
-        self._outgoing.body = await self._whole_body(reservation)
-        return await reservation.prepare(self._outgoing, self._sanitize)
 
     def _sanitize(self, outgoing: OutgoingRequest) -> SanitizedRequest:
         return self._follows.sanitized_of(outgoing) if self._follows else sanitized_of(outgoing)
@@ -437,8 +441,8 @@ class ProxiedRequest:
         feed: ReplyFeed,
         reply: ReplyGate[Attempt],
     ) -> None:
-        reply.begin(response.status, [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers])
-        await self._pass_filtered(reply, reply.feed(b""))
+        named = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+        await self._pass_filtered(reply, reply.begin(response.status, named))
         is_over = False
         while not is_over:
             is_over = not (chunk := await next_chunk(response))

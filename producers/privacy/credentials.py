@@ -119,6 +119,9 @@ class Credentials:
         self._is_encoded = self._drops_frames = False
         self._arguments = ""
         """The end of the tool arguments that have been streamed."""
+        self.learn_from(headers)
+
+    def learn_from(self, headers: Iterable[tuple[str, str]]) -> None:
         for name, value in headers:
             if _names_credential(name):
                 signed = _SIGV4.match(value)  # The rest of it is the names of headers.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Final, Generic, Literal, TypeVar
 
 from runfold.producers.adapters import ReplyReader, describe
-from runfold.producers.recording.foreign_replies import ForeignReply
+from runfold.producers.recording.foreign_replies import ForeignReply, Headers
 from runfold.producers.recording.request import OutgoingRequest, body_of
 from runfold.producers.recording.turns import Turn
 from runfold.schemas import Draft, Kind, RunfoldError, Unknown
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 TranslatorFor = Callable[[int, str | None, str], "ReplyTranslator"]
 """Given a reply's status, content type and exchange."""
 Successor = TypeVar("Successor")
-Headers = list[tuple[str, str]]
 Holds = Literal["nothing", "tool_requests", "tool_requests_and_head", "everything"]
 """A head that is held passes with the first text. Until then, another reply can take this one's place.
 
@@ -65,7 +64,8 @@ class ReplyGate(Generic[Successor]):
         self._translator: ReplyTranslator | None = None
         self._held, self._passable, self._holds_rest, self._has_text = bytearray(), 0, False, False
 
-    def begin(self, status: int, headers: Headers) -> None:
+    def begin(self, status: int, headers: Headers) -> bytes | None:
+        """Takes the reply's head, and returns what `feed` does."""
         if status in _REDIRECTS and self._foreign:  # The caller would follow it with its own key.
             raise BrokenReplyError("The bundle's upstream redirects the call. Give its final address in settings.")
         self.status, self._headers = status, [each for each in headers if each[0] not in _OF_THE_WIRE]
@@ -73,6 +73,7 @@ class ReplyGate(Generic[Successor]):
         self._reader = ReplyReader(self._sent.route, self.body, status, content_type)
         if self._translator_for is not None:
             self._translator = self._translator_for(status, content_type, self.turn.stream_id)
+        return self.feed(b"")
 
     @property
     def head(self) -> tuple[int, Headers]:

@@ -48,6 +48,8 @@ class OutgoingRequest:
     """The request as its caller wrote it, if a rollout's bundle has made this one of it."""
     replaces: str | None = None
     """The exchange of another bundle's whose place it takes."""
+    parsed: tuple[bytes, dict[str, Any]] | None = field(default=None, repr=False, compare=False)
+    """A body and its JSON, for `body_of`. It holds only while `body` is that very object."""
 
     @property
     def target(self) -> str:
@@ -59,11 +61,14 @@ class OutgoingRequest:
 
 
 class SanitizedRequest:
-    """The request without its credentials."""
+    """The request without its credentials. It parses the body for itself, because it masks them in place."""
 
     def __init__(self, outgoing: OutgoingRequest) -> None:
         self.route, self.written = outgoing.route, outgoing.written
         self.credentials = credentials = Credentials(outgoing.headers.items())
+        if written := outgoing.written:  # Its caller's key may be in the body, though another is sent.
+            credentials.learn_from(written.headers.items())
+            credentials.query(written.query)
         query = credentials.query(outgoing.query)
         self.fault: RunfoldError | None = None
         """Why the body cannot be read."""
@@ -115,7 +120,7 @@ class SanitizedRequest:
                 request.fingerprint = fingerprint_of(request, self.draft.raw)
             # Two files may differ only in what looks like a credential in their URLs.
             describe_input(request, parse_json(plain) if redacted and self.fault is None else self.json, body)
-            if (written := outgoing.written) and written.body != outgoing.body:
+            if written and written.body != outgoing.body:
                 request.written_inputs = _inputs_of(written, unless=request.input_digest)
 
     @property
@@ -129,11 +134,13 @@ class SanitizedRequest:
 
 
 def body_of(outgoing: OutgoingRequest) -> dict[str, Any]:
-    """Returns the request's JSON object, or an empty one if it cannot be read."""
-    with contextlib.suppress(EncodingError, JsonError):
-        if isinstance(body := parse_json(decompressed(outgoing.body, outgoing.content_encoding)), dict):
-            return body
-    return {}
+    """Returns the request's JSON object, or an empty one if it cannot be read. It is shared, so never change it."""
+    if outgoing.parsed is None or outgoing.parsed[0] is not outgoing.body:
+        body = None
+        with contextlib.suppress(EncodingError, JsonError):
+            body = parse_json(decompressed(outgoing.body, outgoing.content_encoding))
+        outgoing.parsed = outgoing.body, body if isinstance(body, dict) else {}
+    return outgoing.parsed[1]
 
 
 def _inputs_of(outgoing: OutgoingRequest, *, unless: str | None) -> list[str] | None:

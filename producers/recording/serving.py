@@ -66,9 +66,9 @@ def with_body(outgoing: OutgoingRequest, body: bytes, encoding: str = "") -> Out
 
 
 def rewritten(outgoing: OutgoingRequest, body: Json, path: str | None = None) -> OutgoingRequest:
-    path = path or outgoing.path or ""
-    changed = dataclasses.replace(outgoing, path=path, route=route(outgoing.method, path, outgoing.query))
-    return with_body(changed, dump(body).encode("utf-8", "backslashreplace"))
+    path, data = path or outgoing.path or "", dump(body).encode("utf-8", "backslashreplace")
+    found = route(outgoing.method, path, outgoing.query)
+    return with_body(dataclasses.replace(outgoing, path=path, route=found, parsed=(data, body)), data)
 
 
 def forwarded(

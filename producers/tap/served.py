@@ -1,8 +1,9 @@
 """Sends a bundle's attempts at a call through the tap, and makes one response of them for the application."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from contextvars import ContextVar
 from typing import Any, Final
 
@@ -16,6 +17,7 @@ from runfold.producers.tap.boto_bodies import Chunks
 from runfold.producers.tap.http_libraries import library_of, stream_type
 from runfold.producers.tap.network import Network
 from runfold.producers.tap.retrying_sdks import response_type
+from runfold.schemas import RunfoldError
 
 ON_BEGIN: Final = "runfold_on_begin"
 """The extension that the tap calls with the id of the exchange which it has begun for an attempt's request."""
@@ -54,6 +56,8 @@ def built_by(method: Callable[[], Any], upstream: str, *, is_async: bool) -> tup
         found.append(built)
     finally:
         is_building.reset(token)
+    if not found:
+        raise RunfoldError(f"Your client for the upstream {upstream} is not tapped. Give it ledger.http_client().")
     request = found[0].request
     outgoing = outgoing_of(request)
     outgoing.body = request.read()
@@ -81,15 +85,15 @@ def send_again(call: Call, tapped: Callable[[Any], Any], run_headers: Callable[[
     client = library.Client(transport=tapped(transport), follow_redirects=True, timeout=_TIMEOUT_S, trust_env=False)
     for number in range(_TRIES):
         time.sleep(number / 2)
-        sent = _encoded({**headers, "x-stainless-retry-count": str(number)})
+        sent = _encoded({**headers, "x-stainless-retry-count": str(number)}.items())
         with contextlib.suppress(library.TransportError, httpx2.TransportError):
             reply = client.post(call.destination.origin + outgoing.target, headers=sent, content=outgoing.body)
             if reply.status_code < 500 and reply.status_code not in (408, 409, 429):
                 return
 
 
-def _encoded(headers: Mapping[str, str]) -> list[tuple[str, bytes]]:
-    return [(name, value.encode(errors="replace")) for name, value in headers.items()]
+def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[str, bytes]]:
+    return [(name, value.encode(errors="replace")) for name, value in headers]
 
 
 Send = Callable[[Attempt, Any], Any]
@@ -102,12 +106,7 @@ def respond(request: Any, attempt: Attempt, send: Send) -> Any:
     attempts = _Attempts(request, attempt)
     pieces = attempts.pieces(send)
     first = next(pieces)
-
-    def body() -> Generator[bytes]:
-        yield first
-        yield from pieces
-
-    return attempts.response(body, pieces.close)
+    return attempts.response(lambda: itertools.chain([first], pieces), pieces.close)
 
 
 async def arespond(request: Any, attempt: Attempt, send: Callable[[Attempt, Any], Awaitable[Any]]) -> Any:
@@ -130,7 +129,7 @@ def _request_for(request: Any, attempt: Attempt) -> Any:
     outgoing, (origin, _, library, upstream) = attempt.outgoing, attempt.destination
     extensions = {name: value for name, value in request.extensions.items() if not upstream or name == "timeout"}
     extensions[ON_BEGIN] = attempt.reply and attempt.reply.restart
-    url, headers = origin + outgoing.target, _encoded(outgoing.headers)
+    url, headers = origin + outgoing.target, _encoded(outgoing.headers.items())
     return library.Request(outgoing.method, url, headers=headers, content=outgoing.body, extensions=extensions)
 
 
@@ -145,8 +144,7 @@ class _Attempts:
             sent, error = _request_for(self._request, self._attempt), None
             try:
                 with contextlib.closing(send(self._attempt, sent)) as response:
-                    reply.begin(response.status_code, response.headers.multi_items())
-                    if (passed := reply.feed(b"")) is not None:
+                    if (passed := reply.begin(response.status_code, response.headers.multi_items())) is not None:
                         yield passed
                     for chunk in response.iter_bytes():
                         if (passed := reply.feed(chunk)) is not None:
@@ -163,8 +161,7 @@ class _Attempts:
             sent, error = _request_for(self._request, self._attempt), None
             try:
                 async with contextlib.aclosing(await send(self._attempt, sent)) as response:
-                    reply.begin(response.status_code, response.headers.multi_items())
-                    if (passed := reply.feed(b"")) is not None:
+                    if (passed := reply.begin(response.status_code, response.headers.multi_items())) is not None:
                         yield passed
                     async for chunk in response.aiter_bytes():
                         if (passed := reply.feed(chunk)) is not None:
@@ -181,5 +178,4 @@ class _Attempts:
         assert self._attempt.reply is not None
         status, headers = self._attempt.reply.head
         stream = stream_type(Chunks, library_of(self._request))(body, close)
-        encoded = [(name, value.encode(errors="replace")) for name, value in headers]
-        return response_type(self._request)(status, headers=encoded, stream=stream)
+        return response_type(self._request)(status, headers=_encoded(headers), stream=stream)

@@ -149,17 +149,13 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 
     def _send(self, request: httpx2.Request, pending: _PendingRequest, attempt: Attempt, sent: httpx2.Request) -> Any:
         tap, pending = self._for_attempt(pending, attempt, sent)
-        response = tap._record(sent, pending)
-        self._note_redirect_of(attempt, request, sent, response)
-        return response
+        return self._noting_redirect(attempt, request, sent, tap._record(sent, pending))
 
     async def _send_async(
         self, request: httpx2.Request, pending: _PendingRequest, attempt: Attempt, sent: httpx2.Request
     ) -> Any:
         tap, pending = self._for_attempt(pending, attempt, sent)
-        response = await tap._record_async(sent, pending)
-        self._note_redirect_of(attempt, request, sent, response)
-        return response
+        return self._noting_redirect(attempt, request, sent, await tap._record_async(sent, pending))
 
     def _for_attempt(
         self, pending: _PendingRequest, attempt: Attempt, sent: httpx2.Request
@@ -169,9 +165,10 @@ class Tap(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         tap = Tap(self._recorder, attempt.destination.transport)
         return tap, _PendingRequest(attempt.outgoing, pending.entry, follows)
 
-    def _note_redirect_of(self, attempt: Attempt, request: httpx2.Request, sent: httpx2.Request, response: Any) -> None:
+    def _noting_redirect(self, attempt: Attempt, request: httpx2.Request, sent: httpx2.Request, response: Any) -> Any:
         if response.status_code in REDIRECTS:
             self._note(request, dataclasses.replace(sent.extensions[_REDIRECTED].redirect, attempt=attempt))
+        return response
 
     def _record(self, request: httpx2.Request, pending: _PendingRequest) -> Any:
         outgoing, entry, _ = pending

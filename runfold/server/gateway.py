@@ -81,6 +81,7 @@ class Gateway:
         if self._shares_calls and "runfold-run" in proxied.headers:
             proxied.alongside = self._share
         proxied.may_use_keys = self._access.principal_of(caller) is not None  # No provider checks this caller then.
+        proxied.has_rollout = lambda headers: (headers.workflow or DEFAULT_WORKFLOW) in self._runtime.attached
         enter = functools.partial(self._enter, caller, proxied.route, is_attached=BUNDLE_HEADER not in proxied.headers)
         await proxied.run(self._runtime.recorder, self.connections, enter)
 

@@ -89,6 +89,9 @@ class MessagesForm(PortableForm):
                 "Use adaptive thinking, or let converse hold the whole turn."
             )
 
+    def for_other_client(self, arguments: Json) -> Json:
+        return super().for_other_client(arguments) | given(betas=arguments.get("betas"))
+
     def read(self, transcript: Transcript, body: Json) -> None:
         transcript.set_instructions(body.get("system"))
         transcript.read_items(body.get("messages"))

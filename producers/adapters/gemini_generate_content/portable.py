@@ -35,6 +35,7 @@ from runfold.producers.adapters.portable.transcript import (
     media_part,
     snake,
 )
+from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.wire.shapes import Json, dig, objects
 
 _BESIDE_GENERATION: Final = (
@@ -114,8 +115,16 @@ class GenerateContentForm(GeminiForm):
         extra = dig(_table(config.get("http_options")), "extra_body") or {}
         return {**_camel(as_json(rest)), **beside, **given(generationConfig=generation), **extra}
 
+    def streams_as_array(self, route: Route, query: str) -> bool:
+        return route.streamed and "alt=sse" not in query
+
     def outside_body(self, arguments: Json) -> list[str]:
         return [name for name in _http_settings(arguments) or () if name not in ("extra_body", "timeout")]
+
+    def for_other_client(self, arguments: Json) -> Json:
+        config = self.unpacked(arguments).get("config") or {}
+        kept = given(extra_body=dig(_snake(_table(config.get("http_options")), 1), "extra_body"))
+        return arguments | {"config": config | {"http_options": kept or None}}
 
     def unpacked(self, arguments: Json) -> Json:
         config = arguments.get("config")

@@ -12,6 +12,7 @@ from runfold.producers.adapters.portable.instructions import opening_messages, r
 from runfold.producers.adapters.portable.parts import Media, Message
 from runfold.producers.adapters.portable.reply_writer import ReplyWriter
 from runfold.producers.adapters.portable.transcript import Transcript
+from runfold.producers.adapters.routes import Route
 from runfold.producers.adapters.wire.shapes import Json
 
 COMMON_IMAGES: Final = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -142,9 +143,17 @@ class PortableForm(ABC):
             return path
         return path[: found.start(1)] + quote(model.removeprefix("models/"), safe="@") + path[found.end(1) :]
 
+    def streams_as_array(self, route: Route, query: str) -> bool:
+        """Returns whether a request's reply is streamed as one JSON array, and not as events."""
+        return False
+
     def outside_body(self, arguments: Json) -> list[str]:
         """Returns the arguments that matter to the provider, and that `body` leaves out."""
         return [name for name in self.client_arguments if arguments.get(name)]
+
+    def for_other_client(self, arguments: Json) -> Json:
+        """Returns the SDK's arguments without those that may hold a key, an address or an account of their own."""
+        return {name: value for name, value in arguments.items() if name not in self.client_arguments}
 
     def unpacked(self, arguments: Json) -> Json:
         """Returns the SDK's arguments with a table in place of any object that holds several of them."""
@@ -154,6 +163,12 @@ class PortableForm(ABC):
         """Returns the instructions that come before the conversation, in a body or in the SDK's arguments."""
         messages = opening_messages(given.get(self.key))
         return text_in([given.get(self.instructions_at or ""), *(each["content"] for each in messages)])
+
+    def saying(self, given: Json, instructions: str | None, *, is_body: bool) -> Json:
+        """Returns a body or the SDK's arguments with these instructions. If it has them, it is no copy."""
+        table = given if is_body else self.unpacked(given)
+        old, new = self.instructions_in(table) or "", instructions or ""
+        return given if old == new else self.with_instructions(table, old, new, is_body=is_body)
 
     def with_instructions(self, given: Json, old: str, new: str, *, is_body: bool) -> Json:
         """Returns a copy with other instructions, in the first place that had any."""

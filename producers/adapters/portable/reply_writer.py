@@ -17,7 +17,10 @@ MADE_UP: Final = "runfold_"
 
 
 class ReplyWriter(ABC):
-    """It holds the reply so far. A stream is `opening`, a `delta` for each piece of text, and `closing`."""
+    """It holds the reply so far. A stream is `opening`, a `delta` for each piece of text, and `closing`.
+
+    Its id ends with `source_id`, by which a request that names the reply is traced to it.
+    """
 
     id_prefix: ClassVar[str]
     name_key: ClassVar[str | None] = None
@@ -27,19 +30,13 @@ class ReplyWriter(ABC):
     has_refusals: ClassVar[bool] = False
     """A refusal has a field of its own. If not, it is text."""
 
-    def __init__(self, request: Json, model: str) -> None:
+    def __init__(self, request: Json, model: str, source_id: str) -> None:
         self.request, self.model, self.created = request, model, int(time.time())
-        self.token = secrets.token_hex(12)
-        self.source_id: str | None = None
+        self.id, self.token = f"{self.id_prefix}{MADE_UP}{source_id}", secrets.token_hex(12)
         self.text = self.refusal = ""
         self.calls: list[ToolCall] = []
         self.usage: Usage | None = None
         self.end: End = "done"
-
-    @property
-    def id(self) -> str:
-        """It holds the id that the other API gave, so that a request which names the reply can be traced to it."""
-        return f"{self.id_prefix}{MADE_UP}{self.source_id or self.token}"
 
     @abstractmethod
     def body(self) -> Json:

@@ -71,6 +71,11 @@ class Transcript:
         """Returns these instructions, and then those from the middle of the conversation."""
         return "\n\n".join(filter(None, [opening, *self._later])) or None
 
+    def fields(self, opening: str | None) -> Json:
+        """Returns what a portable request holds of it, given the instructions that come first."""
+        notes = tuple(dict.fromkeys(self.left_behind))
+        return {"instructions": self.instructions_after(opening), "messages": self.messages, "left_behind": notes}
+
     def lose(self, note: str) -> None:
         self.left_behind.append(note)
         self.lost.append(note)

@@ -38,17 +38,18 @@ class ReplyTranslator:
     """Text is passed on as it comes. Tool calls and the stop wait for the end, when the adapter has judged the reply.
 
     `target` is the API that answers and the body that it was sent. `status` and `content_type` are its reply's.
-    `model` is the target's, where only its path names it. `as_array` streams one JSON array, as generateContent does
-    without `alt=sse`.
+    `source_id` ends the id that the caller gets. `model` is the target's, where only its path names it.
+    `as_array` streams one JSON array, as generateContent does without `alt=sse`.
     """
 
     def __init__(
         self,
         api: str,
         body: Json,
+        source_id: str,
+        target: tuple[str, Json],
         *,
         streamed: bool,
-        target: tuple[str, Json],
         status: int,
         content_type: str | None,
         model: str = "",
@@ -56,7 +57,7 @@ class ReplyTranslator:
     ) -> None:
         self._api, self._as_array, self._is_stream = api, as_array, streamed and status < 300
         self._reader = ReplyReader(Route(Api(target[0]), Purpose.CREATE), target[1], status, content_type)
-        self.writer = portable_form(api).writer(body, target[1].get("model") or model)
+        self.writer = portable_form(api).writer(body, target[1].get("model") or model, source_id)
         self._status = 200 if status < 300 else 502 if status < 400 else 503 if status == 529 else status
         self._outcome: Outcome | None = None
         self._error: Draft | None = None
@@ -103,7 +104,7 @@ class ReplyTranslator:
         if not self._is_stream:
             return dump(writer.body()).encode()
         rest = writer.delta(writer.text[len(said) :], is_first=not said) if writer.text != said else ()
-        return sent + self._frames([*self._opening(), *rest, *writer.closing()]) + self._trailer(writer.trailer)
+        return sent + self._frames([*rest, *writer.closing()]) + self._trailer(writer.trailer)
 
     def _take(self, drafts: list[Draft]) -> bytes:
         texts = self._pieces[Kind.TEXT_DELTA]
@@ -127,9 +128,7 @@ class ReplyTranslator:
             elif detail and detail.outcome:
                 self._outcome = detail.outcome if draft.kind == Kind.TERMINAL else None  # A status voids a terminal.
                 self.writer.model = detail.outcome.model or self.writer.model
-                if not self._is_open:
-                    self.writer.source_id = self.writer.source_id or detail.outcome.object_id
-        if not (self._is_stream and (texts or self.writer.source_id)):
+        if not self._is_stream:
             return b""
         deltas = (self.writer.delta(texts[index], is_first=not index) for index in range(known, len(texts)))
         return self._frames([*self._opening(), *(frame for frames in deltas for frame in frames)])

@@ -104,17 +104,15 @@ def prepared(
     clients: Clients, target: Target, request: Request, *, stream: bool = False, is_async: bool = False
 ) -> Callable[[], Any]:
     """Returns the SDK's method with its arguments. Raises `UnsupportedError` or `TargetError`."""
-    arguments = render(request, target)
-    arguments |= conversation_form(target.api).stream_arguments(arguments) if stream else {}
-    method = clients.method(target, is_async=is_async, stream=stream)
-    return functools.partial(method, **for_client(clients.client(target, is_async=is_async), arguments))
+    arguments = for_client(clients, target, render(request, target), stream, is_async)
+    return functools.partial(clients.method(target, is_async=is_async, stream=stream), **arguments)
 
 
-def for_client(client: Any, arguments: Json) -> Json:
+def for_client(clients: Clients, target: Target, arguments: Json, stream: bool, is_async: bool) -> Json:
     """Vertex mixes functions with its own tools unasked, and refuses the setting that the Gemini API needs for it."""
-    if getattr(client, "vertexai", False):
+    if getattr(clients.client(target, is_async=is_async), "vertexai", False):
         arguments.get("config", {}).get("tool_config", {}).pop("include_server_side_tool_invocations", None)
-    return arguments
+    return arguments | (conversation_form(target.api).stream_arguments(arguments) if stream else {})
 
 
 class ReplyCollector(CallEvents):

@@ -67,8 +67,7 @@ class RunHistory:
                     body = self._read_request(transcript, calls[0].api or "", streams[calls[0].id])
                     self._read_reply(transcript, calls, [event for call in calls for event in streams[call.id][1:]])
                 fields = settings_of(portable_form(self.last.api or ""), body, transcript, with_controls=False)
-                said, notes = transcript.instructions_after(transcript.opening), dict.fromkeys(transcript.left_behind)
-                return Request(instructions=said, messages=transcript.messages, left_behind=tuple(notes), **fields)
+                return Request(**fields, **transcript.fields(transcript.opening))
 
     def resumed(self, request: Request) -> Request:
         """Returns `request` with the recorded conversation."""

@@ -74,6 +74,8 @@ def with_tools_of(run: LoopRun, request: Request) -> Request:
 
 
 class _PortableConversation(Conversation):
+    _events: ReplyCollector
+
     def __init__(
         self, run: LoopRun, clients: Clients, target: Target, request: Request, turns: int, stream: bool, is_async: bool
     ) -> None:
@@ -86,21 +88,18 @@ class _PortableConversation(Conversation):
         self._target, self._request, self._caveats = target, request, caveats(request, target)
         self._error: Failure | None = None
         method = clients.method(target, is_async=is_async, stream=stream)
-        self._collector, form = ReplyCollector(run.run_id), form_of(method, target.api)
-        arguments = for_client(clients.client(target, is_async=is_async), settings(request, target))
-        arguments |= form.stream_arguments(arguments) if stream else {}
-        super().__init__(run, form, method, arguments, turns, offers_tools=False)
+        arguments = for_client(clients, target, settings(request, target), stream, is_async)
+        super().__init__(run, form_of(method, target.api), method, arguments, turns, offers_tools=False)
 
     def _new_events(self) -> ReplyCollector:
-        self._collector = ReplyCollector(self._run.run_id)
-        return self._collector
+        return ReplyCollector(self._run.run_id)
 
     def _exchange(self, step: Ask | Poll) -> Generator[Step, Any, LoopReply]:
         """A provider's error ends the loop as a reply does. Any other is raised again."""
         try:
             return (yield from super()._exchange(step))
         except Exception as error:
-            failed = self._collector.reply(error)
+            failed = self._events.reply(error)
             self._error, self._reply, self._reply_id = failed.error, None, None
             return LoopReply(failed.state, failed.reason, [], [], failed.text)
 
@@ -109,8 +108,8 @@ class _PortableConversation(Conversation):
             self._unsent, self._caveats = render(outcome, self._target)[self._form.key], caveats(outcome, self._target)
         if not isinstance(outcome, workflows.Outcome):
             outcome = yield from super().steps()
-        if outcome.state == State.FAILED and self._collector.events:
-            self._error = self._error or self._collector.reply().error
+        if outcome.state == State.FAILED and self._events.events:
+            self._error = self._error or self._events.reply().error
         return Outcome(**vars(outcome), error=self._error, caveats=self._caveats)
 
     def _opening(self) -> Generator[Step, Any, Request | workflows.Outcome | None]:

@@ -51,12 +51,7 @@ def translated(api: str, given: Json, bundle: Bundle) -> Request:
         fields["capabilities"] |= own.capabilities & {Capability.PROMPT_CACHING}
         fields["capabilities"] |= used_by(portable_form(bundle.target.api), options_of(own, bundle.target))
         fields |= {name: value for name in _CONTRACT if (value := getattr(own, name))}
-        request = own.but(
-            **fields,
-            instructions=transcript.instructions_after(own.instructions),
-            messages=transcript.messages,
-            left_behind=tuple(dict.fromkeys(transcript.left_behind)),
-        )
+        request = own.but(**fields, **transcript.fields(own.instructions))
     if reasons := unsupported(request, bundle.target):
         raise UnsupportedError(reasons)
     return request
@@ -72,14 +67,11 @@ def patched(
     cannot keep it. Raises `UnsupportedError`.
     """
     target, form = bundle.target, portable_form(bundle.target.api)
-    if isinstance(given.get(form.key), Iterator):
-        given = given | {form.key: list(given[form.key])}
     with refusing():
-        result = given if is_body else form.unpacked(given)
-        unchanged, said = result, form.instructions_in(result)
-        own = application_instructions(said, [bundle]) if instructions is None else instructions
-        if (wanted := bundle.instructions_for(own)) != said:
-            result = form.with_instructions(result, said or "", wanted or "", is_body=is_body)
+        unchanged = given if is_body else form.unpacked(given)
+        if instructions is None:
+            instructions = application_instructions(form.instructions_in(unchanged), [bundle])
+        result = form.saying(unchanged, bundle.instructions_for(instructions), is_body=is_body)
         if "model" in given and str(given["model"]).removeprefix("models/") != target.model.removeprefix("models/"):
             result = result | {"model": target.model}
         if not keeps_reasoning and (items := without_reasoning(result.get(form.key))) is not result.get(form.key):

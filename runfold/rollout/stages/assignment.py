@@ -12,6 +12,7 @@ from runfold.producers.recording.clock import current_clock
 from runfold.producers.tap.playback import PlaybackError, PlaybackTransport
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.models import View
+from runfold.projections.views.sides import is_among
 from runfold.rollout.bundles import Bundle
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.stages.drift import ORIGIN_LABEL, Drift, Tools
@@ -112,14 +113,15 @@ class Assigner:
         return list(map(self.bundle, self.log.cached().ever_stable))
 
     def release_for(self, model: object) -> Bundle | None:
-        name = str(model).rpartition("/")[2]  # An SDK may add or drop a path.
-        return next((each for each in self.releases() if each.target.model.rpartition("/")[2] == name), None)
+        return next((each for each in self.releases() if is_among(str(model), each.target.model)), None)
 
     def candidate(self, run_id: str, key: str) -> Assignment | None:
         return candidate_assignment(self.log.cached(), key)
 
     def admits(self, held: Assignment, tools: Tools) -> bool:
-        return held.role == "stable" or self.drift.admits(self.bundle(held.version), tools)
+        """Returns whether the bundle may serve with these tools. If not, that is recorded, and stable serves."""
+        is_free = held.role == "stable" or self._runtime.recorder.playback is not None
+        return is_free or self.drift.allows(self.drift.fit(self.bundle(held.version), tools))
 
     def stable(self, run_id: str) -> Assignment:
         if (stable := self.log.cached().stable) is None:

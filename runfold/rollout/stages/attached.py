@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Self, TypeVar
 
 import sqlalchemy as sa
 
@@ -19,7 +19,7 @@ from runfold.producers.recording.headers import RunHeaders
 from runfold.producers.recording.turns import listener
 from runfold.projections.store import tables
 from runfold.projections.store.database import DatabaseError
-from runfold.rollout.bundles import Bundle, schemas_of
+from runfold.rollout.bundles import Bundle, ToolSchema, schemas_of
 from runfold.rollout.portable import UnsupportedError
 from runfold.rollout.stages.assignment import CONTROL_AGE_S, Assigner, Assignment, ForeignRunError, MoveCause
 from runfold.rollout.stages.shadows import Shadows
@@ -71,13 +71,12 @@ class Attachment:
 
     def admit(self, run_id: str, key: str, tools: Tools, *, has_begun: bool, waits: bool) -> "Serving | None":
         """Assigns and pins the run. Without a fresh control log or the database, the stable bundle serves it."""
-        assigner, attached, schemas = self.assigner, digest(run_id), {}
+        assigner, attached = self.assigner, digest(run_id)
         is_fresh = assigner.sync(CONTROL_AGE_S)
         if not assigner.releases():
             return None
         self.ready_clients()
-        with contextlib.suppress(WorkflowError):  # An MCP server that is down fails only the calls that need it.
-            schemas = schemas_of(tools)
+        schemas = (serving := Serving(self, run_id, tools)).schemas
 
         def assigned() -> Assignment:
             held, wanted = assigner.held(run_id), None if has_begun else candidate
@@ -95,11 +94,10 @@ class Attachment:
         except ForeignRunError:
             return None
         except DatabaseError:
-            return Serving(self, run_id, tools, stable, is_pinned=False)
-        serving = Serving(self, run_id, tools, held)
+            held, candidate, serving.is_pinned = stable, None, False
         if candidate and candidate.role == "shadow" and held.version == stable.version:
             serving.shadow = candidate
-        return serving
+        return serving.take(held)
 
     def _recent_writes(self) -> set[str]:
         """Returns the tools that the workflow's latest runs wrote with.
@@ -137,7 +135,7 @@ class Attachment:
         options["consequential"] = assignment.is_read_only or options.get("consequential", True)
         options["labels"] = {**options.get("labels", {}), **({} if run_id == named_id else {TWIN_LABEL: named_id})}
         run = self.log.ledger.run(self.log.workflow, run_id=run_id, **options)
-        set_entry_options(run, EntryOptions(headers, serving=Serving(self, run_id, run.tools, assignment)))
+        set_entry_options(run, EntryOptions(headers, serving=Serving(self, run_id, run.tools).take(assignment)))
         return run
 
     def start_shadow(
@@ -154,39 +152,40 @@ class Attachment:
 
 
 class Serving:
-    """The bundle that serves an entry, and its children of the same workflow."""
+    """The bundle that serves an entry, and its children of the same workflow. It has none until `take`."""
 
     shadow: Assignment | None = None
 
-    def __init__(
-        self, attachment: Attachment, run_id: str, tools: Tools, assignment: Assignment, *, is_pinned: bool = True
-    ) -> None:
+    def __init__(self, attachment: Attachment, run_id: str, tools: Tools) -> None:
         self.attachment, self.assigner, self.clients = attachment, attachment.assigner, attachment.clients
         self.run_id, self.tools, self.calls = run_id, tools, attachment.new_calls(self)
         self.conversation = functools.partial(attachment.new_conversation, self)
-        self._is_pinned, self._was_asked, self._lock = is_pinned, False, threading.RLock()
+        self.is_pinned, self._was_asked, self._lock = True, False, threading.RLock()
         self.restriction = Restriction("", False, self._halted, before_write=self._before_write)
-        self._take(assignment)
-        attachment.watcher.start(tools)
+        self.schemas: dict[str, ToolSchema] = {}
+        with contextlib.suppress(WorkflowError):  # An MCP server that is down fails only the calls that need it.
+            self.schemas = schemas_of(tools)
 
-    def _take(self, assignment: Assignment) -> None:
+    def take(self, assignment: Assignment) -> Self:
         restriction, pin = self.restriction, self.assigner.pin_with(self.run_id, assignment)
         self.fitted = bundle = self.assigner.bundle(assignment.version)
         """The bundle with the run's tools."""
-        restriction.labels = bundle.labels
-        with contextlib.suppress(WorkflowError):
-            if self.tools or not assignment.attached:
-                self.fitted, restriction.labels = self.assigner.drift.fit(bundle, schemas_of(self.tools))
+        if self.schemas or not (self.tools or assignment.attached):
+            self.fitted, restriction.labels, _ = self.assigner.drift.fit(bundle, self.schemas)
+        else:
+            restriction.labels = bundle.labels
         self.bundle = bundle.model_copy(update={"capabilities": (*bundle.capabilities, *assignment.capabilities)})
         self.assignment, self._can_move = assignment, bool(assignment.attached) and assignment.role != "shadow"
         self.hands_over = self._can_move and assignment.is_read_only
         """Whether it is a read-only canary, whose reply must not be used if it fails or wants a write."""
         restriction.scope, restriction.read_only = pin.scope, pin.read_only
         restriction.pin_terms, restriction.stopped_at = pin.terms if self._can_move else "", assignment.stopped_at
+        self.attachment.watcher.start(self.tools)
+        return self
 
     @property
     def labels(self) -> dict[str, str]:
-        if not self._is_pinned:  # The run may have another bundle, whose labels must stay.
+        if not self.is_pinned:  # The run may have another bundle, whose labels must stay.
             return {}
         return self.assignment.labels | ({} if self.assignment.moved else dict(self.restriction.labels))
 
@@ -254,10 +253,10 @@ class Serving:
             if not self._can_move or (held.version == stable.version and not held.is_read_only):
                 return False
             try:
-                self._take(self.assigner.move(self.run_id, held, cause))
+                self.take(self.assigner.move(self.run_id, held, cause))
             except DatabaseError:
-                self._take(stable.but(attached=held.attached, moved=cause))
-                self._is_pinned = False
+                self.take(stable.but(attached=held.attached, moved=cause))
+                self.is_pinned = False
             self.label(self.assignment.labels)
             return True
 
@@ -269,12 +268,12 @@ class Serving:
         with self._lock, contextlib.suppress(DatabaseError, RolloutError):  # The write is then refused.
             if self.hands_over and not self._was_asked:
                 self.move_to_stable("write")
-            if not self._is_pinned:
+            if not self.is_pinned:
                 held = self.assigner.assign(self.run_id, own := self.assignment, own.attached)
                 if held.attached and (held.version != own.version or held.is_read_only):
                     held = self.assigner.move(self.run_id, held, own.moved or "unsupported")
-                self._take(held)
-                self._is_pinned = True
+                self.take(held)
+                self.is_pinned = True
                 self.label(self.labels)
 
     def start_shadow(self, work: Callable[[Run], Any], outputs: Sequence[str] = (), *, is_async: bool) -> None:

@@ -76,8 +76,9 @@ class _ServedCall:
         self.creates = route.purpose is Purpose.CREATE and not route.compaction
         self.body = body_of(call.outgoing) if self.creates else {}
         self.facts = describe(route, self.body)
+        self._release = cast(Bundle, serving.assigner.release_for(self.facts.model))  # A call that is served has one.
         self._is_portable = self.api in APIS and APIS[self.api].portable is not None
-        self._is_array = route.streamed and "generate" in self.api and "alt=sse" not in call.outgoing.query
+        self._is_array = self._is_portable and portable_form(self.api).streams_as_array(route, call.outgoing.query)
         self.has_effects = self._has_effects(self.api, self.body)
         """At the provider. Such a call is never sent a second time."""
 
@@ -92,25 +93,18 @@ class _ServedCall:
             return schemas_of(ToolSpec.model_construct(**each) for each in found if isinstance(each["name"], str))
         return {}
 
-    @property
-    def _release(self) -> Bundle:
-        """The release whose model the caller asks for."""
-        return cast(Bundle, self._serving.assigner.release_for(self.facts.model))
-
     def as_it_is(self) -> Attempt | None:
         """Sends a call that has its bundle already. Its retry is known by the application's own words."""
         own, bundle, outgoing = own_instructions.get(), self._serving.bundle, self.call.outgoing
         if not (self.body and self._is_portable) or (own is None and self._serving.assignment.attached):
             return None
-        said = portable_form(self.api).instructions_in(self.body) or ""
-        if own is None and said != bundle.instructions_for(None):
+        form = portable_form(self.api)
+        if own is None and (said := form.instructions_in(self.body)) != bundle.instructions_for(None):
             own = native.application_instructions(said, [bundle])
-        if said == (own or ""):
+        if (body := form.saying(self.body, own, is_body=True)) is self.body:
             return None
-        written = rewritten(
-            outgoing, portable_form(self.api).with_instructions(self.body, said, own or "", is_body=True)
-        )
-        return Attempt(bundle.name, forwarded(outgoing, written, None, is_final=True), self.call.destination, None)
+        sent = forwarded(outgoing, rewritten(outgoing, body), None, is_final=True)
+        return Attempt(bundle.name, sent, self.call.destination, None)
 
     def attempt(self, replaces: str | None = None) -> Attempt:
         serving = self._serving
@@ -125,16 +119,16 @@ class _ServedCall:
         return Attempt(bundle.name, sent, destination, ReplyGate(sent, holds, review, translator, destination.upstream))
 
     def _under_bundle(self) -> Built:
-        serving, assignment, drift = self._serving, self._serving.assignment, self._serving.assigner.drift
+        serving, assignment, assigner = self._serving, self._serving.assignment, self._serving.assigner
         tools = {} if serving.tools else self.tools  # Guarded ones were fitted as the entry began.
         if assignment.role != "stable" and self.facts.background:
             raise UnsupportedError(["The reply of a background job cannot be held back."])
-        if tools and assignment.role != "stable" and not drift.admits(serving.fitted, tools):
+        if tools and not assigner.admits(assignment, tools):
             raise UnsupportedError(["Its tools are not the bundle's. See: runfold rollout accept-tools"])
         if tools and not assignment.moved:
-            serving.label(drift.fit(serving.fitted, tools).labels)
-        built = self._under(serving.bundle)
-        has_effects = self.has_effects or self._has_effects(built[0].route.api, body_of(built[0]))  # By an option.
+            serving.label(assigner.drift.fit(serving.fitted, tools).labels)
+        body = body_of((built := self._under(serving.bundle))[0])  # The bundle's options may bring an effect.
+        has_effects = self.has_effects or (body is not self.body and self._has_effects(built[0].route.api, body))
         if assignment.is_read_only and has_effects:
             raise UnsupportedError(["It could have an effect at the provider."])
         self.has_effects = has_effects
@@ -266,9 +260,8 @@ class _ServedCall:
         def translator(status: int, content_type: str | None, stream_id: str) -> ReplyTranslator:
             options: dict[str, Any] = {"streamed": self.facts.streamed, "as_array": self._is_array, "status": status}
             target, model = (bundle.target.api, body_of(built)), bundle.target.model
-            made = ReplyTranslator(self.api, body, target=target, content_type=content_type, model=model, **options)
-            made.writer.source_id = native.id_for(entry.owner.run_id, stream_id)
-            return made
+            source_id = native.id_for(entry.owner.run_id, stream_id)
+            return ReplyTranslator(self.api, body, source_id, target, content_type=content_type, model=model, **options)
 
         return built, destination, translator
 

@@ -42,31 +42,37 @@ class Fitted(NamedTuple):
     bundle: Bundle
     labels: dict[str, str]
     """The run's labels, in place of `bundle.labels`."""
+    new_shape: str | None
+    """The shape of the tools, if they differ from the bundle's in more than wording."""
 
 
 class Drift:
     def __init__(self, rollout_log: RolloutLog) -> None:
         self._log, self._retry_at = rollout_log, 0.0
-
-    def admits(self, candidate: Bundle, tools: Tools) -> bool:
-        """Returns whether the candidate may serve with these tools. If not, that is recorded, and stable serves."""
-        if self._log.runtime.recorder.playback or self._allows(candidate, tools):
-            return True
-        self.fit(candidate, tools)
-        return False
+        self._latest: dict[str, tuple[tuple[Bundle, Tools], Fitted]] = {}
+        """By a bundle's name. The tools seldom change, and comparing them costs far less than a digest."""
 
     def fit(self, bundle: Bundle, tools: Tools) -> Fitted:
         """Returns the bundle with the application's tools, and records a change that is new.
 
         It never raises. It waits up to a second for that record, and for nothing else.
         """
-        before, after = self._id(bundle.tools), self._id(tools)
-        fitted, name = bundle if before == after else bundle.with_tools(tools), f"{before}-{after}"
-        if before != after and time.monotonic() > self._retry_at and name not in (each.id for each in self.events()):
+        fitted = self._fitted(bundle, tools)
+        name, is_due = fitted.labels[TOOLS_LABEL], time.monotonic() > self._retry_at
+        if fitted.bundle != bundle and is_due and name not in (each.id for each in self.events()):
             self._retry_at = time.monotonic() + _RETRY_S
             with contextlib.suppress(RuntimeError):  # No thread to be had.
-                concurrent.futures.wait([in_thread(lambda: self._record(name, bundle, fitted))], _WAIT_S)
-        return Fitted(fitted, fitted.labels | {ORIGIN_LABEL: bundle.version, TOOLS_LABEL: name})
+                concurrent.futures.wait([in_thread(lambda: self._record(name, bundle, fitted.bundle))], _WAIT_S)
+        return fitted
+
+    def _fitted(self, bundle: Bundle, tools: Tools) -> Fitted:
+        if (latest := self._latest.get(bundle.name)) is None or latest[0] != (bundle, tools):
+            before, after, shape = self._id(bundle.tools), self._id(tools), shape_of(tools)
+            made = bundle if before == after else bundle.with_tools(tools)
+            labels = made.labels | {ORIGIN_LABEL: bundle.version, TOOLS_LABEL: f"{before}-{after}"}
+            fitted = Fitted(made, labels, None if shape == shape_of(bundle.tools) else shape)
+            latest = self._latest[bundle.name] = (bundle, tools), fitted
+        return latest[1]
 
     def accept(self, stable: Bundle, tools: Tools, actor: str, reason: str) -> RolloutEvent:
         return self._log.append(self._change("accept_tools", stable, stable.with_tools(tools)), actor, reason, KIND)
@@ -77,13 +83,13 @@ class Drift:
     def current(self, bundle: Bundle) -> Bundle:
         """Returns the bundle with the newest of the tools that are in use, which are what a verdict must cover."""
         newest = next((each for each in reversed(self._in_use(bundle).values()) if each is not None), bundle.tools)
-        return bundle if self._id(newest) == self._id(bundle.tools) else bundle.with_tools(newest)
+        return self._fitted(bundle, newest).bundle
 
     def objections(self, candidate: Bundle) -> Iterator[str]:
         for where, tools in self._in_use(candidate).items():
             if tools is None:
                 yield f"The run {where} had tools that could not be recorded. See: {_ACCEPT} --run {where}"
-            elif not self._allows(candidate, tools):
+            elif not self.allows(self._fitted(candidate, tools)):
                 changes = " ".join(tool_changes(candidate.tools, tools))
                 yield f"{changes} The stable bundle serves all runs with those tools. See: {_ACCEPT}"
 
@@ -112,10 +118,9 @@ class Drift:
         unknown = {run_id: None for name, run_id in used.items() if name in related - known.keys()}
         return {name: tools for name, tools in known.items() if name in related & used.keys()} | unknown
 
-    def _allows(self, bundle: Bundle, tools: Tools) -> bool:
-        if self._id(tools) == self._id(bundle.tools) or (shape := shape_of(tools)) == shape_of(bundle.tools):
-            return True
-        return any(each.act == "accept_tools" and each.evidence["shape"] == shape for each in self.events())
+    def allows(self, fitted: Fitted) -> bool:
+        accepted = (each.evidence["shape"] for each in self.events() if each.act == "accept_tools")
+        return fitted.new_shape is None or fitted.new_shape in accepted
 
     def _id(self, tools: Tools) -> str:
         offered = {name: [tool.description, tool.parameters] for name, tool in tools.items()}

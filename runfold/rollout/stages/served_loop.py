@@ -45,8 +45,6 @@ from runfold.workflows.recorded_run import WAITING, RecordedRun
 from runfold.workflows.results import DROPPED, ToolResult
 
 _WITH_SYSTEM_MESSAGES: Final = (Api.OPENAI_CHAT, Api.OPENAI_RESPONSES)
-_FOR_OWN_CLIENT: Final = ("extra_headers", "extra_query")
-"""They may hold a key, which must not go to another address."""
 _TOLD: Final = DROPPED[1]
 _UNRUN: Final = ToolResult(tool="", status=ToolStatus.REFUSED, output=_TOLD, output_json=dump(_TOLD), message=_TOLD)
 
@@ -210,14 +208,15 @@ class ServedConversation(Conversation):
         if not (is_same_bundle or serving.keeps_reasoning):
             self._history, self._unsent = map(without_reasoning, (self._history, self._unsent))
         if target.api == own_api:
-            arguments = patched(self._as_the_applications(), bundle, instructions=self._instructions or "")
+            arguments = self._as_the_applications()
             release = serving.assigner.release_for(self._own_settings.get("model"))
             if release is None or release.target.upstream_name != target.upstream_name:
-                if self._links:
-                    raise UnsupportedError(["Only the application's upstream holds the conversation so far."])
+                if self._links or self._wire.get("background"):
+                    raise UnsupportedError(["A stored conversation or a job stays at the application's upstream."])
                 self._take_client(target)
-                arguments = {name: value for name, value in arguments.items() if name not in _FOR_OWN_CLIENT}
-            self._wire = self._form.wire_body(self._form.with_tools(arguments, []))
+                arguments = portable_form(own_api).for_other_client(arguments)
+            arguments = self._form.with_tools(patched(arguments, bundle, instructions=self._instructions or ""), [])
+            self._wire = self._form.wire_body(arguments)
             return arguments
         if self._form is self._own_form:
             self._translated = translated(own_api, self._saying(self._instructions), bundle)
@@ -226,13 +225,13 @@ class ServedConversation(Conversation):
             self._translated = translated(own_api, self._own_settings, bundle).but(instructions=instructions)
         self._take_client(target)
         request, form = self._translated, form_of(self.create, target.api)
-        arguments = for_client(clients.client(target, is_async=self._is_async), settings(request, target))
+        arguments = for_client(clients, target, settings(request, target), self._streams, self._is_async)
         if form is not self._form:
             messages = request.messages or Request().but(messages=self._history).messages
             conversation = render(request.but(messages=messages), target)[form.key]
             self._form, self._links = form, {}
             self._take_conversation(conversation)
-        self._settings = form.with_tools(arguments | (form.stream_arguments(arguments) if self._streams else {}), [])
+        self._settings = form.with_tools(arguments, [])
         self._wire = form.wire_body(self._settings)
         return self._saying(request.instructions)
 
@@ -242,10 +241,7 @@ class ServedConversation(Conversation):
 
     def _saying(self, instructions: str | None) -> Json:
         """Returns the arguments with these instructions. A restored system message has those of an earlier turn."""
-        form, said, wanted = portable_form(self._form.api), self._said() or "", instructions or ""
-        if said == wanted:
-            return self._arguments()
-        return form.with_instructions(form.unpacked(self._arguments()), said, wanted, is_body=False)
+        return portable_form(self._form.api).saying(self._arguments(), instructions, is_body=False)
 
     def _executed(self, requests: list[ToolRequestView]) -> Generator[Step, Any, tuple[list[ToolResult], Stop | None]]:
         """Runs the requests up to a write that is dropped. Unless another came before it, so is the whole reply."""

@@ -117,7 +117,7 @@ class Conversation:
         self._answers_while_waiting = self._is_repeat = False
         self._is_mid_turn = False
         """It has resumed a paused turn. Late results wait for its end, since nothing may come between its pieces."""
-        self._events = CallEvents(run.run_id)
+        self._events = self._new_events()
         self.lease: ConversationLease | None = None
         """Whoever drives the steps releases it."""
 

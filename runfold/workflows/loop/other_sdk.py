@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
+import httpx2
+
 from runfold.producers.tap._genai import options_held_by
 
 _SDKS: Final = ("openai", "anthropic", "google")
@@ -18,7 +20,7 @@ _NO_DEADLINE: Final = {"X-Server-Timeout": "600"}
 
 def as_error_of(create: Callable[..., Any], error: Exception) -> Exception:
     """Returns what the SDK of the method `create` raises for the same failure, or else the error itself."""
-    resource = getattr(create, "__self__", None)
+    resource: Any = getattr(create, "__self__", None)
     own, other = (type(each).__module__.partition(".")[0] for each in (resource, error))
     if own == other or own not in _SDKS or other not in _SDKS + _TRANSPORTS:
         return error
@@ -34,9 +36,10 @@ def as_error_of(create: Callable[..., Any], error: Exception) -> Exception:
         return kind(status, body or {}, response)
     made: Exception = error
     if status is not None:
-        made = resource._client._make_status_error(str(error), body=body, response=response)  # type: ignore[union-attr]
+        made = resource._client._make_status_error(str(error), body=body, response=response)
     elif "Timeout" in type(error).__name__:  # Google's timeout between continuations has no request.
-        made = sys.modules[own].APITimeoutError(request=getattr(error, "request", None))
+        request = getattr(error, "request", None) or httpx2.Request("POST", str(resource._client.base_url))
+        made = sys.modules[own].APITimeoutError(request=request)
     elif request := getattr(error, "request", None):
         made = sys.modules[own].APIConnectionError(request=request)
     return made
@@ -48,13 +51,15 @@ def limited_like(
     """Returns an SDK's `method` with the timeout and the retries that `create` would have for the request."""
     bound, keywords = (method.func, method.keywords) if isinstance(method, functools.partial) else (method, {})
     resource: Any = getattr(bound, "__self__", None)
-    if (limits := _limits(getattr(create, "__self__", None), request)) is None:
+    if (limits := _limits(own := getattr(create, "__self__", None), request)) is None:
         return method
     seconds, retries = limits
     if (sdk := type(resource).__module__.partition(".")[0]) != "google":
         client = copy.copy(resource._client)  # `with_options` would read keys and headers from the environment anew.
         client.timeout = sys.modules[sdk].Timeout(seconds, connect=min(seconds or _CONNECT_S, _CONNECT_S))
         client.max_retries = retries
+        if type(own).__name__ == type(resource).__name__:  # A beta's method takes arguments that the usual one refuses.
+            resource, bound = own, create
         return functools.partial(getattr(type(resource)(client), bound.__name__), **keywords)
     if not bound.__name__.startswith("generate_content"):  # Interactions takes retries only for a whole client.
         return functools.partial(method, timeout=seconds)

@@ -368,7 +368,7 @@ def test_only_the_opening_messages_are_instructions(api, key):
 def test_a_restored_conversation_moves_to_another_bundle(opening):
     given = {"model": "m", "messages": [*opening, *HI]}
     candidate, stable = bundle(CHAT, "m2", instructions="<{application}> Again: {application}"), bundle(CHAT)
-    restored = patched(given | {"messages": iter(given["messages"])}, candidate)
+    restored = patched(given, candidate)
     own = application_instructions(portable_form(CHAT).instructions_in(restored), [stable, candidate])
     assert patched(restored, stable, instructions=own) == given
 

@@ -34,7 +34,7 @@ ANSWER = Reply(["It ", "is\n\ndata: here."], reasoning="Hm.", usage=Usage(20, 9,
 def translator(api, target, streamed, status=200, **more):
     body = {"stream_options": {"include_usage": True}}
     return ReplyTranslator(
-        api, body, streamed=streamed, target=(target, {}), status=status, content_type=None, model="m", **more
+        api, body, "theirs", (target, {}), streamed=streamed, status=status, content_type=None, model="m", **more
     )
 
 
@@ -214,8 +214,8 @@ def test_openais_callers_get_the_code_that_they_act_on():
 
 @pytest.mark.parametrize("target", SDK_APIS[1:])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_reply_has_one_id_which_holds_the_targets(target, streamed):
-    _, data = written(RESPONSES, target, Reply("Hi", id="theirs"), streamed)
+def test_a_reply_has_one_id_which_ends_as_it_was_given(target, streamed):
+    _, data = written(RESPONSES, target, Reply("Hi", id="other"), streamed)
     assert set(re.findall(rb'"(resp_\w+)"', data)) == {b"resp_runfold_theirs"}
 
 

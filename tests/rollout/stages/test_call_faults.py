@@ -11,6 +11,7 @@ import pytest
 from runfold.producers.adapters.portable import offers
 from runfold.producers.adapters.portable.settings import functions_of
 from runfold.producers.adapters.registry import portable_form
+from runfold.producers.recording import request as recorded_request
 from runfold.rollout import BundleStoppedError
 from runfold.testing import HttpError, Raw, Reply, Stall, ToolCall
 from runfold.workflows import converse
@@ -264,3 +265,26 @@ def test_a_write_that_a_kill_drops_may_be_asked_for_again(at, ledger, provider, 
     assert (view.state, view.reason, len(shop.refunds)) == (
         ("completed", None, 1) if again else ("incomplete", "write_denied", 0)
     )
+
+
+def test_a_body_is_parsed_once_to_serve_it_and_once_to_record_it(rig, provider, monkeypatch):
+    rig.at("canary")
+    provider.script(Reply("Hello."))
+    parsed, parse = [], recorded_request.parse_json
+    monkeypatch.setattr(recorded_request, "parse_json", lambda data: parsed.append(data) or parse(data))
+
+    rig.chat()
+
+    assert [json.loads(each)["model"] for each in parsed] == ["old-model", "new-model"]
+
+
+@pytest.mark.parametrize(("query", "opening"), [("", "[{"), ("?alt=sse", "data: {")])
+def test_a_translated_stream_of_generate_content_is_framed_as_it_was_asked_for(rig_for, provider, query, opening):
+    rig = rig_for("tap").at("canary", SAME, "api = 'gemini.generate_content'", tools=())
+    provider.script(Reply("Hello."))
+    url = f"{provider.url}/v1beta/models/old-model:streamGenerateContent{query}"
+
+    with rig.sdks() as sdks:
+        reply = sdks.openai._client.post(url, json={"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]})
+
+    assert (rig.models, reply.text[: len(opening)]) == (["new-model"], opening)
