@@ -76,7 +76,7 @@ class Server:
         self._app.state.rollouts = Rollouts(ledger, [rollout.attach() for rollout in rollouts])
         self._app.state.lag_gauge = LagGauge(runtime)
         self._app.add_api_route("/healthz", self._health, include_in_schema=False)
-        self._app.include_router(api.router)
+        self._app.router.routes.extend(api.router.routes)  # `include_router` would build each route anew.
         self._app.router.routes.extend(pages.routes(self._sign_in.url if self._sign_in else None))
         self._app.router.routes.extend(self._sign_in.routes() if self._sign_in else ())
         self._app.mount("/webhooks", webhooks.receiver(runtime))  # Signatures stand in for tokens there.
