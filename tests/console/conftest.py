@@ -37,8 +37,8 @@ PATIENCE_MS = 30_000
 def browser():
     """Not for the session: while Playwright runs, its thread has an event loop, which other tests would meet."""
     with skipped_without_server():
-        if not (path := shutil.which("chromium")):
-            raise infra.ServerUnavailable("There is no `chromium` on PATH, so the console cannot be driven.")
+        if not (path := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
+            raise infra.ServerUnavailable("Put `chromium-headless-shell` or `chromium` on PATH, to drive the console.")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=QUIET)
