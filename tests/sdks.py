@@ -1,10 +1,9 @@
-"""One way to make a call of any API through its official SDK."""
+"""One way to make a call of any API through its official SDK.
+
+An SDK takes about a second to import, so a test's child process imports only the one that it calls.
+"""
 
 import functools
-
-import anthropic
-import openai
-from google import genai
 
 from runfold.schemas import Api, Kind
 from runfold.schemas.decoding import Decoder
@@ -18,22 +17,32 @@ class Sdks:
 
     @functools.cached_property
     def openai(self):
+        import openai
+
         return openai.OpenAI(api_key=KEY, base_url=self.url + "/v1", http_client=self.ledger.http_client())
 
     @functools.cached_property
     def anthropic(self):
+        import anthropic
+
         return anthropic.Anthropic(api_key=KEY, base_url=self.url, http_client=self.ledger.http_client())
 
     @functools.cached_property
     def async_openai(self):
+        import openai
+
         return openai.AsyncOpenAI(api_key=KEY, base_url=self.url + "/v1", http_client=self.ledger.async_http_client())
 
     @functools.cached_property
     def async_anthropic(self):
+        import anthropic
+
         return anthropic.AsyncAnthropic(api_key=KEY, base_url=self.url, http_client=self.ledger.async_http_client())
 
     @functools.cached_property
     def gemini(self):
+        from google import genai
+
         return genai.Client(api_key=KEY, http_options=self.ledger.genai_options(base_url=self.url))
 
     def start(self, api=Api.OPENAI_RESPONSES, streamed=True, prompt="hi", *, sync=True):
