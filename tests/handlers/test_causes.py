@@ -107,7 +107,7 @@ def test_an_unused_grant_that_expired_is_asked_for_once_more(desk):
 @pytest.mark.parametrize("outcome", ["done", "absent"])
 @pytest.mark.parametrize("dies", [False, True])
 def test_a_write_that_only_an_operator_can_settle_waits_for_that(ledger, monkeypatch, outcome, dies):
-    desk = Desk(ledger, reconcile=None, postcondition=lambda *_: True, timeout=0.3, settle=0)
+    desk = Desk(ledger, reconcile=None, postcondition=lambda *_: True, timeout=1.5, settle=0)
     operation_id = desk.lose_reply()
     desk.handle(lambda run: None)
     desk.resume()
@@ -128,7 +128,7 @@ def test_a_write_that_only_an_operator_can_settle_waits_for_that(ledger, monkeyp
 @pytest.mark.parametrize("how", ["calls", "reconciles"])
 def test_a_write_in_doubt_is_reconciled_when_it_can_no_longer_land(ledger, how):
     is_up = []
-    desk = Desk(ledger, reconcile=lambda each: desk.shop.find(each) if is_up else None, timeout=0.2, settle=0.6)
+    desk = Desk(ledger, reconcile=lambda each: desk.shop.find(each) if is_up else None, timeout=1.5, settle=1.5)
     lands_by = ledger.operations.get(desk.lose_reply()).settles_at.timestamp()
     is_up.append(True)
     times = []

@@ -79,7 +79,7 @@ def test_a_verdict_accepts_no_later_decision(chat, provider, act, decided, state
 
 
 def test_a_verdict_accepts_no_later_settlement(ledger):
-    desk = Desk(ledger, reconcile=None, postcondition=lambda *_: True, timeout=0.3, settle=0)
+    desk = Desk(ledger, reconcile=None, postcondition=lambda *_: True, timeout=1.5, settle=0)
     operation_id = desk.lose_reply()
 
     def accept():

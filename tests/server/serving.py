@@ -16,7 +16,7 @@ from google import genai
 
 from runfold.server.access import Access
 from runfold.server.app import Server
-from runfold.server.protocol import LimitedProtocol
+from runfold.server.protocol import KEEP_ALIVE_S, LimitedProtocol
 from runfold.upstreams import Upstreams
 from tests.sdks import KEY, Sdks
 
@@ -36,6 +36,7 @@ def hosting(app):
         log_level="critical",
         server_header=False,
         date_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,  # At uvicorn's 5 s, which is the clients' too, it could close as one reuses.
         timeout_graceful_shutdown=1,
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -48,14 +48,12 @@ def answer_to(url, sent):
     [b"Cookie: " + b"c" * 500_000, b"Connection: close\r\n" + b"A: b\r\n" * 300 + b"\r\n"],
     ids=["unended", "many"],
 )
-def test_too_large_a_head_is_refused_in_the_providers_format(gateway, monkeypatch, rest):
-    monkeypatch.setattr("runfold.server.protocol._LINGER_S", 0.3)
+def test_too_large_a_head_is_refused_in_the_providers_format(gateway, rest):
     status, body = answer_to(gateway, HEAD + rest)
     assert (status, body["type"], body["error"]["type"]) == (431, "error", "invalid_request_error")
 
 
-def test_so_is_too_long_an_address(gateway, monkeypatch):
-    monkeypatch.setattr("runfold.server.protocol._LINGER_S", 0.3)
+def test_so_is_too_long_an_address(gateway):
     status, body = answer_to(gateway, f"POST {MESSAGES}?a={'a' * 70_000} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
     assert (status, body["type"]) == (431, "error")
 

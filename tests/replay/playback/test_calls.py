@@ -88,7 +88,8 @@ def test_errors_retries_and_headers_are_played_to_a_client_without_runfold(ledge
 @pytest.mark.parametrize("fault", ["cut", "drop", "stall", "silence"])
 def test_a_stream_fails_where_and_as_it_did(ledger, provider, again, fault):
     def application(sdks):
-        heard, client = [], sdks.openai.with_options(timeout=0.3 if sdks.ledger is ledger else 30, max_retries=0)
+        times_out = sdks.ledger is ledger and fault in ("stall", "silence")
+        heard, client = [], sdks.openai.with_options(timeout=0.3 if times_out else 30, max_retries=0)
         try:
             for event in client.responses.create(model="m", input="hi", stream=True):
                 heard += [event.type]

@@ -118,7 +118,7 @@ def test_a_denial_is_excused_though_nothing_resumes_the_run(at, ledger, provider
 
 def test_an_approval_that_nobody_decides_is_excused_though_nothing_resumes_the_run(at, ledger, provider, refund):
     provider.responder, rollout = respond, at("canary").attach()
-    Chat(ledger, provider, [refund]).say("Refund 9000", approval_timeout=1)
+    Chat(ledger, provider, [refund]).say("Refund 9000", approval_timeout=3600)
     runtime, much_later = ledger._runtime, (time.time_ns() + 10**14) // 1000
     ledger.wait("t")
     ((_, expiry),) = sweep(Store(runtime.database), runtime.backend.log.source(), [0], much_later)

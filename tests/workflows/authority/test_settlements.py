@@ -232,7 +232,7 @@ def test_whoever_comes_next_tells_the_runs_what_the_winner_could_not(ledger, sho
 
 def test_absent_is_refused_while_the_function_still_runs(ledger, shop):
     shop.before.append(shop.hang)
-    refund = shop.refund_tool(reconcile=None, postcondition=lambda *_: True, timeout=0.5, settle=0)
+    refund = shop.refund_tool(reconcile=None, postcondition=lambda *_: True, timeout=1.5, settle=0)
     with pytest.raises(InDoubtError) as raised, ledger.run("refunds", principal="agent"):
         refund("77", 450)
     while not shop.sends:

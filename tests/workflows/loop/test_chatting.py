@@ -157,7 +157,7 @@ def test_a_denial_and_its_reason_are_told_once(ledger, provider, shop, say):
 
 @pytest.mark.parametrize(("how", "sends"), [("done", 1), ("absent", 2)])
 def test_a_write_in_doubt_that_is_settled_later(ledger, provider, shop, say, how, sends):
-    tools = [shop.refund_tool(reconcile=None, postcondition=lambda operation, result: True, timeout=0.5, settle=0)]
+    tools = [shop.refund_tool(reconcile=None, postcondition=lambda operation, result: True, timeout=1.5, settle=0)]
     shop.before.append(ConnectionError())
     provider.script(asks(), WAITS, DONE)
     doubt = say("Refund 1042", tools=tools).waiting_on

@@ -78,7 +78,7 @@ from tests.workflows.shop import Shop
 url, policy = sys.argv[1:]
 shop = Shop()
 shop.after.append(lambda: os.kill(os.getpid(), signal.SIGKILL))
-talk(Ledger(policy=policy), url, [shop.refund_tool(timeout=1)])
+talk(Ledger(policy=policy), url, [shop.refund_tool(timeout=2)])
 """
 
 

@@ -46,7 +46,9 @@ def serving(paid, port=0, *, has_sessions=False, answers=None):
         await answer(scope, receive, send)
 
     with socket.create_server(("127.0.0.1", port)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=0.1))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, timeout_keep_alive=600, timeout_graceful_shutdown=0.1)
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
