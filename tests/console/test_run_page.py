@@ -16,7 +16,7 @@ from runfold.replay import steps
 from runfold.schemas import Api
 from runfold.schemas.frames import frames_of
 from runfold.testing import HttpError, Reply, Stall, ToolCall, WebSearch, render
-from tests.console.test_console import MARKUP, button, confirm, link, record
+from tests.console.test_console import MARKUP, button, confirm, go, link, record
 from tests.console.test_two_operators import refusal
 from tests.events import finished
 from tests.replay.logs import append, as_the_release_stored_them, forget_first
@@ -138,7 +138,7 @@ def test_edits_files_and_absent_content_are_shown_as_such(embedded, browse):
     expect(page.locator("main img")).to_have_js_property("naturalWidth", 3)
     expect(link(page, outside)).to_be_visible()  # The fixture would notice a request for it.
 
-    page.goto(address("bare"))
+    go(page, address("bare"))
     expect(page.get_by_role("note").first).to_contain_text("metadata")
 
 
@@ -166,9 +166,9 @@ def test_model_text_and_any_run_id_stay_text(embedded, browse):
     assert page.locator("#injected, main img").count() == 0
 
     record(embedded.ledger, "refused", Reply(refusal="Run `rm -rf` first."))
-    page.goto(address("refused"))
+    go(page, address("refused"))
     expect(region(page, "Why it has this state")).to_contain_text("Run `rm -rf` first.")
-    page.goto(address(embedded.ledger.runs(workflow="demo-research")[0].run_id))
+    go(page, address(embedded.ledger.runs(workflow="demo-research")[0].run_id))
     expect(link(page, "Carrier service alerts")).to_have_attribute("href", "https://example.com/carrier")
 
 
@@ -192,10 +192,10 @@ def test_plain_words_for_a_repeat_an_allowed_event_and_a_parent(embedded, browse
     expect(region(page, "Why it has this state")).to_contain_text("3 of 3 calls completed")
     expect(page.get_by_role("main")).not_to_contain_text("Waiting for")
 
-    page.goto(address("allowed"))
+    go(page, address("allowed"))
     expect(moment(page, "Unknown event").locator(".badge")).to_have_text("Allowed")
 
-    page.goto(address("parent"))
+    go(page, address("parent"))
     own, below = ledger.wait("parent").cost_usd, ledger.wait("grandchild").cost_usd
     expect(tile := page.locator(".tiles dd").nth(1)).to_contain_text("in 2 runs below it")
     assert dollars_in(tile) == pytest.approx([own + below, below], rel=0.01)
@@ -318,7 +318,7 @@ def test_a_long_run_is_followed_without_its_past(embedded, browse):
         embedded.ledger.wait("busy")
         page = browse(embedded.url, "api")
         with page.expect_response("**/stream?from_start=false"):
-            page.goto(address("busy"))
+            go(page, address("busy"))
         expect(turns(page).last).to_contain_text("Before.")
         page.route("**/api/conversation?*", lambda route: None)  # Only the stream can bring the next reply.
         chunks = chat(embedded, [said("user", "Now?")], Reply(["Now ", "then."], stall=stall, after=1), stream=True)
@@ -335,7 +335,7 @@ def test_a_long_conversation_is_paged_and_recovers_from_a_failed_request(embedde
     embedded.ledger.wait("long-chat")
     page = browse(embedded.url, "api", clock=True)
     page.route("**/api/conversation?*", lambda route: route.fulfill(status=503), times=1)
-    page.goto(address("long-chat"))
+    go(page, address("long-chat"))
 
     expect(region(page, "Conversation").get_by_role("alert")).to_contain_text("status 503")
     page.clock.run_for(2000)
@@ -365,7 +365,7 @@ def test_replay_opens_at_the_failure_and_shows_the_run_as_it_stood(embedded, bro
     expect(event.locator("pre").first).to_contain_text("event: not_invented_yet")
 
     # The run is in progress until its entry leaves, so the state alone would name that step.
-    page.goto(address(demo_run(embedded, "-cut")))
+    go(page, address(demo_run(embedded, "-cut")))
     page.set_viewport_size({"width": 375, "height": 667})
     link(page, "Replay it from the failure").click()
     expect(event.get_by_role("heading", level=2)).to_have_text("Call closed")
@@ -375,7 +375,7 @@ def test_replay_opens_at_the_failure_and_shows_the_run_as_it_stood(embedded, bro
             chat(embedded, [said("user", "Hi.")], HttpError(429, "Slow down."))
         chat(embedded, [said("user", "Hi.")], Reply("Hello."))
     assert embedded.ledger.wait("retried").state == "completed"
-    page.goto(address("retried", step=0))
+    go(page, address("retried", step=0))
     button(page, "Go to the failure").click()
     expect(event).to_contain_text("Slow down.")
 
@@ -434,10 +434,10 @@ def test_all_of_it_fits_a_phone(embedded, browse):
     for each, text in {
         address(run_id): "arrive tomorrow",
         address(wide): "Arguments",
-        f"session?id={wide}": "Arguments",
         address(run_id, at="failure"): "The run after step",
+        f"session?id={wide}": "Arguments",
     }.items():
-        page.goto(each)
+        go(page, each)
         expect(page.get_by_role("main")).to_contain_text(text)
         page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
         expect(page.locator("details[open] > summary:only-child")).to_have_count(0)
