@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -12,8 +11,9 @@ from runfold import Ledger
 from runfold.cli import app
 from runfold.schemas import Api
 from runfold.testing import render
+from tests.forked import COMMAND, Forked
 
-COMMAND = [sys.executable, "-m", "runfold"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 class Cli:
@@ -28,8 +28,13 @@ class Cli:
     def events(self, *arguments):
         return [json.loads(line) for line in self("tail", "--no-follow", "--json", *arguments).stdout.splitlines()]
 
-    def process(self, *arguments, **variables):
-        return subprocess.run([*COMMAND, *arguments], env=os.environ | variables, capture_output=True, check=False)
+    def process(self, *arguments, start=Forked, **variables):
+        with start(COMMAND, *arguments, env=os.environ | variables, **PIPES) as process:
+            try:
+                output = process.communicate()
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(arguments, process.returncode, *output)
 
     def terminal(self, *arguments, columns=80, **variables):
         """What a terminal of that width receives."""
@@ -37,7 +42,7 @@ class Cli:
         ours, theirs = pty.openpty()
         environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
         environment |= {"COLUMNS": str(columns), "TERM": "xterm"} | variables
-        with subprocess.Popen([*COMMAND, *arguments], env=environment, stdout=theirs) as process:
+        with Forked(COMMAND, *arguments, env=environment, stdout=theirs) as process:
             os.close(theirs)
             received = b""
             try:
@@ -61,7 +66,7 @@ def start():
     processes = []
 
     def start(*arguments):
-        processes.append(subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+        processes.append(Forked(COMMAND, *arguments, **PIPES))
         return processes[-1]
 
     yield start
@@ -86,3 +91,4 @@ def record():
 def on_kafka(monkeypatch, kafka, topic_prefix):
     monkeypatch.setenv("RUNFOLD_KAFKA", kafka)
     monkeypatch.setenv("RUNFOLD_TOPIC_PREFIX", topic_prefix)
+    monkeypatch.setenv("RUNFOLD_PARTITIONS", "3")

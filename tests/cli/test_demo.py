@@ -7,6 +7,7 @@ import pytest
 
 from runfold.cli.demo import scenarios
 from runfold.testing import Reply
+from tests.forked import new_interpreter
 
 OUTCOMES = [("completed", None), ("incomplete", "stream_cut"), ("incomplete", "refusal"), ("failed", "unknown_event")]
 OUTCOMES += [("completed", None)]
@@ -66,7 +67,7 @@ def test_the_users_environment_does_not_upset_it(cli, provider):
     variables = dict.fromkeys(addresses, provider.url) | dict.fromkeys(keys, "the-users-key")
     variables |= {"GOOGLE_GENAI_USE_VERTEXAI": "true", "RUNFOLD_CAPTURE": "metadata", "RUNFOLD_POLICY": "no-such-file"}
 
-    done = cli.process("demo", "--json", RUNFOLD_ALLOW="not_invented_yet", **variables)
+    done = cli.process("demo", "--json", start=new_interpreter, RUNFOLD_ALLOW="not_invented_yet", **variables)
 
     assert (done.returncode, done.stderr) == (0, b"")
     runs = json.loads(done.stdout)

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import subprocess
 
 import pytest
 
 from runfold.projections.store import tables
-from tests.cli.conftest import COMMAND
+from tests.forked import COMMAND, Forked
 from tests.log.kafka.support import accept
 
 
@@ -44,7 +43,7 @@ def test_a_terminal_gets_a_bar(ledger):
     accept(ledger, "a")
     ours, theirs = pytest.importorskip("pty").openpty()
     shown = b""
-    with subprocess.Popen([*COMMAND, "rebuild"], env=os.environ | {"TERM": "xterm"}, stderr=theirs) as process:
+    with Forked(COMMAND, "rebuild", env=os.environ | {"TERM": "xterm"}, stderr=theirs) as process:
         os.close(theirs)
         with contextlib.suppress(OSError):
             while data := os.read(ours, 4096):

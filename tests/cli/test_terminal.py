@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from runfold.testing import Reply, ToolCall, WebSearch
+from tests.forked import new_interpreter
 
 HOSTILE = "[red]a[/nope] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \r\x08 \u202eb\u2066"
 SHOWN = r"[red]a[/nope] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \r\x08 \u202eb\u2066"
@@ -45,8 +46,8 @@ def test_a_models_text_cannot_pass_for_a_field(cli, record):
 def test_any_text_on_any_stdout(cli, record, encoding, shown):
     record("r", Reply("é 猫 \ud83d"))
 
-    assert shown.encode() in cli.process("show", "r", PYTHONIOENCODING=encoding).stdout
-    as_json = cli.process("show", "r", "--json", PYTHONIOENCODING=encoding).stdout
+    assert shown.encode() in cli.process("show", "r", start=new_interpreter, PYTHONIOENCODING=encoding).stdout
+    as_json = cli.process("show", "r", "--json", start=new_interpreter, PYTHONIOENCODING=encoding).stdout
     assert json.loads(as_json)["calls"][0]["text"] == "é 猫 \ud83d"
 
 

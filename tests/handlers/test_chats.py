@@ -3,8 +3,6 @@
 import contextlib
 import json
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -12,6 +10,7 @@ import pytest
 from runfold import Ledger
 from runfold.testing import HttpError, Reply
 from runfold.workflows import converse, current_operation, tool
+from tests.forked import Forked
 from tests.handlers.desk import Desk
 from tests.handlers.test_resuming import runfold
 from tests.log.kafka.support import eventually
@@ -112,8 +111,7 @@ def test_a_handler_pays_and_tells_but_hides_no_turn_that_was_lost(chat, provider
     chat.say("Any news?")
     chat.decide("grant", waiting)
     if how == "is killed":
-        child = subprocess.run([sys.executable, "-c", KILLED, chat.workflow, chat.run_id], check=False)
-        assert child.returncode == -signal.SIGKILL
+        assert Forked(KILLED, chat.workflow, chat.run_id).wait() == -signal.SIGKILL
     else:
         with contextlib.suppress(ValueError), chat.enter():
             raise ValueError

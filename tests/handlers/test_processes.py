@@ -3,10 +3,10 @@
 import contextlib
 import signal
 import subprocess
-import sys
 
 import pytest
 
+from tests.forked import COMMAND, Forked
 from tests.log.kafka.support import TIMEOUT_S, environment, eventually
 
 APPLICATION = """
@@ -51,8 +51,7 @@ def start(tmp_path):
 
         def start(desk, *arguments, kills=0):
             variables = environment(desk.ledger.settings) | {"WORKFLOW": desk.workflow, "KILLS": str(kills)}
-            command = [sys.executable, *arguments]
-            process = subprocess.Popen(command, cwd=tmp_path, env=variables, stderr=subprocess.PIPE, text=True)
+            process = Forked(*arguments, cwd=tmp_path, env=variables, stderr=subprocess.PIPE, text=True)
             stack.enter_context(process)
             stack.callback(process.kill)
             return process
@@ -62,8 +61,8 @@ def start(tmp_path):
 
 def test_a_killed_writer_and_then_a_killed_handler_are_taken_over_without_waiting_for_expiry(any_desk, start, tmp_path):
     desk = any_desk
-    assert start(desk, "-c", WRITER, desk.run_id, "9").wait(TIMEOUT_S) == -signal.SIGKILL
-    resumers = [start(desk, "-m", "runfold", "resume", name, kills=1) for name in ("application", "application.py")]
+    assert start(desk, WRITER, desk.run_id, "9").wait(TIMEOUT_S) == -signal.SIGKILL
+    resumers = [start(desk, COMMAND, "resume", name, kills=1) for name in ("application", "application.py")]
 
     view = eventually(lambda: (view := desk.ledger.view(desk.run_id)) and view.state == "completed" and view)
     desk.settle_down()
@@ -76,7 +75,7 @@ def test_a_killed_writer_and_then_a_killed_handler_are_taken_over_without_waitin
 
 
 def test_a_writer_that_a_deployment_ended_is_resumed(desk, start):
-    assert start(desk, "-c", WRITER, desk.run_id, "15").wait(TIMEOUT_S) == -signal.SIGTERM
+    assert start(desk, WRITER, desk.run_id, "15").wait(TIMEOUT_S) == -signal.SIGTERM
     desk.handle(lambda run: desk.pay(run, 900))
 
     assert (desk.resume().state, desk.calls) == ("completed", [["writer_died"]])
@@ -86,6 +85,6 @@ def test_a_writer_that_a_deployment_ended_is_resumed(desk, start):
     ("module", "message"), [("absent.app", "There is no module"), ("json", "registers no handler")]
 )
 def test_a_wrong_module_is_named(desk, start, module, message):
-    process = start(desk, "-m", "runfold", "resume", module)
+    process = start(desk, COMMAND, "resume", module)
 
     assert (process.wait(TIMEOUT_S), message in process.stderr.read()) == (1, True)

@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import threading
 
 import anthropic
@@ -18,6 +17,7 @@ from runfold.server.access import Access
 from runfold.server.app import Server
 from runfold.server.protocol import KEEP_ALIVE_S, LimitedProtocol
 from runfold.upstreams import Upstreams
+from tests.forked import COMMAND, Forked
 from tests.sdks import KEY, Sdks
 
 LOCAL_TOKEN = "the-local-operators-token"
@@ -57,10 +57,10 @@ def serving(ledger, upstream_url, tokens=None):
 
 
 @contextlib.contextmanager
-def server_process(upstream_url, *arguments, **variables):
-    command = [sys.executable, "-m", "runfold", "serve", "--port", "0", *arguments]
+def server_process(upstream_url, *arguments, start=Forked, **variables):
+    command = [COMMAND, "serve", "--port", "0", *arguments]
     environment = os.environ | upstream_variables(upstream_url) | variables
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    with start(*command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             process.first_line = process.stderr.readline()
             while "RUNFOLD_MCP" in variables and process.first_line and "Serving on" not in process.first_line:

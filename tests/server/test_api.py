@@ -42,7 +42,7 @@ def busy(request, topic_prefix):
     settings = {}
     if request.param == "kafka":
         kafka, url = request.getfixturevalue("kafka"), request.getfixturevalue("postgres_url")
-        settings = {"kafka": kafka, "database_url": url, "topic_prefix": topic_prefix}
+        settings = {"kafka": kafka, "database_url": url, "topic_prefix": topic_prefix, "partitions": 2}
     with (
         Ledger(policy=POLICY, **settings) as ledger,
         folding(ledger.settings) if settings else contextlib.nullcontext(),
@@ -177,7 +177,7 @@ def test_the_pages_need_no_token_and_carry_the_policy(ledger, provider, path):
 
 
 def test_the_lag_is_told_while_no_worker_folds(kafka, topic_prefix, postgres_url, provider):
-    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger:
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url, partitions=2) as ledger:
         with ledger.run("w"):
             pass
         ledger.flush()

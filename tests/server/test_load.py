@@ -9,6 +9,7 @@ import pytest
 
 from runfold.schemas import Api
 from runfold.testing import Raw, Reply, Stall, render
+from tests.forked import new_interpreter
 from tests.server.serving import server_process
 
 STREAMS, SLOW_EVERY = 500, 25
@@ -44,7 +45,7 @@ async def test_500_streams_hold_in_bounded_memory_and_sigterm_loses_no_event(led
         return Raw([half, *[PADDING] * FLOOD_CHUNKS] if is_slow else [half, stall, b"".join(FRAMES[10:])], headers=SSE)
 
     provider.responder = reply
-    with server_process(provider.url, "--grace", "8") as server:
+    with server_process(provider.url, "--grace", "8", start=new_interpreter) as server:
         port = int(server.url.rpartition(":")[2])
         streams = await asyncio.gather(*(open_stream(port, number) for number in range(STREAMS)))
         while True:  # Until the flood has come to rest against the readers.

@@ -288,7 +288,7 @@ def test_two_replicas_without_a_worker_keep_the_promises(provider, shop, kafka, 
     provider.script(
         Reply(tool_calls=[ToolCall("refund", SMALL)], cut=True), Reply(tool_calls=[ToolCall("refund", LARGE)])
     )
-    shared = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url}
+    shared = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url, "partitions": 2}
     with contextlib.ExitStack() as stack:
         ledgers = [stack.enter_context(Ledger(dir=tmp_path / name, **shared)) for name in "ab"]
         a, b = urls = [stack.enter_context(serving(each, provider.url)) for each in ledgers]
@@ -344,7 +344,7 @@ def test_a_file_that_does_not_fit_stops_the_start_or_else_asks_for_no_repeat(led
 
 def test_a_denied_call_leaves_its_own_run_without_a_worker(provider, shop, kafka, topic_prefix, postgres_url):
     with (
-        Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger,
+        Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url, partitions=2) as ledger,
         serving(ledger, provider.url) as url,
     ):
         first = Agent(url).call("refund", LARGE)

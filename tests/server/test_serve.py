@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from standardwebhooks import Webhook
 
 from runfold.testing import Reply
+from tests.forked import new_interpreter
 from tests.server.serving import client_of, server_process
 
 SECRET = "whsec_" + base64.b64encode(b"0123456789abcdefghijklmnopqrstuv").decode()
@@ -34,7 +35,7 @@ def test_jobs_are_followed_joined_and_cancelled(provider):
         return Reply(stop="queued", usage=None, id=request.object_id or request.json["input"])
 
     provider.responder = reply
-    with server_process(provider.url, **VARIABLES) as server:
+    with server_process(provider.url, start=new_interpreter, **VARIABLES) as server:
         operator = client_of(server.url, token=OPERATOR)
         for name in ("done", "long"):
             job = {"model": "m", "input": f"resp_{name}", "background": True}

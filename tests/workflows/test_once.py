@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import subprocess
-import sys
 import threading
 import time
 
@@ -25,6 +24,7 @@ from runfold.workflows import (
 )
 from runfold.workflows.authority import deadlines
 from runfold.workflows.hosted.policy import bare_address
+from tests.forked import Forked
 
 
 def pay(ledger, refund, run_id="r", tenant="acme"):
@@ -150,7 +150,7 @@ def test_another_process_sees_a_hold_until_it_is_released(tmp_path):
     ask = "import sys; from runfold.log.local.liveness import *; print(is_alive(Path(), sys.argv[1]))"
 
     def seen():
-        return subprocess.check_output([sys.executable, "-c", ask, name], cwd=tmp_path, text=True).strip()
+        return Forked(ask, name, cwd=tmp_path, stdout=subprocess.PIPE, text=True).communicate()[0].strip()
 
     before = seen()
     release()

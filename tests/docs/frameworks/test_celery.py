@@ -98,6 +98,7 @@ def read(request, monkeypatch, tmp_path, topic_prefix):
         return
     monkeypatch.setenv("RUNFOLD_KAFKA", request.getfixturevalue("kafka"))
     monkeypatch.setenv("RUNFOLD_TOPIC_PREFIX", topic_prefix)
+    monkeypatch.setenv("RUNFOLD_PARTITIONS", "2")
     monkeypatch.setenv("RUNFOLD_DATABASE_URL", request.getfixturevalue("postgres_url"))
 
     def from_kafka(run_id):

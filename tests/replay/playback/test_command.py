@@ -1,7 +1,6 @@
 import json
 import signal
 import subprocess
-import sys
 
 import httpx2
 import pytest
@@ -10,6 +9,7 @@ from typer.testing import CliRunner
 from runfold.cli import app
 from runfold.replay.playback import Playback
 from runfold.testing import Reply
+from tests.forked import COMMAND, Forked
 from tests.sdks import KEY
 
 
@@ -18,8 +18,8 @@ def test_it_prints_the_environment_and_sums_up(ledger, provider, sdks, prompt, s
     provider.script(Reply("Hello"))
     with ledger.run("w", run_id="r"):
         sdks.call(streamed=False)
-    command = [sys.executable, "-m", "runfold", "replay", "r", "--serve"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    command = [COMMAND, "replay", "r", "--serve"]
+    with Forked(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             environment = dict(process.stdout.readline().strip().removeprefix("export ").split("=") for _ in range(8))
             body, key = {"model": "m", "input": prompt, "stream": False}, {"authorization": f"Bearer {KEY}"}

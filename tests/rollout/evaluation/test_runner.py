@@ -1,10 +1,8 @@
 """Evaluations from end to end: real trials, through the SDKs, against the scripted model."""
 
 import contextlib
-import os
 import signal
 import subprocess
-import sys
 import threading
 
 import pytest
@@ -18,6 +16,7 @@ from runfold.rollout.evaluation.results import evaluations, latest_evaluation
 from runfold.rollout.stages.state import RolloutError
 from runfold.testing import HttpError, Reply, ToolCall, Usage
 from tests.cli.conftest import Cli
+from tests.forked import COMMAND, Forked
 from tests.log.kafka.support import Worker
 
 THRIFTY = Usage(input=100, output=5, cached=80)
@@ -198,8 +197,8 @@ def test_after_kill_9_only_the_trials_in_flight_are_sent_again(workflow, monkeyp
     provider.responder = respond
     monkeypatch.setenv("RUNFOLD_ANTHROPIC_URL", provider.url)
     monkeypatch.setenv("RUNFOLD_ANTHROPIC_API_KEY", "scripted")
-    command = [sys.executable, "-m", "runfold", "eval", workflow.folder, "--candidate", "claude"]
-    with subprocess.Popen(command, env=os.environ, stderr=subprocess.DEVNULL) as process, Ledger() as ledger:
+    command = [COMMAND, "eval", workflow.folder, "--candidate", "claude"]
+    with Forked(*command, stderr=subprocess.DEVNULL) as process, Ledger() as ledger:
         try:
             assert is_in_flight.wait(120)
             with pytest.raises(EvaluationError, match="being evaluated already"):
@@ -221,7 +220,7 @@ def test_after_kill_9_only_the_trials_in_flight_are_sent_again(workflow, monkeyp
 
 
 def test_on_kafka_another_ledger_reads_the_verdict(workflow, kafka, topic_prefix, postgres_url, tmp_path):
-    settings = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url}
+    settings = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url, "partitions": 2}
     workflow.with_fixtures("apology")
     with (
         Ledger(**settings) as ledger,

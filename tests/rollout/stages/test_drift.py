@@ -148,7 +148,7 @@ def test_a_new_schema_is_served_by_stable_until_it_is_accepted(at, folder, provi
 def test_on_kafka_a_change_is_recorded_once_and_another_process_hears_of_its_exception(
     surroundings, kafka, topic_prefix, postgres_url, folder
 ):
-    settings = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url}
+    settings = {"kafka": kafka, "topic_prefix": topic_prefix, "database_url": postgres_url, "partitions": 2}
     with Ledger(**settings) as ledger, Ledger(**settings) as other:
         ours, theirs = put_at(ledger, folder, "canary"), Rollout(other, folder, scripted=True, watch=False)
         assert [serve(each, FIXED).role for each in (ours, theirs)] == ["canary", "canary"]

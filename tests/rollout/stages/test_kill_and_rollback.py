@@ -21,6 +21,7 @@ from runfold.rollout.stages import admin, rollback
 from runfold.schemas.codec import encode
 from runfold.testing import HttpError, Reply
 from runfold.workflows import ApprovalRequiredError, HostedToolError, InDoubtError, ToolRefusedError
+from tests.forked import Forked
 from tests.rollout.stages.staging import AGENT, BY, bundle_of, put_at
 from tests.rollout.stages.test_no_effects import MCP
 from tests.sdks import Sdks
@@ -67,6 +68,7 @@ def any_ledger(request, surroundings, monkeypatch):
     if request.param == "kafka":
         for name, fixture in (("KAFKA", "kafka"), ("TOPIC_PREFIX", "topic_prefix"), ("DATABASE_URL", "postgres_url")):
             monkeypatch.setenv(f"RUNFOLD_{name}", request.getfixturevalue(fixture))
+        monkeypatch.setenv("RUNFOLD_PARTITIONS", "2")
     with Ledger() as ledger, folding(ledger.settings) if request.param == "kafka" else contextlib.nullcontext():
         yield ledger
 
@@ -88,7 +90,7 @@ def test_a_kill_on_the_embedded_log_reaches_another_ledger_unasked(at, refund, m
 def test_the_flag_and_then_the_kill_switch_reach_another_process(any_ledger, folder):
     rollout = put_at(any_ledger, folder, "canary")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", APPLICATION], **pipes) as process:
+    with Forked(APPLICATION, **pipes) as process:
         try:
             assert process.stdout.readline() == "new\n"
             rollout.flag(False, **BY)
@@ -245,7 +247,7 @@ def test_a_rollback_that_died_at_each_step_in_turn_is_finished_by_the_same_again
 def test_without_a_worker_nothing_is_judged_or_cancelled_by_what_was_last_folded(
     surroundings, kafka, topic_prefix, postgres_url, folder, refund
 ):
-    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger:
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url, partitions=2) as ledger:
         rollout = put_at(ledger, folder, "canary")
         rollout.serve(bundle_of, tools=[refund])
         ledger.flush()
@@ -327,7 +329,7 @@ def test_without_the_database_no_run_starts_and_a_kill_still_holds(at, ledger, r
 
 
 def test_a_kill_from_a_machine_without_the_database_says_so(surroundings, kafka, topic_prefix, folder):
-    with Ledger(kafka=kafka, topic_prefix=topic_prefix) as ledger:
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix, partitions=2) as ledger:
         rollout = put_at(ledger, folder, "parity")
         with pytest.raises(DatabaseError, match=r"The log has the kill.* Set RUNFOLD_DATABASE_URL"):
             rollout.kill("new", **BY)

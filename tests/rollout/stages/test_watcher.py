@@ -364,7 +364,7 @@ def test_a_forked_child_watches_for_itself_and_takes_over_when_the_holder_closes
 def test_on_kafka_a_stop_waits_for_the_worker_to_fold_what_excuses_it(
     surroundings, kafka, topic_prefix, postgres_url, folder, provider, refund, monkeypatch
 ):
-    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url) as ledger:
+    with Ledger(kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url, partitions=2) as ledger:
         canary = Traffic(rollout := put_at(ledger, folder, "canary"), provider, refund)
         with folding(ledger.settings):
             canary.serve("t", status=503)

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +17,7 @@ from runfold.testing import HttpError, Raw, Reply, Stall, Stop, ToolCall
 from runfold.workflows import CannotResumeError, WorkflowError, aconverse
 from runfold.workflows.loop import lease
 from tests.apis import SDK_APIS
+from tests.forked import Forked
 from tests.log.kafka.support import Worker, eventually, settings_for
 from tests.paths import ROOT
 from tests.sdks import Sdks
@@ -213,8 +212,7 @@ def test_after_kill_9_between_paying_and_telling(ledger, provider, shop, say, po
     waiting = say("Refund 1")
     say("Any news?")
     ledger.approvals.grant(waiting.waiting_on.approval_id, actor="dana")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    assert subprocess.run([sys.executable, "-c", VICTIM, policy_file], check=False).returncode == -signal.SIGKILL
+    assert Forked(VICTIM, policy_file, cwd=ROOT).wait() == -signal.SIGKILL
     monkeypatch.setattr(lease, "MAX_WAIT_S", 0)  # Its lease is free at once.
     assert (reads(say("Well?")), reads(ledger.wait("r")), shop.sends) == (COMPLETED, COMPLETED, 0)
     assert (times_told(provider.requests[2], "re_1"), say().is_repeat) == (1, True)

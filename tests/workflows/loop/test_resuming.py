@@ -14,7 +14,8 @@ from runfold.schemas import Api
 from runfold.testing import HttpError, Reply, Stall, ToolCall
 from runfold.workflows import CannotResumeError, tool
 from tests.apis import SDK_APIS
-from tests.log.kafka.support import Worker, settings_for
+from tests.forked import Forked
+from tests.log.kafka.support import Worker, eventually, settings_for
 from tests.paths import ROOT
 from tests.sdks import Sdks
 from tests.workflows.loop.talking import ENTRY, KEYS, reads, talk
@@ -82,26 +83,23 @@ talk(Ledger(policy=policy), url, [shop.refund_tool(timeout=2)])
 """
 
 
-def test_after_kill_9_between_the_effect_and_its_receipt(ledger, provider, shop, policy_file, monkeypatch):
+def test_after_kill_9_between_the_effect_and_its_receipt(ledger, provider, shop, policy_file):
     provider.script(asks(), DONE)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    victim = subprocess.run([sys.executable, "-c", VICTIM, provider.url, policy_file], check=False)
-    assert victim.returncode == -signal.SIGKILL
+    assert Forked(VICTIM, provider.url, policy_file, cwd=ROOT).wait() == -signal.SIGKILL
     landed = shop.refund_tool(reconcile=lambda operation: {"id": "re_0", "cents": 900})
     outcome = talk(ledger, provider.url, [landed], prompt=None, entry={"takes_over": True})
     assert (outcome.state, ledger.wait("r").state, shop.sends) == ("completed", "completed", 0)
     assert "re_0" in provider.requests[1].json["input"][-1]["output"]
 
 
-def test_after_kill_9_during_a_model_call(ledger, provider, shop, policy_file, monkeypatch):
+def test_after_kill_9_during_a_model_call(ledger, provider, shop, policy_file):
     stall = Stall()
     provider.script(Reply("Lost.", stall=stall), asks(), DONE)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with subprocess.Popen([sys.executable, "-c", VICTIM, provider.url, policy_file]) as victim:
+    with Forked(VICTIM, provider.url, policy_file, cwd=ROOT) as victim:
         try:
             stall.wait(60)
-            while not ledger.wait("r").calls:
-                assert victim.poll() is None
+            eventually(lambda: ledger.wait("r").calls)
+            assert victim.poll() is None
         finally:
             victim.kill()
     with pytest.raises(CannotResumeError, match="takes_over=True"):
