@@ -108,6 +108,7 @@ def test_through_kafka_with_no_worker(cli, tmp_path):
 
 
 @pytest.mark.usefixtures("on_kafka")
+@pytest.mark.cold_start
 def test_through_kafka_with_a_shared_database_it_refunds(cli, monkeypatch, postgres_url):
     monkeypatch.setenv("RUNFOLD_DATABASE_URL", postgres_url)
 

@@ -145,10 +145,10 @@ def embedded(demo_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_kafka(kafka, postgres_server, tmp_path_factory):
+def on_kafka(kafka, postgres_server, postgres_template, tmp_path_factory):
     """It starts empty. The worker keeps its partitions however long a test holds it back."""
     folder, prefix = tmp_path_factory.mktemp("kafka"), f"runfold-test-{uuid.uuid4().hex[:12]}"
-    with infra.fresh_database(postgres_server) as url:
+    with infra.fresh_database(postgres_server, postgres_template) as url:
         with no_ambient_settings():
             settings = settings_for(kafka, prefix, folder, database_url=url, session_timeout=120)
         with contextlib.closing(Worker(settings, folder)) as worker:

@@ -70,7 +70,7 @@ def issuing(folder, **given):
 
 
 @pytest.fixture(scope="module")
-def company(tmp_path_factory, postgres_server):
+def company(tmp_path_factory, postgres_server, postgres_template):
     folder, replicas = installed("oidc_node", tmp_path_factory), []
     key, turns = RSAKey.generate_key(2048, {"kid": "first"}), itertools.count()
 
@@ -82,7 +82,7 @@ def company(tmp_path_factory, postgres_server):
         stack.enter_context(no_ambient_settings())
         for module in (discovery, provider):  # The machine may be busy.
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(module, "TIMEOUT_S", 60)
-        database_url = stack.enter_context(infra.fresh_database(postgres_server))
+        database_url = stack.enter_context(infra.fresh_database(postgres_server, postgres_template))
         ledgers, upstream = stack.enter_context(contextlib.ExitStack()), stack.enter_context(ScriptedProvider())
         url = stack.enter_context(hosting(balancer))
         issuer = stack.enter_context(issuing(folder, redirect=f"{url}/auth/callback", keys=[key.as_dict(private=True)]))
