@@ -1,6 +1,8 @@
 """Opens the ledger for a command that needs one. Where there is none, nothing is created."""
 
 import contextlib
+import functools
+import gc
 import getpass
 from collections.abc import Iterator
 from pathlib import Path
@@ -118,12 +120,19 @@ class Reader:
         )
 
 
+@functools.cache
+def _freeze_imports() -> None:
+    """Keeps the collector off the imported modules. Walking them again at exit would slow every command."""
+    gc.freeze()
+
+
 @contextlib.contextmanager
 def open_runtime(settings: "Settings | None" = None) -> Iterator["Runtime"]:
     """Opens a runtime on these settings, or else on the environment's, and closes it afterwards."""
     from runfold.runtime.runtime import Runtime
     from runfold.settings import Settings
 
+    _freeze_imports()
     with contextlib.closing(Runtime(settings or Settings.load(), None, is_command=True)) as runtime:
         yield runtime
 
