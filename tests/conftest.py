@@ -1,6 +1,7 @@
 """Fixtures for every test: a clean environment, a scripted provider and real servers."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import uuid
@@ -24,6 +25,17 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 AMBIENT_PREFIXES = ("RUNFOLD_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AWS_")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Workers import each file in turn. Side by side, each would compile it and its imports in a fresh checkout."""
+    descriptor = os.open(collector.path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        return (yield)
+    finally:
+        os.close(descriptor)
 
 
 def pytest_collection_modifyitems(items):

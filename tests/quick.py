@@ -9,6 +9,7 @@ from pathlib import Path
 
 import certifi
 import pytest
+import typer.testing
 
 from runfold.projections.store.database import Database
 from tests.quick_children import sitecustomize
@@ -68,12 +69,16 @@ def _init_with_shared_statements(database, url):
 
 @pytest.fixture(autouse=True, scope="session")
 def quick_start(tmp_path_factory):
-    """A new SQLite database is a copy, SQL is compiled once, and clients, which speak plain HTTP, load one root."""
+    """A new SQLite database is a copy, and SQL and the commands are built once.
+
+    Clients, which speak plain HTTP here, load only one certificate.
+    """
     roots = tmp_path_factory.getbasetemp() / "one-root.pem"
     roots.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Database, "_migrate", _copy_or_migrate)
         patch.setattr(Database, "__init__", _init_with_shared_statements)
+        patch.setattr(typer.testing, "_get_command", functools.cache(typer.testing._get_command))
         patch.setenv("SSL_CERT_FILE", str(roots))
         yield
 
