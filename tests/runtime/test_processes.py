@@ -9,6 +9,7 @@ import pytest
 
 from runfold.testing import Reply
 from tests.forked import Forked, new_interpreter
+from tests.log.kafka import support
 from tests.sdks import logged
 
 PRELUDE = """
@@ -42,8 +43,7 @@ def start(provider):
 
 
 def finish(process, status=0):
-    _, errors = process.communicate(timeout=120)
-    assert (process.returncode, errors) == (status, "")
+    assert support.finish(process, status)[1] == ""
 
 
 def test_exit_commits_what_is_buffered(ledger, start):

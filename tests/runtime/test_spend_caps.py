@@ -23,7 +23,7 @@ from runfold.schemas.errors import UsageError
 from runfold.testing import Batch, Embeddings, HttpError, Raw, Reply, Stall, Usage
 from tests.apis import SDK_APIS
 from tests.consumers.jobs import test_batches as batches
-from tests.log.kafka.support import eventually
+from tests.log.kafka.support import eventually, settings_for
 from tests.sdks import KEY, Sdks
 from tests.server.serving import serving
 from tests.sockets import ask
@@ -406,15 +406,15 @@ def test_a_child_is_tied_to_a_parent_that_was_entered_while_the_database_was_dow
         assert counted(ledger, "parent") == 1.5
 
 
-def test_on_kafka_without_a_worker_it_holds_across_machines(provider, kafka, topic_prefix, postgres_url, tmp_path):
+def test_on_kafka_without_a_worker_it_holds_across_machines(
+    provider, kafka, topic_prefix, postgres_url, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("runfold.runtime.lookups.TIMEOUT_S", 60)
+
     def machine(name):
-        return Ledger(
-            kafka=kafka, topic_prefix=topic_prefix, database_url=postgres_url, dir=tmp_path / name, log_timeout=0.2
-        )
+        return Ledger(settings_for(kafka, topic_prefix, tmp_path / name, database_url=postgres_url))
 
     with machine("a") as first, machine("b") as second:
-        for each in (first, second):
-            runtime_of(each).spend.totals.spent("")  # It migrates, which an entry does not wait for.
         with first.run("w", run_id="r", spend_cap=4):
             Sdks(first, provider.url).call()
         with second.run("w", run_id="r"):

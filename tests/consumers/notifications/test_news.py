@@ -22,7 +22,7 @@ from runfold.testing import Reply
 from tests.consumers.notifications.support import fail, refund, rows
 from tests.forked import Forked
 from tests.handlers.desk import Desk
-from tests.log.kafka.support import eventually
+from tests.log.kafka.support import eventually, finish
 from tests.ops.quarantine.scene import reply_with
 from tests.sdks import Sdks
 from tests.workflows.authority.test_settlements import duplicated
@@ -47,9 +47,10 @@ except ToolError as error:
 def run_script(inbox, policy_file, cents):
     environment = os.environ | inbox.variables | {"RUNFOLD_POLICY": str(policy_file)}
     command = [sys.executable, "-W", "error", "-c", SCRIPT, str(cents)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert done.stderr == ""
-    return done.stdout.strip()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    out, err = finish(subprocess.Popen(command, env=environment, text=True, **pipes))
+    assert err == ""
+    return out.strip()
 
 
 def test_a_script_that_opens_an_approval_and_exits_has_announced_it(inbox, policy_file):

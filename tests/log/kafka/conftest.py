@@ -25,10 +25,10 @@ def start_worker(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def served(kafka, postgres_server, tmp_path_factory):
+def served(kafka, postgres_server, postgres_template, tmp_path_factory):
     """Topics and a PostgreSQL database that one worker serves for a whole file."""
     folder = tmp_path_factory.mktemp("served")
-    with infra.fresh_database(postgres_server) as url:
+    with infra.fresh_database(postgres_server, postgres_template) as url:
         settings = settings_for(kafka, f"runfold-test-{uuid.uuid4().hex[:12]}", folder, database_url=url)
         with contextlib.closing(Worker(settings, folder)) as worker:
             worker.await_log("Folding partitions")

@@ -51,6 +51,19 @@ def eventually(probe):
     return result
 
 
+def giving_up_on_the_tail(ledger, until):
+    """Yields with ever more patience for the unfolded end of the topic, since connecting comes out of that time."""
+    backend = ledger._runtime.backend
+    for seconds in (0.5, 1, 2, 4, 8, 16):
+        backend._settings = changed(ledger.settings, log_timeout=seconds)
+        if backend._tail:
+            backend._tail._settings = backend._settings
+        yield
+        if until():
+            return
+    raise AssertionError("It never happened.")
+
+
 def python(settings, code, *arguments, start=Forked):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return start(code, *arguments, env=environment(settings), text=True, **pipes)

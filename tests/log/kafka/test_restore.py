@@ -11,7 +11,7 @@ from runfold import Ledger
 from runfold.consumers.inline import folding
 from runfold.runtime import kafka_tail
 from runfold.workflows import ApprovalRequiredError, InDoubtError, ToolError, ToolRefusedError, WorkflowError
-from tests.log.kafka.support import admin, changed, eventually, settings_for
+from tests.log.kafka.support import admin, eventually, giving_up_on_the_tail, settings_for
 from tests.workflows.authority.test_restore import blind_refund, pay, spent_today
 from tests.workflows.shop import POLICY, Shop
 
@@ -104,11 +104,9 @@ def test_a_tail_that_is_too_large_is_left_to_the_worker(site, monkeypatch, caplo
     site.lose()
     monkeypatch.setattr(kafka_tail, "MAX_UNREAD_RECORDS", 0)
     with Ledger(site.settings) as ledger:
-        pay(ledger, lambda *_: None, "connects", 0)
-        ledger._runtime.backend._settings = changed(site.settings, log_timeout=1)
-        with pytest.raises(ToolError, match="behind the log"):
-            pay(ledger, blind_refund(shop), "paid", 300)
-        assert "Is `runfold worker` running" in caplog.text
+        for _ in giving_up_on_the_tail(ledger, until=lambda: "Is `runfold worker` running" in caplog.text):
+            with pytest.raises(ToolError, match="behind the log"):
+                pay(ledger, blind_refund(shop), "paid", 300)
         pay(ledger, shop.refund_tool(), "asks the shop", 100)
     with folding(site.settings), Ledger(site.settings) as ledger:
         pay(ledger, blind_refund(shop), "paid", 300)

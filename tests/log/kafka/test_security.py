@@ -29,7 +29,18 @@ from runfold.workflows import ToolError
 from tests import events
 from tests.conftest import skipped_without_server
 from tests.handlers.desk import Desk
-from tests.log.kafka.support import Worker, accept, admin, changed, consume, environment, eventually, produce, reaches
+from tests.log.kafka.support import (
+    Worker,
+    accept,
+    admin,
+    changed,
+    consume,
+    environment,
+    eventually,
+    giving_up_on_the_tail,
+    produce,
+    reaches,
+)
 from tests.producers.webhooks.sending import SECRET, deliver
 from tests.server import mcp_shop
 from tests.server.serving import client_of, serving, through
@@ -200,10 +211,10 @@ def test_an_application_that_cannot_read_events_waits_for_the_worker_to_write(cl
         with other._runtime.database.transaction(writes=True) as connection:
             tables.metadata.drop_all(connection)
             tables.metadata.create_all(connection)
-    with Ledger(changed(application, log_timeout=4)) as ledger:
-        with pytest.raises(ToolError, match="behind the log"):
-            pay(ledger, blind_refund(shop), "7", 900)
-        assert "may not read the topic" in caplog.text
+    with Ledger(application) as ledger:
+        for _ in giving_up_on_the_tail(ledger, until=lambda: "may not read the topic" in caplog.text):
+            with pytest.raises(ToolError, match="behind the log"):
+                pay(ledger, blind_refund(shop), "7", 900)
     with folding(changed(cluster.open, database_url=postgres_url)), Ledger(application) as ledger:
         pay(ledger, blind_refund(shop), "8", 100)
         assert (pay(ledger, blind_refund(shop), "7", 900), shop.sends) == (first, 2)

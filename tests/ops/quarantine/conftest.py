@@ -15,9 +15,9 @@ from tests.workflows.shop import POLICY
 
 
 @pytest.fixture(scope="module")
-def served(kafka, postgres_server, tmp_path_factory):
+def served(kafka, postgres_server, postgres_template, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    with infra.fresh_database(postgres_server) as url:
+    with infra.fresh_database(postgres_server, postgres_template) as url:
         settings = settings_for(kafka, f"runfold-test-{uuid.uuid4().hex[:12]}", folder, database_url=url)
         with contextlib.closing(Worker(settings, folder)) as worker:
             worker.await_log("Folding partitions")

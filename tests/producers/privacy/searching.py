@@ -33,11 +33,14 @@ def spellings(mark):
 
 def found_in(places, marks):
     """For each mark that is found, the names of the places that hold it."""
-    found = {}
+    found, wanted = {}, {name: spellings(mark) for name, mark in marks.items()}
+    every = [each for some in wanted.values() for each in some]
+    # Only a stretch that is long enough, and made of the marks' own bytes, can hold one.
+    stretch = re.compile(b"[%s]{%d,}" % (re.escape(bytes(set(b"".join(every)))), min(map(len, every))))
     for place, blobs in places:
-        data = b"\0".join(piece for blob in blobs for piece in unpacked(blob))
-        for name, mark in marks.items():
-            if any(each in data for each in spellings(mark)):
+        data = b"\0".join({each for blob in blobs for piece in unpacked(blob) for each in stretch.findall(piece)})
+        for name, some in wanted.items():
+            if any(each in data for each in some):
                 found.setdefault(name, set()).add(place)
     return found
 

@@ -44,6 +44,7 @@ def left_in_sessions(url):
         return [name for each in (one, other) for name in each.scalars(sa.text(LEFT_IN_SESSION))]
 
 
+@pytest.mark.cold_start
 def test_everything_works_through_a_small_pool(kafka, topic_prefix, pooled_url, policy_file, tmp_path):  # noqa: F811
     settings = settings_for(kafka, topic_prefix, tmp_path, database_url=pooled_url, policy=policy_file)
     shop = Shop()

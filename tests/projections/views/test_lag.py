@@ -41,6 +41,7 @@ def test_embedded_lag_is_what_nobody_has_folded(open_core, cli):
 @pytest.mark.usefixtures("on_kafka")
 def test_on_kafka_without_a_worker_and_with_one(open_core, cli, record, monkeypatch, postgres_url, tmp_path):
     monkeypatch.setenv("RUNFOLD_DATABASE_URL", postgres_url)
+    monkeypatch.setenv("RUNFOLD_PARTITIONS", "2")
     runtime = open_core()
     assert "has no topic" in lag(runtime).cause
 

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import signal
 
 import pytest
 from opentelemetry.sdk.resources import Resource
@@ -16,7 +15,8 @@ from runfold.projections.times import to_datetime
 from runfold.settings import Settings
 from runfold.testing import Embeddings, Reply, ToolCall, Usage
 from tests.events import Story, random_story
-from tests.log.kafka.support import Worker, eventually
+from tests.forked import COMMAND
+from tests.log.kafka.support import Worker, eventually, finish, python
 from tests.projections.fold.test_tools import close, propose
 from tests.projections.views.collector import Collector
 from tests.sdks import Sdks
@@ -31,7 +31,7 @@ def collector(monkeypatch):
         monkeypatch.delenv(name)
     with contextlib.closing(Collector()) as collector:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.7")  # Less than the exporter's first pause.
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "60")
         yield collector
 
 
@@ -190,21 +190,26 @@ def published(request, monkeypatch, tmp_path):
         yield published
 
 
-def test_a_group_goes_on_where_it_left_off_and_outlasts_the_collector(cli, start, collector, record, published):
+def test_a_group_goes_on_where_it_left_off_and_outlasts_the_collector(cli, collector, record, published, monkeypatch):
     record("a", Reply("Hi"))
     published("a")
     collector.status = 503
-    assert "did not take the spans" in cli("spans", "--catch-up", exits=1).stderr
+    with monkeypatch.context() as patch:
+        patch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.7")  # Less than the exporter's first pause.
+        assert "did not take the spans" in cli("spans", "--catch-up", exits=1).stderr
 
+    collector.status = 403  # The exporter does not repeat this, so the follower must.
     refused = len(collector.requests)
-    follower = start("spans", "--follow")
-    eventually(lambda: len(collector.requests) > refused)
-    record("b", Reply("Hi"))
-    collector.status = 200
-    eventually(lambda: collector.runs() == ["a", "b"])
-    follower.send_signal(signal.SIGTERM)
-    assert follower.wait(30) == 0
-    assert follower.stdout.read() == b"Sent 4 spans.\n"
+    prelude = "from runfold.consumers.tracing import exporter; exporter.PAUSE_S = 0.1"
+    follower = python(Settings.load(), f"{prelude}\n{COMMAND}", "spans", "--follow")
+    try:
+        eventually(lambda: len(collector.requests) > refused)
+        record("b", Reply("Hi"))
+        collector.status = 200
+        eventually(lambda: collector.runs() == ["a", "b"])
+    finally:
+        follower.terminate()
+    assert finish(follower)[0] == "Sent 4 spans.\n"
 
     record("c", Reply("Hi"))
     published("c")
