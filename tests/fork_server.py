@@ -15,6 +15,7 @@ PRELOADED = (
     "runfold.cli.app",
     "runfold.consumers.worker.app",
     "runfold.consumers.worker.faust_driver",
+    "runfold.server.runner",
     "alembic.command",
     "alembic.config",
     "httpx2",

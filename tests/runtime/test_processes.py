@@ -46,6 +46,7 @@ def finish(process, status=0):
     assert support.finish(process, status)[1] == ""
 
 
+@pytest.mark.cold_start
 def test_exit_commits_what_is_buffered(ledger, start):
     finish(start('ledger.run("w", run_id="r").__enter__(); call("buffered")', by=new_interpreter))
     view = ledger.wait("r")

@@ -57,6 +57,7 @@ def test_every_server_that_is_down_is_reported_without_its_password():
     assert "hush" not in str(faults)
 
 
+@pytest.mark.cold_start
 def test_a_worker_needs_a_database_that_it_can_write(kafka, topic_prefix, postgres_url):
     settings = {"kafka": kafka, "topic_prefix": topic_prefix}
     replica = f"{postgres_url}?options=-cdefault_transaction_read_only%3Don"

@@ -104,7 +104,7 @@ def test_a_body_that_does_not_end_is_given_up(app, ledger, monkeypatch, ending, 
 def test_it_mounts_in_an_application_and_a_provider_without_a_secret_is_absent(ledger):
     api = FastAPI()
     api.mount("/webhooks", ledger.webhooks())
-    server = uvicorn.Server(uvicorn.Config(api, log_config=None))
+    server = uvicorn.Server(uvicorn.Config(api, log_config=None, timeout_keep_alive=600))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
