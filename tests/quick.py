@@ -95,4 +95,5 @@ def cold_start(request, monkeypatch):
 @pytest.fixture(autouse=True, scope="module")
 def frozen_heap():
     """So that the collector does not walk the SDKs' classes again and again."""
+    gc.collect()  # Or the last module's garbage would be kept, with its open files.
     gc.freeze()
