@@ -147,7 +147,7 @@ def bearing(company, bearer, token=None, **headers):
 
 def issued(company, audience=AUDIENCE):
     asking = {"grant_type": "client_credentials", "resource": audience, "client_id": "robot", "client_secret": SECRET}
-    return httpx2.post(f"{company.issuer}/token", data=asking).json()["access_token"]
+    return httpx2.post(f"{company.issuer}/token", data=asking, timeout=60).json()["access_token"]
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ def test_the_nonce_and_the_verifier_must_be_those_that_were_sent(company, part, 
 def test_on_https_cookies_are_secure_and_for_the_host_alone(company, tmp_path):
     settings = company.settings | {"console_url": "https://runfold.test", "dir": tmp_path, "database_url": None}
     with Ledger(**settings) as ledger, hosting(Server(ledger, company.upstreams, Access(None, STATIC))) as url:
-        cookie = httpx2.get(f"{url}/auth/sign-in").headers["set-cookie"]
+        cookie = httpx2.get(f"{url}/auth/sign-in", timeout=60).headers["set-cookie"]
         assert cookie.startswith("__Host-runfold-")
         assert {"HttpOnly", "Secure", "SameSite=lax", "Path=/"} <= set(cookie.split("; "))
         assert client_of(url, token=None).post(CALL, json={}).status_code == 401

@@ -111,13 +111,15 @@ def test_the_local_operator_cannot_grant_what_its_token_asked_for(gateway):
 def test_bad_requests_are_refused_before_any_run(ledger, gateway, shop):
     def status(path="/mcp/shop", arguments=SMALL, **headers):
         request = message("tools/call", name="refund", arguments=arguments)
-        return httpx2.post(gateway + path, headers=request["headers"] | headers, json=request["json"]).status_code
+        return httpx2.post(
+            gateway + path, headers=request["headers"] | headers, json=request["json"], timeout=60
+        ).status_code
 
     assert status(Origin="http://evil.example") == status(Host="evil.example") == 403
     assert (status(Via="proxy"), status("/mcp/other"), status(**{"Runfold-Capture": "some"})) == (401, 404, 400)
     assert status(arguments={"order": "x" * limits.MAX_MCP_BODY_BYTES}) == 413
     assert status(arguments={"order": [0] * limits.MAX_MCP_JSON_VALUES}) == 413
-    assert httpx2.get(f"{gateway}/mcp/shop").status_code == 405
+    assert httpx2.get(f"{gateway}/mcp/shop", timeout=60).status_code == 405
     assert (ledger.runs(), shop.called) == ([], [])
 
 

@@ -58,7 +58,7 @@ def test_a_streamed_reply_is_in_the_run_to_its_end(ledger, provider, sdks, route
     provider.script(Reply(["a", "b"]))
     with application(ledger, sdks) as url:
         view = ended(ledger, response := httpx2.get(f"{url}/chat/{route}", timeout=60))
-        assert httpx2.get(f"{url}/chatter").json() == "ok"
+        assert httpx2.get(f"{url}/chatter", timeout=60).json() == "ok"
     assert (response.text, view.state, view.workflow, len(ledger.runs())) == ("ab", "completed", "support", 1)
 
 
@@ -96,7 +96,7 @@ def test_the_run_passes_to_a_service_that_trusts_its_callers(ledger, provider, s
     with application(ledger, sdks, trust_headers=is_trusted) as url:
         with ledger.run("front", run_id="r é", tenant="acme", consequential=True) as run:
             passed = httpx2.get(f"{url}/chat/headers", headers=run.headers(), timeout=60).json()
-        malformed = httpx2.get(f"{url}/chat/none", headers={"runfold-run": "%00"})
+        malformed = httpx2.get(f"{url}/chat/none", headers={"runfold-run": "%00"}, timeout=60)
     own = {"Runfold-Workflow": "support", "Runfold-Order": passed["Runfold-Order"]}
     assert (passed == run.headers() | own) is is_trusted
     assert (run._entered.id in passed["Runfold-Order"]) is is_trusted

@@ -1,13 +1,11 @@
 """The routes of rollouts."""
 
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-import infra
 from runfold.consumers.inline import folding
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.sides import side_of
@@ -332,32 +330,31 @@ def test_a_slow_answer_is_worked_out_once_and_the_one_before_stands_in(monkeypat
     assert (answers.get("key", slow), answers.get("key", slow), calls) == ("new", "new", [1])
 
 
-def test_on_kafka_with_the_folder_and_then_without_a_worker(kafka, postgres_server, tmp_path, monkeypatch):
+def test_on_kafka_with_the_folder_and_then_without_a_worker(kafka, topic_prefix, postgres_url, tmp_path, monkeypatch):
     monkeypatch.setattr(routes, "_USUAL_LAG_S", 0)
-    with infra.fresh_database(postgres_server) as url:
-        settings = settings_for(kafka, f"runfold-test-{uuid.uuid4().hex[:12]}", tmp_path, database_url=url)
-        with world_in(tmp_path, settings) as world:
-            with folding(settings):
-                world.ask(2)
-                world.ledger.wait("north-2~shadow")
-                world.judge()
-                world.ledger.score("north-2", "tone", "warm")
-                world.ledger.wait("north-2~shadow")
-                world.to("canary")
-                world.ask(1)
-                world.ledger.wait("north-2")
-                world.ledger.wait("north-1")
-            world.ask(3)
-            world.ledger.flush()
-            upstreams = Upstreams.from_environment(upstream_variables(world.provider.url))
-            runtime_of(world.ledger).attached.clear()  # The server attaches it.
-            with hosting(Server(world.ledger, upstreams, Access(TOKENS, None), [world.rollout])) as world.url:
-                shadow = read(world, "rollout")["steps"][0]["candidate"]["step"]
-                assert read(world, "rollout/figures", step=shadow)["sides"]["stable"]["scores"][0]["categories"] == {
-                    "warm": 1
-                }
-                assert ids_of(read(world, "rollout/pairs", step=shadow, lowest="polite")) == ["north-2~shadow"]
-                assert read(world, "rollout/figures")["sides"]["candidate"]["runs"] == 1
-                checks = read(world, "rollout/checks")
-                assert ("Is the worker running?" in checks["objections"][0], checks["unchecked"]) == (True, [])
-                assert kill(world, "candidate").json()["candidate"]["stopped"] == "killed"
+    settings = settings_for(kafka, topic_prefix, tmp_path, database_url=postgres_url)
+    with world_in(tmp_path, settings) as world:
+        with folding(settings):
+            world.ask(2)
+            world.ledger.wait("north-2~shadow")
+            world.judge()
+            world.ledger.score("north-2", "tone", "warm")
+            world.ledger.wait("north-2~shadow")
+            world.to("canary")
+            world.ask(1)
+            world.ledger.wait("north-2")
+            world.ledger.wait("north-1")
+        world.ask(3)
+        world.ledger.flush()
+        upstreams = Upstreams.from_environment(upstream_variables(world.provider.url))
+        runtime_of(world.ledger).attached.clear()  # The server attaches it.
+        with hosting(Server(world.ledger, upstreams, Access(TOKENS, None), [world.rollout])) as world.url:
+            shadow = read(world, "rollout")["steps"][0]["candidate"]["step"]
+            assert read(world, "rollout/figures", step=shadow)["sides"]["stable"]["scores"][0]["categories"] == {
+                "warm": 1
+            }
+            assert ids_of(read(world, "rollout/pairs", step=shadow, lowest="polite")) == ["north-2~shadow"]
+            assert read(world, "rollout/figures")["sides"]["candidate"]["runs"] == 1
+            checks = read(world, "rollout/checks")
+            assert ("Is the worker running?" in checks["objections"][0], checks["unchecked"]) == (True, [])
+            assert kill(world, "candidate").json()["candidate"]["stopped"] == "killed"

@@ -4,6 +4,8 @@ import contextlib
 import json
 import logging
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 import uvicorn
@@ -155,8 +157,13 @@ def test_a_client_ends_with_the_views_text_from_any_position(ledger, gateway):
 
 def test_a_token_is_bound_to_its_key_run_tenant_and_time(ledger, gateway, tmp_path, monkeypatch):
     monkeypatch.setattr(sse, "_TICK_S", 0.01)
-    early, short = ledger.reply_token("r-1", tenant="rival"), ledger.reply_token("none", expires_in=0.5)
-    assert [data for _, data in events_of(get(gateway, f"/reply?token={short}"))] == [{"type": "expired"}]
+    early, short = ledger.reply_token("r-1", tenant="rival"), ledger.reply_token("none", expires_in=120)
+    with client_of(gateway, token=None) as client, client.stream("GET", f"/reply?token={short}") as response:
+        later = SimpleNamespace(time=lambda: time.time() + 120, monotonic=time.monotonic)
+        for module in ("runfold.sse", "runfold.runtime.live.tokens"):
+            monkeypatch.setattr(f"{module}.time", later)
+        response.read()
+    assert [data for _, data in events_of(response)] == [{"type": "expired"}]
     with ledger.run("chat", run_id="r-1", tenant="acme"):
         good = ledger.reply_token("r-1")
     with Ledger(dir=tmp_path / "other") as stranger, Ledger() as restarted:

@@ -299,7 +299,7 @@ def test_neither_a_users_transport_nor_the_gateway_reaches_the_provider(ledger, 
 def test_a_web_page_gets_nothing_and_a_wrong_address_is_named(ledger, provider, again):
     record(ledger, provider, asking("hi"), Reply("1"))
     playback, _ = again()
-    response = httpx2.post(playback.url + "/v1/responses", json={}, headers={"origin": "null"})
+    response = httpx2.post(playback.url + "/v1/responses", json={}, headers={"origin": "null"}, timeout=60)
     assert (response.status_code, playback.summary().played) == (400, [])
     with pytest.raises(PlaybackError, match="Nothing can listen"):
         Playback(ledger._runtime, "r", port=httpx2.URL(playback.url).port)
@@ -312,6 +312,8 @@ def test_a_web_page_gets_nothing_and_a_wrong_address_is_named(ledger, provider, 
 def test_another_user_of_the_machine_gets_nothing_without_the_key(ledger, provider, again, base, path):
     record(ledger, provider, asking("hi"), Reply("Private words."))
     playback, _ = again()
-    response = httpx2.post(httpx2.URL(playback.url).copy_with(path=base + path), json={"model": "m", "input": "hi"})
+    response = httpx2.post(
+        httpx2.URL(playback.url).copy_with(path=base + path), json={"model": "m", "input": "hi"}, timeout=60
+    )
     assert (response.status_code, playback.summary().played) == (400, [])
     assert "with its key" in response.text

@@ -23,7 +23,7 @@ def test_it_prints_the_environment_and_sums_up(ledger, provider, sdks, prompt, s
         try:
             environment = dict(process.stdout.readline().strip().removeprefix("export ").split("=") for _ in range(8))
             body, key = {"model": "m", "input": prompt, "stream": False}, {"authorization": f"Bearer {KEY}"}
-            reply = httpx2.post(environment["OPENAI_BASE_URL"] + "/responses", json=body, headers=key)
+            reply = httpx2.post(environment["OPENAI_BASE_URL"] + "/responses", json=body, headers=key, timeout=60)
         finally:
             process.send_signal(stop)
         out, err = process.communicate()

@@ -1,18 +1,10 @@
 import functools
 
 import pytest
-import typer.testing
 
 from runfold import Ledger
 from tests.rollout.stages.staging import put_at, write_folder
 from tests.workflows.shop import POLICY, Shop
-
-_command_of = functools.cache(typer.testing._get_command)
-
-
-@pytest.fixture(autouse=True)
-def commands_built_once(monkeypatch):
-    monkeypatch.setattr(typer.testing, "_get_command", _command_of)
 
 
 @pytest.fixture

@@ -480,9 +480,9 @@ def test_the_server_rolls_a_faulty_canary_back_by_itself(rig_for, provider, ledg
 
         def served_by():
             body, headers = {"model": "old-model", "messages": HI}, {"Runfold-Workflow": "refunds"}
-            return httpx2.post(f"{server.url}/openai/v1/chat/completions", json=body, headers=headers).headers[
-                "runfold-bundle"
-            ]
+            return httpx2.post(
+                f"{server.url}/openai/v1/chat/completions", json=body, headers=headers, timeout=60
+            ).headers["runfold-bundle"]
 
         assert "new" in {served_by() for _ in range(10)}
         eventually(lambda: rig.rollout._log.current().stopped)
