@@ -251,7 +251,8 @@ class RolloutAdmin:
         found += self._check_verdict(state, manifest, bundle, evidence)
         if candidate.stage not in WITH_TRAFFIC:
             return found, None
-        runs, warnings = judged_runs(self._log, candidate), watch_warnings(self._log, candidate.bar)
+        actors = [each.actor for each in manifest.judges.values()] if manifest else []
+        runs, warnings = judged_runs(self._log, candidate, actors=actors), watch_warnings(self._log, candidate.bar)
         traffic = traffic_of(self._log, candidate, runs).model_copy(update={"warnings": warnings})
         found += traffic.objections(candidate.bar)
         sound = [each.outcome for each in runs if each.outcome.kind == "sound" and not self.scripted]

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final, NamedTuple
 
@@ -23,7 +23,7 @@ from runfold.rollout.stages.outcomes import Outcome, is_clearly_more, is_shadow,
 from runfold.rollout.stages.state import Candidate, ScoreBar, Stage, Step, TrafficCriteria
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Reason, State
-from runfold.schemas.scores import ScoreSource
+from runfold.schemas.scores import JUDGES_SOURCES, ScoreSource
 from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL
 
 LATEST_RUNS: Final = 1000
@@ -33,6 +33,8 @@ _MOST_NAMED: Final = 5
 _MOST_UNSCORED_PERCENT: Final = 10
 _SLACK: Final = timedelta(hours=1)
 """Clocks differ, and an application learns of a change a moment late."""
+_Actors = Collection[str]
+"""The judges' current versions, which alone vouch for a run. Failing them, the last version to score it decides."""
 
 
 class ScoreCount(View):
@@ -118,23 +120,26 @@ def runs_in(step: Step, workflow: str, tenant: str | None = None) -> RunFilter:
 
 
 def judged_runs(
-    rollout_log: RolloutLog, candidate: Candidate, steps: Sequence[str] = (), limit: int = LATEST_RUNS
+    log: RolloutLog, candidate: Candidate, steps: Sequence[str] = (), limit: int = LATEST_RUNS, actors: _Actors = ()
 ) -> list[JudgedRun]:
     """Returns the latest runs of these steps, or else of the candidate's own, the latest to start first."""
-    queries, state, runs = rollout_log.runtime.queries, rollout_log.cached(), list[RunSummary]()
+    queries, state, runs = log.runtime.queries, log.cached(), list[RunSummary]()
     for id in reversed(steps or [candidate.step]):
         if id in state.steps and len(runs) < limit:
-            runs += queries.runs(limit=limit - len(runs), **runs_in(state.steps[id], rollout_log.workflow))
+            runs += queries.runs(limit=limit - len(runs), **runs_in(state.steps[id], log.workflow))
     bars, given, ids = candidate.bar.scores, defaultdict(list), [run.run_id for run in runs]
     with queries.database.reading() as db:
-        for row in db.execute(sa.select(tables.scores).where(among(db, tables.scores.c.run_id, ids))) if bars else ():
-            if row.source != ScoreSource.SCRIPTED or rollout_log.scripted:
+        scores = sa.select(tables.scores).where(among(db, tables.scores.c.run_id, ids))
+        for row in db.execute(scores.order_by(tables.scores.c.scored_at.desc())) if bars else ():
+            if row.source != ScoreSource.SCRIPTED or log.scripted:
                 given[row.run_id].append(row)
-    outcomes = outcomes_of(rollout_log.runtime, runs, rollout_log.bundle(state, candidate.version).target.model)
-    return [_with_scores(run, outcome, bars, given[run.run_id]) for run, outcome in zip(runs, outcomes, strict=True)]
+    outcomes = zip(runs, outcomes_of(log.runtime, runs, log.bundle(state, candidate.version).target.model), strict=True)
+    return [_with_scores(run, outcome, bars, given[run.run_id], actors) for run, outcome in outcomes]
 
 
-def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row[Any]]) -> JudgedRun:
+def _with_scores(
+    run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], given: list[sa.Row[Any]], actors: _Actors
+) -> JudgedRun:
     """Returns the run as its scores leave it. They can give it a fault or hold it back, and never clear one."""
     marks, errors, has_moved = {}, dict[str, str](), MOVED_LABEL in run.labels
     is_open = outcome.kind == "excused" or (outcome.kind == "pending" and not is_shadow(run))  # A pair needs both.
@@ -142,12 +147,13 @@ def _with_scores(run: RunSummary, outcome: Outcome, bars: Sequence[ScoreBar], gi
     for bar in (each for each in bars if outcome.callers and each.applies(to_shadow=is_shadow(run))):
         if has_moved and not bar.judge:  # Feedback may be about the stable bundle's words.
             continue
-        sources = bar.judge, ScoreSource.SCRIPTED  # An application can take a judge's name, and not its source.
-        its = [each for each in given if not bar.judge or (each.actor == bar.actor and each.source in sources)]
+        its = [it for it in given if not bar.judge or it.source in JUDGES_SOURCES]  # No application has such a source.
         failures = (each for each in its if each.name == f"{bar.name}.error" and outcome.basis in each.score_id)
         error, its = next((each.category for each in failures), None), [each for each in its if each.name == bar.name]
+        current = [each for each in its if each.actor in actors or not actors]
+        its = (current or its)[:1] if bar.judge else its
         passes = all(each.category in bar.passing if each.value is None else each.value >= bar.at_least for each in its)
-        is_old = bar.judge and not any(outcome.basis in each.score_id for each in its)  # A chat may have gone on.
+        is_old = bar.judge and not any(outcome.basis in each.score_id for each in current)  # A chat may have gone on.
         if its and not (passes and is_old):
             marks[bar.name] = min(each.scored_at for each in its), not passes
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":

@@ -56,9 +56,8 @@ def watch_warnings(rollout_log: RolloutLog, bar: TrafficCriteria) -> list[str]:
 
 def load_judges(rollout_log: RolloutLog, manifest: Manifest, clients: Clients, bar: TrafficCriteria) -> Judges:
     """Returns the manifest's judges, or raises unless they can work and those of the bar are among them."""
-    for each in bar.scores:
-        if each.judge and (each.name not in manifest.judges or manifest.judges[each.name].actor != each.actor):
-            raise RolloutError(f"The manifest lacks the judge {each.name} as the bar has it. Restore it, or roll back.")
+    if lacking := [each.name for each in bar.scores if each.judge and each.name not in manifest.judges]:
+        raise RolloutError(f"The manifest lacks the judge {lacking[0]}, which is in the bar. Restore it, or roll back.")
     (judges := Judges(rollout_log.ledger, manifest, clients, scripted=rollout_log.scripted)).check()
     return judges
 
@@ -77,7 +76,7 @@ class Watcher:
         """Forgets the threads and the leases, as a forked child must."""
         self._started, self._closing = threading.Lock(), threading.Event()
         self._threads, self._leases = list[threading.Thread | None](), dict[str, ChoreLease]()
-        self._judges_for, self._judge_at = functools.lru_cache(1)(self._load_judges), dict[tuple[str, int], float]()
+        self._loaded, self._judge_at = dict[TrafficCriteria, tuple[Manifest, Judges]](), dict[tuple[str, int], float]()
         self._suspected_at: float | None = None
 
     def start(self, tools: Iterable[Callable[..., Any]] = ()) -> bool:
@@ -164,12 +163,15 @@ class Watcher:
                     self._finish_at[key] = math.inf
                     self._leases[chore].release()
 
-    def _load_judges(self, bar: TrafficCriteria) -> tuple[Manifest, Judges] | None:
-        is_needed = any(each.judge for each in bar.scores)
+    def _judges_for(self, bar: TrafficCriteria) -> tuple[Manifest, Judges] | None:
+        """Follows edits of the folder. After one that breaks a judge, the judges from before it go on."""
+        loaded = self._loaded.get(bar)
+        is_needed = not loaded and any(each.judge for each in bar.scores)
         with contextlib.suppress(*([] if is_needed else [RunfoldError])):  # This process may have no folder.
-            if (manifest := self._manifest()).judges or is_needed:
-                return manifest, load_judges(self._log, manifest, self._clients, bar)
-        return None
+            if (manifest := self._manifest()).judges != (loaded[0].judges if loaded else {}) or is_needed:
+                loaded = manifest, load_judges(self._log, manifest, self._clients, bar)
+                self._loaded, self._judge_at = {bar: loaded}, {}
+        return loaded
 
     def judge(self) -> int:
         """Has the manifest's judges score the step's latest runs that they have not, and returns how many it tried."""

@@ -260,7 +260,7 @@ def test_a_models_judgement_is_named_as_such_and_outlasts_a_move(traffic, ledger
     for run_id, actor in (("t", "gpt@1"), ("older", "gpt@0")):
         canary.serve(run_id, labels={"rollout.moved": "stopped"} if run_id == "t" else {})
         give_score(ledger._runtime, run_id, draft_of("polite", 0.0, None, actor, ScoreSource.MODEL))
-    assert (canary.report().faults, canary.report().pending) == ({"t": "it fails polite (a model's judgement)"}, 1)
+    assert canary.report().faults == dict.fromkeys(["t", "older"], "it fails polite (a model's judgement)")
     assert canary.rollout.watcher.look().reason.endswith("polite (a model's judgement).")
 
 

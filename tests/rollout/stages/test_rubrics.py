@@ -52,5 +52,9 @@ def test_rude_shadows_fail_a_rubric_whose_calls_are_no_traffic(ledger, folder, p
     assert [call.requested_model for each in judging for call in each.calls] == ["old-model"] * 3
     assert not [each for each in judging if each.session or "rollout.role" in each.labels]
     assert {each.run_id for each in ledger.runs(workflow="refunds")} == {"r", "r~shadow"}
+    (path := folder / "manifest.toml").write_text(path.read_text().replace("It is kind.", "It is kind. Always."))
+    assert list(rollout.status().traffic.faults) == ["r~shadow"]
+    assert (rollout.watcher.judge(), list(rollout.status().traffic.faults)) == (1, ["r~shadow"])
+    assert len(ledger.runs(workflow="judge:refunds")) == 4
     ledger.forget("r", actor="ann", reason="Asked.")
     assert ledger.runs() == []

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import shutil
 import sys
 import threading
 import types
@@ -299,6 +300,39 @@ def test_what_the_candidate_said_is_judged_however_the_run_ends(judged, ledger, 
     assert (sorted(traffic.excused), traffic.scores[0].errors) == (["polite", "silent"], {})
 
 
+@pytest.mark.parametrize("edit", ["# A comment.", "def polite(run: oops"])
+def test_a_judge_that_is_edited_goes_on_protecting(judged, ledger, folder, edit):
+    rollout, say = judged("canary")
+    rollout.watcher.judge()
+    (folder / "judges.py").write_text(JUDGE + edit)
+    for run_id in "abcd":
+        say(run_id, "You idiot.")
+    assert (rollout.watcher.judge(), rollout.watcher.look().evidence["stop"]["bad"]) == (4, 4)
+
+
+def test_a_mended_judge_clears_what_it_wrongly_failed_and_alone_vouches(judged, ledger, folder):
+    rollout, say = judged("canary")
+    for run_id, answer in {**dict.fromkeys("abcd", "It is idiot-proof."), "e": "Hi."}.items():
+        say(run_id, answer)
+    rollout.watcher.judge()
+    (folder / "judges.py").write_text(JUDGE.replace('"idiot"', '"idiot."'))
+    traffic = rollout.status().traffic
+    assert (len(traffic.faults), traffic.pending, traffic.sound) == (4, 1, [])
+    assert watcher.stop_for(rollout._log, rollout._log.current()).bad == 4
+    assert (rollout.watcher.judge(), len(rollout.status().traffic.sound), rollout.watcher.look()) == (5, 5, None)
+
+
+def test_in_a_rolling_deploy_either_version_stops_a_candidate(judged, ledger, folder, tmp_path):
+    rollout, say = judged("canary")
+    not_yet_replaced = Rollout(ledger, shutil.copytree(folder, tmp_path / "before"), scripted=True).watcher
+    (folder / "judges.py").write_text(JUDGE + "# A comment.")
+    for run_id in "abcd":
+        say(run_id, "You idiot.")
+    say("e", "Hi.")
+    assert (not_yet_replaced.judge(), rollout.status().traffic.pending) == (5, 1)
+    assert rollout.watcher.look().evidence["stop"]["bad"] == 4
+
+
 def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
     monkeypatch.setattr(sys, "judge_may_go", threading.Event(), raising=False)
     rollout, say = judged("canary", "--max-fault-percent", "0", watch=True)
@@ -313,11 +347,11 @@ def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
 
 def test_status_says_when_a_required_judge_cannot_run(judged, folder, caplog):
     rollout, _ = judged("canary", watch=True)
-    (folder / "judges.py").write_text("def polite(run): return True")
+    (folder / "judges.py").write_text("def kind(run): return True")
     rollout.watcher.start()
     (second := Rollout(rollout._log.ledger, folder, scripted=True).watcher).start()
     assert not second._threads
-    eventually(lambda: "The manifest lacks the judge polite as the bar has it." in caplog.text)
+    eventually(lambda: "judges.py has no function polite." in caplog.text)
     eventually(lambda: "No watcher can run polite" in rollout.status().traffic.warnings[0])
 
 
