@@ -38,7 +38,6 @@ _NO_MODELS_DOING: Final = {
         "ClientDisconnect ClientDisconnected WebSocketDisconnect ConnectionClosedOK ConnectionClosedError",
         "its process ended": "expired writer_died KeyboardInterrupt SystemExit Terminated LedgerClosedError",
         "nobody approved its write": "approval_denied approval_expired own_approval",
-        "it reached a spend cap": "spend_cap",
         "it was stopped": "blocked BundleStoppedError LeaseLostError",
         "the ledger or a system of record did not answer": "unavailable DatabaseError LogError",
     }.items()
@@ -111,6 +110,8 @@ def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> list
     if twin.state not in WORKING if twin else not is_shadow(run):  # The stable bundle may yet fail alike.
         found += _turn_faults(own, model)
     theirs = {cause for cause, _ in _troubles_of(queries, twin.run_id, twin.revision)} if twin else ()
+    if not any(call.first_output_at for call in own.calls):  # So other runs spent it.
+        found = [Outcome("excused", "it reached a spend cap") if it.cause == Reason.SPEND_CAP else it for it in found]
     found, basis = [_BOTH_FAILED if each.cause in theirs else each for each in found], basis_of(own)
     has_spoken = any(call.text and is_among(call.requested_model, model) for call in own.calls)
     return [each._replace(callers=callers, has_spoken=has_spoken, basis=basis) for each in found]
@@ -160,8 +161,19 @@ def _is_empty(call: CallView) -> bool:
     return call.state == State.COMPLETED and is_blank and not (acts or has_media)
 
 
+def _gave_up(run: RunView, calls: Sequence[CallView], last: CallView, ended: datetime) -> bool:
+    """Returns whether a turn's loop ended at a limit, and not to wait, to answer by a tool or to ask its caller."""
+    rounds = [each for each in calls if each.reason in (Reason.TOOL_REQUESTED, Reason.PAUSED)]
+    if len(rounds) < 2 or rounds[-1] is not last:
+        return False
+    asked, earlier = ({it.name for call in some for it in call.tool_requests} for some in ([last], rounds[:-1]))
+    statuses = {use.status for use in run.tools if last.started_at < use.started_at <= ended}
+    is_guarded, waits = asked <= {use.tool for use in run.tools}, statuses - {ToolStatus.SUCCEEDED, ToolStatus.FAILED}
+    return (is_guarded or last.standing) and not waits if asked <= earlier else is_guarded and not statuses
+
+
 def _turn_faults(run: RunView, model: str | None) -> Iterator[Outcome]:
-    """Yields a fault for each turn that got an empty reply or failed, whatever the run's state makes of it."""
+    """Yields a fault for each turn that got no answer or failed, whatever the run's state makes of it."""
     retried = {call.id for call, following in pairwise(run.calls) if following.attempt}
     troubled = sorted(use.started_at for use in run.tools if use.approval_id or use.status != ToolStatus.SUCCEEDED)
     in_order = sorted(run.calls, key=(start := operator.attrgetter("started_at")))
@@ -177,6 +189,8 @@ def _turn_faults(run: RunView, model: str | None) -> Iterator[Outcome]:
             is_a_tools = bisect.bisect_left(troubled, began) < bisect.bisect(troubled, ended)  # As when it must wait.
             was_cancelled = run.reason == Reason.OWNER_CANCELLED and entry is run.entries[-1]
             cause = None if is_a_tools or was_cancelled else entry.error.type
+        elif last and not entry.error and _gave_up(run, calls, last, ended):
+            yield Outcome("fault", "a turn reached its limit without an answer", "turn_limit", last.started_at)
         if last and cause and cause not in _NO_MODELS_DOING:
             yield Outcome("fault", f"an earlier turn failed after {cause}", cause, last.started_at)
 

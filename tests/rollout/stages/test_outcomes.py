@@ -73,7 +73,7 @@ def test_what_no_model_caused_counts_for_nothing(traffic, ledger, refund):
     canary.serve("left", raises=asyncio.CancelledError())
     canary.serve("cancelled", lambda session: session.run.cancel("No longer needed."))
     canary.serve("deployed", raises=SystemExit())
-    canary.serve("capped", lambda _: canary.create(model="gpt-5", input="Hi"), asks="gpt-5", spend_cap=0.000001)
+    canary.serve("capped", spend_cap=0)
     for run_id in ("waits", "denied"):
         canary.serve(run_id, lambda _, order=run_id: refund(order, 9000))
     ledger.approvals.deny(ledger.wait("denied").tools[0].approval_id, **BY)
