@@ -265,6 +265,7 @@ class Use(Payload, kw_only=True):
     call_id: str | None = None
     amount: A[int, doc("Money, in the currency's smallest unit.")] = 0
     compensates: A[str | None, doc("The operation that this one undoes.")] = None
+    short_digests: A[list[str] | None, doc("Its digests without parameters that it left at their defaults.")] = None
 
 
 class Decision(Payload, kw_only=True):

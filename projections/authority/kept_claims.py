@@ -32,6 +32,7 @@ class KeptClaim(msgspec.Struct, array_like=True):
     run_id: str
     """The run of its latest attempt. `version` is that attempt's too."""
     version: str
+    short_digests: str | None = None
 
 
 def claims_of(connection: sa.Connection, run_ids: Collection[str]) -> Iterator[KeptClaim]:

@@ -13,6 +13,7 @@ from runfold.projections.store.authority_tables import (
     attempts,
     budgets,
     former_ids,
+    joined_digests,
     operations,
     watchers,
 )
@@ -201,6 +202,8 @@ class _Merge:
         if not is_same:
             values["seal"] = None
         values["arguments"] = (operation.arguments if is_same else None) or arguments
+        if use and use.proposal.digest == digest and not (is_same and operation.short_digests):
+            values["short_digests"] = joined_digests(digest, use.proposal.short_digests)
         if effect is None:
             return values | {"result": None, "external_id": None}
         receipts = [each for each in self._logged.reports if each.attempt.digest == digest and each.result]
@@ -246,6 +249,7 @@ class _Merge:
                 "id": logged.id,
                 "tool": use.proposal.tool,
                 "arguments": use.arguments,
+                "short_digests": joined_digests(use.proposal.digest, use.proposal.short_digests),
                 "run_id": use.run_id,
             }
             new |= {"tenant": use.entry and use.entry.tenant, "principal": use.entry and use.entry.principal}

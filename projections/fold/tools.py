@@ -25,6 +25,9 @@ _ONCE_DECIDED: Final[dict[str, str]] = {
 }
 """The status of a use that waited. An approval takes these states in this order only, so no clock has a say."""
 
+CallName = tuple[str | None, str | None]
+"""An operation or a tool with a digest, or None with a model's request."""
+
 
 class ToolUse:
     """One use of a tool: a stream that begins with a proposal."""
@@ -66,6 +69,24 @@ class ToolUse:
         """Whether it stands for an ordinary run's request to an MCP server, which was sent without a claim."""
         return (self.proposal.tool, self.proposal.version) == ("hosted_request", "unclaimed")
 
+    @property
+    def names(self) -> list[CallName]:
+        """What its call goes by in any code, whatever optional parameters that has, and whatever their defaults."""
+        proposal = self.proposal
+        if proposal.operation_id is None:
+            return []
+        scope = proposal.tool if proposal.access == Access.READ else proposal.operation_id  # A read's id is its digest.
+        names: list[CallName] = [(scope, each) for each in (proposal.digest, *(proposal.short_digests or ()))]
+        return [*names, (None, proposal.request)] if proposal.request else names
+
+    @property
+    def replaced_by(self) -> list[CallName]:
+        """A later use with one of these `names` takes its place."""
+        if self.status == ToolStatus.SUCCEEDED:
+            return self.names[:1]
+        has_waited = self.closing is not None and self.closing.how == ToolStatus.WAITING_FOR_APPROVAL
+        return [name for name in self.names if has_waited or name[0] is not None]
+
 
 class PastUses:
     """The retired tool uses of a run. Each may still replace another. See `History`."""
@@ -76,29 +97,33 @@ class PastUses:
         """The models' requests that they took up."""
         self._by_operation: dict[str | None, dict[str, ToolUse]] = {}
         self._written_by: dict[str, dict[str, ToolUse]] = {}
+        self._by_name: dict[CallName, dict[str, ToolUse]] = {}
 
     def add(self, use: ToolUse) -> None:
         proposal = use.proposal
         self.has_any, self.has_write = True, self.has_write or proposal.access != Access.READ
         self.requests.add(proposal.request)
         self._by_operation.setdefault(proposal.operation_id, {})[use.stream.id] = use
+        for name in use.names:
+            self._by_name.setdefault(name, {})[use.stream.id] = use
         if _has_written(use):
             self._written_by.setdefault(proposal.tool, {})[use.stream.id] = use
 
     def remove(self, use: ToolUse) -> None:
         del self._by_operation[use.proposal.operation_id][use.stream.id]
         self._written_by.get(use.proposal.tool, {}).pop(use.stream.id, None)
+        for name in use.names:
+            self._by_name[name].pop(use.stream.id, None)
 
     def of_operation(self, operation_id: str) -> list[ToolUse]:
         return list(self._by_operation.get(operation_id, {}).values())
 
-    def like(self, proposal: Use) -> Iterator[ToolUse]:
-        """Yields those that would replace a use with this proposal, if they came after it."""
-        if proposal.operation_id is None:
-            yield from reversed(self._written_by.get(proposal.tool, {}).values())
-        else:
-            same = reversed(self._by_operation.get(proposal.operation_id, {}).values())
-            yield from (use for use in same if use.proposal.digest == proposal.digest)
+    def like(self, use: ToolUse) -> Iterator[ToolUse]:
+        """Yields those that would replace a use, if they came after it."""
+        if use.proposal.operation_id is None:
+            yield from reversed(self._written_by.get(use.proposal.tool, {}).values())
+        for name in use.replaced_by:
+            yield from reversed(self._by_name.get(name, {}).values())
 
 
 def _has_written(use: ToolUse) -> bool:
@@ -254,14 +279,16 @@ def _deciding_points(use: ToolUse, timeline: Timeline) -> Iterator[Point]:
 def _settle_standing(uses: list[ToolUse], past: PastUses, verdicts: Verdicts, timeline: Timeline) -> None:
     """Sets which uses still count.
 
-    A later use of the same operation with the same arguments replaces an earlier one that left nothing open.
+    A later use of the same operation with the same arguments replaces an earlier one that left nothing open. So does
+    one to which a deploy has given other defaults.
     """
-    by_operation: dict[tuple[str | None, str | None], list[ToolUse]] = {}
+    by_name: dict[CallName, list[ToolUse]] = {}
     written_by: dict[str, list[ToolUse]] = {}
     of_operation: dict[str | None, list[ToolUse]] = {}
     for use in reversed(uses):
         of_operation.setdefault(use.proposal.operation_id, []).append(use)
-        by_operation.setdefault((use.proposal.operation_id, use.proposal.digest), []).append(use)
+        for name in use.names:
+            by_name.setdefault(name, []).append(use)
         if _has_written(use):
             written_by.setdefault(use.proposal.tool, []).append(use)
     for use in uses:
@@ -269,11 +296,11 @@ def _settle_standing(uses: list[ToolUse], past: PastUses, verdicts: Verdicts, ti
         if use.status in _UNSETTLED:
             continue
         if proposal.operation_id is None:  # Its arguments were invalid, and the model may have mended them.
-            others = written_by.get(proposal.tool, [])
+            others: Iterable[ToolUse] = written_by.get(proposal.tool, [])
         else:
-            others = by_operation[proposal.operation_id, proposal.digest]
+            others = chain.from_iterable(by_name[name] for name in use.replaced_by)
         retired: Iterable[ToolUse] = (
-            () if use.status == ToolStatus.SUCCEEDED else past.like(proposal)
+            () if use.status == ToolStatus.SUCCEEDED else past.like(use)
         )  # No state rests on a success.
         if use.closing and use.closing.dropped and proposal.operation_id:  # Another model words it in its own way.
             others, retired = of_operation[proposal.operation_id], past.of_operation(proposal.operation_id)

@@ -8,7 +8,15 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from runfold.projections.store.authority_tables import approvals, askers, attempts, operations, settlements, watchers
+from runfold.projections.store.authority_tables import (
+    FORGETTER,
+    approvals,
+    askers,
+    attempts,
+    operations,
+    settlements,
+    watchers,
+)
 from runfold.projections.store.database import among
 from runfold.projections.store.removal_tables import forgotten
 from runfold.schemas.terms import masked_id
@@ -50,7 +58,7 @@ def erase_content(connection: sa.Connection, run_ids: Collection[str], now: int)
     is_free = ~is_live | ~awaited.where(watchers.c.subject_id == approvals.c.id).exists()
     theirs = approvals.update().where(approvals.c.id.in_(met), is_free)
     # Nobody should be asked to grant what they can no longer read.
-    connection.execute(theirs.where(is_live).values(state="denied", actor="runfold forget", decided_at=now))
+    connection.execute(theirs.where(is_live).values(state="denied", actor=FORGETTER, decided_at=now))
     connection.execute(theirs.values(arguments=None, seal=None, reason=None, grant_reason=None))
     connection.execute(askers.delete().where(askers.c.run_id.in_(run_ids)))
     connection.execute(theirs.where(approvals.c.run_id.in_(gone)).values(principal=None))

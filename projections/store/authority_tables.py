@@ -4,6 +4,7 @@ Times are microseconds since 1970 by the database's clock, so that executors nee
 """
 
 import time
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
@@ -12,6 +13,9 @@ from runfold.schemas import Approval
 from runfold.util.boot import boot_id
 
 metadata: Final = sa.MetaData()
+
+FORGETTER: Final = "runfold forget"
+"""The actor that denies the approvals of a forgotten run. That is no person's word on the operation."""
 
 operations: Final = sa.Table(
     "runfold_operations",
@@ -37,6 +41,7 @@ operations: Final = sa.Table(
     sa.Column("beats", sa.BigInteger),
     sa.Column("duplicates", sa.Text),
     sa.Column("seal", sa.Text),
+    sa.Column("short_digests", sa.Text),
     sa.Index("runfold_operations_by_state", "state", "updated_at"),
     sa.Index("runfold_operations_by_digest", "digest"),
     sa.Index("runfold_operations_by_key", "key", postgresql_using="hash"),  # A key can be too long for a B-tree.
@@ -135,6 +140,7 @@ approvals: Final = sa.Table(
     sa.Column("granted_at", sa.BigInteger),
     sa.Column("grant_reason", sa.Text),
     sa.Column("seal", sa.Text),
+    sa.Column("short_digests", sa.Text),
     sa.Index("runfold_approvals_by_subject", "operation_id", "version", "digest", "ordinal", unique=True),
     sa.Index("runfold_approvals_by_state", "state", "opened_at"),
 )
@@ -156,6 +162,11 @@ askers: Final = sa.Table(
     sa.Index("runfold_approval_askers_by_run", "run_id"),
 )
 """Everyone who has asked for an approval, and so cannot grant it."""
+
+
+def joined_digests(digest: str | None, short_digests: Sequence[str] | None) -> str | None:
+    """Returns a row's `short_digests`. They begin with its digest, so they count for nothing once that has changed."""
+    return " ".join([digest, *short_digests]) if digest and short_digests else None
 
 
 class ApprovalDecision(NamedTuple):

@@ -170,12 +170,8 @@ class _Reader:
         """Returns whether the use stands, or gave way only to uses that an outage or a cancelled task cut short."""
         if use.standing:
             return True
-        subject = use.proposal.operation_id, use.proposal.digest
-        same = (
-            each
-            for each in reversed(self._evidence.uses)
-            if (each.proposal.operation_id, each.proposal.digest) == subject
-        )
+        names = set(use.replaced_by)
+        same = (each for each in reversed(self._evidence.uses) if each is use or not names.isdisjoint(each.names))
         last = next(same)
         is_cut_short = last.closing is not None and last.closing.error_type in UNDECIDED_ERRORS
         if not (is_cut_short and last.standing and last.status == ToolStatus.FAILED):

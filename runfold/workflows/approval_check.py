@@ -4,7 +4,8 @@ import secrets
 
 from runfold.projections.store.authority_tables import decisions_in, expire, was_never_decided
 from runfold.schemas import Approval, Detail, Kind, ToolStatus
-from runfold.workflows.authority.approval_records import add_asker, announce_decisions, open_approval
+from runfold.workflows.authority.approval_records import add_asker, announce_decisions, hint_runs, open_approval
+from runfold.workflows.authority.denials import extend_denial, later_denial
 from runfold.workflows.authority.principals import is_same_person
 from runfold.workflows.authority.store import AuthorityState, OperationRequest, Row
 from runfold.workflows.context import ToolContext, ToolEventWriter
@@ -28,6 +29,27 @@ class ApprovalCheck:
             and _is_usable(approval, seen.now)
             and not is_same_person(approval.actor, self._subject.principal)
         )
+
+    def revoke_if_denied_since(self, seen: AuthorityState) -> bool:
+        """Revokes a grant that a denial could not, as it was in use or the database had lost it. True if it was one."""
+        if seen.approval is None or seen.approval.state != "granted":
+            return False
+        if (denial := self._denial_since(seen.approval.id)) is None:
+            return False
+        with self._authority.transaction(writes=True) as (db, _):
+            closed = [(each, hint_runs(self._authority, db, each.id)) for each in extend_denial(db, denial)]
+        for approval, run_ids in closed:
+            announce_decisions(self._tool_context, approval, run_ids)
+        return True
+
+    def raise_if_denied_since(self) -> None:
+        """Ends a use whose operation was denied after it had spent its grant, and before it was sent."""
+        if self.approval_id and (denial := self._denial_since(self.approval_id)):
+            raise End(ToolStatus.REFUSED, "approval_denied", f"The approval {denial.id} was denied.")
+
+    def _denial_since(self, approval_id: str) -> Row | None:
+        with self._authority.transaction() as (db, _):
+            return later_denial(db, approval_id)
 
     def request(self, seen: AuthorityState) -> None:
         """Asks for the grant that the policy wants. It ends the use, unless the next state that is read will differ."""

@@ -167,7 +167,9 @@ class ToolContract:
 
     def stored_arguments(self, operation: sa.Row[Any]) -> Arguments | None:
         """Returns an operation's arguments, with its key and digest, or None if they were not kept as they were."""
-        arguments = self.signature.stored(operation.arguments, operation.digest, operation.seal)
+        arguments = self.signature.stored(
+            operation.arguments, operation.digest, operation.seal, operation.short_digests
+        )
         return arguments and replace(arguments, key=self.stored_key(operation))
 
     def stored_key(self, operation: sa.Row[Any]) -> str | None:

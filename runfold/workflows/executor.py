@@ -50,6 +50,7 @@ MAX_RETRY_WAIT_S: Final = 60.0
 _FIRST_RETRY_WAIT_S: Final = 0.25
 _POLL_S: Final = 0.05
 _LONGEST_POLL_S: Final = 1.0
+_DENIALS: Final = ("denied", "approval_denied")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Proposal:
     """The parameters that the contract ignores."""
     request: ToolRequestView | None = None
     compensates: str | None = None
+    short_digests: tuple[str, ...] = ()
+    """The other digests that the call goes by: see `arguments/defaults.py`."""
 
 
 class _TooLate(Exception):
@@ -98,6 +101,7 @@ def subject_of(tool_context: ToolContext, entry: OpenEntry, proposal: Proposal) 
         key=contract.key_of(arguments) if stored == arguments.json else None,
         arguments=stored,
         seal=arguments.seal,
+        short_digests=proposal.short_digests,
     )
 
 
@@ -139,6 +143,7 @@ class Execution:
             version=subject.version,
             operation_id=subject.operation_id,
             digest=subject.digest,
+            short_digests=list(subject.short_digests if subject.writes else subject.short_digests[:1]) or None,
             request=request.id if request else None,
             call_id=request.call_id if request else None,
             amount=subject.amount,
@@ -257,7 +262,7 @@ class Execution:
         if self._tries >= self._contract.attempts:
             raise self._failure
         self._raise_if_blocked(seen.block)
-        if not self._authorize(seen):
+        if self._approvals.revoke_if_denied_since(seen) or not self._authorize(seen):
             return
         if self._subject.writes:
             self._require_log()
@@ -415,10 +420,11 @@ class Execution:
                 self._tool_context.runtime.make_durable(f"The intent of {subject.tool}")
             self._ask("effect", claim.run, claim.tenant_today, has_approval=self._approvals.approval_id is not None)
             self._raise_if_blocked(self._authority.block_on(subject))
+            self._approvals.raise_if_denied_since()
             self._check_lease()
         except BaseException as error:
             code = error.error if isinstance(error, End) else "unavailable"
-            self._record(structs.replace(attempt, receipt=Receipt.NOT_SENT, error=code), is_final=code == "denied")
+            self._record(structs.replace(attempt, receipt=Receipt.NOT_SENT, error=code), is_final=code in _DENIALS)
             raise
 
         self._open_attempt, self._exception = subject.writes, None

@@ -1,5 +1,6 @@
 """The ways into the executor: a decorated function that is called, and a recorded request that is executed."""
 
+import contextlib
 import functools
 import json
 import os
@@ -20,7 +21,7 @@ from runfold.projections.views.models import ToolRequestView
 from runfold.schemas import Access, Detail, Kind, ToolStatus, Use
 from runfold.workflows import tool_requests
 from runfold.workflows.arguments.keys import Key
-from runfold.workflows.arguments.operation_ids import OperationResolver
+from runfold.workflows.arguments.operation_ids import Identity, OperationResolver
 from runfold.workflows.arguments.signatures import Arguments, SchemaMismatchError
 from runfold.workflows.authority.store import Phase
 from runfold.workflows.context import ToolContext, ToolEventWriter, tool_context_of
@@ -220,16 +221,27 @@ class Guard:
         try:
             if request is not None and contract.writes:
                 refusal = refusal or tool_requests.left_behind(self._tool_context, self._entry, request)
-            proposal, conflict = OperationResolver(self._tool_context, self._entry, proposal, key).identify()
+            resolver = OperationResolver(self._tool_context, self._entry, proposal, key)
+            identity = resolver.identify()
         except (DatabaseError, LogError) as error:
             use.operation_id, use.digest, use.amount = operation_id, arguments.digest, amount
             use.compensates = compensates
             failed = ToolResult(tool=use.tool, status=ToolStatus.FAILED, error="unavailable", message=str(error))
             return self._end(use, arguments.json, replace(failed, request=request, exception=error))
         with using_secrets(arguments.secrets):
-            result = Execution(self._tool_context, self._entry, proposal, self._invoker).run(refusal or conflict)
+            result = self._run(identity, refusal)
+            if result.error == "conflict":  # Code with other optional parameters may have just sent this very call.
+                again = identity
+                with contextlib.suppress(DatabaseError, LogError):
+                    again = resolver.identify()
+                if again.proposal.arguments.digest != identity.proposal.arguments.digest:
+                    result = self._run(again, refusal)
             attach_secrets(result.exception)
         return result
+
+    def _run(self, identity: Identity, refusal: tool_requests.Refusal) -> ToolResult:
+        execution = Execution(self._tool_context, self._entry, identity.proposal, self._invoker)
+        return execution.run(refusal or identity.refusal)
 
     def _refuse(self, use: Use, request: ToolRequestView | None, given: Any, code: str, message: str) -> ToolResult:
         result = ToolResult(tool=use.tool, status=ToolStatus.REFUSED, error=code, message=message, request=request)

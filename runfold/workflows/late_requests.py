@@ -4,11 +4,12 @@ A request is late if its use had to wait, or its process died, and the model has
 order of the run's uses and calls shows that, so it holds in any process, and without content.
 """
 
+from collections.abc import Iterable
 from typing import Final
 
 import sqlalchemy as sa
 
-from runfold.projections.fold.tools import ToolUse
+from runfold.projections.fold.tools import CallName, ToolUse
 from runfold.projections.store.authority_tables import approvals, operations, watchers
 from runfold.projections.views.models import ToolRequestView, ToolUseView
 from runfold.schemas import Access, Reason, ToolStatus
@@ -29,14 +30,11 @@ class _LateRequest(ToolRequestView):
 
 def late_uses(tool_context: ToolContext, run: RecordedRun) -> list[ToolUseView]:
     """Returns the latest use of each late request that can go on now, which one whose approval is open cannot."""
-    groups: dict[tuple[str, str | None], list[ToolUseView]] = {}
-    for use in run.view.tools:
-        if use.operation_id and use.access in (Access.READ, Access.WRITE):
-            groups.setdefault((use.operation_id, use.digest), []).append(use)
-    if not groups:
+    uses = [use for use in run.view.tools if use.operation_id and use.access in (Access.READ, Access.WRITE)]
+    if not uses:
         return []
     history = _History(run)
-    late = list(filter(None, map(history.untold, groups.values())))
+    late = list(filter(None, map(history.untold, history.by_call(uses))))
     if not (asked := [use.approval_id for use in late if use.approval_id]):
         return late
     with tool_context.authority.transaction() as (db, _):  # The projection may not have a decision yet.
@@ -79,6 +77,19 @@ class _History:
         self._places: dict[str, list[int]] = {}
         for place, call in enumerate(self._calls):
             self._places.setdefault(entry_of(call.id), []).append(place)
+
+    def by_call(self, uses: list[ToolUseView]) -> Iterable[list[ToolUseView]]:
+        """Groups each use with those that took its place."""
+        last_by_name: dict[CallName, str] = {}
+        last_by_use: dict[str, str] = {}
+        for use in reversed(uses):
+            own = self._uses[use.id]
+            last_by_use[use.id] = next((last_by_name[name] for name in own.replaced_by if name in last_by_name), use.id)
+            last_by_name |= dict.fromkeys(own.names, last_by_use[use.id])
+        groups: dict[str, list[ToolUseView]] = {}
+        for use in uses:
+            groups.setdefault(last_by_use[use.id], []).append(use)
+        return groups.values()
 
     def untold(self, uses: list[ToolUseView]) -> ToolUseView | None:
         """Returns the last use with a request, if the model has yet to learn what came of their one operation."""

@@ -106,8 +106,7 @@ def check_unchanged(
 ) -> None:
     """Raises unless an earlier use saw the same arguments as those read back from a redacted event."""
     uses = tool_context.runtime.view(entry.owner.run_id).tools
-    digests = {arguments.digest, arguments.former_digest or arguments.digest}
-    if not any(use.request == request.id and use.digest in digests for use in uses):
+    if not any(use.request == request.id and arguments.are_those_of(use.digest) for use in uses):
         raise WorkflowError(f"The arguments of {request.name} were redacted in the log. Call the tool yourself.")
 
 

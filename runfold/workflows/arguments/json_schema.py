@@ -5,7 +5,7 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -16,6 +16,7 @@ from referencing.jsonschema import DRAFT202012
 
 from runfold.schemas.text import well_formed
 from runfold.workflows.arguments.canonical_json import MASK, hashed
+from runfold.workflows.arguments.defaults import Path, always_at_default
 from runfold.workflows.arguments.signatures import (
     Arguments,
     SchemaMismatchError,
@@ -115,13 +116,34 @@ class SchemaSignature(Signature):
             values, shown = self._completed(plain, [self.schema], (), secrets := set[str](), fills=True)
             if values != plain and not self._validator.is_valid(values):  # Its defaults exclude what was given.
                 values, shown = self._completed(plain, [self.schema], (), secrets := set[str](), fills=False)
+            at_default = always_at_default(self._properties_in(values, [self.schema], ()))
         except (RecursionError, Unresolvable):
             raise invalid("The schema's references lead to no end.") from None
         if not secrets:
-            return Arguments(values, compact(values))
+            return Arguments(values, compact(values), at_default=at_default)
         return Arguments(
-            values, compact(shown), compact(values), self._tool, False, may_hide=True, secrets=frozenset(secrets)
+            values,
+            compact(shown),
+            compact(values),
+            self._tool,
+            False,
+            may_hide=True,
+            secrets=frozenset(secrets),
+            at_default=at_default,
         )
+
+    def _properties_in(self, value: Any, schemas: list[Any], path: Path) -> Iterator[tuple[Path, bool]]:
+        """Yields each property that no choice between schemas decides on, and whether it is at its default."""
+        if not isinstance(value, list | dict):
+            return
+        parts = self._parts({"allOf": schemas}, lambda _: False)
+        if isinstance(value, list):
+            for number, each in enumerate(value):
+                yield from self._properties_in(each, _for_item(parts, number), (*path, None))
+            return
+        for name in dict.fromkeys(name for part in parts for name in part.get("properties", ()) if name in value):
+            yield from self._properties_in(value[name], _for_member(parts, name), (*path, name))
+            yield (*path, name), any(compact(each) == compact(value[name]) for each in self._default(parts, name))
 
     def _completed(
         self, value: Any, schemas: list[Any], path: tuple[object, ...], secrets: set[str], *, fills: bool
@@ -159,7 +181,7 @@ class SchemaSignature(Signature):
         defaults = [part["default"] for part in self._parts(schema, lambda _: False) if "default" in part]
         return [_plain(each, ()) for each in defaults[:1] if self._fits(each, schema)]
 
-    def stored(self, text: str | None, digest: str, seal: str | None) -> Arguments | None:
+    def stored(self, text: str | None, digest: str, seal: str | None, short_digests: str | None) -> Arguments | None:
         """Returns stored arguments even if the schema has changed since, so that their write can be reconciled."""
         if text is None or not are_whole(text, digest, seal):
             return None

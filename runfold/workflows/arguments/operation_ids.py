@@ -1,7 +1,8 @@
 """Finds the operation that a call is.
 
 Its id is a hash of its key. runfold 0.1 spelt some keys and arguments otherwise, and what it claimed or had approved
-keeps its id, key and digest: `reconcile` finds the effect by them, and the log names them.
+keeps its id, key and digest: `reconcile` finds the effect by them, and the log names them. Likewise a call keeps
+the digest that it got from code with more or fewer optional parameters: see `defaults.py`.
 """
 
 import contextlib
@@ -37,7 +38,8 @@ class OperationResolver:
         self._tool_context, self._authority, self._entry = tool_context, tool_context.authority, entry
         self._contract, self._tenant, self._key = proposal.contract, entry.entry.tenant, key
         self._arguments = replace(proposal.arguments, key=key.text, known_digest=proposal.arguments.digest)
-        self._proposal = replace(proposal, arguments=self._arguments)
+        self._given = proposal.arguments
+        self._proposal = replace(proposal, arguments=self._arguments, short_digests=self._given.short_digests)
         self._current = proposal.operation_id
         self._former = self._current if key.former is None else self._id_of(key.former)
 
@@ -51,11 +53,14 @@ class OperationResolver:
         if self._contract.writes:
             self._ask_the_log()
         self._read_former_arguments()
+        shorter = [] if self._contract.writes else list(map(self._id_of, self._given.short_digests))  # A read's key.
         with self._authority.transaction() as (db, now):
             filed = sa.select(former_ids.c.operation_id).filter_by(current_id=self._filed_under(self._key))
             ids = sorted({self._current, self._former, *db.scalars(filed)})
             claimed = db.execute(operations.select().where(operations.c.id.in_(ids)).order_by(operations.c.id)).all()
-            unspent = approvals.select().where(approvals.c.operation_id.in_(ids), approvals.c.state != "spent")
+            unspent = approvals.select().where(
+                approvals.c.operation_id.in_([*ids, *shorter]), approvals.c.state != "spent"
+            )
             asked = db.execute(unspent.filter_by(version=self._contract.version)).all()
         sent = [each for each in claimed if each.state != Phase.ABSENT]
         if self._key.masked is not None:
@@ -65,9 +70,13 @@ class OperationResolver:
         asked = [each for each in asked if self._is_same_call(each)]
         asked.sort(key=lambda each: (each.state == "granted" and each.expires_at > now, each.opened_at), reverse=True)
         known = [each.operation_id for each in asked] + [each.id for each in claimed]
-        chosen = self._keep(known[0]) if known and len(ids) > 1 else self._current
-        digest = next((each.digest for each in asked if each.operation_id == chosen), None)
-        return Identity(self._under(chosen, digest, next((each for each in claimed if each.id == chosen), None)))
+        chosen = known[0] if known else self._current
+        if known and len(ids) > 1 and chosen not in shorter:
+            chosen = self._keep(chosen)
+        claim = next((each for each in claimed if each.id == chosen), None)
+        tried = claim.digest if claim and self._given.are_those_of(claim.digest, claim.short_digests) else None
+        digest = next((each.digest for each in asked if each.operation_id == chosen), tried)
+        return Identity(self._under(chosen, digest, claim))
 
     def _ask_the_log(self) -> None:
         """Restores from the log the operations that this call could be.
@@ -88,13 +97,16 @@ class OperationResolver:
             key = (former if operation_id == self._former else claim and self._contract.stored_key(claim)) or key
         arguments = replace(self._arguments, key=key, known_digest=digest or self._arguments.digest)
         arguments = replace(arguments, former_key=None if operation_id == self._former else former)
-        return replace(self._proposal, operation_id=operation_id, arguments=arguments)
+        short_digests = self._given.short_digests
+        if arguments.digest != self._given.digest:
+            short_digests += (self._given.digest,)
+        return replace(self._proposal, operation_id=operation_id, arguments=arguments, short_digests=short_digests)
 
     def _is_same_call(self, row: Row) -> bool:
         """Returns whether an operation's or an approval's row has these arguments."""
-        if row.digest in (self._arguments.digest, self._arguments.former_digest):
+        if self._given.are_those_of(row.digest, row.short_digests):
             return True
-        stored = self._contract.signature.stored(row.arguments, row.digest, row.seal)
+        stored = self._contract.signature.stored(row.arguments, row.digest, row.seal, row.short_digests)
         return stored is not None and (stored.normal or stored.json) == (self._arguments.normal or self._arguments.json)
 
     def _as_sent(self, sent: Sequence[Row], *, has_choice: bool) -> Identity:
@@ -106,6 +118,8 @@ class OperationResolver:
         row = min(same or sent, key=lambda each: each.state != Phase.CONFIRMED)
         if has_choice:
             self._keep(row.id)
+        if not same and (begun := self._as_begun(row)):
+            return Identity(begun)
         proposal = self._under(row.id, row.digest if same else None, row)
         if same or row.digest != hashed(self._arguments.json):
             return Identity(proposal)
@@ -114,6 +128,17 @@ class OperationResolver:
             f"nothing tells whether it had these arguments. See: runfold operations show {row.id}"
         )
         return Identity(proposal, ("conflict", message))
+
+    def _as_begun(self, row: Row) -> Proposal | None:
+        """Returns the proposal with the arguments that this very request was sent with, before a default changed."""
+        request, contract = self._proposal.request, self._contract
+        if request is None or (sent := contract.stored_arguments(row)) is None:
+            return None
+        uses = self._tool_context.runtime.view(self._entry.owner.run_id).tools
+        own = (use for use in uses if (use.request, use.operation_id, use.digest) == (request.id, row.id, row.digest))
+        if (use := next(own, None)) is None:
+            return None
+        return replace(self._proposal, operation_id=row.id, arguments=sent, amount=use.amount, short_digests=())
 
     def _beside_masked(self, ids: Sequence[str]) -> Identity:
         """Refuses a call whose masked key was sent before.

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from runfold.producers.privacy.secret_patterns import is_secret
+from runfold.workflows.arguments import defaults
 from runfold.workflows.arguments.canonical_json import MASK, CanonicalEncoder, hashed, with_sets_sorted
 from runfold.workflows.arguments.type_hints import allows_secrets, place_of
 from runfold.workflows.errors import WorkflowError
@@ -58,10 +59,37 @@ class Arguments:
     """The operation's or the approval's digest, once it is known."""
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     """The texts of their secrets, which an exception may quote."""
+    at_default: tuple[defaults.Path, ...] = ()
+    """The parameters and fields that have their default values."""
 
     @functools.cached_property
     def digest(self) -> str:
-        return self.known_digest or hashed(self.normal or self.json, secret_of=self.secret_of)
+        return self.known_digest or self._hashed(self.normal or self.json)
+
+    def _hashed(self, text: str) -> str:
+        return hashed(text, secret_of=self.secret_of)
+
+    @functools.cached_property
+    def short_digests(self) -> tuple[str, ...]:
+        """Returns their digests in code that lacks some of what is `at_default`. The first is for all of that."""
+        return self._shortened(self.normal or self.json)
+
+    def _shortened(self, text: str) -> tuple[str, ...]:
+        if not self.at_default:
+            return ()
+        limit = defaults.MAX_SLOW_SHORT_DIGESTS if self.secret_of else defaults.MAX_SHORT_DIGESTS
+        texts = dict.fromkeys(map(compact, defaults.shortened(json.loads(text), self.at_default, limit)))
+        return tuple(self._hashed(each) for each in texts if each != text)
+
+    def are_those_of(self, digest: str | None, short_digests: str | None = None) -> bool:
+        """Returns whether a stored call is this one, but for parameters at their defaults that one of them lacks."""
+        if digest == self.digest or digest in self.short_digests:
+            return True
+        theirs = (short_digests or "").split()
+        if digest in theirs and self.digest in theirs:
+            return True
+        former = self.former_digest
+        return former not in (None, self.digest) and (digest == former or digest in self._shortened(self.json))
 
     @property
     def former_digest(self) -> str | None:
@@ -174,7 +202,13 @@ class Signature:
             is_whole=exact == text and not encoder.met_secret,
             may_hide=encoder.met_secret or encoder.met_excluded,
             secrets=frozenset(encoder.secrets),
+            at_default=defaults.always_at_default(self._fields_in(values)),
         )
+
+    def _fields_in(self, values: Mapping[str, Any]) -> Iterator[tuple[defaults.Path, bool]]:
+        for number, (name, value) in enumerate(values.items()):
+            yield from defaults.fields_in(value, self.places[name], (name,))
+            yield (name,), defaults.is_default(value, self._model, f"f{number}", self.places[name])
 
     def _spelt(self, encoder: CanonicalEncoder, values: Mapping[str, Any], plain: Mapping[str, Any]) -> str:
         return compact(
@@ -184,18 +218,18 @@ class Signature:
             }
         )
 
-    def stored(self, text: str | None, digest: str, seal: str | None) -> Arguments | None:
+    def stored(self, text: str | None, digest: str, seal: str | None, short_digests: str | None) -> Arguments | None:
         """Returns stored arguments, or None if they were not kept as they were, or no longer fit the contract."""
         if text is None:
             return None
         try:
-            arguments = self.from_program(json.loads(text))
-        except ValueError:
+            arguments = self.from_program({name: each for name, each in json.loads(text).items() if name in self.names})
+        except (ValueError, AttributeError):  # A redaction hook may have left anything.
             return None
         if arguments.secret_of:
             return None
         is_intact = arguments.json == text and not arguments.may_hide and are_whole(text, digest, seal)
-        is_same = arguments.digest == digest and f'"{MASK}"' not in text
+        is_same = arguments.are_those_of(digest, short_digests) and f'"{MASK}"' not in text
         return replace(arguments, known_digest=digest) if is_intact or is_same else None
 
     def key_part(self, part: Any) -> Any:

@@ -21,6 +21,8 @@ class Place(NamedTuple):
     """A Decimal here may as well come as an int or a float."""
     lookalikes: frozenset[type] = frozenset()
     """The classes of a union that their JSON does not tell apart."""
+    record: type | None = None
+    """The model or dataclass here, unless a value could be something else and have the same fields."""
 
 
 class Member(NamedTuple):
@@ -42,7 +44,9 @@ def place_of(hint: Any) -> Place:
         shapes = {kind: frozenset(own) for kind, own in hints.items() if not any(map(_is_literal, own.values()))}
         counts = Counter(shapes.values())
         lookalikes |= {kind for kind, shape in shapes.items() if counts[shape] > 1}
-    return Place(mixes, frozenset(lookalikes))
+    records = [each for each in parts if is_record(each)]
+    has_choice = any(len(union) - (type(None) in union) > 1 for union in unions)
+    return Place(mixes, frozenset(lookalikes), records[0] if len(records) == 1 and not has_choice else None)
 
 
 def _is_literal(hint: Any) -> bool:

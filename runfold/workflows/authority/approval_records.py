@@ -1,12 +1,14 @@
 """Records what happens to an approval: its opening and its askers in the tables, and its decisions in each run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from runfold.projections.store.authority_tables import approvals, askers, decisions_in
+from runfold.projections.store.authority_tables import approvals, askers, decisions_in, joined_digests, watchers
 from runfold.projections.store.database import storable
 from runfold.projections.store.notifications import APPROVAL_OPENED, Notification, queue
+from runfold.projections.store.removal_tables import forgotten
+from runfold.projections.store.resumption_hints import hint
 from runfold.projections.store.writer import Store
 from runfold.schemas import Detail, Draft, Kind
 from runfold.workflows.authority.store import Authority, AuthorityState, OperationRequest, Row
@@ -25,6 +27,7 @@ def open_approval(
     with authority.transaction(writes=True) as (db, now):
         row = {name: getattr(subject, name) for name in names} | {"id": approval_id, "state": "open"}
         row |= {"ordinal": seen.approval.ordinal + 1 if seen.approval else 1, "opened_at": now}
+        row |= {"short_digests": joined_digests(subject.digest, subject.short_digests)}
         row |= {"expires_at": now + timeout_ms * 1000 if timeout_ms else None}
         insert = authority.database.insert(approvals).values(storable(row)).on_conflict_do_nothing()
         if db.execute(insert.returning(approvals.c.id)).first():
@@ -40,6 +43,14 @@ def add_asker(authority: Authority, db: sa.Connection, approval_id: str, subject
     if subject.principal is not None:
         row = {"approval_id": approval_id, "run_id": subject.run_id, "principal": subject.principal}
         db.execute(authority.database.insert(askers).on_conflict_do_nothing(), storable(row))
+
+
+def hint_runs(authority: Authority, db: sa.Connection, approval_id: str) -> Sequence[str]:
+    """Has the handlers look at the runs that have met an approval, and returns those, to be told of its decision."""
+    met = sa.select(watchers.c.run_id).where(watchers.c.subject_id == approval_id)
+    run_ids: Sequence[str] = db.scalars(met.where(watchers.c.run_id.not_in(sa.select(forgotten.c.run_id)))).all()
+    hint(authority.database, db, run_ids)
+    return run_ids
 
 
 def announce_decisions(

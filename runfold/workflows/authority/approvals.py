@@ -7,6 +7,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from runfold.projections.store.authority_tables import (
+    FORGETTER,
     ApprovalDecision,
     approvals,
     askers,
@@ -18,12 +19,12 @@ from runfold.projections.store.authority_tables import (
 )
 from runfold.projections.store.database import storable
 from runfold.projections.store.removal_tables import forgotten
-from runfold.projections.store.resumption_hints import hint
 from runfold.projections.times import to_datetime
 from runfold.projections.views.models import ApprovalDecisionView, View
 from runfold.schemas.names import checked_name
 from runfold.workflows.arguments.signatures import are_whole
-from runfold.workflows.authority.approval_records import announce_decisions
+from runfold.workflows.authority.approval_records import announce_decisions, hint_runs
+from runfold.workflows.authority.denials import extend_denial, locked_approvals
 from runfold.workflows.authority.operation_views import fields_of
 from runfold.workflows.authority.principals import canonical_name, is_same_person
 from runfold.workflows.authority.store import Row
@@ -143,7 +144,8 @@ class Approvals:
         restore_unfolded(self._tool_context)
         reason = self._tool_context.kept_reason(approval_id, reason)
         with self._tool_context.authority.transaction(writes=True) as (db, now):
-            row = _row(db, approval_id, locked=True)
+            row = _row(db, approval_id)
+            others = [each for each in locked_approvals(db, row.operation_id) if each.id != row.id]
             row = expire(db, row.id, now) or row
             if applies := row.state in _APPLIES_TO[act] and not was_never_decided(row):
                 asked_by = _askers_of(db, row) if act == "granted" else []
@@ -154,18 +156,21 @@ class Approvals:
                         f"The clock is earlier than when {row.id} was opened, so it cannot show that the deadline is "
                         "still to come. Set the clock, and grant it again."
                     )
-                changes = {"state": "denied", "actor": actor, "reason": reason, "decided_at": now}
+                # A denial takes back the grants before it, so no clock may change the order of the decisions.
+                decided_at = max([now, *(each.decided_at + 1 for each in others if each.decided_at is not None)])
+                changes = {"state": "denied", "actor": actor, "reason": reason, "decided_at": decided_at}
                 if act == "granted":
                     changes |= {"state": "granted", "expires_at": now + int(lasts * 1e6)}
                 elif act == "revoked":
                     changes |= {"granted_by": row.actor, "granted_at": row.decided_at, "grant_reason": row.reason}
                 db.execute(approvals.update().where(approvals.c.id == row.id).values(storable(changes)))
                 row = _row(db, row.id)
-            met = sa.select(watchers.c.run_id).where(watchers.c.subject_id == row.id)
-            run_ids = db.scalars(met.where(watchers.c.run_id.not_in(sa.select(forgotten.c.run_id)))).all()
-            hint(self._tool_context.authority.database, db, run_ids)
+            is_denial = row.state == "denied" and row.actor != FORGETTER
+            decided = [*(extend_denial(db, row) if is_denial else ()), row]
+            runs = [hint_runs(self._tool_context.authority, db, each.id) for each in decided]
         # Also if it was decided before: whoever did may have died since.
-        announce_decisions(self._tool_context, row, run_ids)
+        for each, run_ids in zip(decided, runs, strict=True):
+            announce_decisions(self._tool_context, each, run_ids)
         if not (applies or _is_repeat(row, act, actor)):
             self._tool_context.runtime.commit()
             raise ApprovalConflictError(_conflict(row, act), self.get(row.id))
@@ -173,9 +178,9 @@ class Approvals:
         return self.get(row.id)
 
 
-def _row(db: sa.Connection, approval_id: str, *, locked: bool = False) -> Row:
+def _row(db: sa.Connection, approval_id: str) -> Row:
     query = approvals.select().where(approvals.c.id == storable(approval_id))
-    if (row := db.execute(query.with_for_update() if locked else query).first()) is None:
+    if (row := db.execute(query).first()) is None:
         raise WorkflowError(f"There is no approval {approval_id!r}.")
     return row
 
@@ -236,7 +241,7 @@ def _view(db: sa.Connection, row: Row, now: int) -> ApprovalView:
         column.operation_id == row.operation_id,
         column.state == "denied",
         column.id != row.id,
-        column.opened_at <= row.opened_at,
+        (column.opened_at <= row.opened_at) | (column.decided_at <= (row.decided_at or now)),
     )
     earlier = db.execute(denials.order_by(column.decided_at.desc()).limit(_EARLIER_DENIALS_SHOWN)).all()
     is_overdue = row.state in ("open", "granted") and row.expires_at is not None and row.expires_at <= now

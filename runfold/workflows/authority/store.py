@@ -15,11 +15,21 @@ from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
-from runfold.projections.store.authority_tables import approvals, attempts, blocks, budgets, operations, pins, watchers
+from runfold.projections.store.authority_tables import (
+    approvals,
+    attempts,
+    blocks,
+    budgets,
+    joined_digests,
+    operations,
+    pins,
+    watchers,
+)
 from runfold.projections.store.clock import now_in
 from runfold.projections.store.database import Database, DatabaseError, storable
 from runfold.schemas import Attempt, Receipt
 from runfold.workflows.authority.deadlines import Deadlines, clock_readings
+from runfold.workflows.authority.denials import digests_of, later_denial
 from runfold.workflows.policy import Spent
 
 Row = sa.Row[Any]
@@ -66,6 +76,7 @@ class OperationRequest:
     """Like `key`, only as far as the run's capture level and the redaction hook let it be stored."""
     seal: str | None = None
     """Shows whether `arguments` are whole: see `signatures.are_whole`."""
+    short_digests: tuple[str, ...] = ()
     enclosing_run_ids: tuple[str, ...] = ()
     """The runs that it is used inside. Cancelling one of them stops it too."""
 
@@ -81,7 +92,7 @@ class AuthorityState:
     block: str | None
     operation: Row | None
     approval: Row | None
-    """The latest for this operation, version and digest."""
+    """The latest for this operation, version and digest, or a refusal of this call that holds for the run."""
     watched: set[str]
     """Which of those two this run has met."""
     run: Spent
@@ -206,6 +217,7 @@ class Authority:
         values = {"state": Phase.RUNNING, "attempt": number, "digest": subject.digest, "updated_at": now}
         values |= {"arguments": subject.arguments, "seal": subject.seal, "result": None, "external_id": None}
         values |= {"deadline": deadline, "settles_at": deadline + settle, "process": sender, "beats": 0}
+        values |= {"short_digests": joined_digests(subject.digest, subject.short_digests)}
         values |= clock_readings(now)
         identity = {"id": subject.operation_id, "tenant": subject.tenant, "tool": subject.tool, "key": subject.key}
         is_free = (operations.c.state == Phase.ABSENT) & (operations.c.attempt == number - 1)
@@ -320,7 +332,11 @@ class Authority:
             is_suspect &= column.id.in_(sa.select(watchers.c.subject_id).filter_by(run_id=subject.run_id))
         if is_keyed_by_name:
             is_suspect |= column.tenant.is_not_distinct_from(subject.tenant)
-        same = sa.select(column.id).filter_by(tool=subject.tool, digest=subject.digest)
+        same = (
+            sa.select(column.id)
+            .filter_by(tool=subject.tool)
+            .where(column.digest.in_([subject.digest, *subject.short_digests]))
+        )
         same = same.where(column.state != Phase.ABSENT, column.id != subject.operation_id, is_suspect)
         with self.transaction() as (db, _):
             found: str | None = db.scalar(same.limit(1))
@@ -383,20 +399,22 @@ class Authority:
 def _latest_approval(db: sa.Connection, subject: OperationRequest) -> Row | None:
     """Returns the latest approval, or else a refusal that the run has met, which no later grant to another run lifts.
 
-    One that nobody decided on in time is a refusal too.
+    One that nobody decided on in time is a refusal too. No deploy lifts one, by another version or other defaults.
     """
-    same = approvals.select().filter_by(
-        operation_id=subject.operation_id, version=subject.version, digest=subject.digest
-    )
+    is_same = (approvals.c.version == subject.version) & (approvals.c.digest == subject.digest)
     met = sa.select(watchers.c.run_id).filter_by(subject_id=approvals.c.id, run_id=subject.run_id).exists()
     is_unanswered = (approvals.c.state == "expired") & approvals.c.decided_at.is_(None)
     holds = ((approvals.c.state == "denied") | is_unanswered) & met
-    return db.execute(same.order_by(sa.case((holds, 0), else_=1), approvals.c.ordinal.desc()).limit(1)).first()
+    query = approvals.select().filter_by(operation_id=subject.operation_id).where(is_same | holds)
+    latest_first = sa.case((holds, approvals.c.opened_at), else_=0).desc(), approvals.c.ordinal.desc()
+    rows, digests = db.execute(query.order_by(*latest_first)).all(), {subject.digest, *subject.short_digests}
+    return next((row for row in rows if digests & digests_of(row)), None)
 
 
 def _spend_approval(db: sa.Connection, approval_id: str, now: int) -> bool:
     usable = (approvals.c.id == approval_id) & (approvals.c.state == "granted") & (approvals.c.expires_at > now)
-    return bool(db.execute(approvals.update().where(usable).values(state="spent")).rowcount)
+    is_spent = db.execute(approvals.update().where(usable).values(state="spent")).rowcount
+    return bool(is_spent) and later_denial(db, approval_id) is None
 
 
 def _set_spent(db: sa.Connection, approval_id: str, *, is_spent: bool) -> None:

@@ -90,10 +90,11 @@ class ToolRuns:
         if (contract := self._contracts.get(request.name or "")) is None or request.arguments is None:
             return False
         try:
-            digest = contract.signature.from_model(request.arguments).digest
+            arguments = contract.signature.from_model(request.arguments)
         except SchemaMismatchError:
             return False
-        return not request.redacted or any(use.request == request.id and use.digest == digest for use in run.tools)
+        own = (use for use in run.tools if use.request == request.id)
+        return not request.redacted or any(arguments.are_those_of(use.digest) for use in own)
 
     def undone(self) -> tuple[Stop | None, ToolResult | None]:
         """Returns the stop for a write that is not done, whatever the model says, and what it waits on."""
