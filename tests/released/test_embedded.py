@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from runfold import Ledger
-from runfold.workflows import ApprovalRequiredError, InDoubtError, ToolError
+from runfold.workflows import ApprovalRequiredError, InDoubtError, ToolError, tool
 from tests.released.support import PRICED, assert_same, command
 from tests.released.write import SHOP, enter, refund_tool, shown
 
@@ -88,6 +88,23 @@ def test_an_open_approval_holds_its_refund_until_it_is_granted(ledger):
     with ledger.run("refunds", run_id="needs-approval", **SHOP):
         refund("needs-approval", 25_000)
         refund("needs-approval", 25_000)
+    assert (sent, ledger.wait("needs-approval").state) == (["needs-approval"], "completed")
+
+
+def test_its_claims_and_approvals_outlast_a_new_optional_parameter(ledger):
+    sent = []
+
+    @tool("write", key="order", amount="cents", settle=0, postcondition=lambda operation, result: True)
+    def refund(order: str, cents: int, note: str = "") -> None:
+        sent.append(order)
+
+    ledger.approvals.grant(ledger.approvals.list()[0].id, actor="ann")
+    with ledger.run("refunds", run_id="needs-approval", **SHOP):
+        refund("needs-approval", 25_000)
+    with pytest.raises(ToolError, match="done earlier"), ledger.run("refunds", **SHOP):
+        refund("forgotten", 700)
+    with pytest.raises(InDoubtError), ledger.run("refunds", run_id="in-doubt", **SHOP):
+        refund("in-doubt", 700)
     assert (sent, ledger.wait("needs-approval").state) == (["needs-approval"], "completed")
 
 
