@@ -272,7 +272,11 @@ def _shared(queries: Queries, workflow: str | None, runs: Sequence[list[Outcome]
         faults = {f: _stable_at(queries, calls, cause, f.at) for f in chain(*runs) if f.cause == cause and f.at}
         bad = sum(any(each in faults for each in run) for run in runs)
         alike = {run_id for around in faults.values() for run_id, has_it in around.items() if has_it}
-        if not is_clearly_more(bad, ended, len(alike), len(set(chain(*faults.values())))):
+        # Only stable runs within the faults' span, or up to the nearest like them: earlier ones have met no outage.
+        first, last = (end(each.at for each in chain(*runs) if each.cause == cause and each.at) for end in (min, max))
+        _, edge = min(((max(first - at, at - last), at) for at, id, _ in calls if id in alike), default=(0, first))
+        beside = {id for at, id, _ in calls if min(first, edge) <= at <= max(last, edge)} & {*chain(*faults.values())}
+        if not is_clearly_more(bad, ended, len(alike & beside), len(beside)):
             yield from (fault for fault, around in faults.items() if any(around.values()))
 
 

@@ -215,6 +215,29 @@ def test_an_outage_of_both_sides_neither_stops_a_candidate_nor_vouches_for_it(tr
     assert canary.rollout.watcher.look() is None
 
 
+def test_the_stable_runs_from_before_a_long_outage_do_not_make_it_the_candidates(traffic):
+    canary = traffic(max_fault_percent=5)
+    with canary.on_stable():
+        for status in [503, *[None] * 20]:
+            canary.serve(status=status)
+    for _ in range(3):
+        for _ in range(3):
+            canary.serve(status=503)
+        with canary.on_stable():
+            canary.serve(status=503)
+    assert (len(canary.report().excused), canary.rollout.watcher.look()) == (9, None)
+
+
+def test_a_stable_failure_from_before_does_not_excuse_a_candidate_that_fails_beside_good_runs(traffic):
+    canary = traffic(max_fault_percent=5)
+    with canary.on_stable():
+        for status in [503, *[None] * 12]:
+            canary.serve(status=status)
+    for _ in range(4):
+        canary.serve(status=503)
+    assert canary.rollout.watcher.look().evidence["stop"]["bad"] == 4
+
+
 def test_one_such_error_on_the_stable_side_does_not_excuse_a_candidate_that_always_has_it(traffic):
     canary = traffic(max_fault_percent=5)
     with canary.on_stable():
