@@ -43,6 +43,7 @@ def _print_stage(status: "RolloutStatus", stage: "Stage") -> None:
     field("stage", listed(stage, status.percent and f"{status.percent:g}% of keys"))
     if (traffic := status.traffic) and status.bar:
         counts = f"{len(traffic.sound):,} sound, {len(traffic.faults):,} with a fault, {traffic.pending:,} pending"
+        counts += f", {len(traffic.carried):,} carried from earlier steps" if traffic.carried else ""
         counts += f", {traffic.idle:,} without a call to its model" if traffic.idle else ""
         counts += f", {len(traffic.excused):,} not its fault" if traffic.excused else ""
         bar = f"{status.bar.min_runs:,} must end, at most {status.bar.max_fault_percent:g}% with a fault"

@@ -68,8 +68,10 @@ function Causes({ label, causes, action }) {
   </div>`;
 }
 
-function Meters({ traffic: { sound, faults, pending, idle, scores }, bar }) {
-  const [bad, judged] = [Object.keys(faults).length, sound.length + Object.keys(faults).length];
+function Meters({ traffic: { sound, faults, carried, pending, idle, scores }, bar }) {
+  const [bad, own] = [Object.keys(faults).length, Object.keys(faults).filter((id) => !carried.includes(id)).length];
+  const judged = sound.length + own;
+  const worse = bad / (judged + carried.length) > own / (judged || 1) ? [bad, judged + carried.length] : [own, judged];
   const rate = (some, all, limit) => ({
     text: listed(all ? `${number(some)} of ${number(all)}` : "none yet", some > 0 && share(some / all)),
     part: some / all,
@@ -87,7 +89,7 @@ function Meters({ traffic: { sound, faults, pending, idle, scores }, bar }) {
   const left = listed(pending > 0 && `${number(pending)} not ended or not judged yet`, idle > 0 && `${number(idle)} that say nothing of the candidate`);
   return html`
     <${Meter} name="Runs judged" note="The step needs ${number(bar.min_runs)}." text=${number(judged)} part=${judged / bar.min_runs} shade=${judged >= bar.min_runs ? "good" : "brand"} />
-    <${Meter} name="With a fault" note="The bar allows ${bar.max_fault_percent}%." ...${rate(bad, judged, bar.max_fault_percent)} />
+    <${Meter} name="With a fault" note="The bar allows ${bar.max_fault_percent}%." ...${rate(...worse, bar.max_fault_percent)} />
     ${scores.map(score)}
     ${left && html`<small>Not counted: ${left}</small>`}
   `;

@@ -68,17 +68,21 @@ class Outcome(NamedTuple):
     basis: str = ""
     """What the id of a judge's score holds if it is of all that the candidate has said."""
 
+    def after(self, since: datetime | None) -> "Outcome":
+        return self._replace(kind="sound", why="", cause=None) if since and self.at and self.at < since else self
+
 
 _SOUND, _PENDING = Outcome("sound"), Outcome("pending")
 _BOTH_FAILED: Final = Outcome("excused", "the stable bundle failed too")
 
 
-def outcomes_of(runtime: Runtime, runs: Sequence[RunSummary], model: str) -> list[Outcome]:
-    """Returns each run's outcome. A run is read once for each of its revisions, and of its twin's."""
+def outcomes_of(runtime: Runtime, runs: Sequence[RunSummary], model: str, since: dict[str, datetime]) -> list[Outcome]:
+    """Returns each run's outcome, from its time in `since` on. It is read once for each revision, and its twin's."""
     with runtime.database.reading() as db:
         found = sa.select(_runs.run_id, _runs.revision).where(among(db, _runs.run_id, list(map(twin_of, runs))))
         twins = {row.run_id: row.revision for row in db.execute(found)}
     read = [_read(runtime, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
+    read = [[it.after(since.get(run.run_id)) for it in findings] for run, findings in zip(runs, read, strict=True)]
     shared = _shared(runtime.queries, runs[0].workflow, read) if runs else ()
     excused = {fault: fault._replace(kind="excused", why=_BOTH_FAILED.why) for fault in shared}
     weighed = ([excused.get(each, each) for each in findings] for findings in read)
@@ -238,7 +242,8 @@ def _failed(run: RunView, model: str, callers: Collection[str]) -> Outcome:
     if cause not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
         return Outcome("excused", "it failed before it called the model")
     behind = f" after {cause}" if run.reason == Reason.ENTRY_RAISED else ""
-    return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, bad[-1].started_at if bad else at)
+    at = max([it.started_at for it in bad] or [it.started_at for it in run.tools if it.standing and it.error] or [at])
+    return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, at)
 
 
 def _failed_over(run: RunView, since: Sequence[CallView]) -> Outcome:

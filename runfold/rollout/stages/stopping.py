@@ -56,14 +56,12 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
     if candidate is None or candidate.stage not in _WITH_USERS or candidate.version in state.stopped:
         return None
     rollout_log.runtime.refresh()
-    events = [each for each in state.history if each.version == candidate.version and not each.void]
+    events = (each for each in state.history if each.version == candidate.version and not each.void)
     since = [each for each in events if each.act in ("start", "revive")][-1].at
     if gate := _breached_gate(rollout_log, candidate.version, since):
         return Stop(rule="gate", name=gate)
-    began = max(place for place, each in enumerate(events) if each.stage == Stage.READ_ONLY)
     limit = min(10 * first_runs(allowed := candidate.bar.max_fault_percent), _MOST_RUNS)
-    latest = judged_runs(rollout_log, candidate, [each.id for each in events[began:]], limit)
-    runs = [each for each in reversed(latest) if each.run.started_at >= since]
+    runs = judged_runs(rollout_log, candidate, since, limit)[::-1]
     runs, are_first = [each for each in runs if not is_shadow(each.run)], len(runs) < limit
     faults = [each.outcome for each in runs if each.outcome.kind == "fault"]
     if any(each.cause == Reason.HOSTED_POLICY for each in faults):

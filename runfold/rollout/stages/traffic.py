@@ -12,7 +12,8 @@ from runfold.ops.lag import lag
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import pins
 from runfold.projections.store.database import among
-from runfold.projections.views.conditions import Conditions
+from runfold.projections.times import in_utc
+from runfold.projections.views.conditions import Conditions, within
 from runfold.projections.views.filters import RunFilter
 from runfold.projections.views.models import RunSummary, View
 from runfold.projections.views.queries import rows_of
@@ -33,6 +34,7 @@ _MOST_NAMED: Final = 5
 _MOST_UNSCORED_PERCENT: Final = 10
 _SLACK: Final = timedelta(hours=1)
 """Clocks differ, and an application learns of a change a moment late."""
+_runs = tables.runs.c
 _Actors = Collection[str]
 """The judges' current versions, which alone vouch for a run. Failing them, the last version to score it decides."""
 
@@ -69,22 +71,28 @@ class TrafficReport(View):
     """What stops a rollout however rare it is."""
     excused: dict[str, str] = {}
     """What went wrong in the runs that count neither for the candidate nor against it, by run id."""
+    carried: list[str] = []
+    """Judged runs of earlier steps that went on in this one. They can count against it, and are never in `sound`."""
     scores: list[ScoreCount] = []
     """One for each score of the bar that this stage's runs can get."""
     warnings: list[str] = []
     """That no watcher is alive, or that none runs the judges."""
 
     def objections(self, bar: TrafficCriteria) -> list[str]:
-        found, judged = list(self.alarms), len(self.sound) + len(self.faults)
-        if len(self.faults) * 100 > bar.max_fault_percent * judged:
+        found, judged = list(self.alarms), len(self.sound) + (own := len(self.faults.keys() - self.carried))
+        bad, runs = max((own, judged), (len(self.faults), judged + len(self.carried)), key=_share)
+        if bad * 100 > bar.max_fault_percent * runs:
             named = "; ".join(f"{run_id}: {fault}" for run_id, fault in list(self.faults.items())[:_MOST_NAMED])
-            over = f"over the {bar.max_fault_percent:g}% allowed"
-            found.append(f"{len(self.faults):,} of {judged:,} runs had a fault, {over}. {named}.")
+            found.append(f"{bad:,} of {runs:,} runs had a fault, over the {bar.max_fault_percent:g}% allowed. {named}.")
         if judged < bar.min_runs:
             idle = f" {self.idle:,} more never called the candidate's model." if self.idle else ""
             found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have been judged.{idle}")
         bars = {each.name: each for each in bar.scores}
         return found + [each for count in self.scores for each in count.objections(bars[count.name])]
+
+
+def _share(counts: tuple[int, int]) -> float:
+    return counts[0] / max(counts[1], 1)
 
 
 class JudgedRun(NamedTuple):
@@ -120,20 +128,34 @@ def runs_in(step: Step, workflow: str, tenant: str | None = None) -> RunFilter:
 
 
 def judged_runs(
-    log: RolloutLog, candidate: Candidate, steps: Sequence[str] = (), limit: int = LATEST_RUNS, actors: _Actors = ()
+    log: RolloutLog, candidate: Candidate, since: datetime | None = None, limit: int = LATEST_RUNS, actors: _Actors = ()
 ) -> list[JudgedRun]:
-    """Returns the latest runs of these steps, or else of the candidate's own, the latest to start first."""
-    queries, state, runs = log.runtime.queries, log.cached(), list[RunSummary]()
-    for id in reversed(steps or [candidate.step]):
-        if id in state.steps and len(runs) < limit:
-            runs += queries.runs(limit=limit - len(runs), **runs_in(state.steps[id], log.workflow))
-    bars, given, ids = candidate.bar.scores, defaultdict(list), [run.run_id for run in runs]
+    """Returns the latest runs of the candidate's step, or of its steps with users `since` then, the latest first.
+
+    After them come the earlier runs that have called it in the same period, without what went wrong before.
+    """
+    queries, state, runs, calls = log.runtime.queries, log.cached(), list[RunSummary](), tables.calls.c
+    steps = {id: each for id, each in state.steps.items() if each.candidate.version == candidate.version}
+    if (own := steps.get(candidate.step)) is None:
+        return []
+    for step in reversed(steps.values()):
+        if len(runs) < limit and (step is own or (since and step.candidate.stage != Stage.SHADOW)):
+            page = queries.runs(limit=limit - len(runs), **runs_in(step, log.workflow))
+            runs += [run for run in page if not since or run.started_at >= since]
+    began, ids = runs[-1].started_at if len(runs) == limit else since or own.since, [run.run_id for run in runs]
+    model, bars, given = log.bundle(state, candidate.version).target.model, candidate.bar.scores, defaultdict(list)
+    asked = calls.workflow == log.workflow, calls.requested_model.endswith(model.rpartition("/")[2], autoescape=True)
+    active = sa.select(calls.run_id).where(*asked, *within(calls.started_at, began, own.until))
+    earlier = sa.select(tables.runs).where(_runs.run_id.in_(active), _runs.labels[STEP_LABEL].as_string().in_(steps))
     with queries.database.reading() as db:
-        scores = sa.select(tables.scores).where(among(db, tables.scores.c.run_id, ids))
+        rows = rows_of(db, earlier.where(~among(db, _runs.run_id, ids)).order_by(_runs.started_at.desc()).limit(limit))
+        runs, carried = [*runs, *map(RunSummary.model_validate, rows)], {row["run_id"]: began for row in rows}
+        scores = sa.select(tables.scores).where(among(db, tables.scores.c.run_id, [*ids, *carried]))
         for row in db.execute(scores.order_by(tables.scores.c.scored_at.desc())) if bars else ():
-            if row.source != ScoreSource.SCRIPTED or log.scripted:
+            is_earlier = row.run_id in carried and in_utc(row.scored_at) < began
+            if not is_earlier and (row.source != ScoreSource.SCRIPTED or log.scripted):
                 given[row.run_id].append(row)
-    outcomes = zip(runs, outcomes_of(log.runtime, runs, log.bundle(state, candidate.version).target.model), strict=True)
+    outcomes = zip(runs, outcomes_of(log.runtime, runs, model, carried), strict=True)
     return [_with_scores(run, outcome, bars, given[run.run_id], actors) for run, outcome in outcomes]
 
 
@@ -167,15 +189,18 @@ def _with_scores(
 def traffic_of(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[JudgedRun] | None = None) -> TrafficReport:
     runs = judged_runs(rollout_log, candidate) if runs is None else runs
     of_kind, counts = defaultdict[str, dict[str, str]](dict), []
+    own = {each.run.run_id for each in runs if each.run.labels[STEP_LABEL] == candidate.step}
     for each in runs:
         of_kind[each.outcome.kind][each.run.run_id] = each.outcome.why
     are_shadows = all(is_shadow(each.run) for each in runs) if runs else candidate.stage == Stage.SHADOW
     for bar in (each for each in candidate.bar.scores if each.applies(to_shadow=are_shadows)):
-        fails = [each.marks[bar.name][1] for each in runs if bar.name in each.marks]
+        fails = {each.run.run_id: each.marks[bar.name][1] for each in runs if bar.name in each.marks}
+        below, scored = max(((sum(fails[id] for id in ids), len(ids)) for ids in (own & {*fails}, fails)), key=_share)
         errors = Counter(each.errors[bar.name] for each in runs if bar.name in each.errors)
-        counts.append(ScoreCount(name=bar.name, judge=bar.judge, scored=len(fails), below=sum(fails), errors=errors))
+        counts.append(ScoreCount(name=bar.name, judge=bar.judge, scored=scored, below=below, errors=errors))
     return TrafficReport(
-        sound=list(of_kind["sound"]),
+        sound=[id for id in of_kind["sound"] if id in own],
+        carried=[id for id in (*of_kind["sound"], *of_kind["fault"]) if id not in own],
         faults=of_kind["fault"],
         excused=of_kind["excused"],
         pending=len(of_kind["pending"]),
@@ -203,14 +228,16 @@ def _stuck(rollout_log: RolloutLog, runs: Sequence[JudgedRun]) -> list[str]:
 
 def _alarms(runtime: Runtime, scope: str) -> list[str]:
     """Returns the alarms among all the bundle's runs and their children, so that a new step drops none."""
-    runs = tables.runs.c
-    ours = sa.select(runs.run_id).where(runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope)))
-    ours, is_at_rest = ours.order_by(runs.run_id).limit(_MOST_NAMED), runs.reason.is_distinct_from(Reason.TOOL_RUNNING)
+    ours = sa.select(_runs.run_id).where(_runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope)))
+    ours, is_at_rest = (
+        ours.order_by(_runs.run_id).limit(_MOST_NAMED),
+        _runs.reason.is_distinct_from(Reason.TOOL_RUNNING),
+    )
     troubles = {
-        "has a write in doubt. Resume it, or see: runfold operations": (runs.in_doubt > 0) & is_at_rest,
-        "has a write that is not confirmed. See: runfold operations": runs.reason == Reason.EFFECT_UNCONFIRMED,
-        "has a write with more than one effect. See: runfold operations": runs.reason == Reason.EFFECT_DUPLICATED,
-        "met an unknown event. See: runfold quarantine list": runs.quarantined > 0,
+        "has a write in doubt. Resume it, or see: runfold operations": (_runs.in_doubt > 0) & is_at_rest,
+        "has a write that is not confirmed. See: runfold operations": _runs.reason == Reason.EFFECT_UNCONFIRMED,
+        "has a write with more than one effect. See: runfold operations": _runs.reason == Reason.EFFECT_DUPLICATED,
+        "met an unknown event. See: runfold quarantine list": _runs.quarantined > 0,
     }
     with runtime.database.transaction() as db:
         return [f"The run {id} {what}" for what, has_it in troubles.items() for id in db.scalars(ours.where(has_it))]
@@ -227,7 +254,7 @@ class Sides(View):
 
 def sides_of(rollout_log: RolloutLog, step: Step, tenant: str | None = None) -> Sides:
     """Returns both sides' figures, as far as the runs are folded."""
-    runtime, state, runs = rollout_log.runtime, rollout_log.cached(), tables.runs.c
+    runtime, state = rollout_log.runtime, rollout_log.cached()
     page = runtime.queries.page(limit=LATEST_RUNS, **(wanted := runs_in(step, rollout_log.workflow, tenant)))
     since, theirs = page.items[-1].started_at if page.next else step.since, list(map(twin_of, page.items))
     old, new = (rollout_log.bundle(state, each).target.model for each in (step.stable_version, step.candidate.version))
@@ -235,9 +262,9 @@ def sides_of(rollout_log: RolloutLog, step: Step, tenant: str | None = None) -> 
         if step.candidate.stage != Stage.SHADOW:
             wanted |= {"labels": {ROLE_LABEL: "stable"}, "since": since, "until": step.until}
             # Only its pin tells a rehearsal's run from a real one.
-            is_pinned = sa.exists().where(pins.c.run_id == runs.run_id, pins.c.scope.startswith(rollout_log.scope("")))
-            query = sa.select(runs.run_id, runs.started_at).where(*Conditions(wanted).of_runs(db), is_pinned)
-            rows = rows_of(db, query.order_by(runs.started_at.desc()).limit(MAX_STABLE_RUNS))
+            is_pinned = sa.exists().where(pins.c.run_id == _runs.run_id, pins.c.scope.startswith(rollout_log.scope("")))
+            query = sa.select(_runs.run_id, _runs.started_at).where(*Conditions(wanted).of_runs(db), is_pinned)
+            rows = rows_of(db, query.order_by(_runs.started_at.desc()).limit(MAX_STABLE_RUNS))
             since = rows[-1]["started_at"] if len(rows) == MAX_STABLE_RUNS else since
             theirs = [row["run_id"] for row in rows]
         ours = [run.run_id for run in page.items if since == step.since or run.started_at >= since]

@@ -174,12 +174,13 @@ class Watcher:
         return loaded
 
     def judge(self) -> int:
-        """Has the manifest's judges score the step's latest runs that they have not, and returns how many it tried."""
+        """Has the manifest's judges score the latest runs that they have not, and returns how many it tried."""
         candidate = self._candidate()
         if not (candidate and (loaded := self._judges_for(candidate.bar)) and self._holds("judge")):
             return 0
         self._runtime.refresh()
-        (manifest, judges), runs = loaded, [r.run for r in judged_runs(self._log, candidate) if r.is_to_be_scored]
+        (manifest, judges), ever = loaded, self._log.cached().history[0].at
+        runs = [each.run for each in judged_runs(self._log, candidate, ever) if each.is_to_be_scored]
         ended = {(run.run_id, run.call_count): run for run in runs if run.state not in WORKING}
         self._judge_at = due_at = {key: self._judge_at.get(key, 0) for key in ended}
         waiting = reversed(due := [key for key in ended if due_at[key] <= time.monotonic()][:_BATCH])

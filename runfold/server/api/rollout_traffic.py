@@ -16,7 +16,7 @@ from runfold.projections.views.pagination import Page
 from runfold.projections.views.sides import is_among
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import Step
-from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, TrafficReport, runs_in, sides_of, traffic_of
+from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, TrafficReport, judged_runs, runs_in, sides_of, traffic_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.names import TWIN_LABEL
 from runfold.server.api.dependencies import Cursor, Name, RefreshedRuntime, Tenant, json_of
@@ -102,6 +102,7 @@ def list_pairs(
         {run_id: cause for cause, run_ids in each.items() for run_id in run_ids}
         for each in (figures.faults, figures.excused)
     )
+    ids = list(dict.fromkeys([*ids, *fault_of]))  # A run of an earlier step can have a fault in this one.
     ids = _by_score(runtime, ids, lowest) if lowest else ids
     if cursor is not None:
         ids = ids[ids.index(cursor) + 1 :] if cursor in ids else []
@@ -121,9 +122,8 @@ def list_pairs(
 def _figures_of(log: RolloutLog, step: Step, tenant: str | None) -> Figures:
     runtime = log.runtime
     runtime.refresh()
-    traffic = traffic_of(log, step.candidate)
-    wanted = runs_in(step, log.workflow, tenant)
-    own = tenant and {run.run_id for run in runtime.queries.runs(limit=LATEST_RUNS, **wanted)}
+    traffic = traffic_of(log, step.candidate, runs := judged_runs(log, step.candidate))
+    own = tenant and {each.run.run_id for each in runs if each.run.tenant == tenant}
 
     def by_cause(causes: Mapping[str, str]) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
