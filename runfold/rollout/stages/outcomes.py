@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import json
 import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
@@ -12,14 +13,16 @@ from typing import Any, Final, Literal, NamedTuple
 import sqlalchemy as sa
 
 from runfold.projections.store import tables
+from runfold.projections.store.authority_tables import attempts, operations
 from runfold.projections.store.database import among
 from runfold.projections.times import in_utc
-from runfold.projections.views.models import CallView, RunSummary, RunView
+from runfold.projections.views.models import CallView, RunSummary, RunView, ToolUseView
 from runfold.projections.views.queries import Queries
 from runfold.projections.views.sides import is_among
 from runfold.rollout.judges import as_the_candidate_left_it, basis_of
 from runfold.rollout.stages.agreement import Writes, disagreement, unmatched_write
 from runfold.rollout.stages.assignment import ATTACHED_LABEL, FAULT_LABEL
+from runfold.rollout.stages.drift import TOOLS_LABEL
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Access, Reason, State, ToolStatus
 from runfold.schemas.names import TWIN_LABEL
@@ -38,6 +41,7 @@ _NO_MODELS_DOING: Final = {
         "ClientDisconnect ClientDisconnected WebSocketDisconnect ConnectionClosedOK ConnectionClosedError",
         "its process ended": "expired writer_died KeyboardInterrupt SystemExit Terminated LedgerClosedError",
         "nobody approved its write": "approval_denied approval_expired own_approval",
+        "the application's tools changed": "new_tools",
         "it was stopped": "blocked BundleStoppedError LeaseLostError",
         "the ledger or a system of record did not answer": "unavailable DatabaseError LogError",
     }.items()
@@ -107,6 +111,8 @@ def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> list
         callers = tuple(id for id, its in db.execute(asked.where(_calls.run_id.in_(family))) if is_among(its, model))
     if (run := queries.view(run_id)) is None:
         return [_PENDING]
+    if len(set(run.labels.get(TOOLS_LABEL, "").split("-"))) > 1:
+        run = run.model_copy(update={"tools": [_beside_new_tools(queries, run, use) for use in run.tools]})
     own = as_the_candidate_left_it(runtime, run) if MOVED_LABEL in run.labels else run
     twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
     ending = _by_labels(run, own) or _by_ending(run, twin, model, callers)
@@ -119,6 +125,22 @@ def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> list
     found, basis = [_BOTH_FAILED if each.cause in theirs else each for each in found], basis_of(own)
     has_spoken = any(call.text and is_among(call.requested_model, model) for call in own.calls)
     return [each._replace(callers=callers, has_spoken=has_spoken, basis=basis) for each in found]
+
+
+def _beside_new_tools(queries: Queries, run: RunView, use: ToolUseView) -> ToolUseView:
+    """Recodes a refusal that the model did not earn: it asked for what the tool took, or sent, before it changed."""
+    if use.error is None or use.error.code not in ("conflict", "invalid_arguments", "unknown_tool"):
+        return use
+    is_excused = any(each.approval_id and each.request == use.request for each in run.tools if use.request)
+    if use.error.code == "conflict":
+        sent = sa.select(attempts.c.amount, operations.c.arguments).where(operations.c.id == attempts.c.operation_id)
+        sent = sent.where(operations.c.id == use.operation_id, operations.c.attempt == attempts.c.number)
+        with queries.database.reading() as db:
+            amount, text = db.execute(sent).first() or (0, None)
+        asked = next((it for call in run.calls for it in call.tool_requests if it.id == use.request), use).arguments
+        earlier = json.loads(text) if text and isinstance(asked, dict) else {}
+        is_excused = amount in (0, use.asked_amount) and all(asked.get(name, it) == it for name, it in earlier.items())
+    return use.model_copy(update={"error": use.error.model_copy(update={"code": "new_tools"})}) if is_excused else use
 
 
 def _by_labels(run: RunView, own: RunView) -> Outcome | None:
