@@ -9,7 +9,7 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Final, Literal
 
 import sqlalchemy as sa
@@ -27,6 +27,7 @@ from runfold.workflows.authority.store import Phase
 FAULT_ERROR: Final = 0.047
 SCORE_ERROR: Final = 0.003
 """The chances to stop a sound candidate: for its faults, and for all the scores with an allowance of their own."""
+UNJUDGED_RUNS, UNJUDGED_MINUTES = 10, 5
 
 _EARLY_SHARE: Final = 45 / 47
 _HORIZONS: Final = 100
@@ -38,7 +39,7 @@ _MOST_RUNS: Final = 10_000
 class Stop(View):
     """The evidence of an automatic rollback. It names no run, since the control log forgets nothing."""
 
-    rule: Literal["faults", "score", "gate"]
+    rule: Literal["faults", "score", "gate", "unjudged"]
     name: str | None = None
     """Of the score or the gate. Of faults, what most of them were."""
     bad: int | None = None
@@ -47,6 +48,8 @@ class Stop(View):
     def __str__(self) -> str:
         if self.rule == "gate":
             return f"A run breached the hard gate {self.name}."
+        if self.rule == "unjudged":
+            return f"The judge {self.name} has scored no run for {UNJUDGED_MINUTES} minutes, and {self.runs:,} wait."
         what = f"fail {self.name}" if self.rule == "score" else f"had a fault, most often that {self.name}"
         return f"{self.bad:,} of {self.runs:,} runs {what}."
 
@@ -78,6 +81,12 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
         are_bad, allowed = [mark is not None and mark[1] for mark in marks], bar.max_below_percent or 0
         if found := breach(are_bad, allowed, SCORE_ERROR / len(allowances), are_first=are_first):
             return Stop(rule="score", name=bar.title, bad=found[0], runs=found[1])
+    long_ago = datetime.now(UTC) - timedelta(minutes=UNJUDGED_MINUTES)
+    due = [each.run.updated_at for each in runs if each.is_to_be_scored and each.outcome.has_spoken]
+    for name in (bar.name for bar in candidate.bar.scores if bar.judge and not bar.pair and state.is_on):
+        heard = max([state.history[-1].at, *(each.marks[name][0] for each in runs if name in each.marks)])
+        if (waiting := sum(heard < at < long_ago for at in due)) >= UNJUDGED_RUNS:
+            return Stop(rule="unjudged", name=name, runs=waiting)
     return None
 
 

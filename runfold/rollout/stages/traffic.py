@@ -177,7 +177,7 @@ def _with_scores(
         passes = all(each.category in bar.passing if each.value is None else each.value >= bar.at_least for each in its)
         is_old = bar.judge and not any(outcome.basis in each.score_id for each in current)  # A chat may have gone on.
         if its and not (passes and is_old):
-            marks[bar.name] = min(each.scored_at for each in its), not passes
+            marks[bar.name] = in_utc(min(each.scored_at for each in its)), not passes
             if not passes and bar.max_below_percent is None and outcome.kind != "fault":
                 outcome = outcome._replace(kind="fault", why=f"it fails {bar.title}")
         elif bar.judge and is_to_be_scored and not (error == "no_answer" and (bar.pair or has_moved)):

@@ -134,6 +134,10 @@ class Watcher:
             return None
         evidence, version = {"stop": stop.model_dump(exclude_none=True)}, state.the_candidate.version
         with contextlib.suppress(RolloutError):  # Somebody acted first.
+            if stop.rule == "unjudged":  # Nothing is known against the candidate, so it keeps its stage.
+                event = self._log.append(self._log.change(state, "flag_off"), "runfold", str(stop))
+                logger.warning("The flag of %s is turned off. %s", event.workflow, stop)
+                return event
             change = self._log.change(state, "roll_back", version=version, evidence=evidence)
             event = self._log.append(change, "runfold", str(stop))
             logger.warning("The bundle %s of %s is rolled back. %s", state.name_of(version), event.workflow, stop)

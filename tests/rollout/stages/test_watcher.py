@@ -17,7 +17,7 @@ from runfold.cli import app
 from runfold.consumers.inline import folding
 from runfold.consumers.notifications import notifier
 from runfold.rollout import Rollout, RolloutError
-from runfold.rollout.stages import admin, watcher
+from runfold.rollout.stages import admin, stopping, watcher
 from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.watcher import is_watched
 from runfold.testing import HttpError, Reply, ToolCall, WebSearch
@@ -331,6 +331,22 @@ def test_in_a_rolling_deploy_either_version_stops_a_candidate(judged, ledger, fo
     say("e", "Hi.")
     assert (not_yet_replaced.judge(), rollout.status().traffic.pending) == (5, 1)
     assert rollout.watcher.look().evidence["stop"]["bad"] == 4
+
+
+def test_a_candidate_that_no_judge_scores_gets_no_new_runs_until_the_flag_is_on_again(judged, folder, monkeypatch):
+    monkeypatch.setattr(stopping, "UNJUDGED_RUNS", 2)
+    rollout, say = judged("canary")
+    for run_id in "ab":
+        say(run_id, "Hi.")
+    assert rollout.watcher.look() is None
+    monkeypatch.setattr(stopping, "UNJUDGED_MINUTES", 0)
+    assert (rollout.watcher.look().act, rollout.watcher.look()) == ("flag_off", None)
+    assert (rollout.status().flag, rollout.status().stage) == (False, "canary")
+    rollout.flag(True, **BY)
+    assert rollout.watcher.look() is None
+    for run_id in "cd":
+        say(run_id, "Hi.")
+    assert (rollout.watcher.judge(), rollout.watcher.look()) == (4, None)
 
 
 def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
