@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from runfold import Ledger
-from runfold.rollout import Manifest
 from runfold.rollout.stages.state import ScoreBar
 from runfold.testing import HttpError, Reply, ScriptedProvider, Usage
 from runfold.workflows import converse
@@ -63,7 +62,7 @@ class World:
         manifest = manifest.replace("old-model", STABLE_MODEL).replace("new-model", CANDIDATE_MODEL)
         (folder / "manifest.toml").write_text(manifest + JUDGES)
         (folder / "judges.py").write_text("def polite(run):\n    return 'idiot' not in run.answer\n")
-        polite = ScoreBar(name="polite", judge="function", actor=Manifest.load(folder).judges["polite"].actor)
+        polite = ScoreBar(name="polite", judge="function")
         self.rollout = put_at(ledger, folder, "shadow", scores=[polite], **{"max_fault_percent": 5} | bar).attach()
         self._openai = Sdks(ledger, provider.url).openai
 

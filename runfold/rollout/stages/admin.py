@@ -342,8 +342,7 @@ def _bars(manifest: Manifest, *scores: ScoreBar) -> tuple[ScoreBar, ...]:
         if judge.required or name in bars:
             limits = judge.model_dump(include={"name", "at_least", "max_below_percent", "pair"})
             limits |= bars[name].model_dump(exclude_unset=True, exclude={"pair"}) if name in bars else {}
-            kind = "function" if judge.function else "model"
-            bars[name] = ScoreBar.model_validate(limits | {"judge": kind, "actor": judge.actor})
+            bars[name] = ScoreBar.model_validate(limits | {"judge": "function" if judge.function else "model"})
     return tuple(bars.values())
 
 

@@ -72,8 +72,6 @@ class ScoreBar(View):
     """How many of each step's runs must have it."""
     judge: Literal["function", "model"] | None = None
     """The kind of the manifest's judge that gives it. Then no run is sound without it."""
-    actor: str | None = None
-    """That judge and the version that it had at the start, as its scores name them."""
     pair: bool = False
     """Whether that judge compares two runs, and so scores only shadows."""
 

@@ -279,7 +279,7 @@ def test_an_attached_run_that_moved_is_judged_by_what_the_candidate_did(at, ledg
 
 
 def test_a_models_judgement_is_named_as_such_and_outlasts_a_move(traffic, ledger):
-    canary = traffic(scores=(ScoreBar(name="polite", judge="model", actor="gpt@1"),))
+    canary = traffic(scores=(ScoreBar(name="polite", judge="model"),))
     for run_id, actor in (("t", "gpt@1"), ("older", "gpt@0")):
         canary.serve(run_id, labels={"rollout.moved": "stopped"} if run_id == "t" else {})
         give_score(ledger._runtime, run_id, draft_of("polite", 0.0, None, actor, ScoreSource.MODEL))

@@ -33,7 +33,7 @@ def test_rude_shadows_fail_a_rubric_whose_calls_are_no_traffic(ledger, folder, p
         file.write(JUDGES)
     manifest, provider.responder = Manifest.load(folder), respond
     bars = [
-        ScoreBar(judge="model", actor=it.actor, **it.model_dump(include={"name", "pair", "max_below_percent"}))
+        ScoreBar(judge="model", **it.model_dump(include={"name", "pair", "max_below_percent"}))
         for it in manifest.judges.values()
     ]
     rollout = put_at(ledger, folder, "shadow", scores=bars)

@@ -16,7 +16,7 @@ from runfold import Ledger
 from runfold.cli import app
 from runfold.consumers.inline import folding
 from runfold.consumers.notifications import notifier
-from runfold.rollout import Rollout, RolloutError
+from runfold.rollout import Manifest, Rollout, RolloutError
 from runfold.rollout.stages import admin, stopping, watcher
 from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.watcher import is_watched
@@ -223,7 +223,7 @@ def test_rude_shadows_are_pending_and_then_faults_and_only_block(judged, ledger,
         **dict.fromkeys("defg", "Idiot, idiot."),
     }.items():
         say(run_id, answer)
-    ledger.score("b~shadow", "polite", 1, actor=rollout.status().bar.scores[1].actor)
+    ledger.score("b~shadow", "polite", 1, actor=Manifest.load(folder).judges["polite"].actor)
     assert (rollout.status().traffic.pending, rollout.watcher.judge(), rollout.watcher.judge()) == (7, 7, 0)
 
     status = rollout.status()
