@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable
-from typing import Any, Final, Literal, Self, get_args
+from typing import Any, Final, Literal, Self, cast, get_args
 
 from runfold.log.records import LogError
 from runfold.producers.recording.clock import current_clock
@@ -19,7 +19,7 @@ from runfold.rollout.stages.drift import ORIGIN_LABEL, Drift, Tools
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import BundleStoppedError, RolloutError, RolloutState, Stage
 from runfold.schemas.names import TWIN_LABEL
-from runfold.util.config_files import FileError
+from runfold.util.config_files import FileError, digest
 from runfold.workflows.authority.pins import MOVED_LABEL, ROLE_LABEL, Pin, is_blocked, pin_of, pinned, twin_id
 
 RunRole = Literal["stable", "shadow", "read_only", "canary"]
@@ -89,6 +89,13 @@ def candidate_assignment(state: RolloutState, key: str) -> Assignment | None:
     return Assignment(version=candidate.version, role=role, capabilities=candidate.capabilities, step=candidate.step)
 
 
+def _labelled(labels: dict[str, str]) -> Assignment:
+    """Returns the assignment that a run began with."""
+    named = {"version": labels.get(ORIGIN_LABEL) or labels["bundle.version"], "role": labels[ROLE_LABEL]}
+    capabilities = labels.get(_CAPABILITIES_LABEL, "").replace(",", " ").split()
+    return Assignment.model_validate(named | {"step": labels.get(STEP_LABEL), "capabilities": capabilities})
+
+
 class Assigner:
     """Assigns runs to bundles from what it has read of the log, and pins them there, which waits for the database."""
 
@@ -145,7 +152,14 @@ class Assigner:
         return self.stop_reason(run_id, held) is not None
 
     def held(self, run_id: str) -> Assignment | None:
-        return self.assignment_in(pin_of(self._runtime.tool_context, run_id))
+        """Returns the run's assignment. A restored database may lack its pin, which its labels then give back."""
+        held = self.assignment_in(pin_of(self._runtime.tool_context, run_id))
+        run = None if held else self._runtime.queries.summary(run_id)
+        if run is None or run.labels.get(STEP_LABEL) not in self.log.cached().steps:
+            return held
+        held = _labelled(run.labels).but(attached=digest(run_id) if ATTACHED_LABEL in run.labels else None)
+        cause = cast(MoveCause | None, held.attached and run.labels.get(MOVED_LABEL))
+        return self.move(run_id, held, cause) if cause else self.pin(run_id, held) or held
 
     def assign(self, run_id: str, wanted: Assignment | None, attached: str | None = None) -> Assignment:
         """Pins a run to the wanted bundle, or else to the stable one. Returns the assignment that holds."""
@@ -201,9 +215,7 @@ class _RecordedRun(View):
 
     @property
     def assignment(self) -> Assignment:
-        labels, capabilities = self.labels, self.labels.get(_CAPABILITIES_LABEL, "").replace(",", " ").split()
-        named = {"version": labels.get(ORIGIN_LABEL) or labels["bundle.version"], "role": labels[ROLE_LABEL]}
-        return Assignment.model_validate(named | {"step": labels.get(STEP_LABEL), "capabilities": capabilities})
+        return _labelled(self.labels)
 
 
 class PlaybackAssigner(Assigner):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from runfold import Ledger
+from runfold.projections.store.authority_tables import pins
 from runfold.rollout import Rollout, RolloutError
 from runfold.rollout.stages import shadows
 from runfold.rollout.stages.assignment import candidate_assignment
@@ -190,6 +191,17 @@ def test_a_run_that_began_before_the_rollout_stays_with_the_stable_bundle(at, le
     ledger.approvals.grant(ledger.approvals.list()[0].id, actor="bob")
     served = at("read_only").serve(lambda session: refund("1", 9000), run_id="t", tools=[refund], **AGENT)
     assert (served.run_id, served.role, shop.sends) == ("t", "stable", 1)
+
+
+def test_a_run_of_a_killed_bundle_cannot_go_on_though_its_pin_is_lost(at, ledger, refund):
+    rollout = at("canary")
+    rollout.serve(lambda session: None, run_id="t", tools=[refund])
+    rollout.kill("new", **BY)
+    ledger.wait("t")
+    with ledger._runtime.database.transaction(writes=True) as db:
+        db.execute(pins.delete())
+    with pytest.raises(RolloutError, match="cannot go on"):
+        rollout.serve(lambda session: None, run_id="t", tools=[refund])
 
 
 def test_a_child_run_names_the_bundle_too(at, ledger, refund):

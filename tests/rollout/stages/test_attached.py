@@ -8,6 +8,7 @@ from openai.types.chat import ChatCompletionMessage
 
 from runfold import Ledger
 from runfold.log.records import LogError
+from runfold.projections.store.authority_tables import pins
 from runfold.projections.store.database import DatabaseError
 from runfold.replay.playback import Playback
 from runfold.rollout import BundleStoppedError, Clients, Rollout, RolloutError
@@ -179,6 +180,28 @@ def test_a_kill_between_a_grant_and_the_resume_loses_no_approval(chat_at, ledger
     assert (provider.requests[-1].body.count(RULES.encode()), b"rude" in provider.requests[-1].body) == (1, False)
     assert (ledger.wait("t").state, labels_of(ledger)) == ("completed", ("canary", "stopped", None))
     assert (shop.sends, len({use.approval_id for use in ledger.wait("t").tools})) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("stage", "is_stopped", "heard", "labels"),
+    [
+        ("canary", False, "new new new", ("canary", None, None)),
+        ("canary", True, "new new old", ("canary", "stopped", None)),
+        ("read_only", False, "new old old old", ("read_only", "write", None)),
+    ],
+)
+def test_a_run_whose_pin_is_lost_keeps_its_side(chat_at, ledger, provider, shop, stage, is_stopped, heard, labels):
+    chat = chat_at(stage)
+    chat.say("Refund 900")
+    if is_stopped:
+        chat.rollout.roll_back("new", **BY)
+    with ledger._runtime.database.transaction(writes=True) as db:
+        db.execute(pins.delete())
+
+    chat.say("Hello")
+
+    assert (" ".join(models(provider)), labels_of(ledger), shop.sends) == (heard, labels, 1)
+    assert ledger.wait("t").labels["bundle"] == "new"
 
 
 def test_a_handler_goes_on_after_a_rollback_with_the_approval_that_was_open(
