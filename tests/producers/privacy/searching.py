@@ -58,8 +58,10 @@ def tables(url):
 
 def files(folder):
     """Only while no connection of this process is open, since closing a file would drop its locks."""
-    for path in sorted(folder.iterdir()):
-        yield f"file {path.name}", [path.read_bytes()]
+    # SQLite's last connection moves a database's -wal file into it and deletes that, so it is read first.
+    for path in sorted(folder.iterdir(), reverse=True):
+        with contextlib.suppress(FileNotFoundError):
+            yield f"file {path.name}", [path.read_bytes()]
         if path.suffix == ".db":
             yield from tables(f"sqlite:///{path}")
 
