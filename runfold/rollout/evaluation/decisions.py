@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
@@ -17,7 +17,7 @@ from runfold.projections.store import tables
 from runfold.projections.store.removal_tables import pruned
 from runfold.projections.times import to_datetime
 from runfold.projections.views.models import View
-from runfold.rollout.bundles import LAYERS, Bundle
+from runfold.rollout.bundles import LAYERS, Bundle, schemas_of, tool_changes
 from runfold.rollout.evaluation import results
 from runfold.rollout.evaluation.results import EvaluatedJudge, Evaluation, EvaluationError
 from runfold.rollout.manifest import Manifest, checked_url
@@ -36,6 +36,7 @@ DECISION: Final = "decision"
 _TRIGGERS: Final = ("model_snapshot", "quarantined_event_type", "tool_schema", "policy", "retention")
 _TRIGGER: Final = "evaluation_trigger"
 _EXAMPLES: Final = 20
+_Tools = Iterable[Callable[..., Any]]
 ShortText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 LongText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 
@@ -214,8 +215,10 @@ def decision_for(ledger: Ledger, workflow: str, version: str, *, scripted: bool)
     return found[0] if found and found[0].outcome == "approve" else None
 
 
-def outdated(ledger: Ledger, manifest: Manifest | None, bundle: Bundle, evaluation: Evaluation) -> list[str]:
-    """Returns why the verdict is historical, or nothing.
+def outdated(
+    ledger: Ledger, manifest: Manifest | None, bundle: Bundle, evaluation: Evaluation, *, tools: _Tools | None = None
+) -> list[str]:
+    """Returns why the verdict is historical, or nothing. Give the application's `tools` to have those checked too.
 
     Without the manifest it gives only what the ledger can tell, and so nothing of the folder or the policy.
     """
@@ -228,6 +231,8 @@ def outdated(ledger: Ledger, manifest: Manifest | None, bundle: Bundle, evaluati
         found.append(f"The policy changed during the evaluation, from {policy} to {', '.join(others)}.")
     found += _triggers_met(ledger, evaluation)
     found += _changes(ledger, manifest, bundle, evaluation)
+    if tools is not None:
+        found += [f"A tool schema has changed. {each}" for each in tool_changes(bundle.tools, schemas_of(tools))]
     record = decision_for(ledger, evaluation.workflow, evaluation.candidate.version, scripted=evaluation.scripted)
     if record and record.evaluation.id == evaluation.id and (record.retest_by or date.max) < datetime.now(UTC).date():
         found.append(f"The decision asked for a retest by {record.retest_by}.")

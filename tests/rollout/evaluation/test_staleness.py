@@ -13,6 +13,7 @@ from runfold.rollout.corpus import Behaviour, ScriptedClients
 from runfold.rollout.evaluation import outdated
 from runfold.rollout.evaluation.results import latest_evaluation, save_plan
 from runfold.testing import Reply
+from runfold.workflows import tool
 
 
 @pytest.fixture
@@ -27,11 +28,11 @@ def reasons(workflow, ledger):
     """Of the latest evaluation, or of a new one."""
     tested = []
 
-    def reasons(*, retest=False):
+    def reasons(*, retest=False, **options):
         if retest or not tested:
             tested[:] = workflow.bundle("claude"), workflow.evaluate(ledger, None)
             assert tested[1].passed
-        return outdated(ledger, workflow.manifest, *tested)
+        return outdated(ledger, workflow.manifest, *tested, **options)
 
     assert reasons() == []
     return reasons
@@ -129,7 +130,12 @@ def test_a_changed_tool_schema_policy_or_retention(workflow, reasons, file, old,
     assert reasons(retest=True) == []
 
 
-def test_an_upgraded_adapter(reasons, monkeypatch):
+def test_the_applications_tools_and_an_upgraded_adapter(reasons, monkeypatch):
+    @tool("read")
+    def track(order: str) -> str: ...
+
+    assert reasons(tools=[]) == []
+    assert "A tool schema has changed" in reasons(tools=[track])[0]
     monkeypatch.setitem(APIS, "anthropic.messages", dataclasses.replace(APIS["anthropic.messages"], revision="99"))
     assert "is at revision 99" in reasons()[0]
 
