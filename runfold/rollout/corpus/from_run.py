@@ -256,7 +256,8 @@ def _laid_out(value: Any, name: str = "") -> Any:
             table[key] = _laid_out(each, key)
         elif "null" in (text := json.dumps(each, ensure_ascii=False)):  # TOML has none, so it is given as JSON text.
             table["result_json" if key == "result" else key] = text
+        elif isinstance(each, dict):
+            table.setdefault(key, tomlkit.inline_table()).update(each)
         else:
-            (array := tomlkit.array()).append(each)  # tomlkit writes all that is in an array inline.
-            table[key] = array[0]
+            table[key] = tomlkit.item([[each]])[0][0]  # Or a list of tables would get headers.
     return table

@@ -19,7 +19,6 @@ from runfold.rollout.corpus.from_run import add_run
 from runfold.rollout.corpus.player import supported_request
 from runfold.testing import Reply, ScriptedProvider, ToolCall
 from runfold.workflows import Answer, converse, mcp_tools, tool
-from tests.rollout.stages.conftest import commands_built_once  # noqa: F401
 from tests.server.serving import serving
 
 BY = ["--actor", "ann", "--reason", "Why not.", "--scripted"]
