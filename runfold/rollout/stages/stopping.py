@@ -27,7 +27,7 @@ from runfold.workflows.authority.store import Phase
 FAULT_ERROR: Final = 0.047
 SCORE_ERROR: Final = 0.003
 """The chances to stop a sound candidate: for its faults, and for all the scores with an allowance of their own."""
-UNJUDGED_RUNS, UNJUDGED_MINUTES = 10, 5
+UNJUDGED_RUNS, UNJUDGED_AMONG, UNJUDGED_MINUTES, UNJUDGED_BEHIND = 10, 30, 5, 900
 
 _EARLY_SHARE: Final = 45 / 47
 _HORIZONS: Final = 100
@@ -49,7 +49,9 @@ class Stop(View):
         if self.rule == "gate":
             return f"A run breached the hard gate {self.name}."
         if self.rule == "unjudged":
-            return f"The judge {self.name} has scored no run for {UNJUDGED_MINUTES} minutes, and {self.runs:,} wait."
+            return (
+                f"The judge {self.name} gave no score to {self.bad} of the latest {self.runs} runs that were due one."
+            )
         what = f"fail {self.name}" if self.rule == "score" else f"had a fault, most often that {self.name}"
         return f"{self.bad:,} of {self.runs:,} runs {what}."
 
@@ -81,12 +83,15 @@ def stop_for(rollout_log: RolloutLog, state: RolloutState) -> Stop | None:
         are_bad, allowed = [mark is not None and mark[1] for mark in marks], bar.max_below_percent or 0
         if found := breach(are_bad, allowed, SCORE_ERROR / len(allowances), are_first=are_first):
             return Stop(rule="score", name=bar.title, bad=found[0], runs=found[1])
-    long_ago = datetime.now(UTC) - timedelta(minutes=UNJUDGED_MINUTES)
-    due = [each.run.updated_at for each in runs if each.is_to_be_scored and each.outcome.has_spoken]
+    times = sorted(each.run.updated_at for each in runs)  # Under heavy traffic, none of these runs grows old.
+    long_ago = max([datetime.now(UTC) - timedelta(minutes=UNJUDGED_MINUTES), *times[:-UNJUDGED_BEHIND]])
+    due = [each for each in runs if each.is_to_be_scored and state.history[-1].at < each.run.updated_at < long_ago]
     for name in (bar.name for bar in candidate.bar.scores if bar.judge and not bar.pair and state.is_on):
-        heard = max([state.history[-1].at, *(each.marks[name][0] for each in runs if name in each.marks)])
-        if (waiting := sum(heard < at < long_ago for at in due)) >= UNJUDGED_RUNS:
-            return Stop(rule="unjudged", name=name, runs=waiting)
+        heard = max([since, *(each.marks[name][0] for each in runs if name in each.marks)])  # It may only be slow.
+        tried = [each for each in due if name in each.marks or name in each.errors or heard < each.run.updated_at]
+        lacks = [name not in each.marks and each.outcome.kind != "sound" for each in tried[-UNJUDGED_AMONG:]]
+        if sum(lacks) >= UNJUDGED_RUNS:
+            return Stop(rule="unjudged", name=name, bad=sum(lacks), runs=len(lacks))
     return None
 
 
