@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StringC
 
 from runfold.rollout.targets import Target, TargetError
 from runfold.schemas.names import checked_name
-from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
+from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, file_at, read_toml
 
 Boundary = Literal["application", "account", "provider"]
 BOUNDARIES: Final[tuple[str, ...]] = get_args(Boundary)
@@ -163,8 +163,7 @@ class Manifest(_File):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Loads the manifest from the file, or from the folder that holds manifest.toml."""
-        path = Path(path) / "manifest.toml" if Path(path).is_dir() else Path(path)
-        document = read_toml(path)
+        document = read_toml(path := file_at(path, "manifest.toml"))
         file = checked(_File, document, path)
         if mistakes := list(_mistakes(file)):
             raise FileError(path, *mistakes)

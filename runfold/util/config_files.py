@@ -1,7 +1,10 @@
 """Reads the TOML files that people write. A mistake gets its file, its field and a remedy."""
 
+import codecs
+import contextlib
 import difflib
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -84,6 +87,34 @@ def read_toml(path: Path) -> dict[str, Any]:
         return load_toml(path)
     except TomlError as error:
         raise FileError(path, Mistake("", f"It {error.problem}.", _REMEDIES[error.fault])) from None
+
+
+def file_at(path: str | os.PathLike[str], name: str) -> Path:
+    """Returns the path, or if that is a folder, its file of that name."""
+    return Path(path, name) if Path(path).is_dir() else Path(path)
+
+
+def read_field(path: Path, name: str) -> str:
+    """Returns the text of one top-level field, whatever is wrong with the file's other lines, or raises FileError."""
+    try:
+        document = read_toml(path)
+    except FileError:
+        if not (document := _lines_of_field(path, name)):
+            raise
+    if not (value := document.get(name)) or not isinstance(value, str):
+        problem = "It is missing." if value is None else f"It is {value!r:.80}."
+        raise FileError(path, Mistake(name, problem, f'Write {name} = "NAME" above the first table.'))
+    return value
+
+
+def _lines_of_field(path: Path, name: str) -> dict[str, Any]:
+    """Parses only the field's lines above the first table. Two that differ, as after a bad merge, give nothing."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        lines = map(bytes.strip, file.read(MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8).splitlines())
+        above = itertools.takewhile(lambda line: not line.startswith(b"["), lines)
+        own = {line for line in above if line.partition(b"=")[0].strip(b" \t\"'") == name.encode()}
+        return tomllib.loads(b"\n".join(own).decode())
+    return {}
 
 
 def checked(kind: type[_Table], document: Mapping[str, Any], path: Path, **context: Any) -> _Table:

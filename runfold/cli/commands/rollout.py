@@ -63,10 +63,20 @@ def _rollout(
 
 
 @app.command()
-def status(folder: Folder = _HERE, scripted: Scripted = False, as_json: options.Json = False) -> None:
+def status(
+    folder: Folder = _HERE, workflow: Workflow = None, scripted: Scripted = False, as_json: options.Json = False
+) -> None:
     """Show the bundles, the stage, and what stands in the way of the next."""
-    with _rollout(folder, scripted, judges=True) as rollout:
-        print_status(rollout.status(), as_json)
+    from runfold.workflows.cedar_files import PolicyFileError
+
+    try:
+        with _rollout(folder, scripted, workflow, judges=True) as rollout:
+            found = rollout.status()
+    except PolicyFileError as error:
+        with _rollout(folder, scripted, workflow) as rollout:
+            found = rollout.status()
+        found = found.model_copy(update={"objections": [str(error), *found.objections]})
+    print_status(found, as_json)
 
 
 @app.command()

@@ -37,6 +37,8 @@ def print_status(status: "RolloutStatus", as_json: bool) -> None:
         field("stopped", (_bundle(stopped), "red"))
     if status.stage:
         _print_stage(status, status.stage)
+    else:
+        field("warning", " ".join(status.objections))
 
 
 def _print_stage(status: "RolloutStatus", stage: "Stage") -> None:
@@ -60,6 +62,8 @@ def _print_stage(status: "RolloutStatus", stage: "Stage") -> None:
     field("next", f"{stage.next}: {'not yet' if status.objections else 'ready'}")
     for objection in status.objections:
         field("", f"- {objection}")
+    for unchecked in status.unchecked:
+        field("unchecked", unchecked)
 
 
 def print_history(events: Sequence["RolloutEvent"], as_json: bool) -> None:

@@ -28,7 +28,7 @@ from runfold.rollout.stages.state import RolloutError
 from runfold.rollout.targets import Clients
 from runfold.rollout.verifying.records import TEXT, declarations, observations
 from runfold.runtime.access import runtime_of
-from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, read_toml
+from runfold.util.config_files import FileError, Mistake, Table, checked, choices, digest, file_at, read_toml
 from runfold.workflows.policy import Question, Resource, Spent
 
 FILE_NAME: Final = "decision.toml"
@@ -117,8 +117,7 @@ class Decision(Table):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Loads the decision from the file, or from the folder that holds decision.toml."""
-        path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-        return checked(cls, read_toml(path), path)
+        return checked(cls, read_toml(path := file_at(path, FILE_NAME)), path)
 
     @classmethod
     def found(cls, manifest: Manifest) -> Self | None:

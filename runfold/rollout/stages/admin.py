@@ -1,6 +1,5 @@
 """The operator's side of a rollout: its actions, the evidence that they need, and its status."""
 
-import contextlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
@@ -73,7 +72,7 @@ class RolloutStatus(View):
     objections: list[str] = []
     """What stands in the way of the next stage."""
     unchecked: list[str] = []
-    """What a quick status could not check, for lack of the workflow's manifest."""
+    """What could not be checked, since the workflow's folder is absent or has a mistake."""
 
 
 class RolloutAdmin:
@@ -181,18 +180,20 @@ class RolloutAdmin:
     def status(self, *, quick: bool = False) -> RolloutStatus:
         """Returns the status, with all that stands in the way of the next stage.
 
-        With `quick` it needs no folder, and neither waits for the worker nor objects to its lag.
+        With `quick` it does not wait for the worker, and objects neither to its lag nor to a folder it cannot read.
         """
-        state, manifest, found = self._log.current(), None, dict[str, Any]()
+        state, found = self._log.current(), dict[str, Any]()
         if candidate := state.candidate:
-            with contextlib.suppress(FileError, RolloutError) if quick else contextlib.nullcontext():
-                manifest = self._manifest()
-            objections, traffic = self._check_step(state, manifest, None, waits=not quick)
+            try:
+                objections, traffic = self._check_step(state, self._manifest(), None, waits=not quick)
+            except (FileError, RolloutError) as error:
+                objections, traffic = self._check_step(state, None, None, waits=not quick)
+                objections, found["unchecked"] = objections if quick else [str(error), *objections], _UNCHECKED
             try:
                 self._log.change(state, "advance", version=candidate.version, stage=candidate.stage.next)
             except RolloutError as error:
                 objections = [*error.reasons, *objections]
-            found = {"traffic": traffic, "objections": objections, "unchecked": [] if manifest else _UNCHECKED}
+            found |= {"traffic": traffic, "objections": objections}
             found |= {"stage": candidate.stage, "percent": candidate.percent, "bar": candidate.bar}
         return RolloutStatus(
             workflow=self._log.workflow,

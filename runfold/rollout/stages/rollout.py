@@ -1,7 +1,6 @@
 """`Rollout`, which adds the application's side to the operator's: it attaches, or does a request's work in its runs."""
 
 import contextlib
-import functools
 import os
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from runfold.rollout.stages.watcher import Watcher
 from runfold.rollout.targets import Clients
 from runfold.run import Run, entry_options_of
 from runfold.schemas.names import checked_name
+from runfold.util.config_files import file_at, read_field
 from runfold.workflows.authority.pins import twin_id
 from runfold.workflows.loop.driver import DEFAULT_MAX_TURNS
 
@@ -147,7 +147,7 @@ def _shareable(given: Any) -> Any:
 class Rollout(RolloutAdmin):
     """A workflow's rollout. Make one for each workflow in a process: threads and tasks may share it.
 
-    Bundles come from the log. So with the `workflow`'s name no file is needed to serve, or to flag, kill or roll back.
+    Bundles come from the log. So to serve, flag, kill or roll back, only the `workflow`'s name is needed of the folder.
     `scripted` selects a rehearsal: a rollout apart from the real one, and the only kind that takes scripted evidence.
     With `watch`, a process that serves it also has its runs judged, and rolls a bad candidate back.
     """
@@ -162,17 +162,23 @@ class Rollout(RolloutAdmin):
         scripted: bool = False,
         watch: bool = True,
     ) -> None:
-        folder = os.path.abspath(folder)
-        self.workflow = Manifest.load(folder).workflow if workflow is None else checked_name("workflow", workflow)
+        self._path = file_at(os.path.abspath(folder), "manifest.toml")
+        self.workflow = checked_name("workflow", read_field(self._path, "workflow") if workflow is None else workflow)
         rollout_log = RolloutLog(ledger, self.workflow, scripted=bool(scripted))
         clients = clients or Clients(ledger)
-        manifest = functools.partial(_manifest_of, self.workflow, folder)
         playback = rollout_log.runtime.recorder.playback
-        assigner = PlaybackAssigner(rollout_log, playback, manifest) if playback else Assigner(rollout_log)
-        self.watcher = Watcher(rollout_log, manifest, clients, is_on=watch)
+        assigner = PlaybackAssigner(rollout_log, playback, self._read_manifest) if playback else Assigner(rollout_log)
+        self.watcher = Watcher(rollout_log, self._read_manifest, clients, is_on=watch)
         self._attachment = Attachment(assigner, clients, self.watcher, BundleCalls, ServedConversation)
         self.wait_for_shadows, self.await_shadows = self._attachment.shadows.wait, self._attachment.shadows.await_
-        super().__init__(rollout_log, clients, manifest)
+        super().__init__(rollout_log, clients, self._read_manifest)
+
+    def _read_manifest(self) -> Manifest:
+        """It is read anew for each action, so that a changed requirement counts at once."""
+        manifest = Manifest.load(self._path)
+        if manifest.workflow != self.workflow:
+            raise RolloutError(f"{manifest.path} is of the workflow {manifest.workflow!r}, not {self.workflow!r}.")
+        return manifest
 
     def _shared(self) -> Attachment:
         if not self._attachment.runtime.tool_context.is_shared:
@@ -238,11 +244,3 @@ class Rollout(RolloutAdmin):
             if session._may_answer((served := await served_in(session)).value):
                 return served
         return await served_in(await anyio.to_thread.run_sync(request.successor))
-
-
-def _manifest_of(workflow: str, folder: str) -> Manifest:
-    """Reads the manifest. That is done anew for each action, so that a changed requirement counts at once."""
-    manifest = Manifest.load(folder)
-    if manifest.workflow != workflow:
-        raise RolloutError(f"{manifest.path} is of the workflow {manifest.workflow!r}, not {workflow!r}.")
-    return manifest

@@ -27,6 +27,7 @@ from runfold.rollout.stages.traffic import behind_since, judged_runs
 from runfold.rollout.targets import Clients
 from runfold.runtime.runtime import LedgerClosedError
 from runfold.schemas import RunfoldError
+from runfold.util.config_files import FileError
 from runfold.util.process import start_daemon, turns
 from runfold.workflows.guard import RemoteTool, contracts_of
 from runfold.workflows.invocation import in_thread
@@ -78,6 +79,7 @@ class Watcher:
         self._threads, self._leases = list[threading.Thread | None](), dict[str, ChoreLease]()
         self._loaded, self._judge_at = dict[TrafficCriteria, tuple[Manifest, Judges]](), dict[tuple[str, int], float]()
         self._suspected_at: float | None = None
+        self._mistake = ""
 
     def start(self, tools: Iterable[Callable[..., Any]] = ()) -> bool:
         """Starts the threads unless they run, and returns whether it is on. A rollback reconciles with the tools."""
@@ -167,20 +169,26 @@ class Watcher:
                     self._finish_at[key] = math.inf
                     self._leases[chore].release()
 
-    def _judges_for(self, bar: TrafficCriteria) -> tuple[Manifest, Judges] | None:
-        """Follows edits of the folder. After one that breaks a judge, the judges from before it go on."""
-        loaded = self._loaded.get(bar)
-        is_needed = not loaded and any(each.judge for each in bar.scores)
-        with contextlib.suppress(*([] if is_needed else [RunfoldError])):  # This process may have no folder.
-            if (manifest := self._manifest()).judges != (loaded[0].judges if loaded else {}) or is_needed:
+    def _judges_for(self, candidate: Candidate | None) -> tuple[Manifest, Judges] | None:
+        """Follows edits of the folder. It logs one that breaks something, and the judges from before it go on."""
+        loaded = self._loaded.get(bar := candidate.bar if candidate else TrafficCriteria())
+        is_needed, said, self._mistake = not loaded and any(each.judge for each in bar.scores), self._mistake, ""
+        try:
+            manifest = self._manifest()
+            if candidate and (is_needed or manifest.judges != (loaded[0].judges if loaded else {})):
                 loaded = manifest, load_judges(self._log, manifest, self._clients, bar)
                 self._loaded, self._judge_at = {bar: loaded}, {}
+        except RunfoldError as error:
+            has_no_folder = isinstance(error, FileError) and not error.path.exists()
+            self._mistake = str(error) if is_needed or not has_no_folder else ""
+        if self._mistake not in ("", said):
+            logger.warning("The watcher of %s cannot use its folder. %s", self._log.workflow, self._mistake)
         return loaded
 
     def judge(self) -> int:
         """Has the manifest's judges score the latest runs that they have not, and returns how many it tried."""
-        candidate = self._candidate()
-        if not (candidate and (loaded := self._judges_for(candidate.bar)) and self._holds("judge")):
+        loaded = self._judges_for(candidate := self._candidate())
+        if not (candidate and loaded and self._holds("judge")):
             return 0
         self._runtime.refresh()
         (manifest, judges), ever = loaded, self._log.cached().history[0].at

@@ -21,6 +21,7 @@ from runfold.rollout.stages import admin, stopping, watcher
 from runfold.rollout.stages.state import TrafficCriteria
 from runfold.rollout.stages.watcher import is_watched
 from runfold.testing import HttpError, Reply, ToolCall, WebSearch
+from runfold.util.config_files import FileError
 from runfold.workflows import ApprovalRequiredError
 from runfold.workflows.hosted.policy import HostedPolicy
 from tests.consumers.notifications.support import Inbox
@@ -347,6 +348,94 @@ def test_a_candidate_that_no_judge_scores_gets_no_new_runs_until_the_flag_is_on_
     for run_id in "cd":
         say(run_id, "Hi.")
     assert (rollout.watcher.judge(), rollout.watcher.look()) == (4, None)
+
+
+@pytest.mark.parametrize("settings", [{"capture": "metadata"}, {"redact": lambda text: text}])
+def test_the_flag_goes_off_after_a_restart_that_hides_the_content(
+    judged, ledger, folder, refund, settings, monkeypatch
+):
+    monkeypatch.setattr(stopping, "UNJUDGED_RUNS", 2)
+    monkeypatch.setattr(stopping, "UNJUDGED_MINUTES", 0)
+    judged("canary")[1]("scored", "Hi.")
+    ledger.close()
+    with Ledger(**settings) as restarted:
+        rollout = Rollout(restarted, folder, scripted=True, watch=False)
+        for _ in range(2):
+            rollout.converse("Hello.", tools=[refund])
+        rollout.watcher.judge()
+        assert rollout.watcher.look().act == "flag_off"
+
+
+def test_the_flag_goes_off_if_a_judge_fails_often_and_not_if_it_fails_seldom(judged, monkeypatch):
+    for name, value in {"RUNS": 2, "AMONG": 3, "MINUTES": 0}.items():
+        monkeypatch.setattr(stopping, f"UNJUDGED_{name}", value)
+    rollout, say = judged("canary")
+
+    def look_after(**answers):
+        for run_id, answer in answers.items():
+            say(run_id, answer)
+            rollout.watcher.judge()
+        return rollout.watcher.look()
+
+    assert look_after(a="Who?", b="Hi.", c="Hi.", d="Who?") is None
+    event = look_after(e="Who?", f="Hi.")
+    assert event.reason == "The judge polite gave no score to 2 of the latest 3 runs that were due one."
+
+
+def test_under_heavy_traffic_the_flag_goes_off_for_a_silent_judge_and_not_for_one_that_lags(judged, monkeypatch):
+    for name, value in {"RUNS": 2, "BEHIND": 1}.items():
+        monkeypatch.setattr(stopping, f"UNJUDGED_{name}", value)
+    monkeypatch.setattr(watcher, "_BATCH", 1)
+    rollout, say = judged("canary")
+    for run_id in "abcd":
+        say(run_id, "Hi.")
+    assert watcher.stop_for(rollout._log, rollout._log.current()).rule == "unjudged"
+    assert (rollout.watcher.judge(), rollout.watcher.look()) == (1, None)
+
+
+def test_no_mistake_in_the_folder_stops_serving_or_stopping(judged, ledger, folder, refund, caplog):
+    judged("canary")[1]("t", "Hi.")
+    sound = (path := folder / "manifest.toml").read_bytes()
+    for text, said in {
+        sound.replace(b"judges.py", b"gone.py"): "gone.py cannot be read",
+        sound + b"at_leest = 0.5": "Did you mean at_least?",
+        sound.replace(b"openai.responses", b"openai"): "targets.old.api",
+        b"\xef\xbb\xbf" + sound.lstrip().replace(b"\n", b"\r\n") + b'workflow = "x': "is not TOML",
+        b"# caf\xe9" + sound: "is not UTF-8",
+    }.items():
+        path.write_bytes(text)
+        rollout = Rollout(ledger, folder, scripted=True, watch=False)
+        assert rollout.converse("Hello.", tools=[refund]).bundle.name == "new"
+        assert (rollout.watcher.judge(), rollout.watcher.judge(), caplog.text.count(said)) == (0, 0, 1)
+        assert said in (status := rollout.status()).objections[0]
+        assert (status.stage, bool(status.unchecked)) == ("canary", True)
+        with pytest.raises(FileError, match=said):
+            rollout.advance("capabilities", **BY)
+
+    rollout.attach()
+    (folder.parent / "policy.cedar").write_text("broken (")
+    assert all(each in cli("status", folder) for each in ("stage canary", "is not UTF-8"))
+    by = "--actor", "ann", "--reason", "Stop."
+    assert "flag off" in cli("flag", folder, "--off", *by)
+    assert "kill new" in cli("kill", folder, "--bundle", "new", *by)
+    assert "New runs get old" in cli("rollback", folder, "--bundle", "new", *by)
+    said = cli("status", folder)
+    assert ("rolled back" in said, "is not valid Cedar" in said) == (True, True)
+
+
+def test_a_mistake_is_logged_without_a_candidate_and_the_lack_of_a_folder_is_not(ledger, folder, caplog):
+    Rollout(ledger, workflow="refunds", watch=False).watcher.judge()
+    assert not caplog.text
+    (folder / "manifest.toml").write_text("workflow = 'refunds'")
+    Rollout(ledger, folder, watch=False).watcher.judge()
+    assert "targets: It is missing." in caplog.text
+
+
+def test_a_folder_that_names_no_one_workflow_is_refused(ledger, folder):
+    for text in ("", "workflow = ''", "workflow = 'a", "workflow = 'a'\nworkflow = 'b'", "[x]\nworkflow = 'a'\n("):
+        (folder / "manifest.toml").write_text(text)
+        with pytest.raises(FileError, match=r"manifest\.toml"):
+            Rollout(ledger, folder)
 
 
 def test_a_slow_judge_delays_no_stop(judged, monkeypatch):
