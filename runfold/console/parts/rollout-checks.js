@@ -37,7 +37,7 @@ export function NextStage({ rollout: { stage, scripted }, checks }) {
       ${shade === "good" && html`<p>Nothing stands in the way.</p><pre>runfold rollout advance --to ${next}${scripted && " --scripted"} --actor NAME --reason TEXT</pre>`}
       ${unchecked.length > 0 && !objections.length && html`<p>Nothing that was checked stands in the way.</p>`}
       ${unchecked.length > 0 && html`<div class="stack tight">
-        <p class="caption">Not checked, since this server has no manifest of the workflow</p>
+        <p class="caption">Not checked, since this server cannot read the workflow's folder</p>
         <${Findings} label="Not checked" shade="plain" icon="doubt" texts=${unchecked} />
         <small>Run <code>runfold rollout status</code> in the workflow's folder, or serve with <code>--rollout FOLDER</code>.</small>
       </div>`}
