@@ -266,6 +266,7 @@ class Use(Payload, kw_only=True):
     amount: A[int, doc("Money, in the currency's smallest unit.")] = 0
     compensates: A[str | None, doc("The operation that this one undoes.")] = None
     short_digests: A[list[str] | None, doc("Its digests without parameters that it left at their defaults.")] = None
+    aliases: A[list[str] | None, doc("Hashes by which code with another form of the key finds the operation.")] = None
 
 
 class Decision(Payload, kw_only=True):

@@ -10,6 +10,7 @@ from runfold.projections.authority.merge import FINAL_STATES, UNLOGGED
 from runfold.projections.store.authority_erasure import masked_ids
 from runfold.projections.store.authority_tables import attempts, operations, watchers
 from runfold.projections.store.database import Database, storable
+from runfold.projections.store.key_aliases import aliases_of, file_aliases
 from runfold.projections.store.removal import in_chunks
 from runfold.schemas import Receipt
 
@@ -33,20 +34,23 @@ class KeptClaim(msgspec.Struct, array_like=True):
     """The run of its latest attempt. `version` is that attempt's too."""
     version: str
     short_digests: str | None = None
+    aliases: list[str] | None = None
 
 
 def claims_of(connection: sa.Connection, run_ids: Collection[str]) -> Iterator[KeptClaim]:
     is_latest = (attempts.c.operation_id == operations.c.id) & (attempts.c.number == operations.c.attempt)
-    columns = [(operations if name in operations.c else attempts).c[name] for name in KeptClaim.__struct_fields__]
+    names = [name for name in KeptClaim.__struct_fields__ if name != "aliases"]
+    columns = [(operations if name in operations.c else attempts).c[name] for name in names]
     query = sa.select(*columns).join_from(operations, attempts, is_latest).where(operations.c.state != "absent")
     seen: set[str] = set()
     for some in in_chunks(run_ids):
         met = sa.select(watchers.c.subject_id).where(watchers.c.run_id.in_(some))
-        for row in connection.execute(query.where(operations.c.id.in_(met))):
+        for row in connection.execute(query.where(operations.c.id.in_(met))).all():
             if (claim := msgspec.convert(tuple(row), KeptClaim)).id not in seen:
                 seen.add(claim.id)
                 claim.state = claim.state if claim.state in _LANDED else "in_doubt"
                 claim.duplicates = claim.duplicates and masked_ids(claim.id, claim.duplicates)
+                claim.aliases = aliases_of(connection, claim.id) or None
                 yield claim
 
 
@@ -55,6 +59,7 @@ def restore_claims(database: Database, connection: sa.Connection, claims: Iterab
     for claim in claims:
         row = storable(msgspec.structs.asdict(claim))
         run_id, version = row.pop("run_id"), row.pop("version")
+        file_aliases(database, connection, claim.id, claim.tool, row.pop("aliases"))
         is_older = operations.c.attempt < claim.attempt
         if claim.state in FINAL_STATES:
             is_older |= operations.c.state.not_in(FINAL_STATES)

@@ -19,6 +19,7 @@ from runfold.projections.store.authority_tables import (
 )
 from runfold.projections.store.clock import now_in
 from runfold.projections.store.database import Database, storable
+from runfold.projections.store.key_aliases import file_aliases
 from runfold.schemas import Access, Kind, Receipt
 from runfold.schemas.vocabulary import NO_EFFECT
 
@@ -69,6 +70,8 @@ class _Merge:
             self._advance(operation)
         for approval in sorted(self._logged.approvals.values(), key=lambda each: each.use.at):
             self._restore_approval(approval)
+        for use in (*self._logged.uses, *(each.use for each in self._logged.approvals.values())):
+            file_aliases(self._database, self._db, self._logged.id, use.proposal.tool, use.proposal.aliases)
         if self._spent_approvals:
             is_usable = approvals.c.id.in_(self._spent_approvals) & approvals.c.state.in_(["open", "granted"])
             self._db.execute(approvals.update().where(is_usable).values(state="spent"))

@@ -222,7 +222,7 @@ def expire(db: sa.Connection, approval_id: str, now: int) -> sa.Row[Any] | None:
 
 def waits(now: int) -> sa.ColumnElement[bool]:
     """Returns the condition for the queue: open approvals, and expired grants whose write was neither asked for again
-    nor sent.
+    nor sent. An open one leaves it when another approval has served all its runs.
     """
     later, row = approvals.alias(), approvals.c
     renewal = sa.exists().where(
@@ -230,7 +230,23 @@ def waits(now: int) -> sa.ColumnElement[bool]:
     )
     sent = sa.exists().where(operations.c.id == row.operation_id, operations.c.state != "absent")
     is_open = (row.state == "open") & (row.expires_at.is_(None) | (row.expires_at > now))
-    return is_open | (((row.state == "expired") | is_overdue(now)) & row.decided_at.is_not(None) & ~renewal & ~sent)
+    return (is_open & ~_is_superseded()) | (
+        ((row.state == "expired") | is_overdue(now)) & row.decided_at.is_not(None) & ~renewal & ~sent
+    )
+
+
+def _is_superseded() -> sa.ColumnElement[bool]:
+    """Matches an approval whose call has happened, but for version and defaults, and whose runs all know that."""
+    row, done, asker, met = approvals.c, operations.c, watchers.alias(), watchers.alias()
+    own, theirs = (sa.func.coalesce(each.short_digests, each.digest) for each in (row, done))
+    shortest = sa.func.substr(row.short_digests, sa.func.length(row.digest) + 2, sa.func.length(row.digest))
+    is_same = own.contains(done.digest) | theirs.contains(row.digest) | theirs.contains(shortest)
+    has_happened = sa.exists().where(done.id == row.operation_id, done.state.in_(["confirmed", "duplicated"]), is_same)
+    tried = sa.exists().where(attempts.c.operation_id == row.operation_id, attempts.c.run_id == asker.c.run_id)
+    tried = tried.correlate_except(attempts)
+    has_met = sa.exists().where(met.c.subject_id == row.operation_id, met.c.run_id == asker.c.run_id)
+    has_learnt = tried.where(attempts.c.receipt == "succeeded") | (has_met.correlate_except(met) & ~tried)
+    return has_happened & ~sa.exists().where(asker.c.subject_id == row.id, ~has_learnt)
 
 
 former_ids: Final = sa.Table(
@@ -242,7 +258,9 @@ former_ids: Final = sa.Table(
     sa.Column("current_id", sa.Text),
     sa.Index("runfold_former_ids_by_current", "current_id", "tool", "tenant"),
 )
-"""`current_id` is null until the tenant next uses the tool, since only its contract can read the stored arguments."""
+"""`current_id` is null until the tenant next uses the tool, since only its contract can read the stored arguments.
+
+It also holds the rows of `key_aliases.py`."""
 
 kept_ids: Final = sa.Table(
     "runfold_kept_ids",

@@ -157,13 +157,14 @@ class ToolContract:
         if self.key is None:
             return Key(arguments.digest, arguments.former_digest)
         if callable(self.key):
-            picked = self.key(arguments.named)
+            names, picked = None, self.key(arguments.named)
         else:
             names = [self.key] if isinstance(self.key, str) else self.key
             if missing := [name for name in names if name not in arguments.values]:
                 raise invalid(f"The operation's key needs {', '.join(missing)}.")
             picked = [arguments.values[name] for name in names]
-        return key_from(picked if isinstance(picked, list | tuple) else [picked], arguments, self.signature, self.name)
+        parts = picked if isinstance(picked, list | tuple) else [picked]
+        return key_from(parts, names, arguments, self.signature, self.name)
 
     def stored_arguments(self, operation: sa.Row[Any]) -> Arguments | None:
         """Returns an operation's arguments, with its key and digest, or None if they were not kept as they were."""

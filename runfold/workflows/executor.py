@@ -8,7 +8,7 @@ A crash after the claim leaves the operation in doubt. Whoever meets it next rec
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
@@ -65,6 +65,10 @@ class Proposal:
     compensates: str | None = None
     short_digests: tuple[str, ...] = ()
     """The other digests that the call goes by: see `arguments/defaults.py`."""
+    aliases: tuple[str, ...] = ()
+    """What code with another form of the key finds the operation by: see `arguments/related_operations.py`."""
+    find_rival: Callable[[str], str | None] = lambda _: None
+    """Given the operation's id, returns that of another which such code has claimed for the same call."""
 
 
 class _TooLate(Exception):
@@ -102,6 +106,7 @@ def subject_of(tool_context: ToolContext, entry: OpenEntry, proposal: Proposal) 
         arguments=stored,
         seal=arguments.seal,
         short_digests=proposal.short_digests,
+        aliases=proposal.aliases,
     )
 
 
@@ -144,6 +149,7 @@ class Execution:
             operation_id=subject.operation_id,
             digest=subject.digest,
             short_digests=list(subject.short_digests if subject.writes else subject.short_digests[:1]) or None,
+            aliases=list(subject.aliases) or None,
             request=request.id if request else None,
             call_id=request.call_id if request else None,
             amount=subject.amount,
@@ -421,6 +427,8 @@ class Execution:
             self._ask("effect", claim.run, claim.tenant_today, has_approval=self._approvals.approval_id is not None)
             self._raise_if_blocked(self._authority.block_on(subject))
             self._approvals.raise_if_denied_since()
+            if rival := self._proposal.find_rival(subject.operation_id):
+                raise End(ToolStatus.REFUSED, "conflict", f"{subject.tool} was sent as {rival}, under another key.")
             self._check_lease()
         except BaseException as error:
             code = error.error if isinstance(error, End) else "unavailable"

@@ -234,7 +234,10 @@ class Guard:
                 again = identity
                 with contextlib.suppress(DatabaseError, LogError):
                     again = resolver.identify()
-                if again.proposal.arguments.digest != identity.proposal.arguments.digest:
+                before, now = (
+                    (each.proposal.operation_id, each.proposal.arguments.digest) for each in (identity, again)
+                )
+                if now != before:
                     result = self._run(again, refusal)
             attach_secrets(result.exception)
         return result

@@ -125,7 +125,7 @@ def test_old_and_new_code_that_send_at_once(ledger, shop, monkeypatch):
 
 def test_a_key_that_gains_the_parameter_does_not_pay_again(ledger, shop):
     assert use(ledger, shop.refund_tool(), "1", 900) == "paid"
-    assert (use(ledger, with_note(shop, key=("order", "note")), "1", 900), shop.sends) == ("conflict", 1)
+    assert (use(ledger, with_note(shop, key=("order", "note")), "1", 900), shop.sends) == ("paid", 1)
 
 
 @pytest.fixture(params=["version", "default"])
@@ -153,6 +153,17 @@ def test_a_run_that_was_granted_twice_completes(ledger, provider, shop, needs_an
     for refund in needs_another:  # Without a model.
         ledger.approvals.grant(use(ledger, refund, "2"), actor="ann")
     assert (use(ledger, new, "2"), reads(ledger.wait("2")), causes(ledger, "2")) == ("paid", COMPLETED, [])
+
+
+def test_a_superseded_approval_leaves_the_queue_once_no_run_waits_for_it(any_ledger, shop, needs_another):
+    ledger, (old, new) = any_ledger, needs_another
+    stale, other_call = use(ledger, old, "1"), use(ledger, old, "2")
+    assert use(ledger, old, "1", run="also") == stale
+    ledger.approvals.grant(use(ledger, new, "1"), actor="ann")
+    assert (use(ledger, new, "1"), use(ledger, new, "2", 900)) == ("paid", "paid")
+    assert [each.id for each in ledger.approvals.list()] == [stale, other_call]
+    assert (use(ledger, new, "1", run="also"), reads(ledger.wait("also"))) == ("paid", COMPLETED)
+    assert [each.id for each in ledger.approvals.list()] == [other_call]
 
 
 def test_a_request_that_was_sent_keeps_the_default_that_it_was_sent_with(ledger, provider, shop):

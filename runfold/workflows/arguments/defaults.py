@@ -8,9 +8,10 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Final
 
+import pydantic
 from pydantic_core import PydanticUndefined
 
 from runfold.workflows.arguments.canonical_json import CanonicalEncoder
@@ -62,8 +63,27 @@ def is_default(value: Any, kind: Any, name: str, place: Place) -> bool:
     return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
-def shortened(plain: Any, paths: Sequence[Path], limit: int) -> Iterator[Any]:
-    """Yields the arguments without some of the paths, the likeliest choices first. The very first lacks them all."""
+def left_out(given: Any, paths: Iterable[Path]) -> tuple[Path, ...]:
+    """Returns the paths for which the caller is not known to have given a value."""
+    return tuple(path for path in paths if not _is_given(given, path))
+
+
+def _is_given(given: Any, path: Path) -> bool:
+    if not path:
+        return True
+    if isinstance(given, pydantic.RootModel):
+        return _is_given(given.root, path)
+    if isinstance(given, pydantic.BaseModel):
+        members = members_of(type(given))
+        given = {each.alias: getattr(given, each.name) for each in members if each.name in given.model_fields_set}
+    if path[0] is not None:
+        return isinstance(given, Mapping) and path[0] in given and _is_given(given[path[0]], path[1:])
+    items = given.values() if isinstance(given, Mapping) else given if isinstance(given, list | tuple | Set) else ()
+    return all(_is_given(each, path[1:]) for each in items) and bool(items)
+
+
+def choices(paths: Sequence[Path], limit: int) -> Iterator[tuple[Path, ...]]:
+    """Yields the paths that other code may lack, the likeliest choices first. The very first is all of them."""
     last_few = (tuple(paths[-count:]) for count in range(1, min(len(paths), limit // 4 + 1) + 1))
     any_few = (each for count in range(1, len(paths)) for each in itertools.combinations(paths[::-1], count))
     chosen: set[frozenset[Path]] = set()
@@ -72,17 +92,17 @@ def shortened(plain: Any, paths: Sequence[Path], limit: int) -> Iterator[Any]:
             return
         if frozenset(choice) not in chosen:
             chosen.add(frozenset(choice))
-            yield _without(plain, choice)
+            yield choice
 
 
-def _without(plain: Any, paths: Sequence[Path]) -> Any:
+def without(plain: Any, paths: Sequence[Path]) -> Any:
     if not paths or not isinstance(plain, dict | list):
         return plain
     in_each = [path[1:] for path in paths if path[0] is None]
     if isinstance(plain, list):
-        return [_without(each, in_each) for each in plain]
+        return [without(each, in_each) for each in plain]
     return {
-        name: _without(each, in_each + [path[1:] for path in paths if path[0] == name])
+        name: without(each, in_each + [path[1:] for path in paths if path[0] == name])
         for name, each in plain.items()
         if (name,) not in paths
     }

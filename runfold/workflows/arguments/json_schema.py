@@ -16,7 +16,7 @@ from referencing.jsonschema import DRAFT202012
 
 from runfold.schemas.text import well_formed
 from runfold.workflows.arguments.canonical_json import MASK, hashed
-from runfold.workflows.arguments.defaults import Path, always_at_default
+from runfold.workflows.arguments.defaults import Path, always_at_default, left_out
 from runfold.workflows.arguments.signatures import (
     Arguments,
     SchemaMismatchError,
@@ -120,7 +120,7 @@ class SchemaSignature(Signature):
         except (RecursionError, Unresolvable):
             raise invalid("The schema's references lead to no end.") from None
         if not secrets:
-            return Arguments(values, compact(values), at_default=at_default)
+            return Arguments(values, compact(values), at_default=at_default, left_out=left_out(plain, at_default))
         return Arguments(
             values,
             compact(shown),
@@ -130,6 +130,8 @@ class SchemaSignature(Signature):
             may_hide=True,
             secrets=frozenset(secrets),
             at_default=at_default,
+            left_out=left_out(plain, at_default),
+            public=compact(shown),
         )
 
     def _properties_in(self, value: Any, schemas: list[Any], path: Path) -> Iterator[tuple[Path, bool]]:

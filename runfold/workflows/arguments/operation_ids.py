@@ -2,7 +2,8 @@
 
 Its id is a hash of its key. runfold 0.1 spelt some keys and arguments otherwise, and what it claimed or had approved
 keeps its id, key and digest: `reconcile` finds the effect by them, and the log names them. Likewise a call keeps
-the digest that it got from code with more or fewer optional parameters: see `defaults.py`.
+the digest that it got from code with more or fewer optional parameters: see `defaults.py`. If those are in its
+key, it keeps the id too: see `related_operations.py`.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from runfold.projections.store.authority_tables import approvals, former_ids, ke
 from runfold.projections.store.database import storable
 from runfold.workflows.arguments.canonical_json import hashed
 from runfold.workflows.arguments.keys import Key
-from runfold.workflows.authority.store import Phase, Row
+from runfold.workflows.arguments.related_operations import RelatedOperations
+from runfold.workflows.authority.store import HAS_HAPPENED, Phase, Row
 from runfold.workflows.context import ToolContext
 from runfold.workflows.executor import Proposal, subject_of
 from runfold.workflows.log_check import restore_from_log
@@ -42,6 +44,7 @@ class OperationResolver:
         self._proposal = replace(proposal, arguments=self._arguments, short_digests=self._given.short_digests)
         self._current = proposal.operation_id
         self._former = self._current if key.former is None else self._id_of(key.former)
+        self._related = RelatedOperations(self._contract, self._tenant, key)
 
     def _id_of(self, key: str) -> str:
         return self._contract.operation_id(self._tenant, key)
@@ -50,6 +53,18 @@ class OperationResolver:
         return self._id_of(key.text) if key.masked is None else f"masked {self._id_of(key.masked)}"
 
     def identify(self) -> Identity:
+        proposal, refusal = self._identify()
+        if not self._contract.writes or refusal:
+            return Identity(proposal, refusal)
+        aliases = self._related.aliases(proposal.operation_id, proposal.arguments.key or self._key.text)
+        return Identity(replace(proposal, aliases=aliases, find_rival=self._rival_of))
+
+    def _rival_of(self, operation_id: str) -> str | None:
+        with self._authority.transaction() as (db, _):
+            rival = self._related.rival(db, operation_id)
+        return None if rival is None else str(rival.id)
+
+    def _identify(self) -> Identity:
         if self._contract.writes:
             self._ask_the_log()
         self._read_former_arguments()
@@ -63,8 +78,14 @@ class OperationResolver:
             )
             asked = db.execute(unspent.filter_by(version=self._contract.version)).all()
         sent = [each for each in claimed if each.state != Phase.ABSENT]
+        if self._contract.writes and (related := self._among_related(ids, claimed)):
+            return related
         if self._key.masked is not None:
-            return self._beside_masked([each.id for each in sent])
+            if sent and all(each.id != self._current for each in sent):
+                return self._beside_masked(sent[0].id)
+            ids = [self._current]
+            sent, claimed = ([each for each in rows if each.id in ids] for rows in (sent, claimed))
+            asked = [each for each in asked if each.operation_id in ids]
         if sent:
             return self._as_sent(sent, has_choice=len(ids) > 1)
         asked = [each for each in asked if self._is_same_call(each)]
@@ -77,6 +98,65 @@ class OperationResolver:
         tried = claim.digest if claim and self._given.are_those_of(claim.digest, claim.short_digests) else None
         digest = next((each.digest for each in asked if each.operation_id == chosen), tried)
         return Identity(self._under(chosen, digest, claim))
+
+    def _among_related(self, own_ids: Sequence[str], own_claims: Sequence[Row]) -> Identity | None:
+        """Returns the call as an operation that code with another form of its key has sent or asked for, if any has."""
+        respelt = next((each for each in own_claims if each.id == self._current and self._is_respelt(each)), None)
+        if own := [each.id for each in own_claims if each.state != Phase.ABSENT]:
+            return self._as_related(self._current, respelt) if respelt and own == [self._current] else None
+        with self._authority.transaction() as (db, _):
+            ids = sorted(self._related.same_key(db).difference(own_ids))
+            other = self._related.sent_as_asked(db)
+            if not (ids or other or respelt):
+                return None
+            claims = db.execute(operations.select().where(operations.c.id.in_(ids)).order_by(operations.c.id)).all()
+            query = approvals.select().where(approvals.c.operation_id.in_([*ids, *own_ids]))
+            asked = db.execute(query.order_by(approvals.c.opened_at, approvals.c.id)).all()
+        if sent := [each for each in claims if each.state != Phase.ABSENT]:
+            row = min(sent, key=lambda each: (not self._is_same_call(each), each.state != Phase.CONFIRMED))
+            return self._as_related(row.id, row)
+        if other is not None:
+            if other.key is not None and (begun := self._as_begun(other)):
+                return Identity(begun)
+            message = (
+                f"The operation {other.id} was sent for the same request, by code with other defaults or key order. "
+                "If a new default is meant to make another operation, give its value."
+            )
+            return Identity(self._proposal, ("conflict", message))
+        # Every code takes the id that was asked for first, so that a denial reaches all the grants.
+        known = [each.operation_id for each in asked] + [each.id for each in (*own_claims, *claims)]
+        if respelt:
+            claims = [*claims, respelt]
+        if not known or (known[0] in own_ids and not (respelt and respelt.id == known[0])):
+            return None
+        usable = (each for each in reversed(asked) if each.operation_id == known[0] and each.state != "spent")
+        same = [each for each in usable if each.version == self._contract.version and self._is_same_call(each)]
+        approval = min(same, key=lambda each: each.state != "granted", default=None)
+        return self._as_related(known[0], next((each for each in claims if each.id == known[0]), None), approval)
+
+    def _is_respelt(self, claim: Row) -> bool:
+        """Returns whether an operation with this code's id was sent with another code's key."""
+        if claim.key is not None:
+            return bool(claim.key != storable(self._key.text))
+        with self._authority.transaction() as (db, _):
+            return not self._related.knows_key_of(db, claim)
+
+    def _as_related(self, operation_id: str, claim: Row | None, approval: Row | None = None) -> Identity:
+        same = approval or (claim if claim and self._is_same_call(claim) else None)
+        proposal = self._under(operation_id, same.digest if same else None, None)
+        key = (claim.key if claim else None) or self._related.keys.get(operation_id, self._key.text)
+        proposal = replace(proposal, arguments=replace(proposal.arguments, key=key))
+        if claim is None or claim.state == Phase.ABSENT:
+            return Identity(proposal)
+        with self._authority.transaction() as (db, _):  # Another call is reconciled from its row alone.
+            has_key = self._related.knows_key_of(db, claim) if same else claim.key is not None
+        if has_key or claim.state in HAS_HAPPENED:
+            return Identity((None if same else self._as_begun(claim)) or proposal)
+        message = (
+            f"The operation {claim.id} was sent by code with another form of its key, which was not stored. So "
+            f"`reconcile` cannot be asked for it. See: runfold operations show {claim.id}"
+        )
+        return Identity(proposal, ("conflict", message))
 
     def _ask_the_log(self) -> None:
         """Restores from the log the operations that this call could be.
@@ -96,7 +176,7 @@ class OperationResolver:
         if operation_id != self._current:
             key = (former if operation_id == self._former else claim and self._contract.stored_key(claim)) or key
         arguments = replace(self._arguments, key=key, known_digest=digest or self._arguments.digest)
-        arguments = replace(arguments, former_key=None if operation_id == self._former else former)
+        arguments = replace(arguments, former_key=None if operation_id == self._former or self._key.masked else former)
         short_digests = self._given.short_digests
         if arguments.digest != self._given.digest:
             short_digests += (self._given.digest,)
@@ -140,16 +220,14 @@ class OperationResolver:
             return None
         return replace(self._proposal, operation_id=row.id, arguments=sent, amount=use.amount, short_digests=())
 
-    def _beside_masked(self, ids: Sequence[str]) -> Identity:
+    def _beside_masked(self, sent: str) -> Identity:
         """Refuses a call whose masked key was sent before.
 
         What runfold 0.1 sent under a masked key may have been this call, or any other.
         """
-        if not ids or self._current in ids:
-            return Identity(self._proposal)
         message = (
-            f"An earlier version sent {ids[0]} under a key with a secret or hidden field, which it did not record. So "
-            f"nothing tells whether that was this call. See: runfold operations show {ids[0]}. If it had no effect, "
+            f"An earlier version sent {sent} under a key with a secret or hidden field, which it did not record. So "
+            f"nothing tells whether that was this call. See: runfold operations show {sent}. If it had no effect, "
             f"settle it as absent. Otherwise, once no run will repeat it, add a constant to the key of "
             f"{self._contract.name}, which makes all its operations new."
         )

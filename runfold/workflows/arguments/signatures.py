@@ -61,6 +61,10 @@ class Arguments:
     """The texts of their secrets, which an exception may quote."""
     at_default: tuple[defaults.Path, ...] = ()
     """The parameters and fields that have their default values."""
+    left_out: tuple[defaults.Path, ...] = ()
+    """Those of them that the caller did not give."""
+    public: str | None = None
+    """`normal` with its secrets masked, if it holds any."""
 
     @functools.cached_property
     def digest(self) -> str:
@@ -78,8 +82,14 @@ class Arguments:
         if not self.at_default:
             return ()
         limit = defaults.MAX_SLOW_SHORT_DIGESTS if self.secret_of else defaults.MAX_SHORT_DIGESTS
-        texts = dict.fromkeys(map(compact, defaults.shortened(json.loads(text), self.at_default, limit)))
-        return tuple(self._hashed(each) for each in texts if each != text)
+        plain, public = json.loads(text), json.loads(self.public or "null")
+        texts = {compact(defaults.without(plain, each)): each for each in defaults.choices(self.at_default, limit)}
+        # Code that lacks every secret has the fast hash, and what is left then holds nothing to guess.
+        return tuple(
+            hashed(each) if each == compact(defaults.without(public, choice)) else self._hashed(each)
+            for each, choice in texts.items()
+            if each != text
+        )
 
     def are_those_of(self, digest: str | None, short_digests: str | None = None) -> bool:
         """Returns whether a stored call is this one, but for parameters at their defaults that one of them lacks."""
@@ -88,8 +98,16 @@ class Arguments:
         theirs = (short_digests or "").split()
         if digest in theirs and self.digest in theirs:
             return True
+        if self.secret_of and self._are_unmasked_in(digest, theirs):
+            return True
         former = self.former_digest
         return former not in (None, self.digest) and (digest == former or digest in self._shortened(self.json))
+
+    def _are_unmasked_in(self, digest: str | None, theirs: list[str]) -> bool:
+        """Returns whether code that did not declare the secrets made this call. These fast hashes are never stored."""
+        return f'"{MASK}"' not in (self.normal or "") and replace(
+            self, json=self.normal or self.json, secret_of=None, known_digest=None, public=None
+        ).are_those_of(digest, " ".join(theirs))
 
     @property
     def former_digest(self) -> str | None:
@@ -190,10 +208,12 @@ class Signature:
             values = {name: getattr(model, f"f{n}") for n, name in enumerate(self.names)}
             encoder, text = CanonicalEncoder(), compact(plain)
             normal, exact = (self._spelt(each, values, plain) for each in (encoder, CanonicalEncoder(normalizes=False)))
+            public = self._spelt(CanonicalEncoder(reveals=False), values, plain) if encoder.met_secret else None
         except ValueError as error:
             raise invalid(_problems(error)) from None
         except RecursionError:
             raise invalid("They are nested too deeply.") from None
+        at_default = defaults.always_at_default(self._fields_in(values))
         return Arguments(
             values,
             text,
@@ -202,7 +222,9 @@ class Signature:
             is_whole=exact == text and not encoder.met_secret,
             may_hide=encoder.met_secret or encoder.met_excluded,
             secrets=frozenset(encoder.secrets),
-            at_default=defaults.always_at_default(self._fields_in(values)),
+            at_default=at_default,
+            left_out=defaults.left_out(given, at_default),
+            public=public,
         )
 
     def _fields_in(self, values: Mapping[str, Any]) -> Iterator[tuple[defaults.Path, bool]]:

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from runfold.projections.store.authority_tables import approvals, askers, decisions_in, joined_digests, watchers
 from runfold.projections.store.database import storable
+from runfold.projections.store.key_aliases import file_aliases
 from runfold.projections.store.notifications import APPROVAL_OPENED, Notification, queue
 from runfold.projections.store.removal_tables import forgotten
 from runfold.projections.store.resumption_hints import hint
@@ -32,6 +33,7 @@ def open_approval(
         insert = authority.database.insert(approvals).values(storable(row)).on_conflict_do_nothing()
         if db.execute(insert.returning(approvals.c.id)).first():
             add_asker(authority, db, approval_id, subject)  # Or a crash here would let the run ask past a denial.
+            file_aliases(authority.database, db, subject.operation_id, subject.tool, subject.aliases)
             data: dict[str, str | None] = {"approval_id": approval_id, "tool": subject.tool}
             data |= {"workflow": subject.workflow, "tenant": subject.tenant}
             queue(authority.database, db, Notification(APPROVAL_OPENED, (approval_id,), subject.run_id, data))

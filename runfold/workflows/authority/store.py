@@ -27,6 +27,7 @@ from runfold.projections.store.authority_tables import (
 )
 from runfold.projections.store.clock import now_in
 from runfold.projections.store.database import Database, DatabaseError, storable
+from runfold.projections.store.key_aliases import file_aliases
 from runfold.schemas import Attempt, Receipt
 from runfold.workflows.authority.deadlines import Deadlines, clock_readings
 from runfold.workflows.authority.denials import digests_of, later_denial
@@ -77,6 +78,7 @@ class OperationRequest:
     seal: str | None = None
     """Shows whether `arguments` are whole: see `signatures.are_whole`."""
     short_digests: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
     enclosing_run_ids: tuple[str, ...] = ()
     """The runs that it is used inside. Cancelling one of them stops it too."""
 
@@ -225,6 +227,7 @@ class Authority:
         take = take.on_conflict_do_update(index_elements=["id"], set_=storable(values), where=is_free)
         if db.execute(take.returning(operations.c.id)).first() is None:
             raise _Overtaken
+        file_aliases(self.database, db, subject.operation_id, subject.tool, subject.aliases)
 
     def _spend(self, db: sa.Connection, scope: str, more: Spent) -> Spent:
         """Returns what had been spent before."""
