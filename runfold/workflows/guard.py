@@ -22,6 +22,7 @@ from runfold.schemas import Access, Detail, Kind, ToolStatus, Use
 from runfold.workflows import tool_requests
 from runfold.workflows.arguments.keys import Key
 from runfold.workflows.arguments.operation_ids import Identity, OperationResolver
+from runfold.workflows.arguments.related_operations import knows_sent_key
 from runfold.workflows.arguments.signatures import Arguments, SchemaMismatchError
 from runfold.workflows.authority.store import Phase
 from runfold.workflows.context import ToolContext, ToolEventWriter, tool_context_of
@@ -274,7 +275,7 @@ class Guard:
                 tool_context.announce(
                     row.id, drafts_of(receipt_in(row, "earlier"), is_confirmed=row.state == Phase.CONFIRMED)
                 )
-            elif contract and arguments:
+            elif contract and arguments and knows_sent_key(tool_context.authority, row, arguments.key):
                 row = Reconciler(tool_context, self._entry, contract, arguments, self._invoker).settle(row.id)
             states[row.id] = str(row.state)
         return states

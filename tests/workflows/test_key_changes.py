@@ -132,6 +132,12 @@ def test_reconcile_is_never_asked_with_another_key_than_was_sent(ledger, shop, c
     crash(old, "3", LARGE)
     assert (ask(ledger, new, "3", LARGE, capture=capture), shop.sends) == (by_other_code, 3)
 
+    crash(old, "4", 900)
+    with ledger._runtime.database.transaction(writes=True) as db:  # As the log restores it.
+        db.execute(operations.update().values(key=None))
+    with ledger.run("refunds", run_id="4", tenant="acme", principal="agent", capture=capture, tools=[new]) as run:
+        assert list(run.reconcile().values()) == ["in_doubt"]
+
 
 def test_old_and_new_code_that_claim_at_once(ledger, shop, monkeypatch):
     claim, codes = Authority.claim, changes(shop)

@@ -18,7 +18,7 @@ from runfold.projections.store.key_aliases import is_filed, operations_under
 from runfold.workflows.arguments import defaults
 from runfold.workflows.arguments.canonical_json import hashed, text_of
 from runfold.workflows.arguments.keys import Form, Key, joined, part_text
-from runfold.workflows.authority.store import Phase, Row
+from runfold.workflows.authority.store import Authority, Phase, Row
 from runfold.workflows.contracts import ToolContract
 
 _MAX_FORMS: Final = 16
@@ -50,7 +50,7 @@ class RelatedOperations:
         return self._part_text(text_of(value), form or self._parts.forms[name])
 
     def _alias(self, *words: object) -> str:
-        return hashed(json.dumps([self._tenant, self._tool, *words], sort_keys=True))[:24]
+        return _alias(self._tenant, self._tool, *words)
 
     @functools.cached_property
     def _as_asked(self) -> list[str]:
@@ -104,6 +104,18 @@ class RelatedOperations:
         if operation.key is not None:
             return True
         return operation.id in self.keys and not is_filed(db, self._alias("respelt", operation.id))
+
+
+def knows_sent_key(authority: Authority, operation: Row, key: str | None) -> bool:
+    """Returns whether `key` is what an operation was sent with. One restored from the log has not stored it."""
+    if key is None or operation.key is not None:
+        return key is not None
+    with authority.transaction() as (db, _):
+        return not is_filed(db, _alias(operation.tenant, operation.tool, "respelt", operation.id))
+
+
+def _alias(*words: object) -> str:
+    return hashed(json.dumps(words, sort_keys=True))[:24]
 
 
 def _sent(db: sa.Connection, ids: set[str]) -> Row | None:
