@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from runfold.projections.store import tables
 from runfold.projections.store.authority_tables import attempts, operations
 from runfold.projections.store.database import among
-from runfold.projections.times import in_utc
+from runfold.projections.times import in_utc, to_datetime, to_micros
 from runfold.projections.views.models import CallView, RunSummary, RunView, ToolUseView
 from runfold.projections.views.queries import Queries
 from runfold.projections.views.sides import is_among
@@ -42,12 +42,14 @@ _NO_MODELS_DOING: Final = {
         "its process ended": "expired writer_died KeyboardInterrupt SystemExit Terminated LedgerClosedError",
         "nobody approved its write": "approval_denied approval_expired own_approval",
         "the application's tools changed": "new_tools",
+        "its request was valid when the model made it": "valid_then",
         "it was stopped": "blocked BundleStoppedError LeaseLostError",
         "the ledger or a system of record did not answer": "unavailable DatabaseError LogError",
     }.items()
     for cause in causes.split()
 }
 """By a state's reason, a tool's error code or an exception's type."""
+_EARNABLE: Final = ("it was cancelled", "its process ended", "nobody approved its write")
 _CANNOT_ASK: Final = ("UnsupportedError", "NotPortableError", "BundleError", "TargetError")
 _OUTAGES: Final = (Reason.CONNECTION_FAILED, Reason.CONNECTION_LOST, Reason.STREAM_CUT, Reason.PROVIDER_ERROR)
 _NEIGHBOURS: Final = 40
@@ -64,13 +66,15 @@ class Outcome(NamedTuple):
     kind: Literal["sound", "fault", "excused", "idle", "pending"]
     why: str = ""
     cause: str | None = None
-    """Of a fault that the stable side may have too."""
+    """Of a fault that the stable side may have too, or of an excuse that a slow or poor model earns more often."""
     at: datetime | None = None
     callers: tuple[str, ...] = ()
     """The run and those of its children that asked the candidate's model."""
     has_spoken: bool = False
     basis: str = ""
     """What the id of a judge's score holds if it is of all that the candidate has said."""
+    excess: str = ""
+    """The cause of a failure that is excused, and is one more than the stable side's rate explains, chance or not."""
 
     def after(self, since: datetime | None) -> "Outcome":
         return self._replace(kind="sound", why="", cause=None) if since and self.at and self.at < since else self
@@ -87,10 +91,10 @@ def outcomes_of(runtime: Runtime, runs: Sequence[RunSummary], model: str, since:
         twins = {row.run_id: row.revision for row in db.execute(found)}
     read = [_read(runtime, r.run_id, model, (r.started_at, r.revision, twins.get(twin_of(r)))) for r in runs]
     read = [[it.after(since.get(run.run_id)) for it in findings] for run, findings in zip(runs, read, strict=True)]
-    shared = _shared(runtime.queries, runs[0].workflow, read) if runs else ()
-    excused = {fault: fault._replace(kind="excused", why=_BOTH_FAILED.why) for fault in shared}
-    weighed = ([excused.get(each, each) for each in findings] for findings in read)
-    return [min(findings, key=lambda each: (each.kind != "fault", each.kind != "excused")) for findings in weighed]
+    changed = dict(_reweighed(runtime.queries, runs[0].workflow, read)) if runs else {}
+    read = [[changed.get(each, each) for each in findings] for findings in read]
+    worst = (min(findings, key=lambda each: (each.kind != "fault", each.kind != "excused")) for findings in read)
+    return [it._replace(excess=max(each.excess for each in its)) for it, its in zip(worst, read, strict=True)]
 
 
 def is_shadow(run: RunSummary) -> bool:
@@ -104,43 +108,51 @@ def twin_of(run: RunSummary) -> str:
 
 @functools.lru_cache(20_000)
 def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> list[Outcome]:
-    """Returns how the run ended, and then the fault of each of the candidate's turns that had one."""
+    """Returns how the run ended, and then what went wrong in each of the candidate's turns."""
     queries, asked = runtime.queries, sa.select(_calls.run_id, _calls.requested_model).distinct()
     family = sa.select(_runs.run_id).where((_runs.run_id == run_id) | (_runs.parent_run_id == run_id))
     with queries.database.reading() as db:
         callers = tuple(id for id, its in db.execute(asked.where(_calls.run_id.in_(family))) if is_among(its, model))
     if (run := queries.view(run_id)) is None:
         return [_PENDING]
-    if len(set(run.labels.get(TOOLS_LABEL, "").split("-"))) > 1:
-        run = run.model_copy(update={"tools": [_beside_new_tools(queries, run, use) for use in run.tools]})
+    run = run.model_copy(update={"tools": [_recoded(queries, run, use) for use in run.tools]})
     own = as_the_candidate_left_it(runtime, run) if MOVED_LABEL in run.labels else run
     twin = None if run.labels.get(ROLE_LABEL) == "canary" else queries.view(twin_of(run))
     ending = _by_labels(run, own) or _by_ending(run, twin, model, callers)
     found = [Outcome("idle") if ending == _SOUND and not callers else ending]
     if twin.state not in WORKING if twin else not is_shadow(run):  # The stable bundle may yet fail alike.
         found += _turn_faults(own, model)
+    earned = _EARNABLE if callers and not is_shadow(run) else ()  # A process that ends does not wait for its shadows.
+    for place, each in enumerate(found):  # A turn that was cut short leaves a run that goes on sound.
+        if why := _NO_MODELS_DOING.get(each.cause or ""):
+            found[place] = Outcome("sound" if place else "excused", why, why if why in earned else None, each.at)
     theirs = {cause for cause, _ in _troubles_of(queries, twin.run_id, twin.revision)} if twin else ()
     if not any(call.first_output_at for call in own.calls):  # So other runs spent it.
         found = [Outcome("excused", "it reached a spend cap") if it.cause == Reason.SPEND_CAP else it for it in found]
-    found, basis = [_BOTH_FAILED if each.cause in theirs else each for each in found], basis_of(own)
+    found, basis = [_BOTH_FAILED if it.kind == "fault" and it.cause in theirs else it for it in found], basis_of(own)
     has_spoken = any(call.text and is_among(call.requested_model, model) for call in own.calls)
     return [each._replace(callers=callers, has_spoken=has_spoken, basis=basis) for each in found]
 
 
-def _beside_new_tools(queries: Queries, run: RunView, use: ToolUseView) -> ToolUseView:
-    """Recodes a refusal that the model did not earn: it asked for what the tool took, or sent, before it changed."""
-    if use.error is None or use.error.code not in ("conflict", "invalid_arguments", "unknown_tool"):
+def _recoded(queries: Queries, run: RunView, use: ToolUseView) -> ToolUseView:
+    """Recodes a refusal that the model did not earn: the tool, the policy or another run's write came in between."""
+    if use.error is None or use.error.code not in ("conflict", "invalid_arguments", "unknown_tool", "denied"):
         return use
-    is_excused = any(each.approval_id and each.request == use.request for each in run.tools if use.request)
-    if use.error.code == "conflict":
-        sent = sa.select(attempts.c.amount, operations.c.arguments).where(operations.c.id == attempts.c.operation_id)
-        sent = sent.where(operations.c.id == use.operation_id, operations.c.attempt == attempts.c.number)
-        with queries.database.reading() as db:
-            amount, text = db.execute(sent).first() or (0, None)
-        asked = next((it for call in run.calls for it in call.tool_requests if it.id == use.request), use).arguments
-        earlier = json.loads(text) if text and isinstance(asked, dict) else {}
-        is_excused = amount in (0, use.asked_amount) and all(asked.get(name, it) == it for name, it in earlier.items())
-    return use.model_copy(update={"error": use.error.model_copy(update={"code": "new_tools"})}) if is_excused else use
+    tries = [each for each in run.tools if (each.request or each.digest) == (use.request or use.digest)]
+    code = "valid_then" if use.error.code != "conflict" and any(it.approval_id for it in tries) else use.error.code
+    sent = sa.select(attempts, operations.c.arguments).where(operations.c.id == attempts.c.operation_id)
+    sent = sent.where(operations.c.id == use.operation_id, operations.c.attempt == attempts.c.number)
+    with queries.database.reading() as db:
+        other = db.execute(sent).first() if code == "conflict" else None
+    requests = ((call, it) for call in run.calls for it in call.tool_requests if it.id == use.request)
+    asker, asked = next(requests, (tries[0], use))
+    if other and other.run_id != run.run_id and other.claimed_at > to_micros(asker.started_at):
+        code = "valid_then"
+    elif code == "conflict" and len(set(run.labels.get(TOOLS_LABEL, "").split("-"))) > 1:
+        earlier = json.loads(other.arguments) if other and other.arguments and isinstance(asked.arguments, dict) else {}
+        is_same = all(asked.arguments.get(name, it) == it for name, it in earlier.items())
+        code = "new_tools" if is_same and (not other or other.amount in (0, use.asked_amount)) else code
+    return use.model_copy(update={"error": use.error.model_copy(update={"code": code})})
 
 
 def _by_labels(run: RunView, own: RunView) -> Outcome | None:
@@ -209,7 +221,7 @@ def _turn_faults(run: RunView, model: str | None) -> Iterator[Outcome]:
         last = next((each for each in reversed(calls) if model is None or is_among(each.requested_model, model)), None)
         if last and _is_empty(last):
             yield Outcome("fault", "a turn ended with an empty reply", "an empty reply", last.started_at)
-        elif last and _is_bad(last) and last.id not in retried:
+        elif last and (_is_bad(last) if entry.error else last.state in BAD_STATES) and last.id not in retried:
             cause = _cause_of_call(last)
         elif entry.error and not any(map(_is_bad, calls)):
             is_a_tools = bisect.bisect_left(troubled, began) < bisect.bisect(troubled, ended)  # As when it must wait.
@@ -217,16 +229,18 @@ def _turn_faults(run: RunView, model: str | None) -> Iterator[Outcome]:
             cause = None if is_a_tools or was_cancelled else entry.error.type
         elif last and not entry.error and _gave_up(run, calls, last, ended):
             yield Outcome("fault", "a turn reached its limit without an answer", "turn_limit", last.started_at)
-        if last and cause and cause not in _NO_MODELS_DOING:
+        if last and cause:
             yield Outcome("fault", f"an earlier turn failed after {cause}", cause, last.started_at)
 
 
 @functools.lru_cache(20_000)
-def _troubles_of(queries: Queries, run_id: str, _revision: int) -> list[tuple[str | None, datetime | None]]:
+def _troubles_of(queries: Queries, run_id: str, _revision: int) -> list[tuple[str, datetime | None]]:
     if (stable := queries.view(run_id)) is None:
         return []
-    ending = [(_cause_of(stable), stable.updated_at)] if stable.state in BAD_STATES else []
-    return [*ending, *((each.cause, each.at) for each in _turn_faults(stable, None))]
+    cause, is_bad = _cause_of(stable), stable.state in BAD_STATES or stable.reason == Reason.APPROVAL_EXPIRED
+    times = [stable.updated_at, *(it.started_at for it in stable.calls + stable.tools if it.standing)]
+    found = [*((cause, at) for at in times if is_bad), *((it.cause or "", it.at) for it in _turn_faults(stable, None))]
+    return [(_NO_MODELS_DOING.get(cause, cause), at) for cause, at in found]
 
 
 def _cause_of(run: RunView) -> str:
@@ -253,18 +267,15 @@ def _cause_of_call(call: CallView) -> str:
 def _failed(run: RunView, model: str, callers: Collection[str]) -> Outcome:
     cause, bad = _cause_of(run), [call for call in run.calls if call.standing and _is_bad(call)]
     entry = next((each for each in reversed(run.entries) if each.standing and each.error), None)
-    at = max((each.opened_at for each in ([entry] if entry else run.entries)), default=run.started_at)
-    if why := _NO_MODELS_DOING.get(cause):
-        return Outcome("excused", why)
+    began = max((each.opened_at for each in ([entry] if entry else run.entries)), default=run.started_at)
+    at = max([it.started_at for it in bad] or [t.started_at for t in run.tools if t.standing and t.error] or [began])
     if cause.startswith(("an outage", "HTTP ")) and not any(is_among(call.requested_model, model) for call in bad):
-        return Outcome("excused", "a call to another model failed")
-    asked = (call.requested_model for call in run.calls if call.started_at >= at)
-    was_asked = set(callers) - {run.run_id} or any(is_among(each, model) for each in asked)
-    is_only_raised = entry and entry.error and entry.error.type == cause
-    if cause not in _CANNOT_ASK and (not callers or (is_only_raised and not was_asked)):
-        return Outcome("excused", "it failed before it called the model")
+        return Outcome("excused", "a call to another model failed", cause, at)
+    was_asked = any(is_among(call.requested_model, model) for call in run.calls if call.started_at >= began)
+    is_only_raised = entry and entry.error and entry.error.type == cause and set(callers) <= {run.run_id}
+    if cause not in (*_CANNOT_ASK, *_NO_MODELS_DOING) and (not callers or (is_only_raised and not was_asked)):
+        return Outcome("excused", "it failed before it called the model", cause if callers else None, at)
     behind = f" after {cause}" if run.reason == Reason.ENTRY_RAISED else ""
-    at = max([it.started_at for it in bad] or [it.started_at for it in run.tools if it.standing and it.error] or [at])
     return Outcome("fault", f"it reads {run.state} ({run.reason}){behind}", cause, at)
 
 
@@ -272,10 +283,7 @@ def _failed_over(run: RunView, since: Sequence[CallView]) -> Outcome:
     """Judges a run that moved to the stable bundle, because the candidate had failed in it."""
     if run.state == State.FAILED and run.bad_calls != 1 and not any(c.state == State.COMPLETED for c in since):
         return _BOTH_FAILED
-    call = next(filter(_is_bad, run.calls), None)
-    cause, at = (_cause_of_call(call), call.started_at) if call else (None, None)
-    if cause and (why := _NO_MODELS_DOING.get(cause)):
-        return Outcome("excused", why)
+    cause, at = next(((_cause_of_call(it), it.started_at) for it in run.calls if _is_bad(it)), (None, None))
     return Outcome("fault", "it failed, and the stable bundle took over", cause, at)
 
 
@@ -291,33 +299,43 @@ def _writes(run: RunView) -> Writes:
     return {f"{use.operation_id}/{use.asked_amount}": use.tool for use in writes}
 
 
-def _shared(queries: Queries, workflow: str | None, runs: Sequence[list[Outcome]]) -> Iterator[Outcome]:
-    """Yields the faults that stable runs had at the same time, unless the candidate has clearly more of them."""
-    ended = sum(any(each.kind in ("sound", "fault") for each in run) for run in runs)
-    calls = _stable_calls(queries, workflow, sorted({each.at for each in chain(*runs) if each.cause and each.at}))
+def _reweighed(queries: Queries, workflow: str | None, runs: list[list[Outcome]]) -> Iterator[tuple[Outcome, Outcome]]:
+    """Excuses the faults that stable runs had too. Of a cause that the candidate has clearly more, it excuses none."""
+    total = sum(run[0].kind != "idle" for run in runs)  # Those that wait count, as the stable side's do.
+    calls = _stable_calls(queries, workflow, sorted({it.at for it in chain(*runs) if it.cause and it.at}), total)
+    stable = [dict(_troubles_of(queries, *run)) for run in {call[1:] for call in calls}]
     for cause in {each.cause for run in runs for each in run if each.cause}:
         faults = {f: _stable_at(queries, calls, cause, f.at) for f in chain(*runs) if f.cause == cause and f.at}
         bad = sum(any(each in faults for each in run) for run in runs)
         alike = {run_id for around in faults.values() for run_id, has_it in around.items() if has_it}
         # Only stable runs within the faults' span, or up to the nearest like them: earlier ones have met no outage.
-        first, last = (end(each.at for each in chain(*runs) if each.cause == cause and each.at) for end in (min, max))
+        first, last = (end(each.at for each in faults if each.at) for end in (min, max))
         _, edge = min(((max(first - at, at - last), at) for at, id, _ in calls if id in alike), default=(0, first))
         beside = {id for at, id, _ in calls if min(first, edge) <= at <= max(last, edge)} & {*chain(*faults.values())}
-        if not is_clearly_more(bad, ended, len(alike & beside), len(beside)):
-            yield from (fault for fault, around in faults.items() if any(around.values()))
+        is_more = is_clearly_more(bad, total, len(alike & beside), len(beside))
+        explained = total * sum(cause in run for run in stable) / max(len(stable), 1) / bad
+        for place, (each, around) in enumerate(faults.items()):
+            excess = cause if place < round(len(faults) * (1 - explained)) else ""
+            if each.kind != "fault":
+                more = each._replace(kind="fault", why=f"{each.why}, far more often than on the stable side")
+                yield each, more if is_more else each._replace(excess=excess)
+            elif any(around.values()) and not is_more:
+                yield each, each._replace(kind="excused", why=_BOTH_FAILED.why, excess=excess)
 
 
-def _stable_calls(queries: Queries, workflow: str | None, times: list[datetime]) -> list[_Call]:
+def _stable_calls(queries: Queries, workflow: str | None, times: list[datetime], least: int) -> list[_Call]:
     """Returns the stable runs' calls next to these times, in order. Each search ends at the neighbouring time."""
     stable = sa.select(_calls.started_at, _runs.run_id, _runs.revision)
     stable = stable.where(_calls.run_id == _runs.run_id, _calls.workflow == workflow)
     stable = stable.where(_runs.labels[ROLE_LABEL].as_string() == "stable", _runs.state != State.IN_PROGRESS)
     stable = stable.where(_calls.started_at.between(sa.bindparam("since"), sa.bindparam("until")))
-    after, before = (stable.order_by(order(_calls.started_at)).limit(_NEIGHBOURS) for order in (sa.asc, sa.desc))
+    most = min(_NEIGHBOURS, 2 + 1000 // max(len(times), 1))  # Users may leave a third of all runs.
     rows: list[Any] = []
+    after, before = (stable.order_by(order(_calls.started_at)).limit(most) for order in (sa.asc, sa.desc))
     with queries.database.reading() as db:
         for place, at in enumerate(times):
-            rows += db.execute(before, {"since": max([at - _PERIOD, *times[place - 1 : place]]), "until": at})
+            search = before if place else before.limit(max(least, most))  # At a share of 100%, only these give a rate.
+            rows += db.execute(search, {"since": times[place - 1] if place else to_datetime(0), "until": at})
             rows += db.execute(after, {"since": at, "until": min([at + _PERIOD, *times[place + 1 : place + 2]])})
     return sorted({(in_utc(at), run_id, revision) for at, run_id, revision in rows})
 
@@ -332,9 +350,8 @@ def _stable_at(queries: Queries, calls: list[_Call], cause: str, at: datetime) -
 
 def is_clearly_more(bad: int, runs: int, stable_bad: int, stable_runs: int) -> bool:
     """Returns whether the candidate's share is above the stable side's by more than chance, by a G-test."""
-    if bad * stable_runs <= stable_bad * runs:
-        return False
     pooled = (bad + stable_bad) / (runs + stable_runs)
     counts = (bad, runs - bad, stable_bad, stable_runs - stable_bad)
     expected = (runs * pooled, runs * (1 - pooled), stable_runs * pooled, stable_runs * (1 - pooled))
-    return 2 * sum(n * math.log(n / e) for n, e in zip(counts, expected, strict=True) if n) > _G_BEYOND_CHANCE
+    g = 2 * sum(n * math.log(n / e) for n, e in zip(counts, expected, strict=True) if n)
+    return bad * stable_runs > stable_bad * runs and g > _G_BEYOND_CHANCE

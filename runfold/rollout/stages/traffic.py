@@ -20,7 +20,7 @@ from runfold.projections.views.queries import rows_of
 from runfold.projections.views.sides import Side, side_of
 from runfold.rollout.stages.assignment import STEP_LABEL
 from runfold.rollout.stages.log import RolloutLog
-from runfold.rollout.stages.outcomes import Outcome, is_clearly_more, is_shadow, outcomes_of, twin_of
+from runfold.rollout.stages.outcomes import WORKING, Outcome, is_shadow, outcomes_of, twin_of
 from runfold.rollout.stages.state import Candidate, ScoreBar, Stage, Step, TrafficCriteria
 from runfold.runtime.runtime import Runtime
 from runfold.schemas import Reason, State
@@ -71,6 +71,8 @@ class TrafficReport(View):
     """What stops a rollout however rare it is."""
     excused: dict[str, str] = {}
     """What went wrong in the runs that count neither for the candidate nor against it, by run id."""
+    unexplained: dict[str, int] = {}
+    """By cause, the excused or stuck runs beyond the stable side's rate. They can block a step, and stop nothing."""
     carried: list[str] = []
     """Judged runs of earlier steps that went on in this one. They can count against it, and are never in `sound`."""
     scores: list[ScoreCount] = []
@@ -84,6 +86,9 @@ class TrafficReport(View):
         if bad * 100 > bar.max_fault_percent * runs:
             named = "; ".join(f"{run_id}: {fault}" for run_id, fault in list(self.faults.items())[:_MOST_NAMED])
             found.append(f"{bad:,} of {runs:,} runs had a fault, over the {bar.max_fault_percent:g}% allowed. {named}.")
+        elif (bad + (more := sum(self.unexplained.values()))) * 100 > bar.max_fault_percent * (runs + more):
+            said = f"{more:,} more runs failed than the stable bundle's rate explains ({', '.join(self.unexplained)})."
+            found.append(f"{said} As faults they would break the bar. If it is chance, more runs of both will tell.")
         if judged < bar.min_runs:
             idle = f" {self.idle:,} more never called the candidate's model." if self.idle else ""
             found.append(f"{judged:,} of the {bar.min_runs:,} runs that this step needs have been judged.{idle}")
@@ -203,36 +208,29 @@ def traffic_of(rollout_log: RolloutLog, candidate: Candidate, runs: Sequence[Jud
         carried=[id for id in (*of_kind["sound"], *of_kind["fault"]) if id not in own],
         faults=of_kind["fault"],
         excused=of_kind["excused"],
+        unexplained=_unexplained(rollout_log, runs),
         pending=len(of_kind["pending"]),
         idle=len(of_kind["idle"]),
-        alarms=_alarms(rollout_log.runtime, rollout_log.scope(candidate.version)) + _stuck(rollout_log, runs),
+        alarms=_alarms(rollout_log.runtime, rollout_log.scope(candidate.version)),
         scores=counts,
     )
 
 
-def _stuck(rollout_log: RolloutLog, runs: Sequence[JudgedRun]) -> list[str]:
-    """Objects to runs whose caller never answered a request for a tool, as when the request made it crash."""
-
-    def count(side: Sequence[RunSummary]) -> int:
-        long_ago = datetime.now(UTC) - timedelta(minutes=STUCK_MINUTES)
-        return sum(run.state == State.WAITING_FOR_TOOL and run.updated_at < long_ago for run in side)
-
-    if not (stuck := count([each.run for each in runs if each.outcome.kind == "pending" and not is_shadow(each.run)])):
-        return []
-    stable = rollout_log.ledger.runs(workflow=rollout_log.workflow, labels={ROLE_LABEL: "stable"}, limit=LATEST_RUNS)
-    # Where the stable side has no runs, it is taken to have as many as the candidate, and none of them stuck.
-    is_more = is_clearly_more(stuck, len(runs), count(stable), len(stable) or len(runs))
-    said = f"{stuck:,} of {len(runs):,} runs have waited over {STUCK_MINUTES} minutes for a tool's result"
-    return [f"{said}, clearly more than the stable bundle's."] if is_more else []
+def _unexplained(log: RolloutLog, runs: Sequence[JudgedRun]) -> Counter[str]:
+    """A run is stuck if it hangs, or its caller never answered a request for a tool, as when that made it crash."""
+    long_ago, states = datetime.now(UTC) - timedelta(minutes=STUCK_MINUTES), (*WORKING, State.WAITING_FOR_TOOL)
+    stable = log.ledger.runs(workflow=log.workflow, labels={ROLE_LABEL: "stable"}, until=long_ago, limit=LATEST_RUNS)
+    own = [it.run for it in runs if it.outcome.kind != "fault" and not is_shadow(it.run)]
+    ours, theirs = (sum(it.state in states and it.updated_at < long_ago for it in side) for side in (own, stable))
+    stuck = Counter({"it hangs or waits for a tool": round(ours - theirs * len(own) / (len(stable) or 1))})
+    return stuck + Counter(it.outcome.excess for it in runs if it.outcome.excess and it.outcome.kind != "fault")
 
 
 def _alarms(runtime: Runtime, scope: str) -> list[str]:
     """Returns the alarms among all the bundle's runs and their children, so that a new step drops none."""
     ours = sa.select(_runs.run_id).where(_runs.run_id.in_(sa.select(pins.c.run_id).filter_by(scope=scope)))
-    ours, is_at_rest = (
-        ours.order_by(_runs.run_id).limit(_MOST_NAMED),
-        _runs.reason.is_distinct_from(Reason.TOOL_RUNNING),
-    )
+    ours = ours.order_by(_runs.run_id).limit(_MOST_NAMED)
+    is_at_rest = _runs.reason.is_distinct_from(Reason.TOOL_RUNNING)
     troubles = {
         "has a write in doubt. Resume it, or see: runfold operations": (_runs.in_doubt > 0) & is_at_rest,
         "has a write that is not confirmed. See: runfold operations": _runs.reason == Reason.EFFECT_UNCONFIRMED,

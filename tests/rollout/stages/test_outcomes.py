@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from unittest.mock import Mock
 
 import openai
@@ -62,6 +65,10 @@ class Traffic:
 @pytest.fixture
 def traffic(at, provider, refund):
     return lambda stage="canary", **bar: Traffic(at(stage, **bar), provider, refund)
+
+
+def objections(canary):
+    return canary.report().objections(canary.rollout._log.current().candidate.bar)
 
 
 def test_what_no_model_caused_counts_for_nothing(traffic, ledger, refund):
@@ -184,12 +191,12 @@ def test_runs_that_are_left_waiting_for_a_tool_block_unless_the_stable_sides_are
 
     canary = traffic()
     leave_waiting()
-    assert (canary.report().pending, canary.report().alarms) == (6, [])
+    assert (canary.report().pending, canary.report().unexplained) == (6, {})
     monkeypatch.setattr(traffic_module, "STUCK_MINUTES", 0)
-    assert canary.report().alarms[0].startswith("6 of 6 runs have waited")
+    assert objections(canary)[0].startswith("6 more runs failed than the stable bundle's rate explains (it hangs or")
     with canary.on_stable():
         leave_waiting()
-    assert canary.report().alarms == []
+    assert canary.report().unexplained == {}
 
 
 def test_a_chat_stays_sound_while_it_goes_on_and_a_later_turn_can_give_it_a_fault(traffic):
@@ -397,3 +404,83 @@ def test_a_reader_that_leaves_is_no_fault_and_one_that_crashes_is(at, ledger, pr
     chat.say("News?", "back")
     report = rollout.status().traffic
     assert (list(report.faults), "left" in report.excused) == (["crashed"], True)
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_an_excuse_that_only_the_candidate_earns_blocks_it_and_then_stops_it(traffic, error, goes_on):
+    def cut_short(run_id):
+        canary.serve(run_id, raises=error())
+        if goes_on:
+            canary.serve(run_id, lambda session: session.run.verdict("accepted"))
+
+    canary = traffic(max_fault_percent=5)
+    for run_id in "ab":
+        canary.serve(run_id)
+    for run_id in "cdef":
+        cut_short(run_id)
+    assert (canary.report().faults, canary.rollout.watcher.look()) == ({}, None)
+    assert objections(canary)[0].startswith("4 more runs failed than the stable bundle's rate explains (it")
+    with canary.on_stable():
+        for _ in range(8):
+            canary.serve()
+    for run_id in "gh":
+        cut_short(run_id)
+    assert canary.rollout.watcher.look().reason.endswith("far more often than on the stable side.")
+
+
+def test_users_who_leave_as_they_did_before_a_share_of_100_percent_neither_block_nor_stop(traffic, monkeypatch):
+    def serve():
+        for error in (None, ConnectionResetError(), None, asyncio.CancelledError()):
+            canary.serve(raises=error)
+
+    monkeypatch.setattr(outcomes, "_PERIOD", timedelta(0))
+    canary = traffic(max_fault_percent=5)
+    with canary.on_stable():
+        serve()
+    serve()
+    serve()
+    assert (len(canary.report().excused), objections(canary), canary.rollout.watcher.look()) == (4, [], None)
+
+
+def test_one_stable_failure_spares_the_candidate_a_rollback_and_does_not_let_it_advance(traffic):
+    canary = traffic(max_fault_percent=5)
+    with canary.on_stable():
+        for status in (None, None, None, None, 503):
+            canary.serve(status=status)
+    for status in (503, 503, 503, 503, 503, None, None):
+        canary.serve(status=status)
+    assert (canary.report().unexplained, canary.rollout.watcher.look()) == ({"an outage": 4}, None)
+    assert "(an outage). As faults they would break the bar" in objections(canary)[0]
+    with canary.on_stable():
+        for _ in range(8):
+            canary.serve(status=503)
+    assert objections(canary) == []
+
+
+def test_runs_that_hang_block(traffic, monkeypatch):
+    monkeypatch.setattr(traffic_module, "STUCK_MINUTES", 0)
+    canary, meeting = traffic(), threading.Barrier(6, timeout=60)
+    with ThreadPoolExecutor(5) as pool:
+        for _ in range(5):
+            pool.submit(canary.serve, then=lambda _: (meeting.wait(), meeting.wait()))
+        meeting.wait()
+        meanwhile = canary.report().unexplained
+        meeting.wait()
+    assert (meanwhile, canary.report().unexplained) == ({"it hangs or waits for a tool": 5}, {})
+
+
+def test_a_conflict_is_a_fault_only_if_the_other_write_came_before_the_request(at, ledger, provider, refund):
+    def ask(run_id, order, cents):
+        provider.script(Reply(tool_calls=[ToolCall("refund", {"order": order, "cents": cents})]))
+        return Chat(ledger, provider, [refund]).say("Hello", run_id)
+
+    provider.responder, rollout = lambda request: Reply("Done."), at("canary").attach()
+    waiting = ask("raced", "1", 9000).waiting_on
+    ask("paid", "1", 100)
+    ledger.approvals.grant(waiting.approval_id, **BY)
+    assert Chat(ledger, provider, [refund]).say(None, "raced").results[0].error == "conflict"
+    ask("late", "1", 200)
+    report = rollout.status().traffic
+    assert list(report.faults) == ["late"]
+    assert report.excused == {"raced": "its request was valid when the model made it"}
