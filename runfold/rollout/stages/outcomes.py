@@ -130,8 +130,9 @@ def _read(runtime: Runtime, run_id: str, model: str, _revisions: object) -> list
     if not any(call.first_output_at for call in own.calls):  # So other runs spent it.
         found = [Outcome("excused", "it reached a spend cap") if it.cause == Reason.SPEND_CAP else it for it in found]
     found, basis = [_BOTH_FAILED if it.kind == "fault" and it.cause in theirs else it for it in found], basis_of(own)
-    has_spoken = any(call.text and is_among(call.requested_model, model) for call in own.calls)
-    return [each._replace(callers=callers, has_spoken=has_spoken, basis=basis) for each in found]
+    hidden = any(entry.capture == "metadata" for entry in run.entries)
+    spoke = any((c.text or (hidden and c.first_output_at)) and is_among(c.requested_model, model) for c in own.calls)
+    return [each._replace(callers=callers, has_spoken=spoke, basis=basis) for each in found]
 
 
 def _recoded(queries: Queries, run: RunView, use: ToolUseView) -> ToolUseView:

@@ -21,7 +21,7 @@ from runfold.rollout.portable import UnsupportedError
 from runfold.rollout.stages import outcomes
 from runfold.rollout.stages import traffic as traffic_module
 from runfold.rollout.stages.outcomes import is_clearly_more
-from runfold.rollout.stages.traffic import traffic_of
+from runfold.rollout.stages.traffic import judged_runs, traffic_of
 from runfold.schemas.codec import encode
 from runfold.schemas.scores import ScoreSource
 from runfold.testing import HttpError, Reply, ToolCall, Usage
@@ -484,3 +484,10 @@ def test_a_conflict_is_a_fault_only_if_the_other_write_came_before_the_request(a
     report = rollout.status().traffic
     assert list(report.faults) == ["late"]
     assert report.excused == {"raced": "its request was valid when the model made it"}
+
+
+def test_an_excused_run_awaits_its_judge_though_its_words_were_not_captured(traffic):
+    canary = traffic(scores=(ScoreBar(name="polite", judge="function"),))
+    canary.serve(raises=asyncio.CancelledError(), capture="metadata")
+    assert len(canary.report().excused) == 1
+    assert judged_runs(canary.rollout._log, canary.rollout._log.current().candidate)[0].is_to_be_scored
