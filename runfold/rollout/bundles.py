@@ -31,8 +31,8 @@ APPLICATION: Final = "{application}"
 _SLOT: Final = "{instructions}"
 _WORDING: Final = ("description", "title", "examples", "$comment")
 _NO_ARGUMENTS: Final[dict[str, JsonValue]] = {"type": "object", "properties": {}, "additionalProperties": False}
-_PORTABLE: Final = tuple(api for api in Api if APIS[api].portable)
-_RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in _PORTABLE}), *(api.value for api in _PORTABLE))
+PORTABLE_APIS: Final = [api.value for api in Api if APIS[api].portable]
+_RENDERED_FOR: Final = (*sorted({api.partition(".")[0] for api in PORTABLE_APIS}), *PORTABLE_APIS)
 
 
 class BundleError(RunfoldError, ValueError):
@@ -114,7 +114,7 @@ class Bundle(_Contents):
             "workflow": manifest.workflow,
             "target_name": file.target,
             "target": manifest.targets[file.target],
-            "adapters": {api.value: APIS[api].revision for api in _PORTABLE},
+            "adapters": {api: APIS[api].revision for api in PORTABLE_APIS},
             "fixtures": fixtures or NO_FIXTURES,
             "reads": sorted(reads),
         }

@@ -12,16 +12,15 @@ from typing import Any, Final
 import tomlkit
 
 from runfold.ledger import Ledger
-from runfold.producers.adapters.registry import APIS
 from runfold.projections.views.models import RunSummary, RunView
-from runfold.rollout.bundles import APPLICATION, NO_FIXTURES, Bundle, ToolSchema, schemas_of
+from runfold.rollout.bundles import APPLICATION, NO_FIXTURES, PORTABLE_APIS, Bundle, ToolSchema, schemas_of
 from runfold.rollout.corpus.from_run import add_run, fake_tool, settings_for, toml_of
 from runfold.rollout.corpus.loader import CorpusError, append_files, files_in
 from runfold.rollout.manifest import Manifest
 from runfold.rollout.portable import Request, is_scripted, recorded
 from runfold.rollout.stages.state import RolloutError
 from runfold.runtime.access import runtime_of
-from runfold.schemas import Api, RunfoldError
+from runfold.schemas import RunfoldError
 from runfold.schemas.names import JUDGE_PREFIX
 from runfold.upstreams import Upstreams
 from runfold.util.config_files import choices
@@ -31,7 +30,6 @@ from runfold.workflows.recorded_run import conversation_calls
 LATEST_RUNS: Final = 200
 MOST_FIXTURES: Final = 12
 
-_APIS: Final = [api.value for api in Api if APIS[api].portable]
 _PERMISSIVE: Final = "corpus/policy.cedar permits everything, so trials meet none of your approvals or denials."
 _BUNDLE: Final = f"""instructions = "{APPLICATION}"  # The application's own. Add to them, or replace them.
 fixtures = "{NO_FIXTURES}"  # The corpus can grow, and this bundle keeps its version.
@@ -87,8 +85,8 @@ def init_folder(
 def _candidate(text: str, stable: dict[str, str]) -> dict[str, str]:
     """Returns the target that API:MODEL names. With the same provider, it has the stable target's upstream."""
     api, _, model = text.partition(":")
-    if api not in _APIS or not (0 < len(model) <= 256 and model.isprintable()):
-        raise RolloutError(f"A candidate is API:MODEL, not {text!r:.80}.", choices(api, _APIS))
+    if api not in PORTABLE_APIS or not (0 < len(model) <= 256 and model.isprintable()):
+        raise RolloutError(f"A candidate is API:MODEL, not {text!r:.80}.", choices(api, PORTABLE_APIS))
     if (api, model) == (stable["api"], stable["model"]):
         raise RolloutError(f"The runs use {text} already.", "Name another candidate.")
     is_same_provider = api.partition(".")[0] == stable["api"].partition(".")[0]
@@ -134,8 +132,8 @@ def _of_one_model(views: list[RunView], model: str | None) -> Iterator[RunView]:
     if len(chosen) != 1:
         listed = ", ".join(f"{each} ({count:,})" for each, count in counts.most_common(10)) or "no model in a chat"
         raise RolloutError(f"The runs' calls are to {listed}.", "A bundle is of one. Choose it with --model.")
-    if (api := chosen[0].partition(":")[0]) not in _APIS:
-        raise RolloutError(f"The runs use {api}, which is recorded but has no bundles. These have: {', '.join(_APIS)}.")
+    if (api := chosen[0].partition(":")[0]) not in PORTABLE_APIS:
+        raise RolloutError(f"The runs use {api}, which has no bundles. These have: {', '.join(PORTABLE_APIS)}.")
     for view in views:
         if calls := [call for call in conversation_calls(view) if f"{call.api}:{call.requested_model}" in chosen]:
             yield view.model_copy(update={"calls": calls})

@@ -213,10 +213,6 @@ class _RecordedRun(View):
     moved_after: int | None
     """How many model calls and tool uses came before an attached run moved."""
 
-    @property
-    def assignment(self) -> Assignment:
-        return _labelled(self.labels)
-
 
 class PlaybackAssigner(Assigner):
     """Gives a played run the bundle and the role that the recorded run had, whatever has happened since."""
@@ -231,7 +227,7 @@ class PlaybackAssigner(Assigner):
         """A run and its twin, the stable one first, by the id that the application gave."""
         for run in self._runs:
             twins = self._requests.setdefault(run.labels.get(TWIN_LABEL, run.run_id), [])
-            twins.insert(0 if run.assignment.role == "stable" else 1, run)
+            twins.insert(0 if run.labels[ROLE_LABEL] == "stable" else 1, run)
         self._in_turn = itertools.cycle(list(self._requests.values()))
 
     def _recorded(self, run_id: str) -> list[_RecordedRun]:
@@ -243,18 +239,18 @@ class PlaybackAssigner(Assigner):
     def candidate(self, run_id: str, key: str) -> Assignment | None:
         """An attached shadow is played in the real run's place, where the recording refuses its write."""
         run = self._recorded(run_id)[-1]
-        is_attached_shadow = run.assignment.role == "shadow" and ATTACHED_LABEL in run.labels
-        return run.assignment.but(role="canary") if is_attached_shadow else run.assignment
+        is_attached_shadow = run.labels[ROLE_LABEL] == "shadow" and ATTACHED_LABEL in run.labels
+        return _labelled(run.labels).but(role="canary") if is_attached_shadow else _labelled(run.labels)
 
     def stable(self, run_id: str) -> Assignment:
         """Returns the bundle that the run moved to, or else its own. A shadow that is played alone stays one."""
         run = self._recorded(run_id)[0]
         if ATTACHED_LABEL in run.labels:
-            return Assignment(version=run.labels.get(_MOVED_TO_LABEL, run.assignment.version), role="stable")
-        return run.assignment
+            return Assignment(version=run.labels.get(_MOVED_TO_LABEL, _labelled(run.labels).version), role="stable")
+        return _labelled(run.labels)
 
     def successor(self, run_id: str) -> Assignment:
-        if self._recorded(run_id)[0].assignment.role != "stable":
+        if self._recorded(run_id)[0].labels[ROLE_LABEL] != "stable":
             raise PlaybackError(f"The run {run_id!r} hands its work over, and the recorded one did not.")
         return super().successor(run_id)
 
@@ -280,7 +276,7 @@ class PlaybackAssigner(Assigner):
     def bundle(self, version: str) -> Bundle:
         if found := self._logged.get(version) or {each.version: each for each in self.releases()}.get(version):
             return found
-        run = next((each for each in self._runs if each.assignment.version == version), self._runs[0])
+        run = next((each for each in self._runs if _labelled(each.labels).version == version), self._runs[0])
         try:
             bundle = Bundle.named(self._manifest(), run.labels["bundle"])
         except FileError as error:

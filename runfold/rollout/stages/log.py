@@ -71,8 +71,7 @@ class RolloutLog:
         value = change.model_dump_json(exclude={"id", "actor", "at"}, exclude_none=True)
         self.runtime.controls.set(kind, self._prefix + id, value, actor=actor, reason=kept)
         event = next(e for e in (self.cached().history if kind == ROLLOUT else self.events(kind)) if e.id == id)
-        if event.void:
-            raise RolloutError("Nothing was changed.", event.void, "Look at the rollout's status again.")
+        require(not event.void, "Nothing was changed.", event.void or "", "Look at the rollout's status again.")
         return event
 
     def _event_of(self, control: Control) -> RolloutEvent:

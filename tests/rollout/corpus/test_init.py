@@ -210,7 +210,7 @@ def test_what_cannot_make_a_folder_says_why_and_writes_nothing(ledger, provider,
         (["quiet"], "its content was not captured"),
         (["masked"], "part of it was redacted"),
         (["shop"], "openai.chat:gpt-5-mini (1), openai.chat:gpt-5 (1). A bundle is of one. Choose it with --model."),
-        (["bedrock"], "bedrock.converse, which is recorded but has no bundles"),
+        (["bedrock"], "bedrock.converse, which has no bundles"),
         (["shop", "--model", "gpt-5", "--candidate", "claude"], "A candidate is API:MODEL"),
     ]:
         assert said in cli("rollout", "init", words[0], tmp_path / "new", *words[1:], exits=1)
