@@ -10,10 +10,10 @@ from runfold.consumers.inline import folding
 from runfold.projections.store.database import DatabaseError
 from runfold.projections.views.sides import side_of
 from runfold.rollout import Rollout
-from runfold.rollout.stages import traffic
 from runfold.runtime.access import runtime_of
 from runfold.server import rollouts
 from runfold.server.access import Access
+from runfold.server.api import rollout_sides
 from runfold.server.api import rollouts as routes
 from runfold.server.app import Server
 from runfold.testing import Reply, Usage
@@ -109,9 +109,9 @@ def test_a_canary_is_compared_with_the_stable_runs_of_its_period_alone(world, mo
         assert (sides[side]["runs"], stars["judge"]) == (len(orders), None)
         assert stars["mean"] == pytest.approx(sum(orders) / len(orders))
 
-    monkeypatch.setattr(traffic, "MAX_STABLE_RUNS", 1)
+    monkeypatch.setattr(rollout_sides, "MAX_STABLE_RUNS", 1)
     latest = next(place for place, run in enumerate(runs) if run.labels["rollout.role"] == "stable")
-    capped = traffic.Sides.model_validate(read(world, "rollout/figures")["sides"])
+    capped = rollout_sides.Sides.model_validate(read(world, "rollout/figures")["sides"])
     assert (capped.since, capped.stable.runs, capped.candidate.runs) == (runs[latest].started_at, 1, latest)
 
 

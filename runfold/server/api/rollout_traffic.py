@@ -16,10 +16,11 @@ from runfold.projections.views.pagination import Page
 from runfold.projections.views.sides import is_among
 from runfold.rollout.stages.log import RolloutLog
 from runfold.rollout.stages.state import Step
-from runfold.rollout.stages.traffic import LATEST_RUNS, Sides, TrafficReport, judged_runs, runs_in, sides_of, traffic_of
+from runfold.rollout.stages.traffic import LATEST_RUNS, TrafficReport, judged_runs, runs_in, traffic_of
 from runfold.runtime.runtime import Runtime
 from runfold.schemas.names import TWIN_LABEL
 from runfold.server.api.dependencies import Cursor, Name, RefreshedRuntime, Tenant, json_of
+from runfold.server.api.rollout_sides import Sides, sides_of
 from runfold.server.api.rollouts import TheRollout, TheRollouts
 from runfold.workflows.authority.pins import twin_id
 
